@@ -1,8 +1,5 @@
 //! The `spanferry` command.
 
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 fn main() -> std::process::ExitCode {
     spanferry::cli::main()
 }

@@ -102,5 +102,5 @@ async fn convert(
         (Mapper::new(Arc::new(Mapping::default())), Converter::default());
     let mapped = batches.into_iter().filter_map(|batch| mapper.map(batch).0);
     let writes = mapped.flat_map(|mapped| converter.convert(mapped, &schema).0);
-    (writes.map(|run| run.writes.len()).sum(), note)
+    (writes.map(|run| run.len()).sum(), note)
 }

@@ -11,9 +11,6 @@ mod spanner;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 const BENCHMARKS: [(&str, fn()); 7] = [
     ("beam", beam::run),
     ("files", files::run),

@@ -3,6 +3,7 @@
 mod change;
 mod fault;
 mod outcome;
+mod packed;
 mod row;
 mod schema;
 mod time;
@@ -13,6 +14,7 @@ mod write;
 pub use change::{Batch, Change, Engine, Feed, Op, Original, Redelivery, Shape};
 pub use fault::{Classify, ErrorClass, Fault};
 pub use outcome::{Reason, Refusal, Rejected, Tag};
+pub(crate) use packed::RowArena;
 pub(crate) use row::{Cell, RowList};
 pub use row::{Row, RowBuilder, RowView, Values};
 pub use schema::{
@@ -20,5 +22,5 @@ pub use schema::{
 };
 pub use time::{Date, Timestamp};
 pub use value::Value;
-pub use version::{Position, Version, VersionKind};
+pub use version::{Position, Version, VersionKind, lsn_text};
 pub use write::{Layout, Mutation, Part, Write, WriteHeader, WriteKind, Writes};

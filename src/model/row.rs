@@ -5,9 +5,11 @@
 //! and text sort close enough to Spanner's order to keep a commit within one range of keys.
 
 use std::fmt;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use super::packed::Packed;
 use super::{Date, Timestamp, Value};
 
 const NULL: u8 = 0;
@@ -27,27 +29,28 @@ const END: u8 = 0xFF;
 
 /// A sequence of values.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Row(#[serde(with = "serde_bytes")] Box<[u8]>);
+pub struct Row(pub(super) Packed);
 
 /// Borrowed values of a [`Row`]; iterate it to read them.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RowView<'a>(&'a [u8]);
 
 /// Builds rows one after another in a buffer that it reuses.
-#[derive(Clone, Debug, Default)]
-pub struct RowBuilder(Vec<u8>);
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct RowBuilder(#[serde(with = "serde_bytes")] Vec<u8>);
 
 impl Row {
     /// A row of these values.
     pub fn of<'a>(values: impl IntoIterator<Item = Value<'a>>) -> Self {
         let mut builder = RowBuilder::default();
         values.into_iter().for_each(|value| builder.push(value));
-        Self(builder.0.into())
+        Self(builder.0.into_boxed_slice().into())
     }
 
     /// All of its values.
+    #[inline]
     pub fn view(&self) -> RowView<'_> {
-        RowView(&self.0)
+        RowView(self.0.bytes())
     }
 
     /// Its values in order.
@@ -56,20 +59,16 @@ impl Row {
     }
 
     /// The packed size in bytes.
+    #[inline]
     pub fn size(&self) -> usize {
-        self.0.len()
-    }
-
-    /// The values in its first `size` bytes, as [`RowBuilder::size`] counted them.
-    pub(crate) fn prefix(&self, size: usize) -> RowView<'_> {
-        RowView(self.0.get(..size).unwrap_or(&self.0))
+        self.0.bytes().len()
     }
 }
 
 impl<'a> RowView<'a> {
     /// Its values in order.
     pub fn iter(self) -> Values<'a> {
-        Values(self.0)
+        Values(self.cells())
     }
 
     /// The value at `index`, or `NULL` past the end. Walks the row: iterate to read many.
@@ -79,9 +78,9 @@ impl<'a> RowView<'a> {
 
     /// Its first `count` values, and the rest.
     pub fn split_at(self, count: usize) -> (Self, Self) {
-        let (first, rest) =
-            self.0.split_at(self.cells().take(count).map(|cell| cell.0.len()).sum());
-        (Self(first), Self(rest))
+        let mut rest = self.cells();
+        rest.by_ref().take(count).for_each(drop);
+        (Self(&self.0[..self.0.len() - rest.0.len()]), Self(rest.0))
     }
 
     /// A row of the values at `positions`, in that order.
@@ -90,8 +89,9 @@ impl<'a> RowView<'a> {
     }
 
     /// An owned copy.
+    #[inline]
     pub fn to_row(self) -> Row {
-        Row(self.0.into())
+        Row(Box::<[u8]>::from(self.0).into())
     }
 
     /// Whether it has no values.
@@ -105,62 +105,32 @@ impl<'a> RowView<'a> {
     }
 
     #[inline]
-    pub(crate) fn cells(self) -> impl Iterator<Item = Cell<'a>> {
-        let mut rest = self.0;
-        std::iter::from_fn(move || rest.split_off(..first_size(rest)?).map(Cell))
+    pub(crate) fn cells(self) -> Cells<'a> {
+        Cells(self.0)
     }
 }
 
-/// One value that is still packed. Passing it on saves checking its text for UTF-8 again.
+/// A value whose text is known to be UTF-8. Passing it on as bytes saves checking that again.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Cell<'a>(&'a [u8]);
+pub(crate) enum Cell<'a> {
+    Decimal(&'a [u8]),
+    Text(&'a [u8]),
+    Json(&'a [u8]),
+    Other(Value<'a>),
+}
 
 impl<'a> Cell<'a> {
-    pub const NULL: Self = Self(&[NULL]);
+    pub const NULL: Self = Self::Other(Value::Null);
 
     #[inline(always)]
     pub fn value(self) -> Value<'a> {
-        Values(self.0).next().unwrap_or(Value::Null)
+        match self {
+            Self::Decimal(text) => str::from_utf8(text).map_or(Value::Null, Value::Decimal),
+            Self::Text(text) => str::from_utf8(text).map_or(Value::Null, Value::Text),
+            Self::Json(text) => str::from_utf8(text).map_or(Value::Null, Value::Json),
+            Self::Other(value) => value,
+        }
     }
-
-    #[inline]
-    pub fn is_int(self) -> bool {
-        self.0.first() == Some(&INT)
-    }
-
-    /// The UTF-8 of a [`Value::Text`].
-    #[inline]
-    pub fn text(self) -> Option<&'a [u8]> {
-        if let [TEXT, text @ .., END] = self.0 { Some(text) } else { None }
-    }
-
-    /// The UTF-8 of a text, a decimal or a JSON document.
-    #[inline]
-    pub fn spelling(self) -> Option<&'a [u8]> {
-        if let [TEXT | DECIMAL | JSON, text @ .., END] = self.0 { Some(text) } else { None }
-    }
-
-    #[inline]
-    pub fn view(self) -> RowView<'a> {
-        RowView(self.0)
-    }
-}
-
-/// The packed size of the first value.
-#[inline(always)]
-fn first_size(packed: &[u8]) -> Option<usize> {
-    let (&tag, rest) = packed.split_first()?;
-    let size = match tag {
-        NULL => 0,
-        BOOL => 1,
-        FLOAT32 | DATE => 4,
-        INT | FLOAT => 8,
-        TIMESTAMP => 12,
-        DECIMAL | TEXT | JSON => memchr::memchr(END, rest)? + 1,
-        BYTES | ARRAY => 8 + Values(rest).counted()?.len(),
-        _ => return None,
-    };
-    Some(1 + size)
 }
 
 impl RowBuilder {
@@ -173,16 +143,28 @@ impl RowBuilder {
             Value::Int(value) => self.fixed(INT, (value ^ i64::MIN).to_be_bytes()),
             Value::Float32(value) => self.fixed(FLOAT32, value.to_be_bytes()),
             Value::Float(value) => self.fixed(FLOAT, value.to_be_bytes()),
-            Value::Decimal(text) => self.text(DECIMAL, text),
-            Value::Text(text) => self.text(TEXT, text),
-            Value::Json(text) => self.text(JSON, text),
+            Value::Decimal(text) => self.text(DECIMAL, text.as_bytes()),
+            Value::Text(text) => self.text(TEXT, text.as_bytes()),
+            Value::Json(text) => self.text(JSON, text.as_bytes()),
             Value::Bytes(bytes) => self.counted(BYTES, bytes),
             Value::Array(elements) => self.counted(ARRAY, elements.0),
             Value::Date(date) => self.fixed(DATE, (date.days() ^ i32::MIN).to_be_bytes()),
             Value::Timestamp(instant) => {
-                self.fixed(TIMESTAMP, (instant.seconds() ^ i64::MIN).to_be_bytes());
-                self.0.extend_from_slice(&instant.nanos().to_be_bytes());
+                let mut bytes = [0; 12];
+                bytes[..8].copy_from_slice(&(instant.seconds() ^ i64::MIN).to_be_bytes());
+                bytes[8..].copy_from_slice(&instant.nanos().to_be_bytes());
+                self.fixed(TIMESTAMP, bytes);
             }
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn push_cell(&mut self, cell: Cell<'_>) {
+        match cell {
+            Cell::Decimal(text) => self.text(DECIMAL, text),
+            Cell::Text(text) => self.text(TEXT, text),
+            Cell::Json(text) => self.text(JSON, text),
+            Cell::Other(value) => self.push(value),
         }
     }
 
@@ -202,29 +184,41 @@ impl RowBuilder {
         RowView(&self.0)
     }
 
+    /// The values between two of its sizes.
+    #[inline]
+    pub(crate) fn between(&self, sizes: Range<usize>) -> RowView<'_> {
+        RowView(&self.0[sizes])
+    }
+
+    /// Makes room for this many more packed bytes.
+    pub(crate) fn reserve(&mut self, size: usize) {
+        self.0.reserve(size);
+    }
+
     /// Drops the values so far.
     pub fn clear(&mut self) {
         self.0.clear();
     }
 
     /// The row so far; the builder starts a new one.
+    #[inline]
     pub fn finish(&mut self) -> Row {
         let row = self.view().to_row();
         self.clear();
         row
     }
 
-    #[inline]
+    #[inline(always)]
     fn fixed<const N: usize>(&mut self, tag: u8, bytes: [u8; N]) {
-        let mut packed = [tag; 9];
+        let mut packed = [tag; 13];
         packed[1..=N].copy_from_slice(&bytes);
         self.0.extend_from_slice(&packed[..=N]);
     }
 
-    #[inline]
-    fn text(&mut self, tag: u8, text: &str) {
+    #[inline(always)]
+    fn text(&mut self, tag: u8, text: &[u8]) {
         self.0.push(tag);
-        self.0.extend_from_slice(text.as_bytes());
+        self.0.extend_from_slice(text);
         self.0.push(END);
     }
 
@@ -243,6 +237,7 @@ pub(crate) struct RowList {
 
 impl RowList {
     /// Adds a row of the values that `build` appends.
+    #[inline]
     pub fn push(&mut self, build: impl FnOnce(&mut RowBuilder)) {
         build(&mut self.packed);
         self.ends.push(self.packed.size());
@@ -256,51 +251,77 @@ impl RowList {
         let mut start = 0;
         self.ends
             .iter()
-            .map(move |&end| RowView(&self.packed.0[std::mem::replace(&mut start, end)..end]))
+            .map(move |&end| self.packed.between(std::mem::replace(&mut start, end)..end))
     }
 }
 
 /// Iterates the values of a row.
 #[derive(Clone, Debug)]
-pub struct Values<'a>(&'a [u8]);
+pub struct Values<'a>(Cells<'a>);
 
-impl<'a> Values<'a> {
+impl<'a> Iterator for Values<'a> {
+    type Item = Value<'a>;
+
     #[inline]
+    fn next(&mut self) -> Option<Value<'a>> {
+        self.0.next().map(Cell::value)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Cells<'a>(&'a [u8]);
+
+impl<'a> Cells<'a> {
+    #[inline(always)]
     fn fixed<const N: usize>(&mut self) -> Option<[u8; N]> {
         let (bytes, rest) = self.0.split_first_chunk()?;
         self.0 = rest;
         Some(*bytes)
     }
 
-    fn text(&mut self) -> Option<&'a str> {
-        let (text, rest) = self.0.split_at(memchr::memchr(END, self.0)?);
-        self.0 = &rest[1..];
-        std::str::from_utf8(text).ok()
+    #[inline(always)]
+    fn text(&mut self) -> Option<&'a [u8]> {
+        let (text, rest) = self.0.split_at_checked(text_size(self.0)?)?;
+        self.0 = rest.get(1..)?;
+        Some(text)
     }
 
+    #[inline(always)]
     fn counted(&mut self) -> Option<&'a [u8]> {
         let size = usize::try_from(u64::from_be_bytes(self.fixed()?)).ok()?;
-        let (bytes, rest) = self.0.split_at_checked(size)?;
-        self.0 = rest;
-        Some(bytes)
+        self.0.split_off(..size)
     }
 }
 
-impl<'a> Iterator for Values<'a> {
-    type Item = Value<'a>;
+/// Most texts are short, and their end is found sooner in three words than `memchr` starts.
+#[inline(always)]
+fn text_size(packed: &[u8]) -> Option<usize> {
+    const ONES: u64 = u64::from_ne_bytes([1; 8]);
+    for (index, word) in packed.as_chunks().0.iter().take(3).enumerate() {
+        let word = u64::from_le_bytes(*word);
+        let ends = word & (!word).wrapping_sub(ONES) & ONES << 7;
+        if ends != 0 {
+            return Some(8 * index + ends.trailing_zeros() as usize / 8);
+        }
+    }
+    memchr::memchr(END, packed)
+}
+
+impl<'a> Iterator for Cells<'a> {
+    type Item = Cell<'a>;
 
     #[inline(always)]
-    fn next(&mut self) -> Option<Value<'a>> {
+    fn next(&mut self) -> Option<Cell<'a>> {
         let [tag] = self.fixed()?;
-        Some(match tag {
+        Some(Cell::Other(match tag {
+            DECIMAL => return self.text().map(Cell::Decimal),
+            TEXT => return self.text().map(Cell::Text),
+            JSON => return self.text().map(Cell::Json),
             NULL => Value::Null,
             BOOL => Value::Bool(self.fixed()? != [0]),
             INT => Value::Int(i64::from_be_bytes(self.fixed()?) ^ i64::MIN),
             FLOAT32 => Value::Float32(f32::from_be_bytes(self.fixed()?)),
             FLOAT => Value::Float(f64::from_be_bytes(self.fixed()?)),
-            DECIMAL => Value::Decimal(self.text()?),
-            TEXT => Value::Text(self.text()?),
-            JSON => Value::Json(self.text()?),
             BYTES => Value::Bytes(self.counted()?),
             ARRAY => Value::Array(RowView(self.counted()?)),
             DATE => Value::Date(Date::from_days(i32::from_be_bytes(self.fixed()?) ^ i32::MIN)),
@@ -309,7 +330,7 @@ impl<'a> Iterator for Values<'a> {
                 Value::Timestamp(Timestamp::new(seconds, u32::from_be_bytes(self.fixed()?)))
             }
             _ => return None,
-        })
+        }))
     }
 }
 
@@ -358,6 +379,16 @@ mod tests {
         let row = Row::of(values);
         assert_eq!(row.iter().collect::<Vec<_>>(), values);
         assert_eq!(row.view().cells().map(Cell::value).collect::<Vec<_>>(), values);
+    }
+
+    #[test]
+    fn a_text_of_any_length_ends_where_it_should() {
+        for length in 0..40 {
+            let text = "þ\u{7F}".chars().cycle().take(length).collect::<String>();
+            for values in [&[Value::Text(&text)][..], &[Value::Text(&text), Value::Int(-1)]] {
+                assert_eq!(Row::of(values.iter().copied()).iter().collect::<Vec<_>>(), values);
+            }
+        }
     }
 
     #[test]

@@ -67,7 +67,11 @@ impl Date {
 
 impl Timestamp {
     /// The instant that lies `seconds` and `nanos` after 1970-01-01T00:00:00Z.
+    #[inline]
     pub const fn new(seconds: i64, nanos: u32) -> Self {
+        if nanos < NANOS_A_SECOND {
+            return Self { seconds, nanos };
+        }
         Self {
             seconds: seconds.saturating_add((nanos / NANOS_A_SECOND) as i64),
             nanos: nanos % NANOS_A_SECOND,
@@ -75,11 +79,13 @@ impl Timestamp {
     }
 
     /// From microseconds since 1970.
+    #[inline]
     pub const fn from_micros(micros: i64) -> Self {
         Self::new(micros.div_euclid(1_000_000), micros.rem_euclid(1_000_000) as u32 * 1_000)
     }
 
     /// From milliseconds since 1970.
+    #[inline]
     pub const fn from_millis(millis: i64) -> Self {
         Self::new(millis.div_euclid(1_000), millis.rem_euclid(1_000) as u32 * 1_000_000)
     }
@@ -128,19 +134,19 @@ impl Timestamp {
     }
 
     /// Whether its year is 1 to 9999.
+    #[inline]
     pub fn fits_spanner(self) -> bool {
-        self.date().is_some_and(Date::fits_spanner)
+        let (first, last) = (SPANNER_DAYS.start(), SPANNER_DAYS.end());
+        (first * SECONDS_A_DAY..(last + 1) * SECONDS_A_DAY).contains(&self.seconds)
     }
 
     /// Appends RFC 3339 in UTC, without trailing zeros in the fraction.
     pub(crate) fn write(self, out: &mut Vec<u8>) {
         write_day(self.seconds.div_euclid(SECONDS_A_DAY), out);
         let second = self.seconds.rem_euclid(SECONDS_A_DAY) as u32;
-        for (mark, part) in [(b'T', second / 3_600), (b':', second / 60 % 60), (b':', second % 60)]
-        {
-            out.push(mark);
-            out.extend_from_slice(&digits::<2>(part));
-        }
+        let [[h1, h2], [m1, m2], [s1, s2]] =
+            [second / 3_600, second / 60 % 60, second % 60].map(digits);
+        out.extend_from_slice(&[b'T', h1, h2, b':', m1, m2, b':', s1, s2]);
         if self.nanos != 0 {
             let fraction = digits::<9>(self.nanos);
             let zeros = fraction.iter().rev().take_while(|&&digit| digit == b'0').count();
@@ -173,6 +179,7 @@ fn offset_seconds(zone: &[u8]) -> Option<i64> {
     }
 }
 
+#[inline(always)]
 fn digits<const N: usize>(mut value: u32) -> [u8; N] {
     let mut digits = [b'0'; N];
     for digit in digits.iter_mut().rev() {
@@ -185,21 +192,19 @@ fn digits<const N: usize>(mut value: u32) -> [u8; N] {
 /// Counts in eras of 400 years that start on 1 March, so that leap days come last.
 fn write_day(days: i64, out: &mut Vec<u8>) {
     let shifted = days + 719_468;
-    let (era, of_era) = (shifted.div_euclid(146_097), shifted.rem_euclid(146_097));
+    let (era, of_era) = (shifted.div_euclid(146_097), shifted.rem_euclid(146_097) as u32);
     let year_of_era = (of_era - of_era / 1_460 + of_era / 36_524 - of_era / 146_096) / 365;
     let of_year = of_era - (365 * year_of_era + year_of_era / 4 - year_of_era / 100);
     let from_march = (5 * of_year + 2) / 153;
     let day = of_year - (153 * from_march + 2) / 5 + 1;
     let month = (from_march + 2) % 12 + 1;
-    let year = era * 400 + year_of_era + i64::from(month <= 2);
+    let year = era * 400 + i64::from(year_of_era + u32::from(month <= 2));
     match u32::try_from(year) {
         Ok(year @ ..=9999) => out.extend_from_slice(&digits::<4>(year)),
         _ => out.extend_from_slice(format!("{year:+05}").as_bytes()),
     }
-    for part in [month, day] {
-        out.push(b'-');
-        out.extend_from_slice(&digits::<2>(part as u32));
-    }
+    let [[m1, m2], [d1, d2]] = [month, day].map(digits);
+    out.extend_from_slice(&[b'-', m1, m2, b'-', d1, d2]);
 }
 
 fn show(f: &mut fmt::Formatter<'_>, write: impl FnOnce(&mut Vec<u8>)) -> fmt::Result {

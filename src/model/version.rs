@@ -136,6 +136,11 @@ impl Version {
     }
 }
 
+/// PostgreSQL's spelling of a position in its log.
+pub fn lsn_text(lsn: u64) -> String {
+    format!("{:X}/{:X}", lsn >> 32, lsn as u32)
+}
+
 /// `ahead` is how many seconds the change in `one` is stamped after the change in `other`.
 fn compare_log_files(one: &str, other: &str, ahead: i64) -> Ordering {
     if one == other || one.is_empty() || other.is_empty() {

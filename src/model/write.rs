@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Change, Row, RowView, Shape, Table};
+use super::{Change, RowBuilder, RowView, Shape, Table};
 
 /// The columns that a run of writes gives values for.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -45,23 +45,113 @@ pub enum Part {
 /// Values have the one form that the target gives back for them, so that equal keys are equal
 /// bytes: each has its column's type, a `NUMERIC` is plain digits without leading or trailing
 /// zeros, a `UUID` is lower-case text, and a float in a key is never `-0`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Write {
+#[derive(Clone, Copy, Debug)]
+pub struct Write<'a> {
     pub kind: WriteKind,
-    /// A value for each column of the layout; for a delete, the key alone.
-    pub row: Row,
-    /// How many of the row's packed bytes are its key.
-    pub key_size: usize,
     pub part: Part,
+    /// A value for each column of the layout; for a delete, the key alone.
+    pub row: RowView<'a>,
+    /// The first values of `row`.
+    pub key: RowView<'a>,
     /// Kept whole until the write has an outcome, since a letter needs it.
-    pub change: Change,
+    pub change: &'a Change,
 }
 
-/// Writes with one header.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// The writes of one batch. Their rows share an allocation, and their changes stay where they are.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Writes {
     pub header: WriteHeader,
-    pub writes: Vec<Write>,
+    changes: Vec<Change>,
+    rows: RowBuilder,
+    places: Vec<Place>,
+}
+
+/// Where the parts of a write are.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+struct Place {
+    kind: WriteKind,
+    part: Part,
+    change: usize,
+    start: usize,
+    key_end: usize,
+    end: usize,
+}
+
+impl Writes {
+    /// No writes yet, with room for those of `changes`.
+    pub fn new(header: WriteHeader, changes: Vec<Change>) -> Self {
+        let (mut rows, places) = (RowBuilder::default(), Vec::with_capacity(changes.len()));
+        rows.reserve(changes.iter().map(|change| change.row.size()).sum());
+        Self { header, changes, rows, places }
+    }
+
+    pub fn changes(&self) -> &[Change] {
+        &self.changes
+    }
+
+    /// Adds a write for the change at this index. `key_size` counts the packed bytes of its key.
+    #[inline]
+    pub fn push(
+        &mut self,
+        change: usize,
+        kind: WriteKind,
+        part: Part,
+        row: RowView<'_>,
+        key_size: usize,
+    ) {
+        let start = self.rows.size();
+        self.rows.extend(row);
+        let (key_end, end) = (start + key_size, self.rows.size());
+        self.places.push(Place { kind, part, change, start, key_end, end });
+    }
+
+    pub fn len(&self) -> usize {
+        self.places.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.places.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn get(&self, index: usize) -> Write<'_> {
+        let (Place { kind, part, .. }, change) = (self.places[index], self.change(index));
+        Write { kind, part, row: self.row(index), key: self.key(index), change }
+    }
+
+    #[inline(always)]
+    pub fn kind(&self, index: usize) -> WriteKind {
+        self.places[index].kind
+    }
+
+    #[inline(always)]
+    pub fn row(&self, index: usize) -> RowView<'_> {
+        self.rows.between(self.places[index].start..self.places[index].end)
+    }
+
+    #[inline(always)]
+    pub fn key(&self, index: usize) -> RowView<'_> {
+        self.rows.between(self.places[index].start..self.places[index].key_end)
+    }
+
+    #[inline(always)]
+    pub fn change(&self, index: usize) -> &Change {
+        &self.changes[self.places[index].change]
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Write<'_>> {
+        (0..self.len()).map(|index| self.get(index))
+    }
+
+    /// A copy of the writes at these indexes, which holds nothing else.
+    pub fn pick(&self, indexes: impl Iterator<Item = usize> + Clone) -> Self {
+        let changes = indexes.clone().map(|index| self.change(index).clone());
+        let mut picked = Self::new(self.header.clone(), changes.collect());
+        for (change, write) in indexes.map(|index| self.get(index)).enumerate() {
+            picked.push(change, write.kind, write.part, write.row, write.key.packed().len());
+        }
+        picked
+    }
 }
 
 /// Rows of one table, as a commit takes them.
@@ -72,10 +162,4 @@ pub enum Mutation<'a> {
     Upsert { table: &'a Table, columns: &'a [String], rows: Vec<RowView<'a>> },
     /// Deletes the rows that have these keys.
     Delete { table: &'a Table, keys: Vec<RowView<'a>> },
-}
-
-impl Write {
-    pub fn key(&self) -> RowView<'_> {
-        self.row.prefix(self.key_size)
-    }
 }

@@ -3,50 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
-use crate::model::{
-    Part, Row, RowView, Timestamp, Version, VersionKind, Write, WriteHeader, WriteKind,
-};
-
-/// A write on its way to an outcome.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Entry {
-    pub header: Arc<WriteHeader>,
-    /// Boxed, since an entry is moved many times.
-    pub write: Box<Write>,
-    /// Names its change within this run, once its outcome has to be followed: the halves of a key
-    /// change share one, and a change that waits gets one.
-    pub ticket: Option<u64>,
-    /// When it first had to wait.
-    pub waiting_since: Option<Timestamp>,
-}
-
-impl Entry {
-    pub fn new(header: Arc<WriteHeader>, write: Box<Write>, ticket: Option<u64>) -> Self {
-        let waiting_since =
-            write.change.redelivery.as_ref().and_then(|letter| letter.waiting_since);
-        Self { header, write, ticket, waiting_since }
-    }
-
-    pub fn version(&self) -> &Version {
-        &self.write.change.version
-    }
-
-    pub fn is_delete(&self) -> bool {
-        self.write.kind == WriteKind::Delete
-    }
-
-    pub fn is_half(&self) -> bool {
-        self.write.part != Part::Whole
-    }
-
-    /// At one version, an insert follows the delete that made room for it.
-    fn outranks(&self, other: &Self) -> bool {
-        self.version().replaces(other.version())
-            || (other.is_delete() && !self.is_delete() && self.version() == other.version())
-    }
-}
+use super::entry::Entry;
+use crate::model::{Layout, RowView, VersionKind};
 
 /// The changes of one key. The older ones are superseded once the newest commits.
 #[derive(Clone, Debug)]
@@ -64,8 +22,9 @@ impl Stack {
         Some(stack)
     }
 
+    #[inline]
     pub fn key(&self) -> RowView<'_> {
-        self.newest.write.key()
+        self.newest.key()
     }
 
     pub fn entries(&self) -> impl Iterator<Item = &Entry> {
@@ -77,28 +36,17 @@ impl Stack {
     }
 
     fn push(&mut self, mut entry: Entry) {
-        if entry.outranks(&self.newest) {
+        if outranks(&entry, &self.newest) {
             std::mem::swap(&mut entry, &mut self.newest);
         }
         self.older.push(entry);
     }
 }
 
-/// Brings stacks into the processor's cache, which they leave during each wait for the target. A
-/// loop this short has many loads in flight; the loops that follow would wait for each in turn.
-pub fn prefetch<'a>(stacks: impl IntoIterator<Item = &'a Stack>) {
-    const LINE: usize = 64;
-    let mut sum = 0;
-    for Write { kind, row, change, .. } in stacks.into_iter().map(|stack| &*stack.newest.write) {
-        let byte = |row: &Row, at: usize| row.view().packed().get(at).copied().unwrap_or(0);
-        sum ^= *kind as u8 ^ change.version.kind() as u8 ^ u8::from(change.redelivery.is_some());
-        sum ^= byte(row, 0)
-            ^ byte(row, LINE)
-            ^ byte(row, 2 * LINE)
-            ^ byte(row, row.size().wrapping_sub(1));
-        sum ^= byte(&change.row, 0) ^ byte(&change.details, 0);
-    }
-    std::hint::black_box(sum);
+/// At one version, an insert follows the delete that made room for it.
+fn outranks(one: &Entry, other: &Entry) -> bool {
+    one.version().replaces(other.version())
+        || (other.is_delete() && !one.is_delete() && one.version() == other.version())
 }
 
 /// Stacks of one table, sorted by key.
@@ -116,27 +64,27 @@ impl Run {
     }
 }
 
+/// An entry, and the first bytes of its key. They settle most comparisons without a look at it.
+type Sortable = ([u64; 2], Entry);
+
 /// Stacks the entries by table and key.
 pub fn collapse(entries: impl IntoIterator<Item = Entry>) -> Vec<Run> {
-    let mut groups: Vec<Vec<Entry>> = Vec::new();
+    let mut groups: Vec<Vec<Sortable>> = Vec::new();
     let mut places: BTreeMap<(String, VersionKind), usize> = BTreeMap::new();
-    let mut current: Option<(Arc<WriteHeader>, VersionKind, usize)> = None;
-    for entry in entries {
-        let kind = entry.version().kind();
+    let mut current: Option<(Arc<Layout>, VersionKind, usize)> = None;
+    entries.into_iter().for_each(|entry| {
+        let (layout, kind) = (&entry.header().layout, entry.version().kind());
         let place = match &current {
-            Some((header, same, place)) if Arc::ptr_eq(header, &entry.header) && *same == kind => {
-                *place
-            }
+            Some((known, same, place)) if Arc::ptr_eq(known, layout) && *same == kind => *place,
             _ => {
-                let table = entry.header.layout.table.clone();
-                let place = *places.entry((table, kind)).or_insert(groups.len());
+                let place = *places.entry((layout.table.clone(), kind)).or_insert(groups.len());
                 groups.resize_with(places.len(), Vec::new);
-                current = Some((entry.header.clone(), kind, place));
+                current = Some((layout.clone(), kind, place));
                 place
             }
         };
-        groups[place].push(entry);
-    }
+        groups[place].push((start_of(entry.key()), entry));
+    });
     let run = |((table, kind), place)| Run {
         table,
         kind,
@@ -145,12 +93,22 @@ pub fn collapse(entries: impl IntoIterator<Item = Entry>) -> Vec<Run> {
     places.into_iter().map(run).collect()
 }
 
-fn stack(mut entries: Vec<Entry>) -> Vec<Stack> {
-    entries.sort_by(|one, other| one.write.key().cmp(&other.write.key()));
-    let mut stacks: Vec<Stack> = Vec::with_capacity(entries.len());
-    for entry in entries {
+#[inline]
+fn start_of(key: RowView<'_>) -> [u64; 2] {
+    let (key, mut start) = (key.packed(), [0; 16]);
+    let size = key.len().min(start.len());
+    start[..size].copy_from_slice(&key[..size]);
+    let start = u128::from_be_bytes(start);
+    [(start >> 64) as u64, start as u64]
+}
+
+fn stack(mut entries: Vec<Sortable>) -> Vec<Stack> {
+    entries.sort_by(|one, other| one.0.cmp(&other.0).then_with(|| one.1.key().cmp(&other.1.key())));
+    let (mut stacks, mut last) = (Vec::<Stack>::with_capacity(entries.len()), None);
+    for (start, entry) in entries {
+        let may_be_same = last.replace(start) == Some(start);
         match stacks.last_mut() {
-            Some(stack) if stack.key() == entry.write.key() => stack.push(entry),
+            Some(stack) if may_be_same && stack.key() == entry.key() => stack.push(entry),
             _ => stacks.push(Stack { newest: entry, older: Vec::new() }),
         }
     }

@@ -10,12 +10,13 @@ use serde::{Deserialize, Serialize};
 
 use super::attempt::{self, Attempted, Block, Care, Fate};
 use super::catalog::{Catalog, Tables, wait_out};
-use super::collapse::{Entry, Run, Stack, prefetch};
+use super::collapse::{Run, Stack};
+use super::entry::Entry;
 use super::pace::Pace;
 use super::plan::Commit;
 use super::refusal;
 use super::shadow::Held;
-use crate::dead_letter::{Letter, Tally};
+use crate::dead_letter::Tally;
 use crate::model::{Fault, Refusal, Tag, Timestamp};
 use crate::target::{RefusalCode, TargetError};
 
@@ -49,13 +50,9 @@ pub struct Verdict {
     pub outcome: Outcome,
 }
 
-impl Entry {
-    pub fn letter(&self, refusal: Refusal) -> Letter {
-        Letter::of(&self.header.shape, &self.header.place, &self.write.change, refusal)
-    }
-
-    pub fn source_table(&self) -> &str {
-        Tally::table_of(&self.header.shape, &self.write.change)
+impl Verdict {
+    pub fn new(entry: Entry, outcome: Outcome) -> Self {
+        Self { entry: entry.detached(), outcome }
     }
 }
 
@@ -182,6 +179,7 @@ struct Counter {
 }
 
 impl Counter {
+    #[inline]
     fn count(&mut self, entry: &Entry, is_applied: bool) {
         if entry.source_table() != self.table {
             self.flush();
@@ -201,12 +199,11 @@ impl Counter {
 
 impl Committed {
     fn record(&mut self, commit: Commit, attempted: Attempted, took: Duration) {
-        commit.runs.iter().for_each(|run| prefetch(&run.stacks));
         let (mut counter, mut rows) = (Counter::default(), 0);
         let mut conclude = |entry: Entry, outcome: Outcome| match outcome {
             Outcome::Applied if entry.ticket.is_none() => counter.count(&entry, true),
             Outcome::Superseded if entry.ticket.is_none() => counter.count(&entry, false),
-            outcome => self.verdicts.push(Verdict { entry, outcome }),
+            outcome => self.verdicts.push(Verdict::new(entry, outcome)),
         };
         let tables = commit.runs.iter().map(|run| run.table.clone()).collect();
         let stacks = commit.runs.into_iter().flat_map(|run| run.stacks);
@@ -215,7 +212,7 @@ impl Committed {
                 Fate::Applied => (Outcome::Applied, None),
                 Fate::Superseded => (Outcome::Superseded, None),
                 Fate::Blocked { block, held } => (Outcome::Blocked(block.into()), Some(held)),
-                Fate::Refused(refusal) => (Outcome::Severe(refusal), Some(Box::default())),
+                Fate::Refused(refusal) => (Outcome::Severe(*refusal), Some(Box::default())),
             };
             for entry in older {
                 let follows = held.as_ref().is_some_and(|held| still_matters(&entry, held));
@@ -248,12 +245,11 @@ impl Committed {
         let refusal = Refusal::new(refusal::reason(tables, &stack.newest, code), message);
         if refusal.reason.tag() == Tag::Retry {
             let outcome = Outcome::Blocked(Arc::new(Block { refusal, wants: Vec::new() }));
-            self.verdicts.extend(
-                stack.into_entries().map(|entry| Verdict { entry, outcome: outcome.clone() }),
-            );
+            self.verdicts
+                .extend(stack.into_entries().map(|entry| Verdict::new(entry, outcome.clone())));
             return None;
         }
-        self.verdicts.push(Verdict { entry: stack.newest, outcome: Outcome::Severe(refusal) });
+        self.verdicts.push(Verdict::new(stack.newest, Outcome::Severe(refusal)));
         run.stacks.push(Stack::of(stack.older)?);
         Some(commit)
     }

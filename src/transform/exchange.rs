@@ -3,34 +3,42 @@
 
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::catalog::Catalog;
-use super::collapse::Entry;
+use super::entry::Entry;
 use super::relations::Relations;
 use crate::beam::{
     BoxError, DoFn, Exchange, Output, PCollection, PTransform, ParDo, WorkerContext,
 };
-use crate::model::{Part, Position, RowView, Write, WriteHeader, Writes};
+use crate::model::{Part, Position, RowView, Writes};
 
 /// Tickets of one worker differ from all others' in their high bits.
 const TICKETS_A_WORKER: u64 = 1 << 44;
 
 /// The writes of one batch that are for one worker.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 pub struct Share {
     worker: u64,
-    header: WriteHeader,
-    writes: Vec<(Box<Write>, Option<u64>)>,
+    writes: Arc<Writes>,
+    /// Indexes into `writes`, each with its ticket.
+    own: Vec<(usize, Option<u64>)>,
 }
 
 impl Share {
     pub fn into_entries(self) -> impl Iterator<Item = Entry> {
-        let header = Arc::new(self.header);
-        self.writes
-            .into_iter()
-            .map(move |(write, ticket)| Entry::new(header.clone(), write, ticket))
+        let Self { writes, own, .. } = self;
+        own.into_iter().map(move |(index, ticket)| Entry::new(writes.clone(), index, ticket))
+    }
+}
+
+/// Another process gets only its own writes.
+impl Serialize for Share {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        let writes = self.writes.pick(self.own.iter().map(|(index, _)| *index));
+        let own: Vec<_> = self.own.iter().map(|(_, ticket)| ticket).enumerate().collect();
+        (self.worker, writes, own).serialize(to)
     }
 }
 
@@ -77,31 +85,28 @@ impl DoFn for Deal {
         Ok(())
     }
 
-    fn process(
-        &mut self,
-        Writes { header, writes }: Writes,
-        out: &mut Output<Share>,
-    ) -> Result<(), BoxError> {
-        let tables = self.catalog.current();
+    fn process(&mut self, writes: Writes, out: &mut Output<Share>) -> Result<(), BoxError> {
+        let (tables, header) = (self.catalog.current(), &writes.header);
         let relations =
             tables.schema.position(&header.layout.table).map(|table| &tables.relations[table]);
         let name = xxh3_64(header.layout.table.as_bytes());
         let room = writes.len() / self.workers as usize * 9 / 8;
         let mut shares: Vec<_> = (0..self.workers).map(|_| Vec::with_capacity(room)).collect();
-        for write in writes {
+        for (index, write) in writes.iter().enumerate() {
             // A copied page stays together, so that its commits each hold one range of keys.
             let worker =
                 if matches!(write.change.version.position, Position::Log { transaction: 0, .. }) {
                     self.worker
                 } else {
-                    neighbourhood(write.key(), name, relations) % self.workers
+                    neighbourhood(write.key, name, relations) % self.workers
                 };
             self.ticket += u64::from(write.part == Part::OldKey);
             let ticket = (write.part != Part::Whole).then_some(self.ticket);
-            shares[worker as usize].push((Box::new(write), ticket));
+            shares[worker as usize].push((index, ticket));
         }
-        let shares = shares.into_iter().zip(0..).filter(|(writes, _)| !writes.is_empty());
-        out.extend(shares.map(|(writes, worker)| Share { worker, header: header.clone(), writes }));
+        let writes = Arc::new(writes);
+        let shares = shares.into_iter().zip(0..).filter(|(own, _)| !own.is_empty());
+        out.extend(shares.map(|(own, worker)| Share { worker, writes: writes.clone(), own }));
         Ok(())
     }
 }

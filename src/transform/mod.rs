@@ -7,6 +7,7 @@ mod collapse;
 mod commit;
 pub mod committer;
 pub mod convert;
+mod entry;
 mod exchange;
 pub mod filing;
 pub mod map;

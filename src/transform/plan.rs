@@ -9,9 +9,9 @@ use crate::model::{Layout, Table};
 use crate::target::{Cost, MAX_COMMIT_BYTES, MAX_MUTATIONS, Tariff};
 
 /// Narrow rows then make about a megabyte. Larger commits hold locks longer, and cost more to halve.
-pub const MOST_ROWS: usize = 4_000;
-/// Half the limit leaves room for what a commit learns only from its reads, such as cascades.
-const MOST_MUTATIONS: usize = MAX_MUTATIONS / 2;
+pub const MOST_ROWS: usize = 5_000;
+/// This leaves room for what a commit learns only from its reads, such as cascades.
+const MOST_MUTATIONS: usize = MAX_MUTATIONS / 4 * 3;
 const MOST_BYTES: usize = 4 << 20;
 /// What a shadow row usually holds beside its key.
 const SHADOW: Cost = Cost { mutations: 3, bytes: 128 };
@@ -50,9 +50,10 @@ pub struct Meter {
 
 impl Meter {
     /// What the stack's row and shadow row add to a commit.
+    #[inline]
     pub fn cost(&mut self, table: Option<&Table>, stack: &Stack) -> Cost {
         let (newest, Some(table)) = (&stack.newest, table) else { return SHADOW };
-        let (layout, deletes) = (&newest.header.layout, newest.is_delete());
+        let (layout, deletes) = (&newest.header().layout, newest.is_delete());
         self.tariff.take_if(|(known, kind, _)| !Arc::ptr_eq(known, layout) || *kind != deletes);
         let (_, _, tariff) = self.tariff.get_or_insert_with(|| {
             let tariff = if deletes {
@@ -62,8 +63,8 @@ impl Meter {
             };
             (layout.clone(), deletes, tariff)
         });
-        let key = Cost { mutations: table.key.len(), bytes: newest.write.key_size };
-        tariff.of(newest.write.row.view()) + key + SHADOW
+        let key = Cost { mutations: table.key.len(), bytes: newest.key().packed().len() };
+        tariff.of(newest.row()) + key + SHADOW
     }
 }
 
@@ -107,7 +108,7 @@ pub fn plan(runs: Vec<Run>, tables: &Tables, most_rows: usize) -> Vec<Commit> {
         let mut left = run.stacks.len();
         for stack in std::mem::take(&mut run.stacks) {
             let wave =
-                position.map_or(0, |table| tables.relations[table].wave(stack.newest.write.kind));
+                position.map_or(0, |table| tables.relations[table].wave(stack.newest.kind()));
             let cost = meter.cost(position.map(|table| &tables.schema.tables()[table]), &stack);
             let (commit, load) = &mut open[wave];
             if !load.has_room(1, cost, most_rows) {

@@ -1,7 +1,7 @@
 //! What it means when the target refuses one row alone. Only the code counts: texts are no contract.
 
 use super::catalog::Tables;
-use super::collapse::Entry;
+use super::entry::Entry;
 use super::plan::Commit;
 use crate::model::Reason;
 use crate::target::RefusalCode;
@@ -16,12 +16,12 @@ pub fn is_about_one_row(code: RefusalCode) -> bool {
 /// It still waits if a constraint could not be examined: one on a column that the target computes
 /// or that the change leaves out, or a foreign key to columns that an update can change.
 pub fn reason(tables: &Tables, entry: &Entry, code: RefusalCode) -> Reason {
-    let Some(position) = tables.schema.position(&entry.header.layout.table) else {
+    let Some(position) = tables.schema.position(&entry.header().layout.table) else {
         return Reason::UnknownTable;
     };
     let (table, relations) = (&tables.schema.tables()[position], &tables.relations[position]);
     let is_given =
-        |&column: &usize| entry.header.layout.columns.contains(&table.columns[column].name);
+        |&column: &usize| entry.header().layout.columns.contains(&table.columns[column].name);
     let is_required = |column: &usize| {
         let column = &table.columns[*column];
         !column.nullable && !column.has_default && column.generated.is_none()

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use crate::model::{
     Column, Dialect, KeyPart, Position, Row, RowBuilder, RowView, Table, Type, Value, Values,
-    Version, VersionKind,
+    Version, VersionKind, lsn_text,
 };
 use crate::target::Lookup;
 
@@ -227,6 +227,7 @@ impl Shadow {
     }
 
     /// Appends the values of [`Shadow::row`].
+    #[inline]
     pub fn push_row(
         &self,
         builder: &mut RowBuilder,
@@ -243,23 +244,29 @@ impl Shadow {
 
     fn push(&self, builder: &mut RowBuilder, version: Option<&Version>) {
         use Value::{Int, Text};
-        let mut push = |values: &[Value<'_>]| values.iter().for_each(|&value| builder.push(value));
         let Some(version) = version else {
-            return push(&[Value::Null; 4][..version_columns(self.kind).len()]);
+            return version_columns(self.kind).iter().for_each(|_| builder.push(Value::Null));
         };
         match &version.position {
             Position::MySql { seconds, file, offset } => {
-                push(&[Int(*seconds), Text(file), Int(*offset)]);
+                builder.push(Int(*seconds));
+                builder.push(Text(file));
+                builder.push(Int(*offset));
             }
-            Position::Postgres { seconds, lsn: 0 } => push(&[Int(*seconds), Text("")]),
             Position::Postgres { seconds, lsn } => {
-                push(&[Int(*seconds), Text(&format!("{:X}/{:X}", lsn >> 32, *lsn as u32))]);
+                builder.push(Int(*seconds));
+                builder.push(Text(&if *lsn == 0 { String::new() } else { lsn_text(*lsn) }));
             }
             Position::Oracle { seconds, scn, rs_id, ssn } => {
-                push(&[Int(*seconds), Int(*scn), Text(rs_id), Int(*ssn)]);
+                builder.push(Int(*seconds));
+                builder.push(Int(*scn));
+                builder.push(Text(rs_id));
+                builder.push(Int(*ssn));
             }
             Position::Log { transaction, row } => {
-                push(&[Int(version.lineage.into()), Int(*transaction as i64), Int(*row as i64)]);
+                builder.push(Int(version.lineage.into()));
+                builder.push(Int(*transaction as i64));
+                builder.push(Int(*row as i64));
             }
         }
     }

@@ -73,23 +73,23 @@ impl Rig {
             changes: vec![change.clone()],
         };
         let (mapped, mut rejected) = self.mapper.map(batch);
-        let (mut writes, refused) =
+        let (writes, refused) =
             mapped.map(|mapped| self.converter.convert(mapped, &self.schema)).unwrap_or_default();
         rejected.extend(refused);
-        assert_eq!(writes.len() + rejected.len(), 1, "a change has one outcome");
+        assert_eq!(writes.iter().len() + rejected.len(), 1, "a change has one outcome");
         assert!(rejected.iter().all(|one| format!("{:?}", one.change) == format!("{change:?}")));
-        writes.pop().ok_or_else(|| rejected.remove(0).refusal)
+        writes.ok_or_else(|| rejected.remove(0).refusal)
     }
 
     /// `table(columns) put values`, `… delete key`, or the reason's code.
     pub fn run(&mut self, shape: &Shape, change: Change) -> String {
         match self.outcome(shape, change) {
-            Ok(Writes { header, writes }) => {
-                let lines = writes.into_iter().map(|write| {
+            Ok(writes) => {
+                let lines = writes.iter().map(|write| {
                     let verb = if write.kind == WriteKind::Delete { "delete" } else { "put" };
-                    format!("{verb} {}", show(&[write.row])[0])
+                    format!("{verb} {}", show(&[write.row.to_row()])[0])
                 });
-                let Layout { table, columns } = &*header.layout;
+                let Layout { table, columns } = &*writes.header.layout;
                 format!("{table}({}) {}", columns.join(","), lines.collect::<Vec<_>>().join(", "))
             }
             Err(refusal) => refusal.reason.code().to_owned(),

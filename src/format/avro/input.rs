@@ -2,6 +2,8 @@
 
 use super::AvroError::{self, Cut, Invalid};
 
+const NOT_UTF8: AvroError = Invalid("its text is not UTF-8");
+
 /// The bytes that are still to be read.
 #[derive(Clone, Copy, Debug)]
 pub struct Input<'a>(pub &'a [u8]);
@@ -16,8 +18,24 @@ impl<'a> Input<'a> {
         self.wide_long()
     }
 
+    /// Takes a number of up to eight bytes as one word, and closes the gaps between its groups.
     #[inline]
     fn wide_long(&mut self) -> Result<i64, AvroError> {
+        let word = self.0.first_chunk().map_or(u64::MAX, |word| u64::from_le_bytes(*word));
+        let ends = !word & u64::from_ne_bytes([0x80; 8]);
+        if ends == 0 {
+            return self.widest_long();
+        }
+        self.0 = &self.0[ends.trailing_zeros() as usize / 8 + 1..];
+        let word = word & (ends ^ (ends - 1));
+        let word = word & 0x007F_007F_007F_007F | (word & 0x7F00_7F00_7F00_7F00) >> 1;
+        let word = word & 0x0000_3FFF_0000_3FFF | (word & 0x3FFF_0000_3FFF_0000) >> 2;
+        let zigzag = word & 0x0FFF_FFFF | (word & 0x0FFF_FFFF_0000_0000) >> 4;
+        Ok((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
+    }
+
+    #[inline(never)]
+    fn widest_long(&mut self) -> Result<i64, AvroError> {
         let mut zigzag = 0_u64;
         for (index, &byte) in self.0.iter().take(10).enumerate() {
             if index == 9 && byte > 1 {
@@ -34,6 +52,12 @@ impl<'a> Input<'a> {
 
     #[inline(always)]
     pub fn length(&mut self) -> Result<usize, AvroError> {
+        if let [byte, rest @ ..] = self.0
+            && byte & 0x81 == 0
+        {
+            self.0 = rest;
+            return Ok(usize::from(byte >> 1));
+        }
         usize::try_from(self.long()?).map_err(|_| Invalid("a length is negative"))
     }
 
@@ -59,11 +83,18 @@ impl<'a> Input<'a> {
 
     #[inline]
     pub fn string(&mut self) -> Result<&'a str, AvroError> {
-        str::from_utf8(self.bytes()?).map_err(|_| Invalid("its text is not UTF-8"))
+        str::from_utf8(self.bytes()?).map_err(|_| NOT_UTF8)
+    }
+
+    /// A string as its bytes, which are quicker to check.
+    #[inline(always)]
+    pub fn utf8(&mut self) -> Result<&'a [u8], AvroError> {
+        let bytes = self.bytes()?;
+        if bytes.is_ascii() || str::from_utf8(bytes).is_ok() { Ok(bytes) } else { Err(NOT_UTF8) }
     }
 
     /// How many items of an array or a map come next; 0 ends it.
-    #[inline]
+    #[inline(always)]
     pub fn items(&mut self) -> Result<u64, AvroError> {
         let count = self.long()?;
         if count < 0 {
@@ -90,4 +121,24 @@ pub fn write_long(value: i64, out: &mut Vec<u8>) {
 pub fn write_bytes(bytes: &[u8], out: &mut Vec<u8>) {
     write_long(bytes.len() as i64, out);
     out.extend_from_slice(bytes);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_of_every_width_come_back_whatever_follows_them() {
+        let powers =
+            (0..63).flat_map(|bits| [1 << bits, (1 << bits) - 1, 0x5A3C_96E1_2D4B_78F3 >> bits]);
+        for number in powers.flat_map(|number: i64| [number, !number]).chain([i64::MIN, i64::MAX]) {
+            for after in [&[][..], &[0xFF; 9], &[0; 9]] {
+                let mut bytes = Vec::new();
+                write_long(number, &mut bytes);
+                bytes.extend_from_slice(after);
+                let mut input = Input(&bytes);
+                assert_eq!((input.long(), input.0), (Ok(number), after));
+            }
+        }
+    }
 }

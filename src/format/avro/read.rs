@@ -7,7 +7,7 @@ use super::{
     spelling,
 };
 use crate::format::{DEEPEST_NESTING, LARGEST_RECORD, json};
-use crate::model::{Date, RowBuilder, Timestamp, Value};
+use crate::model::{Cell, Date, RowBuilder, Timestamp, Value};
 
 const TOO_LARGE: AvroError = Invalid("a value grows past 256 MiB");
 
@@ -80,10 +80,15 @@ impl<'a> Reader<'a> {
     }
 
     /// Appends the next value to `row`.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, id: NodeId, row: &mut RowBuilder) -> Result<(), AvroError> {
-        let node = self.resolve(id)?;
-        self.push_resolved(node, row)
+        match self.resolve(id)? {
+            // The commonest types are spared a call.
+            Node::Integer(Integer::Plain) => row.push(Value::Int(self.input.long()?)),
+            Node::String(Text::Plain) => row.push_cell(Cell::Text(self.input.utf8()?)),
+            node => self.push_resolved(node, row)?,
+        }
+        Ok(())
     }
 
     pub fn push_resolved(&mut self, node: &'a Node, row: &mut RowBuilder) -> Result<(), AvroError> {
@@ -207,7 +212,7 @@ impl<'a> Reader<'a> {
         Ok(Some(parts))
     }
 
-    #[inline]
+    #[inline(always)]
     fn integer(&mut self, meaning: Integer, value: i64) -> Result<Value<'_>, AvroError> {
         let duration = |nanos: i128| move |out: &mut String| spelling::duration([0; 3], nanos, out);
         Ok(match (meaning, spelling::infinity(value)) {

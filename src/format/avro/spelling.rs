@@ -38,11 +38,13 @@ pub fn decimal(bytes: &[u8], scale: usize, out: &mut String) -> Result<(), AvroE
         return Err(AvroError::Invalid("a decimal has more than 1,024 bytes"));
     };
     let (whole, fraction) = digits.split_at(digits.len().saturating_sub(scale));
-    out.push_str(if is_negative { "-" } else { "" });
+    if is_negative {
+        out.push('-');
+    }
     out.push_str(if whole.is_empty() { "0" } else { whole });
     if scale > 0 {
         out.push('.');
-        out.extend(std::iter::repeat_n('0', scale - fraction.len()));
+        (fraction.len()..scale).for_each(|_| out.push('0'));
         out.push_str(fraction);
     }
     Ok(())

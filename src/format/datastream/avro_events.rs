@@ -9,13 +9,14 @@ use foldhash::HashMap;
 
 use super::{
     Collector,
-    envelope::{Assembler, Envelope, Scalar, Slot},
+    assembler::{Assembler, Lists},
+    envelope::{Envelope, Role, Scalar},
 };
 use crate::format::{
     Block,
     avro::{AvroError, Field, Integer, Node, NodeId, Reader, Schema},
 };
-use crate::model::{Change, RowBuilder, Shape, Value};
+use crate::model::{RowBuilder, Value};
 
 const MOST_PLANS: usize = 1_024;
 
@@ -48,30 +49,29 @@ pub(super) struct Plan {
 }
 
 /// What to do with the next value.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 enum Step {
-    Skip,
-    Keep(Slot),
-    PrimaryKeys,
-    SortKeys,
-    /// `source_metadata` or `payload` starts. A step for each of its fields follows.
-    Enter(&'static str),
-    Column(usize),
-}
-
-/// Where the lists of an event are, which are read only when they are needed.
-#[derive(Default)]
-struct Lists<'a> {
-    primary_keys: Option<(NodeId, &'a [u8])>,
-    sort_keys: Option<(NodeId, &'a [u8])>,
+    Field(Role),
+    /// `source_metadata` starts. A step for each of its fields follows.
+    Enter,
+    /// The whole `payload`, whose first column has this index.
+    Payload(usize),
 }
 
 /// What the last record said. Most of an envelope repeats, and equal bytes are not read again.
 struct Recent<'a> {
     envelope: Envelope<'a>,
-    lists: Lists<'a>,
-    /// For each step of the envelope, the bytes that it last read.
-    bytes: Vec<Option<&'a [u8]>>,
+    lists: EncodedLists<'a>,
+    /// Its bytes, unless it was invalid.
+    record: Option<&'a [u8]>,
+    /// Where in them each step ended.
+    ends: Vec<usize>,
+}
+
+struct EncodedLists<'a> {
+    plan: &'a Plan,
+    primary_keys: Option<(NodeId, &'a [u8])>,
+    sort_keys: Option<(NodeId, &'a [u8])>,
 }
 
 impl Plan {
@@ -80,12 +80,7 @@ impl Plan {
         let schema =
             Schema::parse(text).map_err(|cause| format!("the Avro schema is invalid: {cause}"))?;
         let foreign = |name| format!("the Avro schema is not Datastream's: it has no `{name}`");
-        let envelope_step = |field: &Field| match (&*field.name, Slot::named(&field.name)) {
-            (_, Some(slot)) => (field.node, Step::Keep(slot)),
-            ("primary_keys", _) => (field.node, Step::PrimaryKeys),
-            ("sort_keys", _) => (field.node, Step::SortKeys),
-            _ => (field.node, Step::Skip),
-        };
+        let envelope_step = |field: &Field| (field.node, Step::Field(Role::named(&field.name)));
         let (mut steps, mut columns) = (Vec::new(), Vec::new());
         let Node::Record(fields, _) = &schema.nodes[schema.root] else {
             return Err(foreign("payload"));
@@ -93,33 +88,26 @@ impl Plan {
         for field in fields {
             match (&*field.name, schema.fields(field.node)) {
                 ("source_metadata", Some(inner)) => {
-                    steps.push((field.node, Step::Enter("source_metadata")));
+                    steps.push((field.node, Step::Enter));
                     steps.extend(inner.iter().map(envelope_step));
                 }
                 ("payload", Some(inner)) => {
-                    steps.push((field.node, Step::Enter("payload")));
-                    for column in inner {
-                        steps.push((column.node, Step::Column(columns.len())));
-                        columns.push(column.name.clone());
-                    }
+                    steps.push((field.node, Step::Payload(columns.len())));
+                    columns.extend(inner.iter().map(|column| column.name.clone()));
                 }
                 _ => steps.push(envelope_step(field)),
             }
         }
-        for name in ["payload", "source_metadata"] {
-            if !steps.iter().any(|(_, step)| matches!(step, Step::Enter(found) if *found == name)) {
-                return Err(foreign(name));
-            }
+        if !steps.iter().any(|(_, step)| matches!(step, Step::Payload(_))) {
+            return Err(foreign("payload"));
         }
-        // Of two fields with one name the later counts, also when only the earlier has changed.
-        let mut later = Vec::new();
-        for (_, step) in steps.iter_mut().rev() {
-            match *step {
-                Step::Skip | Step::Enter(_) | Step::Column(_) => {}
-                _ if later.contains(step) => *step = Step::Skip,
-                kept => later.push(kept),
-            }
+        if !steps.iter().any(|(_, step)| matches!(step, Step::Enter)) {
+            return Err(foreign("source_metadata"));
         }
+        Role::skip_overruled(steps.iter_mut().filter_map(|(_, step)| match step {
+            Step::Field(role) => Some(role),
+            _ => None,
+        }));
         let id = PLANS.fetch_add(1, Ordering::Relaxed);
         Ok(Self { text: text.into(), columns, schema, steps, id })
     }
@@ -146,9 +134,15 @@ impl Plan {
 
     pub fn decode(&self, blocks: &[Block], assembler: &mut Assembler, out: &mut Collector<'_>) {
         let mut first = out.chunk.first_record;
+        let mut recent = Recent {
+            envelope: Envelope::default(),
+            lists: EncodedLists { plan: self, primary_keys: None, sort_keys: None },
+            record: None,
+            ends: vec![0; self.steps.len()],
+        };
         for block in blocks {
             // Most blocks have no checksum, so the records before a flaw are in doubt as well.
-            if let Err(cause) = self.decode_block(block, first, assembler, out) {
+            if let Err(cause) = self.decode_block(block, first, &mut recent, assembler, out) {
                 out.forget_from(first);
                 let Block { records, offset, bytes } = block;
                 let message = format!(
@@ -160,106 +154,134 @@ impl Plan {
         }
     }
 
-    fn decode_block(
-        &self,
-        block: &Block,
+    fn decode_block<'a>(
+        &'a self,
+        block: &'a Block,
         first: u64,
+        recent: &mut Recent<'a>,
         assembler: &mut Assembler,
         out: &mut Collector<'_>,
     ) -> Result<(), AvroError> {
         let mut reader = Reader::new(&self.schema, &block.bytes);
-        let stream = out.chunk.stream.as_deref();
-        let (envelope, lists) = Default::default();
-        let mut recent = Recent { envelope, lists, bytes: vec![None; self.steps.len()] };
         for record in first..first + block.records {
             let start = reader.input;
-            match self.decode_record(&mut reader, &mut recent, record, stream, assembler) {
-                Ok((shape, change)) => out.add(shape, change),
-                Err(message) => {
-                    reader.input = start;
-                    reader.skip(self.schema.root)?;
-                    out.refuse(record, message, reader.input.since(start));
-                }
+            assembler.row.clear();
+            let decoded =
+                self.read_record(&mut reader, recent, &mut assembler.row).and_then(|event| {
+                    assembler.finish(&mut recent.envelope, &recent.lists, (event, record), out)
+                });
+            if let Err(message) = decoded {
+                reader.input = start;
+                reader.skip(self.schema.root)?;
+                out.refuse(record, message, reader.input.since(start));
             }
         }
         reader.finish()
     }
 
-    fn decode_record<'a, 's>(
+    /// Gives the record's bytes.
+    #[inline(always)]
+    fn read_record<'a>(
         &'a self,
         reader: &mut Reader<'a>,
         recent: &mut Recent<'a>,
-        record: u64,
-        stream: Option<&'a str>,
-        assembler: &'s mut Assembler,
-    ) -> Result<(&'s Arc<Shape>, Change), String> {
-        let (start, Recent { envelope, lists, bytes }) = (reader.input, recent);
-        assembler.start();
-        for (&(id, step), known) in self.steps.iter().zip(bytes) {
-            let before = reader.input;
-            if let Some(rest) = known.and_then(|known| before.0.strip_prefix(known)) {
-                reader.input.0 = rest;
-                continue;
-            }
-            let result = match step {
-                Step::Column(_) => reader.push(id, &mut assembler.row),
-                Step::Keep(slot) => scalar(reader, id).map(|value| envelope.set(slot, value)),
-                Step::Skip => reader.skip(id),
-                Step::PrimaryKeys => reader
-                    .skip(id)
-                    .map(|()| lists.primary_keys = Some((id, reader.input.since(before)))),
-                Step::SortKeys => reader
-                    .skip(id)
-                    .map(|()| lists.sort_keys = Some((id, reader.input.since(before)))),
-                Step::Enter(name) => match (reader.resolve(id), self.schema.fields(id)) {
-                    (Ok(Node::Record(found, _)), Some(fields))
-                        if std::ptr::eq(&**found, fields) =>
-                    {
-                        Ok(())
+        row: &mut RowBuilder,
+    ) -> Result<&'a [u8], String> {
+        let (start, last) = (reader.input, recent.record.take());
+        // The steps that ended before `alike` in the last record have the same bytes in this one,
+        // where they stand `shift` bytes later.
+        let alike_from = |here: &[u8], there: usize| {
+            last.map_or(0, |last| there + common_prefix(here, &last[there..]) + 1)
+        };
+        let (mut alike, mut shift, mut at) = (alike_from(start.0, 0), 0_usize, 0);
+        for (&(id, step), end) in self.steps.iter().zip(&mut recent.ends) {
+            let last_end = *end;
+            if last_end < alike && !matches!(step, Step::Payload(_)) {
+                at = last_end.wrapping_add(shift);
+            } else {
+                reader.input.0 = &start.0[at..];
+                match step {
+                    Step::Field(role) => {
+                        read_field(reader, id, role, &mut recent.envelope, &mut recent.lists)
+                            .map_err(|cause| format!("the event's envelope is invalid: {cause}"))?
                     }
-                    _ => return Err(format!("the event has no `{name}`")),
-                },
-            };
-            result.map_err(|cause| match step {
-                Step::Column(index) => format!("column `{}`: {cause}", self.columns[index]),
-                _ => format!("the event's envelope is invalid: {cause}"),
-            })?;
-            if !matches!(step, Step::Column(_)) {
-                *known = Some(reader.input.since(before));
+                    Step::Enter => _ = self.enter(reader, id, "source_metadata")?,
+                    Step::Payload(first) => {
+                        for (index, column) in self.enter(reader, id, "payload")?.iter().enumerate()
+                        {
+                            reader.push(column.node, row).map_err(|cause| {
+                                format!("column `{}`: {cause}", self.columns[first + index])
+                            })?;
+                        }
+                    }
+                }
+                at = start.0.len() - reader.input.0.len();
+                (alike, shift) = (alike_from(reader.input.0, last_end), at.wrapping_sub(last_end));
             }
+            *end = at;
         }
-        if let Some(stream) = stream {
-            envelope.set(Slot::Stream, Scalar::Text(stream.into()));
-        }
-        let mut completed = envelope.lacks_sort_keys().then(|| Box::new(envelope.clone()));
-        if let Some(envelope) = &mut completed {
-            envelope.take_sort_keys(self.list(lists.sort_keys, |key| match key {
-                Value::Int(number) => Scalar::Int(number),
-                Value::Text(text) => Scalar::Text(text.to_owned().into()),
-                _ => Scalar::Absent,
-            }));
-        }
-        // No key of a JSON event starts with this byte.
-        assembler.key.push(0xFE);
-        assembler.key.extend_from_slice(&self.id.to_le_bytes());
-        assembler.key.extend_from_slice(lists.primary_keys.unwrap_or_default().1);
-        assembler.finish(
-            completed.as_deref().unwrap_or(envelope),
-            reader.input.since(start),
-            record,
-            &|| {
-                let name = |key: Value<'_>| match key {
-                    Value::Text(name) => name.to_owned(),
-                    other => other.to_string(),
-                };
-                Ok((self.columns.clone(), self.list(lists.primary_keys, name)))
-            },
-        )
+        let record;
+        (record, reader.input.0) = start.0.split_at(at);
+        Ok(recent.record.insert(record))
     }
 
+    /// The fields of a record that must not be null.
+    #[inline(always)]
+    fn enter<'a>(
+        &self,
+        reader: &mut Reader<'a>,
+        id: NodeId,
+        name: &str,
+    ) -> Result<&'a [Field], String> {
+        match (reader.resolve(id), self.schema.fields(id)) {
+            (Ok(Node::Record(found, _)), Some(fields)) if std::ptr::eq(&**found, fields) => {
+                Ok(found)
+            }
+            _ => Err(format!("the event has no `{name}`")),
+        }
+    }
+}
+
+#[inline(always)]
+fn read_field<'a>(
+    reader: &mut Reader<'a>,
+    id: NodeId,
+    role: Role,
+    envelope: &mut Envelope<'a>,
+    lists: &mut EncodedLists<'a>,
+) -> Result<(), AvroError> {
+    if let Role::Keep(slot) = role {
+        envelope.set(slot, scalar(reader, id)?);
+        return Ok(());
+    }
+    let start = reader.input;
+    reader.skip(id)?;
+    let list = Some((id, reader.input.since(start)));
+    match role {
+        Role::PrimaryKeys => (lists.primary_keys, envelope.has_last_shape) = (list, false),
+        Role::SortKeys => lists.sort_keys = list,
+        Role::Skip | Role::Keep(_) => {}
+    }
+    Ok(())
+}
+
+/// How many bytes both start with.
+#[inline(always)]
+fn common_prefix(one: &[u8], other: &[u8]) -> usize {
+    let mut size = 0;
+    for (one, other) in one.as_chunks().0.iter().zip(other.as_chunks().0) {
+        match u128::from_le_bytes(*one) ^ u128::from_le_bytes(*other) {
+            0 => size += 16,
+            difference => return size + difference.trailing_zeros() as usize / 8,
+        }
+    }
+    size + one[size..].iter().zip(&other[size..]).take_while(|(one, other)| one == other).count()
+}
+
+impl EncodedLists<'_> {
     fn list<T>(&self, at: Option<(NodeId, &[u8])>, convert: impl Fn(Value<'_>) -> T) -> Vec<T> {
         let mut list = RowBuilder::default();
-        let read = at.map(|(id, bytes)| Reader::new(&self.schema, bytes).push(id, &mut list));
+        let read = at.map(|(id, bytes)| Reader::new(&self.plan.schema, bytes).push(id, &mut list));
         match (read, list.view().get(0)) {
             (Some(Ok(())), Value::Array(elements)) => elements.iter().map(convert).collect(),
             _ => Vec::new(),
@@ -267,8 +289,33 @@ impl Plan {
     }
 }
 
+impl Lists for EncodedLists<'_> {
+    fn identify(&self, key: &mut Vec<u8>) {
+        // Those of a JSON event never start with this byte.
+        key.push(0xFE);
+        key.extend_from_slice(&self.plan.id.to_le_bytes());
+        key.extend_from_slice(self.primary_keys.unwrap_or_default().1);
+    }
+
+    fn names(&self) -> Result<(Vec<String>, Vec<String>), String> {
+        let primary_key = self.list(self.primary_keys, |key| match key {
+            Value::Text(name) => name.to_owned(),
+            other => other.to_string(),
+        });
+        Ok((self.plan.columns.clone(), primary_key))
+    }
+
+    fn sort_keys(&self) -> Vec<Scalar<'_>> {
+        self.list(self.sort_keys, |key| match key {
+            Value::Int(number) => Scalar::Int(number),
+            Value::Text(text) => Scalar::Text(text.to_owned().into()),
+            _ => Scalar::Absent,
+        })
+    }
+}
+
 /// The early envelope has its times as plain integers, in milliseconds too.
-#[inline]
+#[inline(always)]
 fn scalar<'a>(reader: &mut Reader<'a>, id: NodeId) -> Result<Scalar<'a>, AvroError> {
     let node = reader.resolve(id)?;
     Ok(match node {

@@ -1,17 +1,11 @@
 //! What an event says about its row, whichever encoding it came in.
 
-use std::{borrow::Cow, collections::HashSet, sync::Arc};
+use std::{borrow::Cow, collections::HashSet};
 
-use foldhash::HashMap;
 use serde_json::value::RawValue;
 
 use crate::format::json;
-use crate::model::{
-    Change, Engine, Feed, Op, Position, RowBuilder, Shape, Timestamp, Value, Version,
-};
-
-/// Input with ever new shapes must not fill memory.
-const MOST_SHAPES: usize = 4_096;
+use crate::model::{Change, Engine, Op, Position, RowBuilder, Timestamp, Value, Version};
 
 /// A field of the envelope.
 #[derive(Clone, Debug, Default)]
@@ -62,8 +56,39 @@ slots! {
     RowId "row_id",
 }
 
+/// What a field of an event or of its `source_metadata` is kept as.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Skip,
+    Keep(Slot),
+    PrimaryKeys,
+    SortKeys,
+}
+
+impl Role {
+    pub fn named(name: &str) -> Self {
+        match name {
+            "primary_keys" => Self::PrimaryKeys,
+            "sort_keys" => Self::SortKeys,
+            _ => Slot::named(name).map_or(Self::Skip, Self::Keep),
+        }
+    }
+
+    /// Of two fields with one name the later counts, also when only the earlier changes.
+    pub fn skip_overruled<'a>(roles: impl DoubleEndedIterator<Item = &'a mut Self>) {
+        let mut later = Vec::with_capacity(Slot::COUNT);
+        for role in roles.rev() {
+            if later.contains(role) { *role = Self::Skip } else { later.push(*role) }
+        }
+    }
+}
+
 #[derive(Clone, Debug, Default)]
-pub struct Envelope<'a>([Scalar<'a>; Slot::COUNT]);
+pub struct Envelope<'a> {
+    slots: [Scalar<'a>; Slot::COUNT],
+    /// Nothing that goes into a shape has changed since the last event got one.
+    pub has_last_shape: bool,
+}
 
 impl<'a> Scalar<'a> {
     /// Anything but a string, an integer or null is kept as its JSON text.
@@ -82,11 +107,13 @@ impl<'a> Scalar<'a> {
 impl<'a> Envelope<'a> {
     #[inline]
     pub fn set(&mut self, slot: Slot, value: Scalar<'a>) {
-        self.0[slot as usize] = value;
+        use Slot::{Database, ReadMethod, Schema, Stream, Table};
+        self.has_last_shape &= !matches!(slot, ReadMethod | Stream | Schema | Database | Table);
+        self.slots[slot as usize] = value;
     }
 
     pub fn has(&self, slot: Slot) -> bool {
-        !matches!(self.0[slot as usize], Scalar::Absent)
+        !matches!(self.slots[slot as usize], Scalar::Absent)
     }
 
     /// Oracle's sort keys are the time, `scn`, `rs_id` and `ssn`. Some events tell the last two
@@ -101,15 +128,17 @@ impl<'a> Envelope<'a> {
         }
     }
 
+    #[inline]
     pub fn text(&self, slot: Slot) -> &str {
-        match &self.0[slot as usize] {
+        match &self.slots[slot as usize] {
             Scalar::Text(text) => text,
             _ => "",
         }
     }
 
+    #[inline]
     pub fn number(&self, slot: Slot) -> Result<Option<i64>, String> {
-        match &self.0[slot as usize] {
+        match &self.slots[slot as usize] {
             Scalar::Int(number) => Ok(Some(*number)),
             Scalar::Text(text) if !text.is_empty() => {
                 text.parse().map(Some).map_err(|_| self.wrong(slot, "a whole number"))
@@ -118,8 +147,9 @@ impl<'a> Envelope<'a> {
         }
     }
 
-    fn instant(&self, slot: Slot) -> Option<Timestamp> {
-        match &self.0[slot as usize] {
+    #[inline]
+    pub fn instant(&self, slot: Slot) -> Option<Timestamp> {
+        match &self.slots[slot as usize] {
             Scalar::Absent => None,
             Scalar::Int(millis) => Some(Timestamp::from_millis(*millis)),
             Scalar::Text(text) => {
@@ -129,7 +159,7 @@ impl<'a> Envelope<'a> {
     }
 
     fn value(&self, slot: Slot) -> Value<'_> {
-        match &self.0[slot as usize] {
+        match &self.slots[slot as usize] {
             Scalar::Absent => Value::Null,
             Scalar::Int(number) => Value::Int(*number),
             Scalar::Text(text) => Value::Text(text),
@@ -137,7 +167,7 @@ impl<'a> Envelope<'a> {
     }
 
     #[cold]
-    fn wrong(&self, slot: Slot, wanted: &str) -> String {
+    pub fn wrong(&self, slot: Slot, wanted: &str) -> String {
         match self.value(slot) {
             Value::Null => format!("the event has no `{}`", slot.name()),
             found => format!("`{}` is {:.60}, not {wanted}", slot.name(), found.to_string()),
@@ -145,6 +175,7 @@ impl<'a> Envelope<'a> {
     }
 
     /// `source` is a `read_method`, or the template's name for the kind of source.
+    #[inline]
     pub fn engine(&self, source: &str) -> Result<Engine, String> {
         Ok(match source {
             _ if source.starts_with("mysql") => Engine::MySql,
@@ -162,7 +193,15 @@ impl<'a> Envelope<'a> {
         })
     }
 
+    #[inline]
     pub fn op(&self) -> Result<Op, String> {
+        match self.text(Slot::ChangeType) {
+            "INSERT" => Ok(Op::Insert),
+            _ => self.any_op(),
+        }
+    }
+
+    fn any_op(&self) -> Result<Op, String> {
         const OPS: [(&str, Op); 6] = [
             ("INSERT", Op::Insert),
             ("UPDATE-INSERT", Op::Update),
@@ -179,10 +218,12 @@ impl<'a> Envelope<'a> {
     }
 
     /// Whether the event is the old half of a change of key.
+    #[inline]
     pub fn moves_key(&self) -> bool {
         self.text(Slot::ChangeType).eq_ignore_ascii_case("UPDATE-DELETE")
     }
 
+    #[inline(always)]
     pub fn version(&self, engine: Engine, seconds: i64) -> Result<Version, String> {
         Ok(Version::at(match engine {
             Engine::MySql | Engine::TiDb => Position::MySql {
@@ -233,6 +274,7 @@ impl<'a> Envelope<'a> {
     }
 
     /// An event without a `uuid` gets one from its bytes, which is the same on every read.
+    #[inline]
     pub fn push_details(&self, engine: Engine, event: &[u8], row: &mut RowBuilder) {
         match self.text(Slot::Uuid) {
             "" => row.push(Value::Text(&format!("{:032x}", xxhash_rust::xxh3::xxh3_128(event)))),
@@ -251,89 +293,12 @@ fn extra_details(engine: Engine) -> &'static [Slot] {
     }
 }
 
-/// The names of an event's columns and of its primary key.
-pub type Names = (Vec<String>, Vec<String>);
-
 /// Refuses a row that has two values for one column.
 pub fn distinct(columns: &[String]) -> Result<(), String> {
     let mut seen = HashSet::new();
     match columns.iter().find(|column| !seen.insert(*column)) {
         Some(column) => Err(format!("the column `{column}` appears twice")),
         None => Ok(()),
-    }
-}
-
-/// Makes changes of decoded events, and gives events that are alike the same shape.
-#[derive(Clone, Default)]
-pub struct Assembler {
-    /// The decoder puts the event's values here.
-    pub row: RowBuilder,
-    /// The decoder puts bytes here that differ whenever the event's [`Names`] do.
-    pub key: Vec<u8>,
-    last_key: Vec<u8>,
-    last_shape: Arc<Shape>,
-    shapes: HashMap<Vec<u8>, Arc<Shape>>,
-}
-
-impl Assembler {
-    pub fn start(&mut self) {
-        self.row.clear();
-        self.key.clear();
-    }
-
-    /// Adds to `key`. No part of it holds the byte that ends one, as it is UTF-8.
-    pub fn add_to_key(&mut self, part: &str) {
-        self.key.extend_from_slice(part.as_bytes());
-        self.key.push(0xFF);
-    }
-
-    pub fn finish(
-        &mut self,
-        envelope: &Envelope<'_>,
-        event: &[u8],
-        record: u64,
-        names: &dyn Fn() -> Result<Names, String>,
-    ) -> Result<(&Arc<Shape>, Change), String> {
-        let (read_method, stream) = (envelope.text(Slot::ReadMethod), envelope.text(Slot::Stream));
-        let (engine, table) = (envelope.engine(read_method)?, envelope.table()?);
-        let Some(time) = envelope.instant(Slot::SourceTimestamp) else {
-            return Err(envelope.wrong(Slot::SourceTimestamp, "a time"));
-        };
-        let (op, version) = (envelope.op()?, envelope.version(engine, time.seconds())?);
-
-        self.key.push(engine as u8);
-        for part in [envelope.schema(), table, stream, read_method] {
-            self.add_to_key(part);
-        }
-        if self.key != self.last_key {
-            if !self.shapes.contains_key(&self.key) {
-                let (columns, primary_key) = names()?;
-                distinct(&columns)?;
-                let shape = Shape {
-                    engine,
-                    feed: Feed::Datastream,
-                    schema: envelope.schema().into(),
-                    table: table.into(),
-                    columns,
-                    primary_key,
-                    details: Envelope::detail_names(engine),
-                    stream: stream.into(),
-                    read_method: read_method.into(),
-                    ..Shape::default()
-                };
-                if self.shapes.len() == MOST_SHAPES {
-                    self.shapes.clear();
-                }
-                self.shapes.insert(self.key.clone(), Arc::new(shape));
-            }
-            self.last_shape = Arc::clone(&self.shapes[&self.key]);
-            self.last_key.clone_from(&self.key);
-        }
-
-        let mut change = Change::new(op, version, self.row.finish(), record);
-        envelope.push_details(engine, event, &mut self.row);
-        (change.details, change.moves_key) = (self.row.finish(), envelope.moves_key());
-        Ok((&self.last_shape, change))
     }
 }
 
@@ -346,9 +311,4 @@ pub fn change_type(engine: Engine, change: &Change) -> &'static str {
         Op::Delete if change.moves_key => "UPDATE-DELETE",
         Op::Delete => "DELETE",
     }
-}
-
-/// PostgreSQL's spelling of a position in its log.
-pub fn lsn_text(lsn: u64) -> String {
-    format!("{:X}/{:X}", lsn >> 32, lsn as u32)
 }

@@ -2,12 +2,12 @@
 
 use serde_json::{Value as Json, json};
 
-use super::envelope::{change_type, lsn_text};
+use super::envelope::change_type;
 use crate::format::{
     avro::{container::MAGIC, write_bytes, write_long},
     json::{write_member, write_name, write_value},
 };
-use crate::model::{Change, Engine, Op, Position, Row, Shape, Timestamp, Value, Version};
+use crate::model::{Change, Engine, Op, Position, Row, Shape, Timestamp, Value, Version, lsn_text};
 
 /// 2025-01-01.
 const START: i64 = 1_735_689_600;

@@ -1,9 +1,9 @@
 //! A change as a flat event.
 
 use super::{ESCAPED_COLUMN, FORMAT, METADATA, cell};
-use crate::format::datastream::envelope::{change_type, lsn_text};
+use crate::format::datastream::envelope::change_type;
 use crate::format::json::{self, write_member, write_name};
-use crate::model::{Change, Engine, Op, Position, Row, Shape, Value};
+use crate::model::{Change, Engine, Op, Position, Row, Shape, Value, lsn_text};
 
 /// Appends one JSON object, on one line. A change that a step edited is written as it was before.
 pub fn write(shape: &Shape, change: &Change, out: &mut Vec<u8>) {

@@ -95,6 +95,9 @@ impl RowChange {
         let mut add =
             |change| all.push(Self { shape: shape.clone(), place: place.clone(), change });
         for mut change in changes {
+            // The pipeline may keep any few of them.
+            change.row.unshare();
+            change.details.unshare();
             if let Some(old) =
                 change.before.take_if(|old| old.view().pick(&key) != change.row.view().pick(&key))
             {

@@ -13,7 +13,9 @@ pub(super) use self::view::{Matcher, source_value};
 use super::PipelineFile;
 use super::canonical::{self, digest};
 use super::retries::WaitingRows;
-use crate::model::{Batch, Fault, Mutation, Row, Shape, Version, VersionKind, WriteKind};
+use crate::model::{
+    Batch, Fault, Mutation, Row, RowView, Shape, Version, VersionKind, WriteKind, Writes,
+};
 use crate::source::live::LiveError;
 use crate::source::{KeyPage, Mirror, SchemaChange};
 use crate::target::Lookup;
@@ -221,19 +223,26 @@ impl Mirror for TableMirror {
             return Ok(Vec::new());
         };
         let (writes, _) = Converter::default().convert(mapped, view.schema());
-        let writes = writes.iter().flat_map(|run| &run.writes);
+        let writes = writes.iter().flat_map(Writes::iter);
         let writes: Vec<_> = writes.filter(|write| write.kind == WriteKind::Upsert).collect();
         if writes.is_empty() {
             return Ok(Vec::new());
         }
-        let keys: Vec<_> = writes.iter().map(|write| write.key()).collect();
+        let keys: Vec<_> = writes.iter().map(|write| write.key).collect();
         let (table, by, columns) = (view.table(), view.table().key_columns(), view.written());
         let lookup = Lookup { table, by: &by, values: &keys, columns: &columns, limit: None };
         let fingerprint =
-            |row: &Row| digest(canonical::row(row.view(), view.schema().dialect).view());
-        let held: HashSet<_> =
-            self.catalog.target.read(lookup).await?.iter().map(fingerprint).collect();
-        let differing = writes.into_iter().filter(|write| !held.contains(&fingerprint(&write.row)));
+            |row: RowView<'_>| digest(canonical::row(row, view.schema().dialect).view());
+        let held: HashSet<_> = self
+            .catalog
+            .target
+            .read(lookup)
+            .await?
+            .iter()
+            .map(Row::view)
+            .map(fingerprint)
+            .collect();
+        let differing = writes.into_iter().filter(|write| !held.contains(&fingerprint(write.row)));
         Ok(differing.map(|write| write.change.row.clone()).collect())
     }
 }

@@ -340,10 +340,10 @@ impl Pair {
         rejected.extend(refused);
         rejected.retain(|it| it.refusal.reason != Reason::Filtered);
         let key = member.table.key_columns();
-        let expected = writes.into_iter().flat_map(|run| run.writes).map(|write| Expected {
+        let expected = writes.iter().flat_map(model::Writes::iter).map(|write| Expected {
             origin: Origin { member: index, key: write.change.row.view().pick(&key) },
-            key: Some(write.key().to_row()),
-            row: Ok(self.canonical(write.row.view())),
+            key: Some(write.key.to_row()),
+            row: Ok(self.canonical(write.row)),
         });
         let refused = rejected.into_iter().map(|it| (it.change.row, it.refusal.message));
         (expected.collect(), refused.collect())

@@ -28,5 +28,5 @@ pub fn lsn(position: &LogPosition) -> Result<u64, PostgresError> {
 }
 
 pub fn position(lsn: u64) -> LogPosition {
-    LogPosition(format!("{:X}/{:X}", lsn >> 32, lsn as u32))
+    LogPosition(crate::model::lsn_text(lsn))
 }

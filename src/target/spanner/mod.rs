@@ -5,6 +5,7 @@ mod apart;
 mod cascades;
 mod client;
 mod database;
+mod raw;
 mod request;
 mod results;
 mod schema;

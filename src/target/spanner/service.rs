@@ -1,17 +1,16 @@
 //! The way to Spanner or its emulator: channels, credentials and raw gRPC calls.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::{Buf, BufMut, Bytes};
+use bytes::Bytes;
 use google_cloud_auth::credentials::{self, CacheableResource, Credentials};
-use http::uri::PathAndQuery;
 use http::{HeaderMap, HeaderValue};
-use tonic::codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder};
 use tonic::metadata::MetadataMap;
 use tonic::transport::{Channel, ClientTlsConfig, Endpoint};
 use tonic::{Status, Streaming};
 
+use super::raw;
 use super::settings::{Emulator, Settings};
 use super::status::root_cause;
 use crate::target::TargetError;
@@ -22,8 +21,8 @@ const CHANNELS: usize = 4;
 const WINDOW_BYTES: u32 = 16 << 20;
 
 pub struct Service {
-    channels: Vec<Channel>,
-    next_channel: AtomicUsize,
+    /// Each shares its `Arc` with its calls in flight.
+    channels: Vec<Arc<Channel>>,
     /// `None` for an emulator.
     credentials: Option<Credentials>,
     rest_url: String,
@@ -77,8 +76,8 @@ impl Service {
                 ))
             })?);
         }
-        let channels = (0..CHANNELS).map(|_| endpoint.connect_lazy()).collect();
-        Ok(Self { channels, next_channel: AtomicUsize::new(0), credentials, rest_url })
+        let channels = (0..CHANNELS).map(|_| Arc::new(endpoint.connect_lazy())).collect();
+        Ok(Self { channels, credentials, rest_url })
     }
 
     pub fn is_emulator(&self) -> bool {
@@ -112,8 +111,10 @@ impl Service {
         receive: &mut (dyn FnMut(&[u8]) -> Result<(), Status> + Send),
     ) -> Result<(), Status> {
         let deadline = call.deadline;
+        let least_busy = self.channels.iter().min_by_key(|channel| Arc::strong_count(channel));
+        let channel = Arc::clone(least_busy.unwrap_or(&self.channels[0]));
         let exchange = async {
-            let mut reply = self.start(call).await?;
+            let mut reply = self.start(&channel, call).await?;
             while let Some(message) = reply.message().await? {
                 receive(&message)?;
             }
@@ -124,7 +125,7 @@ impl Service {
         })
     }
 
-    async fn start(&self, call: Call<'_>) -> Result<Streaming<Bytes>, Status> {
+    async fn start(&self, channel: &Channel, call: Call<'_>) -> Result<Streaming<Bytes>, Status> {
         let mut headers = self.authorization().await?;
         if let Ok(database) = HeaderValue::from_str(call.database) {
             headers.insert("google-cloud-resource-prefix", database);
@@ -135,49 +136,6 @@ impl Service {
         let mut request = tonic::Request::new(call.request);
         *request.metadata_mut() = MetadataMap::from_headers(headers);
         request.set_timeout(call.deadline);
-
-        let turn = self.next_channel.fetch_add(1, Ordering::Relaxed) % self.channels.len();
-        let mut client = tonic::client::Grpc::new(self.channels[turn].clone())
-            .max_decoding_message_size(usize::MAX);
-        client.ready().await.map_err(|error| Status::unavailable(root_cause(&error)))?;
-        let path = PathAndQuery::from_static(call.method);
-        Ok(client.server_streaming(request, path, Encoded).await?.into_inner())
-    }
-}
-
-/// Passes messages through as the bytes they are.
-struct Encoded;
-
-impl Codec for Encoded {
-    type Encode = Vec<u8>;
-    type Decode = Bytes;
-    type Encoder = Self;
-    type Decoder = Self;
-
-    fn encoder(&mut self) -> Self {
-        Self
-    }
-
-    fn decoder(&mut self) -> Self {
-        Self
-    }
-}
-
-impl Encoder for Encoded {
-    type Item = Vec<u8>;
-    type Error = Status;
-
-    fn encode(&mut self, message: Vec<u8>, out: &mut EncodeBuf<'_>) -> Result<(), Status> {
-        out.put_slice(&message);
-        Ok(())
-    }
-}
-
-impl Decoder for Encoded {
-    type Item = Bytes;
-    type Error = Status;
-
-    fn decode(&mut self, message: &mut DecodeBuf<'_>) -> Result<Option<Bytes>, Status> {
-        Ok(Some(message.copy_to_bytes(message.remaining())))
+        raw::call(channel.clone(), call.method, request).await
     }
 }

@@ -234,7 +234,7 @@ impl<'a> Attempt<'a> {
     fn objection(&self, row: &Reached<'_>, link: &Link, token: u64) -> Option<&'static str> {
         let slot = &self.slots[row.slot];
         let has_own_delete = slot.extra.as_ref().is_some_and(|extra| extra.deleted.is_some());
-        if slot.stack.newest.write.change.moves_key && !has_own_delete {
+        if slot.stack.newest.change().moves_key && !has_own_delete {
             return Some("but the source only changed the parent's key; backfill the children");
         }
         let may_lose_children =
@@ -257,7 +257,8 @@ impl<'a> Attempt<'a> {
 
     /// Whether the input has settled that far, or the slot has waited as long as a change can take.
     pub(super) fn has_settled(&self, slot: usize, wanted: Settled) -> bool {
-        let since = self.slots[slot].stack.entries().filter_map(|entry| entry.waiting_since).min();
+        let since =
+            self.slots[slot].stack.entries().filter_map(|entry| entry.waiting_since()).min();
         let has_waited = since.is_some_and(|since| {
             Timestamp::now().seconds().saturating_sub(since.seconds()) >= LONGEST_DELAY
         });

@@ -1,14 +1,13 @@
 //! The shadow guard: no change moves a row backwards.
 
-use std::borrow::Cow;
-
 use super::needs::Need;
 use super::{Action, Attempt, Map, Settled, Slot, distinct};
 use crate::model::{
     Engine, Feed, Position, Reason, Row, RowBuilder, RowView, Version, VersionKind,
 };
 use crate::target::{TargetError, Transaction};
-use crate::transform::collapse::{Entry, Stack, prefetch};
+use crate::transform::collapse::Stack;
+use crate::transform::entry::Entry;
 use crate::transform::relations::Link;
 use crate::transform::shadow::{self, Held, Shadow};
 
@@ -24,18 +23,17 @@ impl Attempt<'_> {
             let keys: Vec<_> =
                 self.slots[span.clone()].iter().map(|slot| slot.stack.key()).collect();
             let rows = transaction.read(shadow.lookup(&keys)).await?;
-            prefetch(self.slots[span.clone()].iter().map(|slot| slot.stack));
-            let mut held = shadow.parse(&rows);
+            let (held, nothing) = (shadow.parse(&rows), Held::default());
             let mut ties = Vec::new();
-            for (at, slot) in span.clone().zip(&mut self.slots[span.clone()]) {
+            for ((at, slot), key) in span.clone().zip(&mut self.slots[span.clone()]).zip(&keys) {
                 let floor = floors.iter().find(|((table, shard), _)| {
-                    table == &name && *shard == slot.stack.newest.header.shape.shard.as_deref()
+                    table == &name && *shard == slot.stack.newest.header().shape.shard.as_deref()
                 });
-                let held = held.remove(&slot.stack.key()).unwrap_or_default();
+                let held = held.get(key).unwrap_or(&nothing);
                 let floor = floor.map(|(_, floor)| floor);
                 if slot.action == Action::Upsert
-                    && held.version.as_ref() == Some(slot.version())
-                    && floor.is_none_or(|floor| slot.version().compare(floor).is_ge())
+                    && held.version.as_ref().is_some_and(|held| held == slot.version())
+                    && reaches(&slot.stack.newest, floor)
                 {
                     ties.push(at);
                 }
@@ -65,7 +63,7 @@ impl Attempt<'_> {
             VersionKind::Postgres | VersionKind::Oracle => true,
             VersionKind::MySql => !relations.parents.iter().any(Link::removes_children),
             // Both halves of TiCDC's updates have the version of all its transaction's inserts.
-            VersionKind::Log => self.slots[slot].stack.newest.header.shape.feed == Feed::Ticdc,
+            VersionKind::Log => self.slots[slot].stack.newest.header().shape.feed == Feed::Ticdc,
         });
         let keys = ties.iter().map(|&slot| self.slots[slot].stack.key()).collect();
         let present = self.keys_by(transaction, table, &relations.key, keys, None).await?;
@@ -91,7 +89,8 @@ impl<'a> Attempt<'a> {
         let mut wanted = Vec::new();
         for slot in &self.slots {
             let stack: &'a Stack = slot.stack;
-            let place = (&self.table(slot.table).name, stack.newest.header.shape.shard.as_deref());
+            let place =
+                (&self.table(slot.table).name, stack.newest.header().shape.shard.as_deref());
             if !wanted.iter().rev().any(|known| *known == place) {
                 wanted.push(place);
             }
@@ -169,10 +168,16 @@ pub(super) async fn read_shadows(
     Ok(shadow.parse(&rows).into_iter().map(|(key, held)| (key.to_row(), held)).collect())
 }
 
-fn judge(slot: &mut Slot<'_>, held: Held, floor: Option<&Version>, keeps_deletes: bool) {
+#[inline]
+fn reaches(entry: &Entry, floor: Option<&Version>) -> bool {
+    floor.is_none_or(|floor| entry.version().compare(floor).is_ge())
+}
+
+#[inline]
+fn judge(slot: &mut Slot<'_>, held: &Held, floor: Option<&Version>, keeps_deletes: bool) {
     let is_fresh = |entry: &&Entry| {
         held.version.as_ref().is_none_or(|held| entry.version().replaces(held))
-            && floor.is_none_or(|floor| entry.version().compare(floor).is_ge())
+            && reaches(entry, floor)
     };
     let stack = slot.stack;
     if !is_fresh(&&stack.newest) {
@@ -182,11 +187,11 @@ fn judge(slot: &mut Slot<'_>, held: Held, floor: Option<&Version>, keeps_deletes
     }
     // Only the older entries of a blocked stack and the shadows of parents need it later.
     if keeps_deletes || !stack.older.is_empty() {
-        slot.extra().held = held;
+        slot.extra().held = held.clone();
     }
     if keeps_deletes {
         let deletes = stack.entries().filter(|entry| {
-            entry.is_delete() && !entry.write.change.moves_key && !is_split_update(stack, entry)
+            entry.is_delete() && !entry.change().moves_key && !is_split_update(stack, entry)
         });
         deletes.for_each(|delete| note_delete(slot, delete.version()));
     }
@@ -214,7 +219,7 @@ fn is_split_update(stack: &Stack, delete: &Entry) -> bool {
         Position::Log { transaction, .. } => Some(transaction),
         _ => None,
     };
-    delete.header.shape.engine == Engine::TiDb
+    delete.header().shape.engine == Engine::TiDb
         && stack
             .entries()
             .any(|entry| !entry.is_delete() && transaction(entry) == transaction(delete))
@@ -229,26 +234,24 @@ fn merge_columns(slot: &mut Slot<'_>, mut older: Vec<&Entry>) {
             .max_by(|(_, one), (_, other)| one.version().compare(other.version()))
             .map(|(at, _)| at)
     };
-    if older.iter().all(|entry| entry.header.layout == slot.stack.newest.header.layout) {
+    if older.iter().all(|entry| entry.header().layout == slot.stack.newest.header().layout) {
         return;
     }
     if let Some(delete) = newest(&older, &Entry::is_delete).map(|at| older[at].version()) {
         older.retain(|entry| !entry.is_delete() && entry.version().compare(delete).is_ge());
     }
-    let mut builder = RowBuilder::default();
-    builder.extend(slot.row.view());
-    let lacks = |slot: &Slot<'_>, name: &String| !slot.layout.columns.contains(name);
-    while let Some(at) =
-        newest(&older, &|entry| entry.header.layout.columns.iter().any(|name| lacks(slot, name)))
-    {
-        for (name, value) in older[at].header.layout.columns.iter().zip(older[at].write.row.iter())
-        {
-            if lacks(slot, name) {
-                slot.layout.to_mut().columns.push(name.clone());
+    let (mut layout, mut builder) = (slot.written().0.clone(), RowBuilder::default());
+    builder.extend(slot.written().1);
+    while let Some(at) = newest(&older, &|entry| {
+        entry.header().layout.columns.iter().any(|name| !layout.columns.contains(name))
+    }) {
+        for (name, value) in older[at].header().layout.columns.iter().zip(older[at].row().iter()) {
+            if !layout.columns.contains(name) {
+                layout.columns.push(name.clone());
                 builder.push(value);
             }
         }
         older.swap_remove(at);
     }
-    slot.row = Cow::Owned(builder.finish());
+    slot.extra().merged = Some((layout, builder.finish()));
 }

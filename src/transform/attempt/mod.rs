@@ -9,12 +9,10 @@ mod guard;
 mod mutations;
 mod needs;
 
-use std::borrow::Cow;
-
 use serde::{Deserialize, Serialize};
 
 use super::catalog::{Shadows, Tables};
-use super::collapse::{Run, Stack, prefetch};
+use super::collapse::{Run, Stack};
 use super::relations::{Link, Relations};
 use super::shadow::Held;
 use crate::model::{Layout, Reason, Refusal, Row, RowView, Table, Timestamp, Version};
@@ -67,7 +65,7 @@ pub enum Fate {
         held: Box<Held>,
     },
     /// The target no longer has its table or one of its columns.
-    Refused(Refusal),
+    Refused(Box<Refusal>),
 }
 
 /// What an attempt did.
@@ -92,7 +90,6 @@ pub async fn attempt(
     runs: &[Run],
     care: Care,
 ) -> Result<Attempted, TargetError> {
-    runs.iter().for_each(|run| prefetch(&run.stacks));
     let mut attempt = Attempt::new(tables, shadows, runs, care);
     let mut transaction = target.begin();
     let decided = attempt.decide(transaction.as_mut()).await;
@@ -127,14 +124,14 @@ struct Slot<'a> {
     number: usize,
     table: usize,
     action: Action,
-    layout: Cow<'a, Layout>,
-    row: Cow<'a, Row>,
     /// What takes more room, which most slots never need.
     extra: Option<Box<Extra>>,
 }
 
 #[derive(Default)]
 struct Extra {
+    /// Its row, if older changes add columns to it.
+    merged: Option<(Layout, Row)>,
     held: Held,
     /// A delete that is newer than the shadow's newest.
     deleted: Option<Version>,
@@ -151,6 +148,16 @@ impl Slot<'_> {
         self.extra.get_or_insert_default()
     }
 
+    /// The columns that it writes, and their values.
+    #[inline]
+    fn written(&self) -> (&Layout, RowView<'_>) {
+        match self.extra.as_ref().and_then(|extra| extra.merged.as_ref()) {
+            Some((layout, row)) => (layout, row.view()),
+            None => (&self.stack.newest.header().layout, self.stack.newest.row()),
+        }
+    }
+
+    #[inline]
     fn version(&self) -> &Version {
         self.stack.newest.version()
     }
@@ -165,11 +172,12 @@ impl Slot<'_> {
 
     /// What it writes into these columns of its table, if it writes them all.
     fn values(&self, table: &Table, columns: &[usize]) -> Option<Row> {
+        let (layout, row) = self.written();
         let place = |&column: &usize| {
-            self.layout.columns.iter().position(|name| *name == table.columns[column].name)
+            layout.columns.iter().position(|name| *name == table.columns[column].name)
         };
         let places: Vec<usize> = columns.iter().map(place).collect::<Option<_>>()?;
-        (self.action == Action::Upsert).then(|| self.row.view().pick(&places))
+        (self.action == Action::Upsert).then(|| row.pick(&places))
     }
 
     /// The parent that it refers to.
@@ -197,7 +205,8 @@ impl<'a> Attempt<'a> {
             let (position, start) = (tables.schema.position(&run.table), slots.len());
             let mut known: Option<&Layout> = None;
             for stack in &run.stacks {
-                let (number, layout) = (slots.len() + refused.len(), &*stack.newest.header.layout);
+                let (number, layout) =
+                    (slots.len() + refused.len(), &*stack.newest.header().layout);
                 let table = match position {
                     Some(table) if known.is_some_and(|known| std::ptr::eq(known, layout)) => {
                         Ok(table)
@@ -209,9 +218,7 @@ impl<'a> Attempt<'a> {
                         known = Some(layout);
                         let action =
                             if stack.newest.is_delete() { Action::Delete } else { Action::Upsert };
-                        let (layout, row) =
-                            (Cow::Borrowed(layout), Cow::Borrowed(&stack.newest.write.row));
-                        slots.push(Slot { stack, number, table, action, layout, row, extra: None });
+                        slots.push(Slot { stack, number, table, action, extra: None });
                     }
                     Err(refusal) => refused.push((number, refusal)),
                 }
@@ -328,13 +335,14 @@ impl<'a> Attempt<'a> {
 
     fn fates(self) -> Vec<Fate> {
         let mut fates = vec![Fate::Superseded; self.slots.len() + self.refused.len()];
-        for slot in self.slots {
-            fates[slot.number] = match (slot.extra.map(|extra| *extra), slot.action) {
-                (Some(Extra { refusal: Some(refusal), needs, held, .. }), _) => {
-                    let wants = needs.iter().map(|need| need.token).collect();
+        for mut slot in self.slots {
+            let refusal = slot.extra.as_mut().and_then(|extra| extra.refusal.take());
+            fates[slot.number] = match (refusal.zip(slot.extra), slot.action) {
+                (Some((refusal, extra)), _) => {
+                    let wants = extra.needs.iter().map(|need| need.token).collect();
                     Fate::Blocked {
                         block: Box::new(Block { refusal, wants }),
-                        held: Box::new(held),
+                        held: Box::new(extra.held),
                     }
                 }
                 (_, Action::Upsert | Action::Delete) => Fate::Applied,
@@ -342,7 +350,7 @@ impl<'a> Attempt<'a> {
             };
         }
         for (number, refusal) in self.refused {
-            fates[number] = Fate::Refused(refusal);
+            fates[number] = Fate::Refused(Box::new(refusal));
         }
         fates
     }
@@ -351,11 +359,11 @@ impl<'a> Attempt<'a> {
 /// Whether the schema has the table and the columns of every stack of the run.
 pub fn knows(tables: &Tables, run: &Run) -> bool {
     let same_layout = |one: &Stack, other: &Stack| {
-        std::sync::Arc::ptr_eq(&one.newest.header.layout, &other.newest.header.layout)
+        std::sync::Arc::ptr_eq(&one.newest.header().layout, &other.newest.header().layout)
     };
     run.stacks
         .chunk_by(same_layout)
-        .all(|stacks| still_in_target(tables, &stacks[0].newest.header.layout).is_ok())
+        .all(|stacks| still_in_target(tables, &stacks[0].newest.header().layout).is_ok())
 }
 
 fn still_in_target(tables: &Tables, layout: &Layout) -> Result<usize, Refusal> {

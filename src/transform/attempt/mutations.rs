@@ -66,7 +66,8 @@ impl<'a> Attempt<'a> {
                 if slot.removes_row() {
                     deletes.entry(*table).or_default().push(slot.stack.key());
                 } else if slot.action == Action::Upsert {
-                    let wanted = slot.layout.columns.as_slice();
+                    let (layout, row) = slot.written();
+                    let wanted = layout.columns.as_slice();
                     let same =
                         mutations[first..].iter_mut().rev().find_map(|mutation| match mutation {
                             Mutation::Upsert { columns, rows, .. }
@@ -77,11 +78,11 @@ impl<'a> Attempt<'a> {
                             _ => None,
                         });
                     match same {
-                        Some(rows) => rows.push(slot.row.view()),
+                        Some(rows) => rows.push(row),
                         None => mutations.push(Mutation::Upsert {
                             table: self.table(*table),
                             columns: wanted,
-                            rows: vec![slot.row.view()],
+                            rows: vec![row],
                         }),
                     }
                 }

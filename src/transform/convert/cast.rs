@@ -77,26 +77,45 @@ impl Cast {
         }
     }
 
-    /// Like [`Cast::push`]. An integer or a text that fits is not unpacked.
-    #[inline]
+    /// Like [`Cast::push`], without the cause of a refusal. A value that fits as it is goes straight in.
+    #[inline(always)]
     pub(super) fn push_cell(
         &self,
         cell: Cell<'_>,
         out: &mut RowBuilder,
         scratch: &mut Scratch,
-    ) -> Result<(), Refusal> {
-        let fits = match self.column.kind {
-            Type::Int64 => cell.is_int(),
-            Type::String(length) => cell
-                .text()
-                .is_some_and(|text| text.len() <= length.unwrap_or(Type::MAX_CHARACTERS) as usize),
-            _ => false,
-        };
-        if !fits {
-            return self.push(cell.value(), out, scratch);
+    ) -> Option<()> {
+        use Cell::Other;
+        match (cell, &self.column.kind) {
+            (Other(Value::Null), _) if self.column.nullable => out.push(Value::Null),
+            (Other(Value::Int(number)), Type::Int64) => out.push(Value::Int(number)),
+            (Other(Value::Float(float)), Type::Float64) => out.push(self.float(float)),
+            (Other(Value::Timestamp(instant)), Type::Timestamp) if instant.fits_spanner() => {
+                out.push(Value::Timestamp(instant));
+            }
+            (Cell::Text(text), Type::String(length))
+                if text.len() <= length.unwrap_or(Type::MAX_CHARACTERS) as usize =>
+            {
+                out.push_cell(Cell::Text(text));
+            }
+            (Cell::Decimal(text), Type::Numeric | Type::PgNumeric)
+                if let Some(digits) = number::plain_numeric(text) =>
+            {
+                out.push_cell(Cell::Decimal(digits));
+            }
+            _ => return self.unpack_and_push(cell, out, scratch),
         }
-        out.extend(cell.view());
-        Ok(())
+        Some(())
+    }
+
+    #[inline(never)]
+    fn unpack_and_push(
+        &self,
+        cell: Cell<'_>,
+        out: &mut RowBuilder,
+        scratch: &mut Scratch,
+    ) -> Option<()> {
+        self.push(cell.value(), out, scratch).ok()
     }
 
     #[cold]
@@ -198,6 +217,7 @@ impl Cast {
     }
 
     /// Keys that Spanner takes as equal must have equal bytes.
+    #[inline(always)]
     fn float(&self, float: f64) -> Value<'static> {
         Value::Float(match float {
             _ if float.is_nan() => f64::NAN,

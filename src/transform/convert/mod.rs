@@ -22,7 +22,7 @@ pub use plan::{Plan, Planned};
 
 use self::rows::RowWriter;
 use super::map::{MAX_PLANS, Mapped, Projection};
-use crate::model::{Refusal, Rejected, Schema, WriteHeader, Writes};
+use crate::model::{Batch, Refusal, Rejected, Schema, WriteHeader, Writes};
 
 type Compiled = Result<Arc<Plan>, Refusal>;
 
@@ -41,26 +41,33 @@ impl Converter {
         &mut self,
         mapped: Mapped,
         schema: &Arc<Schema>,
-    ) -> (Vec<Writes>, Vec<Rejected>) {
-        let (shape, place) = (mapped.batch().shape.clone(), mapped.batch().place.clone());
+    ) -> (Option<Writes>, Vec<Rejected>) {
         let plan = self.plan(mapped.projection(), schema);
-        let mut writes = Vec::with_capacity(mapped.batch().changes.len());
-        let mut rejected = Vec::new();
-        for (change, removes) in mapped.into_changes() {
-            let plan = plan.as_ref().map_err(Refusal::clone);
-            match plan.and_then(|plan| self.writer.convert(plan, &change, &place, removes)) {
-                Ok(converted) => converted.push_writes(change, &mut writes),
-                Err(refusal) => {
-                    let (shape, place) = (shape.clone(), place.clone());
-                    rejected.push(Rejected { shape, place, change, refusal });
-                }
+        let (Batch { shape, place, changes }, removes) = mapped.into_batch();
+        let reject = |change, refusal| Rejected {
+            shape: shape.clone(),
+            place: place.clone(),
+            change,
+            refusal,
+        };
+        let plan = match plan {
+            Ok(plan) => plan,
+            Err(refusal) => {
+                let rejected = changes.into_iter().map(|change| reject(change, refusal.clone()));
+                return (None, rejected.collect());
+            }
+        };
+        let header =
+            WriteHeader { layout: plan.layout.clone(), shape: shape.clone(), place: place.clone() };
+        let (mut writes, mut rejected) = (Writes::new(header, changes), Vec::new());
+        for (index, removes) in removes.enumerate() {
+            let change = &writes.changes()[index];
+            match self.writer.convert(&plan, change, &place, removes) {
+                Ok(converted) => converted.push_writes(index, &mut writes),
+                Err(refusal) => rejected.push(reject(change.clone(), refusal)),
             }
         }
-        let written = plan.ok().filter(|_| !writes.is_empty()).map(|plan| Writes {
-            header: WriteHeader { layout: plan.layout.clone(), shape, place },
-            writes,
-        });
-        (Vec::from_iter(written), rejected)
+        ((!writes.is_empty()).then_some(writes), rejected)
     }
 
     fn plan(&mut self, projection: &Arc<Projection>, schema: &Arc<Schema>) -> Compiled {

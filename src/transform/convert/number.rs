@@ -122,6 +122,24 @@ pub fn to_float<F: Float>(value: Value<'_>, rules: Rules, buffer: &mut String) -
     }
 }
 
+/// What [`write_numeric`] gives, if that is a start of `text` and fits either dialect.
+#[inline]
+pub fn plain_numeric(text: &[u8]) -> Option<&[u8]> {
+    let unsigned = text.strip_prefix(b"-").unwrap_or(text);
+    let whole = unsigned.iter().take_while(|byte| byte.is_ascii_digit()).count();
+    let scale = match &unsigned[whole..] {
+        [] => 0,
+        [b'.', fraction @ ..] if fraction.iter().all(u8::is_ascii_digit) => {
+            fraction.iter().rposition(|&digit| digit != b'0').map_or(0, |last| last + 1)
+        }
+        _ => return None,
+    };
+    let sign = text.len() - unsigned.len();
+    let has_needless_start = unsigned.first() == Some(&b'0') && (whole > 1 || sign > scale);
+    let fits = (1..=NUMERIC.0).contains(&(whole as i64)) && scale as i64 <= NUMERIC.1;
+    (fits && !has_needless_start).then(|| &text[..sign + whole + scale + usize::from(scale > 0)])
+}
+
 /// Appends plain digits, without needless zeros.
 pub fn write_numeric(
     value: Value<'_>,
@@ -172,5 +190,31 @@ pub fn write_float(float: impl Float, out: &mut String) {
         out.push_str(&format!("{float:e}").replace('e', "E"));
     } else {
         _ = write!(out, "{float}");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_short_way_to_a_numeric_agrees_with_the_long_one() {
+        let mut texts = vec![String::new()];
+        for _ in 0..6 {
+            let longer = texts
+                .iter()
+                .flat_map(|text| "-+.0e17".chars().map(move |next| format!("{text}{next}")));
+            texts = longer.chain([String::new()]).collect();
+        }
+        texts.extend((27..32).map(|digits| "9".repeat(digits)));
+        texts.extend((7..12).map(|digits| format!("0.{}00", "9".repeat(digits))));
+        for text in &texts {
+            if let Some(short) = plain_numeric(text.as_bytes()) {
+                let mut long = String::new();
+                write_numeric(Value::Decimal(text), NUMERIC, Rules::default(), &mut long).unwrap();
+                assert_eq!(short, long.as_bytes(), "{text}");
+            }
+        }
+        assert_eq!(plain_numeric(b"-0.50"), Some(&b"-0.5"[..]));
     }
 }

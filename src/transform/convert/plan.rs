@@ -23,6 +23,8 @@ pub struct Plan {
     pub left_out: Vec<String>,
     /// Each column's place in a change's row, if all have one and there is no obstacle.
     pub(super) sources: Option<Vec<usize>>,
+    /// Whether those places are 0, 1, 2 and so on.
+    pub(super) is_in_order: bool,
 }
 
 /// One column that a plan writes.
@@ -84,10 +86,11 @@ impl Plan {
         let names = columns.iter().map(|column| table.columns[column.position].name.clone());
         let layout = Arc::new(Layout { table: table.name.clone(), columns: names.collect() });
         let projection = projection.clone();
-        let sources: Option<_> =
+        let sources: Option<Vec<_>> =
             columns.iter().map(|column| column.projected.source.position()).collect();
         Ok(Self {
             projection,
+            is_in_order: sources.as_ref().is_some_and(|at| at.iter().copied().eq(0..at.len())),
             sources: sources.filter(|_| obstacles.is_empty()),
             table: index,
             layout,

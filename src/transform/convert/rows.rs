@@ -1,14 +1,15 @@
-//! One change into its writes: one pass over its values, and one allocation for each row.
+//! One change into its writes: one pass over its values, and no allocation.
 
 use super::{Plan, Planned, Scratch};
 use crate::model::{
-    Cell, Change, Op, Part, Reason, Refusal, Row, RowBuilder, RowView, Value, Write, WriteKind,
+    Cell, Change, Op, Part, Reason, Refusal, RowBuilder, RowView, Value, WriteKind, Writes,
 };
 use crate::target::MAX_KEY_BYTES;
 
 /// The buffers that converting a row needs.
 #[derive(Clone, Debug, Default)]
 pub struct RowWriter {
+    /// The row, then the key that it had if the change tells it.
     out: RowBuilder,
     computed: RowBuilder,
     scratch: Scratch,
@@ -18,23 +19,24 @@ pub struct RowWriter {
 }
 
 /// A change under the target's types.
-pub struct Converted {
+pub struct Converted<'a> {
     kind: WriteKind,
-    row: Row,
+    row: RowView<'a>,
     key_size: usize,
     /// The key that the row had, if it had another.
-    old_key: Option<Row>,
+    old_key: Option<RowView<'a>>,
 }
 
-impl Converted {
-    pub fn push_writes(self, change: Change, out: &mut Vec<Write>) {
+impl Converted<'_> {
+    /// `change` is its index in `out`.
+    #[inline]
+    pub fn push_writes(self, change: usize, out: &mut Writes) {
         let Self { kind, row, key_size, old_key } = self;
-        let part = if old_key.is_some() { Part::NewKey } else { Part::Whole };
-        if let Some(row) = old_key {
-            let (kind, part, change) = (WriteKind::Delete, Part::OldKey, change.clone());
-            out.push(Write { kind, key_size: row.size(), row, part, change });
+        if let Some(key) = old_key {
+            out.push(change, WriteKind::Delete, Part::OldKey, key, key.packed().len());
         }
-        out.push(Write { kind, row, key_size, part, change });
+        let part = if old_key.is_some() { Part::NewKey } else { Part::Whole };
+        out.push(change, kind, part, row, key_size);
     }
 }
 
@@ -46,77 +48,83 @@ fn recycle<Old, New: Copy>(mut cells: Vec<Old>, filler: New) -> Vec<New> {
 
 impl RowWriter {
     /// With `removes`, the change deletes its row, which has left the filter.
+    #[inline]
     pub fn convert(
         &mut self,
         plan: &Plan,
         change: &Change,
         place: &str,
         removes: bool,
-    ) -> Result<Converted, Refusal> {
-        let is_plain = change.op != Op::Delete && !removes && change.before.is_none();
-        if is_plain && let Some(converted) = self.copy_columns(plan, change) {
-            return Ok(converted);
+    ) -> Result<Converted<'_>, Refusal> {
+        let deletes = change.op == Op::Delete || removes;
+        let kind = if deletes { WriteKind::Delete } else { WriteKind::Upsert };
+        self.out.clear();
+        if !deletes
+            && change.before.is_none()
+            && let Some(key_size) = self.copy_columns(plan, change)
+        {
+            return Ok(Converted { kind, row: self.out.view(), key_size, old_key: None });
         }
+        self.out.clear();
         let mut cells = recycle(std::mem::take(&mut self.cells), Value::Null);
         cells.extend(change.row.iter());
-        let converted = if change.op == Op::Delete || removes {
-            self.delete(plan, &mut cells, change, place)
-        } else {
-            self.upsert(plan, &mut cells, change, place)
+        let sizes = match deletes {
+            true => self.delete(plan, &mut cells, change, place),
+            false => self.upsert(plan, &mut cells, change, place),
         };
         self.cells = recycle(cells, Value::Null);
-        converted
+        let (key_size, size) = sizes?;
+        let old_key = (self.out.size() > size)
+            .then(|| self.out.between(size..self.out.size()))
+            .filter(|&old| old != self.out.between(0..key_size));
+        Ok(Converted { kind, row: self.out.between(0..size), key_size, old_key })
     }
 
-    /// The usual upsert, whose columns all come straight from the source's and fit. Any other is
-    /// left to the general way, which also says what is wrong.
-    fn copy_columns(&mut self, plan: &Plan, change: &Change) -> Option<Converted> {
+    /// The usual upsert, whose columns all come straight from the source's and fit; it gives the
+    /// key's size. Any other is left to the general way, which also says what is wrong.
+    fn copy_columns(&mut self, plan: &Plan, change: &Change) -> Option<usize> {
         let sources = plan.sources.as_ref()?;
-        let mut cells = recycle(std::mem::take(&mut self.packed), Cell::NULL);
-        cells.extend(change.row.view().cells());
-        self.out.clear();
-        let mut key_size = 0;
-        for (index, (column, &source)) in plan.columns.iter().zip(sources).enumerate() {
-            column.cast.push_cell(*cells.get(source)?, &mut self.out, &mut self.scratch).ok()?;
-            if index < plan.key_len {
-                key_size = self.out.size();
+        let Self { out, scratch, packed, .. } = self;
+        let (mut cells, mut key_size) = (change.row.view().cells(), 0);
+        if plan.is_in_order {
+            for (index, column) in plan.columns.iter().enumerate() {
+                column.cast.push_cell(cells.next()?, out, scratch)?;
+                key_size = if index < plan.key_len { out.size() } else { key_size };
             }
+        } else {
+            let mut all = recycle(std::mem::take(packed), Cell::NULL);
+            all.extend(cells);
+            for (index, (column, &source)) in plan.columns.iter().zip(sources).enumerate() {
+                column.cast.push_cell(*all.get(source)?, out, scratch)?;
+                key_size = if index < plan.key_len { out.size() } else { key_size };
+            }
+            *packed = recycle(all, Cell::NULL);
         }
-        self.packed = recycle(cells, Cell::NULL);
-        let kind = WriteKind::Upsert;
-        (key_size <= MAX_KEY_BYTES).then(|| Converted {
-            kind,
-            row: self.out.finish(),
-            key_size,
-            old_key: None,
-        })
+        (key_size <= MAX_KEY_BYTES).then_some(key_size)
     }
 
+    /// Gives the sizes of the key and of the row.
     fn upsert<'a>(
         &mut self,
         plan: &Plan,
         cells: &mut Vec<Value<'a>>,
         change: &'a Change,
         place: &str,
-    ) -> Result<Converted, Refusal> {
+    ) -> Result<(usize, usize), Refusal> {
         if let Some(obstacle) = plan.obstacles.first() {
             return Err(obstacle.clone());
         }
-        self.start_with_key(plan, cells, change, place)?;
+        self.push_key(plan, cells, change, place)?;
         let key_size = self.out.size();
         self.push(&plan.columns[plan.key_len..], cells, change, place)?;
-        let row = self.out.finish();
-        let mut old_key = None;
+        let size = self.out.size();
         if let Some(before) = &change.before {
             rewind(plan, cells, before.view());
-            self.start_with_key(plan, cells, change, place).map_err(
-                |Refusal { reason, message }| {
-                    Refusal::new(reason, format!("in the old key, {message}"))
-                },
-            )?;
-            old_key = (self.out.view() != row.prefix(key_size)).then(|| self.out.finish());
+            self.push_key(plan, cells, change, place).map_err(|Refusal { reason, message }| {
+                Refusal::new(reason, format!("in the old key, {message}"))
+            })?;
         }
-        Ok(Converted { kind: WriteKind::Upsert, row, key_size, old_key })
+        Ok((key_size, size))
     }
 
     fn delete<'a>(
@@ -125,30 +133,30 @@ impl RowWriter {
         cells: &mut Vec<Value<'a>>,
         change: &'a Change,
         place: &str,
-    ) -> Result<Converted, Refusal> {
+    ) -> Result<(usize, usize), Refusal> {
         match &change.before {
             _ if change.op == Op::Delete => refuse_untold_key(plan, cells)?,
             Some(before) => rewind(plan, cells, before.view()),
             None => {}
         }
-        self.start_with_key(plan, cells, change, place)?;
-        let row = self.out.finish();
-        Ok(Converted { kind: WriteKind::Delete, key_size: row.size(), row, old_key: None })
+        self.push_key(plan, cells, change, place)?;
+        Ok((self.out.size(), self.out.size()))
     }
 
-    fn start_with_key(
+    fn push_key(
         &mut self,
         plan: &Plan,
         cells: &[Value<'_>],
         change: &Change,
         place: &str,
     ) -> Result<(), Refusal> {
-        self.out.clear();
+        let start = self.out.size();
         self.push(plan.key(), cells, change, place)?;
-        if self.out.size() <= MAX_KEY_BYTES {
+        let key = self.out.between(start..self.out.size());
+        if key.packed().len() <= MAX_KEY_BYTES {
             return Ok(());
         }
-        let sizes = self.out.view().iter().map(|value| match value {
+        let sizes = key.iter().map(|value| match value {
             Value::Text(text) => text.len(),
             Value::Bytes(bytes) => bytes.len(),
             _ => 8,

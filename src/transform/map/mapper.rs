@@ -30,9 +30,15 @@ impl Mapped {
 
     /// Each change, and whether it removes its row because the row has left the filter.
     pub fn into_changes(self) -> impl Iterator<Item = (Change, bool)> {
-        let mut removals = self.removals.into_iter().peekable();
-        let changes = self.batch.changes.into_iter().enumerate();
-        changes.map(move |(index, change)| (change, removals.next_if_eq(&index).is_some()))
+        let (batch, removes) = self.into_batch();
+        batch.changes.into_iter().zip(removes)
+    }
+
+    /// The same, with the changes left in their batch.
+    pub fn into_batch(self) -> (Batch, impl Iterator<Item = bool>) {
+        let (mut removals, count) =
+            (self.removals.into_iter().peekable(), self.batch.changes.len());
+        (self.batch, (0..count).map(move |index| removals.next_if_eq(&index).is_some()))
     }
 }
 

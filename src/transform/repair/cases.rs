@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use super::{Hold, RepairOutputs, Repaired};
 use crate::dead_letter::{Letter, Tally};
-use crate::model::{Reason, Tag, Timestamp};
+use crate::model::{Reason, Tag};
 use crate::transform::attempt::Block;
-use crate::transform::collapse::Entry;
 use crate::transform::committer::{Outcome, Success, Verdict};
+use crate::transform::entry::Entry;
 
 /// An entry that waits.
 pub struct Parked {
@@ -23,7 +23,7 @@ impl Parked {
 
     fn letter(&self) -> Letter {
         let mut letter = self.entry.letter(self.block.refusal.clone());
-        letter.waiting_since = self.entry.waiting_since;
+        letter.waiting_since = self.entry.waiting_since();
         letter
     }
 }
@@ -64,7 +64,7 @@ impl Cases {
                 case.severe = Some(Box::new(entry.letter(refusal).moved_to(Tag::Severe)))
             }
             Outcome::Blocked(block) => {
-                entry.waiting_since.get_or_insert_with(Timestamp::now);
+                entry.start_waiting();
                 return Some(Parked { entry, block });
             }
         }
@@ -104,7 +104,7 @@ impl Cases {
             };
             repaired.released.extend(case.lettered.replace(parked.reason()).map(|_| ticket));
             let (shape, row) =
-                (parked.entry.header.shape.clone(), parked.entry.write.change.row.clone());
+                (parked.entry.header().shape.clone(), parked.entry.change().row.clone());
             repaired.held.push(Hold { ticket, letter: parked.letter(), shape, row });
         }
         // What is left has no half that waits.

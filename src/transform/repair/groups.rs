@@ -6,7 +6,8 @@ use super::cases::Parked;
 use crate::target::Cost;
 use crate::transform::attempt::token;
 use crate::transform::catalog::Tables;
-use crate::transform::collapse::{Entry, Stack, collapse};
+use crate::transform::collapse::{Stack, collapse};
+use crate::transform::entry::Entry;
 use crate::transform::plan::{Commit, Load, Meter};
 
 impl Parked {
@@ -16,7 +17,7 @@ impl Parked {
 }
 
 fn row_token(entry: &Entry) -> u64 {
-    token(&entry.header.layout.table, entry.write.key())
+    token(&entry.header().layout.table, entry.key())
 }
 
 /// Sets of tokens, each named by one of its members.
@@ -56,7 +57,7 @@ pub fn commits(waiting: Vec<Parked>, tables: &Tables, most_rows: usize) -> Vec<C
         let position = tables.schema.position(&run.table);
         stacks.extend(run.stacks.into_iter().map(|stack| {
             let wave =
-                position.map_or(0, |table| tables.relations[table].wave(stack.newest.write.kind));
+                position.map_or(0, |table| tables.relations[table].wave(stack.newest.kind()));
             let cost = meter.cost(position.map(|table| &tables.schema.tables()[table]), &stack);
             (sets.name(row_token(&stack.newest)), wave, cost, stack)
         }));

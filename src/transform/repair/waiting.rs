@@ -103,7 +103,7 @@ impl Waiting {
     fn expire(&mut self) {
         let limit = Timestamp::new(Timestamp::now().seconds() - EXPIRY_HOURS * 3_600, 0);
         let is_old =
-            |parked: &mut Parked| parked.entry.waiting_since.is_some_and(|since| since < limit);
+            |parked: &mut Parked| parked.entry.waiting_since().is_some_and(|since| since < limit);
         for Parked { entry, block } in self.parked.extract_if(.., is_old) {
             let message = format!("it waited for {EXPIRY_HOURS} hours: {}", block.refusal.message);
             let outcome = Outcome::Severe(Refusal::new(block.refusal.reason, message));
@@ -118,12 +118,12 @@ impl Waiting {
             let times = self.doubted.entry(parked.token()).or_default();
             if *times < MOST_DOUBTS {
                 *times += 1;
-                let (write, change) = (&parked.entry.write, &parked.entry.write.change);
+                let (part, change) = (parked.entry.part(), parked.entry.change());
                 let (shape, row, before) = match &change.original {
                     Some(original) => (&original.shape, &original.row, &original.before),
-                    None => (&parked.entry.header.shape, &change.row, &change.before),
+                    None => (&parked.entry.header().shape, &change.row, &change.before),
                 };
-                let row = before.as_ref().filter(|_| write.part == Part::OldKey).unwrap_or(row);
+                let row = before.as_ref().filter(|_| part == Part::OldKey).unwrap_or(row);
                 doubts.push((shape.clone(), row.clone()));
             }
         }
@@ -133,7 +133,7 @@ impl Waiting {
     /// Past the budget, lets go of changes until half of it is free. Those that wait for a parent
     /// that is not here go first: they need no other waiting change to share their commit.
     fn spill(&mut self, budget: usize, out: &mut RepairOutputs) {
-        let weight = |parked: &Parked| WEIGHT_WHILE_WAITING * parked.entry.write.change.weight();
+        let weight = |parked: &Parked| WEIGHT_WHILE_WAITING * parked.entry.change().weight();
         let mut total: usize = self.parked.iter().map(weight).sum();
         if total <= budget {
             return;

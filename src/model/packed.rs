@@ -1,0 +1,157 @@
+//! Where a row's bytes are: in an allocation of its own, or in one that a batch's rows share.
+
+use std::cmp::Ordering;
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::{Row, RowView};
+
+/// Beside the cost of copying a row of this size, that of its allocation is small.
+const LARGEST_SHARED: usize = 4 << 10;
+
+pub(super) enum Packed {
+    Own(Box<[u8]>),
+    /// `all` is `None` until its [`RowArena`] is closed.
+    Shared {
+        all: Option<Arc<Vec<u8>>>,
+        start: u32,
+        end: u32,
+    },
+}
+
+impl Packed {
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Own(bytes) => bytes,
+            Self::Shared { all, start, end } => {
+                &all.as_ref().expect("its arena was closed")[*start as usize..*end as usize]
+            }
+        }
+    }
+}
+
+impl Row {
+    /// Lets go of its [`RowArena`], if it has one.
+    pub(crate) fn unshare(&mut self) {
+        if matches!(self.0, Packed::Shared { .. }) {
+            *self = self.clone();
+        }
+    }
+}
+
+/// Gives many rows one allocation, which lasts as long as any of them. A clone has its own, so
+/// whatever keeps a few of the rows for long must keep clones.
+#[derive(Debug, Default)]
+pub(crate) struct RowArena(Vec<u8>);
+
+impl RowArena {
+    pub fn with_capacity(size: usize) -> Self {
+        Self(Vec::with_capacity(size))
+    }
+
+    /// The row must not be read until it has been given to [`RowArena::close`].
+    #[inline]
+    pub fn keep(&mut self, row: RowView<'_>) -> Row {
+        let (bytes, start) = (row.packed(), self.0.len());
+        match u32::try_from(start + bytes.len()) {
+            Ok(end) if bytes.len() <= LARGEST_SHARED => {
+                self.0.extend_from_slice(bytes);
+                Row(Packed::Shared { all: None, start: start as u32, end })
+            }
+            _ => row.to_row(),
+        }
+    }
+
+    pub fn close<'a>(mut self, rows: impl Iterator<Item = &'a mut Row>) {
+        if self.0.len() < self.0.capacity() / 2 {
+            self.0.shrink_to_fit();
+        }
+        let bytes = Arc::new(self.0);
+        rows.for_each(|row| {
+            if let Packed::Shared { all: all @ None, .. } = &mut row.0 {
+                *all = Some(Arc::clone(&bytes));
+            }
+        });
+    }
+}
+
+impl From<Box<[u8]>> for Packed {
+    #[inline]
+    fn from(bytes: Box<[u8]>) -> Self {
+        Self::Own(bytes)
+    }
+}
+
+impl Default for Packed {
+    #[inline]
+    fn default() -> Self {
+        Self::Own(Box::default())
+    }
+}
+
+impl Clone for Packed {
+    fn clone(&self) -> Self {
+        Self::Own(self.bytes().into())
+    }
+}
+
+impl PartialEq for Packed {
+    fn eq(&self, other: &Self) -> bool {
+        self.bytes() == other.bytes()
+    }
+}
+
+impl Eq for Packed {}
+
+impl PartialOrd for Packed {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl Ord for Packed {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.bytes().cmp(other.bytes())
+    }
+}
+
+impl Hash for Packed {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.bytes().hash(state);
+    }
+}
+
+impl Serialize for Packed {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_bytes(self.bytes())
+    }
+}
+
+impl<'de> Deserialize<'de> for Packed {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        serde_bytes::deserialize(from).map(Self::Own)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Value;
+
+    #[test]
+    fn shared_rows_equal_their_originals_and_clones_let_go_of_the_arena() {
+        let originals =
+            [0, 1, LARGEST_SHARED, 2].map(|size| Row::of([Value::Bytes(&vec![7; size])]));
+        let mut arena = RowArena::default();
+        let mut rows = originals.each_ref().map(|row| arena.keep(row.view()));
+        arena.close(rows.iter_mut());
+        assert_eq!(rows, originals);
+        assert_eq!(bincode::serialize(&rows).unwrap(), bincode::serialize(&originals).unwrap());
+        let is_shared = |row: &Row| matches!(row.0, Packed::Shared { .. });
+        assert_eq!(rows.each_ref().map(is_shared), [true, true, false, true]);
+        assert!(!rows.clone().iter().any(is_shared));
+    }
+}

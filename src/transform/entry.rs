@@ -1,0 +1,102 @@
+//! A write on its way to an outcome.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::dead_letter::{Letter, Tally};
+use crate::model::{
+    Change, Part, Refusal, RowView, Timestamp, Version, WriteHeader, WriteKind, Writes,
+};
+
+/// It shares its batch, so it is small and needs no allocation. One that outlives its epoch or
+/// leaves its process must be [`Entry::detached`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Entry {
+    writes: Arc<Writes>,
+    index: usize,
+    /// Names its change within this run, once its outcome has to be followed: the halves of a key
+    /// change share one, and a change that waits gets one.
+    pub ticket: Option<u64>,
+    /// When it first had to wait, if that was in this run.
+    parked_at: Option<Box<Timestamp>>,
+}
+
+impl Entry {
+    #[inline]
+    pub fn new(writes: Arc<Writes>, index: usize, ticket: Option<u64>) -> Self {
+        Self { writes, index, ticket, parked_at: None }
+    }
+
+    /// The same entry, without the rest of its batch.
+    pub fn detached(self) -> Self {
+        if self.writes.changes().len() == 1 {
+            return self;
+        }
+        Self { writes: Arc::new(self.writes.pick([self.index].into_iter())), index: 0, ..self }
+    }
+
+    #[inline]
+    pub fn header(&self) -> &WriteHeader {
+        &self.writes.header
+    }
+
+    #[inline]
+    pub fn key(&self) -> RowView<'_> {
+        self.writes.key(self.index)
+    }
+
+    #[inline]
+    pub fn row(&self) -> RowView<'_> {
+        self.writes.row(self.index)
+    }
+
+    #[inline]
+    pub fn change(&self) -> &Change {
+        self.writes.change(self.index)
+    }
+
+    #[inline]
+    pub fn version(&self) -> &Version {
+        &self.change().version
+    }
+
+    #[inline]
+    pub fn kind(&self) -> WriteKind {
+        self.writes.kind(self.index)
+    }
+
+    #[inline]
+    pub fn is_delete(&self) -> bool {
+        self.kind() == WriteKind::Delete
+    }
+
+    pub fn part(&self) -> Part {
+        self.writes.get(self.index).part
+    }
+
+    pub fn is_half(&self) -> bool {
+        self.part() != Part::Whole
+    }
+
+    /// When it first had to wait.
+    pub fn waiting_since(&self) -> Option<Timestamp> {
+        let earlier = self.change().redelivery.as_ref().and_then(|letter| letter.waiting_since);
+        earlier.or(self.parked_at.as_deref().copied())
+    }
+
+    pub fn start_waiting(&mut self) {
+        if self.waiting_since().is_none() {
+            self.parked_at = Some(Box::new(Timestamp::now()));
+        }
+    }
+
+    pub fn letter(&self, refusal: Refusal) -> Letter {
+        Letter::of(&self.header().shape, &self.header().place, self.change(), refusal)
+    }
+
+    #[inline]
+    pub fn source_table(&self) -> &str {
+        Tally::table_of(&self.header().shape, self.change())
+    }
+}
