@@ -133,6 +133,7 @@ impl Shape {
 
 impl Change {
     /// A change with no old row and no details.
+    #[inline]
     pub fn new(op: Op, version: Version, row: Row, record: u64) -> Self {
         Self {
             op,

@@ -193,12 +193,13 @@ fn digits<const N: usize>(mut value: u32) -> [u8; N] {
 fn write_day(days: i64, out: &mut Vec<u8>) {
     let shifted = days + 719_468;
     let (era, of_era) = (shifted.div_euclid(146_097), shifted.rem_euclid(146_097) as u32);
-    let year_of_era = (of_era - of_era / 1_460 + of_era / 36_524 - of_era / 146_096) / 365;
-    let of_year = of_era - (365 * year_of_era + year_of_era / 4 - year_of_era / 100);
-    let from_march = (5 * of_year + 2) / 153;
-    let day = of_year - (153 * from_march + 2) / 5 + 1;
-    let month = (from_march + 2) % 12 + 1;
-    let year = era * 400 + i64::from(year_of_era + u32::from(month <= 2));
+    let (century, of_century) = ((4 * of_era + 3) / 146_097, (4 * of_era + 3) % 146_097);
+    let (year_of_century, of_year) = ((of_century | 3) / 1_461, (of_century | 3) % 1_461 / 4);
+    // The high half counts months and the low half days, as Neri and Schneider showed.
+    let scaled = 2_141 * of_year + 197_913;
+    let (month, day) = (scaled >> 16, (scaled & 0xFFFF) / 2_141 + 1);
+    let (month, is_next_year) = if month > 12 { (month - 12, 1) } else { (month, 0) };
+    let year = era * 400 + i64::from(100 * century + year_of_century + is_next_year);
     match u32::try_from(year) {
         Ok(year @ ..=9999) => out.extend_from_slice(&digits::<4>(year)),
         _ => out.extend_from_slice(format!("{year:+05}").as_bytes()),
@@ -231,7 +232,7 @@ mod tests {
 
     #[test]
     fn days_print_as_chrono_prints_them() {
-        for days in (*SPANNER_DAYS.start()..=*SPANNER_DAYS.end()).step_by(97) {
+        for days in (SPANNER_DAYS.step_by(97)).chain(0..=146_097) {
             let date = Date::from_days(days as i32);
             let expected = chrono::NaiveDate::from_epoch_days(days as i32).unwrap().to_string();
             assert_eq!(date.to_string(), expected);

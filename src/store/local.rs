@@ -24,6 +24,8 @@ use crate::model::Timestamp;
 const DRAFT: &str = ".spanferry-draft-";
 /// A draft of this age was left by a writer that died.
 const ABANDONED: Duration = Duration::from_secs(600);
+/// The most that is allocated for a read before the file's size is known.
+const LARGEST_GUESS: u64 = 4 << 20;
 /// In an object's name, it precedes the hex of a byte that is not UTF-8. No file name holds it.
 const ESCAPE: char = '\0';
 
@@ -104,11 +106,15 @@ impl Backend for Folder {
         name: &str,
         range: Option<Range<u64>>,
     ) -> Result<Option<(Bytes, Generation)>, StoreError> {
+        // Each thread of the blocking pool would keep a heap of its own for such buffers.
+        let wanted = range.as_ref().map_or(0, |range| range.end.saturating_sub(range.start));
+        let mut bytes = Vec::with_capacity(wanted.min(LARGEST_GUESS) as usize);
         self.blocking(name, move |path| {
             let Some(mut file) = present(File::open(path))? else { return Ok(None) };
             let (metadata, range) = (file.metadata()?, range.unwrap_or(0..u64::MAX));
             let size = metadata.len().min(range.end).saturating_sub(range.start);
-            let mut bytes = Vec::with_capacity(size as usize);
+            bytes.shrink_to(size as usize);
+            bytes.reserve_exact(size as usize);
             if range.start > 0 {
                 file.seek(SeekFrom::Start(range.start))?;
             }

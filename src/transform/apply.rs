@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::collapse::collapse;
+use super::collapse::collapse_lists;
 use super::commit::CommitInWaves;
 use super::committer::{Committer, Success, Verdict};
 use super::exchange::{ExchangeByKey, Share};
@@ -11,7 +11,7 @@ use super::plan::plan;
 use super::prepare::{Convert, Refresh};
 use super::repair::{Input, Repair, Repaired, Signal};
 use crate::beam::{
-    AsyncParDo, Epoch, Exchange, FlatMap, Flatten, Map, PCollection, PTransform, ParDo, PerEpoch,
+    AsyncParDo, Epoch, Exchange, Flatten, Map, PCollection, PTransform, ParDo, PerEpoch,
 };
 use crate::dead_letter::Letter;
 use crate::model::Batch;
@@ -54,13 +54,15 @@ impl PTransform<PCollection<Batch>> for ApplyChanges {
             .apply(
                 "collapse",
                 Map::new(|epoch: Epoch<Share>| {
-                    collapse(epoch.elements.into_iter().flat_map(Share::into_entries))
+                    let lists = epoch.elements.into_iter().map(|share| share.entries);
+                    Epoch { time: epoch.time, elements: collapse_lists(lists.collect()) }
                 }),
             )
             .apply(
                 "plan",
-                FlatMap::new(move |runs| {
-                    plan(runs, &planner.catalog.current(), planner.pace.most_rows())
+                Map::new(move |Epoch { time, elements }| {
+                    let (tables, most_rows) = (planner.catalog.current(), planner.pace.most_rows());
+                    Epoch { time, elements: plan(elements, &tables, most_rows) }
                 }),
             )
             .apply("commit", CommitInWaves(committer.clone()));

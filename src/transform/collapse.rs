@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::entry::Entry;
-use crate::model::{Layout, RowView, VersionKind};
+use crate::model::{RowView, VersionKind};
 
 /// The changes of one key. The older ones are superseded once the newest commits.
 #[derive(Clone, Debug)]
@@ -64,48 +64,70 @@ impl Run {
     }
 }
 
-/// An entry, and the first bytes of its key. They settle most comparisons without a look at it.
-type Sortable = ([u64; 2], Entry);
+/// An entry with what sorting needs of it, noted while that is in the processor's cache.
+#[derive(Clone, Debug)]
+pub struct Sortable {
+    /// The first bytes of its key, which settle most comparisons.
+    start: [u64; 2],
+    kind: VersionKind,
+    pub entry: Entry,
+}
+
+impl From<Entry> for Sortable {
+    #[inline]
+    fn from(entry: Entry) -> Self {
+        let (key, row) = (entry.key().packed(), entry.row().packed());
+        let start = match row.first_chunk() {
+            Some(&start) => u128::from_be_bytes(start),
+            None => {
+                (0..16).fold(0, |start, at| start << 8 | u128::from(*row.get(at).unwrap_or(&0)))
+            }
+        };
+        let after_key = u128::MAX.unbounded_shr(8 * key.len().min(16) as u32);
+        let start = start & !after_key;
+        Self { start: [(start >> 64) as u64, start as u64], kind: entry.version().kind(), entry }
+    }
+}
 
 /// Stacks the entries by table and key.
 pub fn collapse(entries: impl IntoIterator<Item = Entry>) -> Vec<Run> {
-    let mut groups: Vec<Vec<Sortable>> = Vec::new();
-    let mut places: BTreeMap<(String, VersionKind), usize> = BTreeMap::new();
-    let mut current: Option<(Arc<Layout>, VersionKind, usize)> = None;
-    entries.into_iter().for_each(|entry| {
-        let (layout, kind) = (&entry.header().layout, entry.version().kind());
-        let place = match &current {
-            Some((known, same, place)) if Arc::ptr_eq(known, layout) && *same == kind => *place,
-            _ => {
-                let place = *places.entry((layout.table.clone(), kind)).or_insert(groups.len());
-                groups.resize_with(places.len(), Vec::new);
-                current = Some((layout.clone(), kind, place));
-                place
-            }
-        };
-        groups[place].push((start_of(entry.key()), entry));
-    });
-    let run = |((table, kind), place)| Run {
-        table,
-        kind,
-        stacks: stack(std::mem::take(&mut groups[place])),
+    collapse_lists(vec![entries.into_iter().map(Sortable::from).collect()])
+}
+
+/// The same, for entries that come in lists.
+pub fn collapse_lists(lists: Vec<Vec<Sortable>>) -> Vec<Run> {
+    let mut groups: BTreeMap<(String, VersionKind), Vec<Vec<Sortable>>> = BTreeMap::new();
+    let is_alike = |one: &Sortable, other: &Sortable| {
+        one.kind == other.kind
+            && Arc::ptr_eq(&one.entry.header().layout, &other.entry.header().layout)
     };
-    places.into_iter().map(run).collect()
+    for list in lists {
+        let sizes: Vec<usize> = list.chunk_by(is_alike).map(<[_]>::len).collect();
+        let mut add = |part: Vec<Sortable>| {
+            let group = (part[0].entry.header().layout.table.clone(), part[0].kind);
+            groups.entry(group).or_default().push(part);
+        };
+        if sizes.len() == 1 {
+            add(list);
+        } else {
+            let mut rest = list.into_iter();
+            sizes.into_iter().for_each(|size| add(rest.by_ref().take(size).collect()));
+        }
+    }
+    groups
+        .into_iter()
+        .map(|((table, kind), parts)| Run { table, kind, stacks: stack(parts) })
+        .collect()
 }
 
-#[inline]
-fn start_of(key: RowView<'_>) -> [u64; 2] {
-    let (key, mut start) = (key.packed(), [0; 16]);
-    let size = key.len().min(start.len());
-    start[..size].copy_from_slice(&key[..size]);
-    let start = u128::from_be_bytes(start);
-    [(start >> 64) as u64, start as u64]
-}
-
-fn stack(mut entries: Vec<Sortable>) -> Vec<Stack> {
-    entries.sort_by(|one, other| one.0.cmp(&other.0).then_with(|| one.1.key().cmp(&other.1.key())));
+fn stack(parts: Vec<Vec<Sortable>>) -> Vec<Stack> {
+    let mut entries = Vec::with_capacity(parts.iter().map(Vec::len).sum());
+    parts.into_iter().for_each(|mut part| entries.append(&mut part));
+    entries.sort_by(|one, other| {
+        one.start.cmp(&other.start).then_with(|| one.entry.key().cmp(&other.entry.key()))
+    });
     let (mut stacks, mut last) = (Vec::<Stack>::with_capacity(entries.len()), None);
-    for (start, entry) in entries {
+    for Sortable { start, entry, .. } in entries {
         let may_be_same = last.replace(start) == Some(start);
         match stacks.last_mut() {
             Some(stack) if may_be_same && stack.key() == entry.key() => stack.push(entry),
@@ -113,4 +135,37 @@ fn stack(mut entries: Vec<Sortable>) -> Vec<Stack> {
         }
     }
     stacks
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{
+        Change, Layout, Op, Part, Row, Value, Version, WriteHeader, WriteKind, Writes,
+    };
+
+    #[test]
+    fn keys_sort_and_meet_by_all_their_bytes_and_by_nothing_else() {
+        let layout = Arc::new(Layout { table: "t".into(), columns: Vec::new() });
+        let header = WriteHeader { layout, shape: Arc::default(), place: "".into() };
+        let mut keys: Vec<Row> = (0..20)
+            .flat_map(|size| {
+                ["", "\0", "a"].map(|end| Row::of([Value::Text(&("k".repeat(size) + end))]))
+            })
+            .collect();
+        let change =
+            |number| Change::new(Op::Insert, Version::logged(0, number, 0), Row::default(), 0);
+        let mut writes = Writes::new(header, (0..3).map(change).collect());
+        for (change, rest) in [&[Value::Int(1)][..], &[], &[Value::Null]].into_iter().enumerate() {
+            for key in &keys {
+                let row = Row::of(key.iter().chain(rest.iter().copied()));
+                writes.push(change, WriteKind::Upsert, Part::Whole, row.view(), key.size());
+            }
+        }
+        let writes = Arc::new(writes);
+        let runs = collapse((0..writes.len()).map(|index| Entry::new(writes.clone(), index, None)));
+        keys.sort();
+        assert!(runs[0].stacks.iter().map(|stack| stack.key().to_row()).eq(keys));
+        assert!(runs[0].stacks.iter().all(|stack| stack.older.len() == 2));
+    }
 }

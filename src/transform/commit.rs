@@ -8,11 +8,12 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use super::attempt::Care;
-use super::committer::{Committer, Outcome, Success, Verdict};
+use super::committer::{Committed, Committer, Outcome, Success, Verdict};
 use super::plan::Commit;
 use super::relations::WAVES;
 use crate::beam::{
-    self, AsyncDoFn, AsyncParDo, BoxError, Epoch, Flatten, PCollection, PTransform, PerEpoch,
+    self, AsyncDoFn, AsyncParDo, BoxError, DoFn, Epoch, Flatten, PCollection, PTransform, ParDo,
+    PerEpoch,
 };
 use crate::dead_letter::Letter;
 use crate::model::Row;
@@ -23,44 +24,57 @@ const EPOCHS_AT_ONCE: usize = 64;
 /// Commits planned stacks, parents first.
 pub struct CommitInWaves(pub Arc<Committer>);
 
-/// What the waves give.
-pub struct Commits {
-    pub success: PCollection<Success>,
-    pub severe: PCollection<Letter>,
-    /// What waits, and the halves of key changes.
-    pub unfinished: PCollection<Verdict>,
-}
-
-impl PTransform<PCollection<Commit>> for CommitInWaves {
+impl PTransform<PCollection<Epoch<Commit>>> for CommitInWaves {
     type Output = Commits;
 
-    fn expand(self, mut commits: PCollection<Commit>) -> Commits {
-        let pipeline = commits.pipeline().clone();
-        let (mut success, mut severe, mut unfinished) = (Vec::new(), Vec::new(), Vec::new());
+    fn expand(self, mut commits: PCollection<Epoch<Commit>>) -> Commits {
+        let (pipeline, mut committed) = (commits.pipeline().clone(), Vec::new());
         for wave in 0..WAVES {
             let step = Wave { wave, committer: self.0.clone(), in_flight: Vec::new() };
-            let done = commits
-                .apply("await", PerEpoch)
-                .apply(&format!("wave {wave}"), AsyncParDo::new(step));
-            commits = done.later;
-            success.push(done.success);
-            severe.push(done.severe);
-            unfinished.push(done.unfinished);
+            let done = commits.apply(&format!("wave {wave}"), AsyncParDo::new(step));
+            committed.push(done.committed);
+            if wave + 1 < WAVES {
+                commits = done.later.apply("await", PerEpoch);
+            }
         }
-        Commits {
-            success: pipeline.apply("success", Flatten::of(success)),
-            severe: pipeline.apply("severe", Flatten::of(severe)),
-            unfinished: pipeline.apply("unfinished", Flatten::of(unfinished)),
-        }
+        pipeline.apply("committed", Flatten::of(committed)).apply("sort out", ParDo::new(SortOut))
     }
 }
 
 beam::outputs! {
     struct WaveOutputs => WaveCollections {
         later: Commit,
+        committed: Committed,
+    }
+}
+
+beam::outputs! {
+    pub struct CommitOutputs => Commits {
         success: Success,
         severe: Letter,
+        /// What waits, and the halves of key changes.
         unfinished: Verdict,
+    }
+}
+
+#[derive(Clone)]
+struct SortOut;
+
+impl DoFn for SortOut {
+    type Input = Committed;
+    type Outputs = CommitOutputs;
+
+    fn process(&mut self, committed: Committed, out: &mut CommitOutputs) -> Result<(), BoxError> {
+        out.success.extend(committed.successes);
+        for verdict in committed.verdicts {
+            match verdict.outcome {
+                Outcome::Severe(refusal) if !verdict.entry.is_half() => {
+                    out.severe.emit(verdict.entry.letter(refusal))
+                }
+                _ => out.unfinished.emit(verdict),
+            }
+        }
+        Ok(())
     }
 }
 
@@ -135,16 +149,7 @@ impl AsyncDoFn for Wave {
                 WaveOutputs { later: later.into_iter().collect(), ..WaveOutputs::default() };
             let mut tasks: JoinSet<_> = tasks.into_iter().collect();
             while let Some(committed) = tasks.join_next().await {
-                let committed = committed??;
-                out.success.extend(committed.successes);
-                for verdict in committed.verdicts {
-                    match verdict.outcome {
-                        Outcome::Severe(refusal) if !verdict.entry.is_half() => {
-                            out.severe.emit(verdict.entry.letter(refusal))
-                        }
-                        _ => out.unfinished.emit(verdict),
-                    }
-                }
+                out.committed.emit(committed??);
             }
             Ok(out)
         }

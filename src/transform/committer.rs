@@ -56,7 +56,7 @@ impl Verdict {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Committed {
     pub successes: Vec<Success>,
     pub verdicts: Vec<Verdict>,

@@ -36,6 +36,11 @@ impl Entry {
         Self { writes: Arc::new(self.writes.pick([self.index].into_iter())), index: 0, ..self }
     }
 
+    /// Its place in its batch.
+    pub fn index(&self) -> usize {
+        self.index
+    }
+
     #[inline]
     pub fn header(&self) -> &WriteHeader {
         &self.writes.header

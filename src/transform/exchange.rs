@@ -3,10 +3,11 @@
 
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::catalog::Catalog;
+use super::collapse::Sortable;
 use super::entry::Entry;
 use super::relations::Relations;
 use crate::beam::{
@@ -18,27 +19,35 @@ use crate::model::{Part, Position, RowView, Writes};
 const TICKETS_A_WORKER: u64 = 1 << 44;
 
 /// The writes of one batch that are for one worker.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(into = "Parcel", from = "Parcel")]
 pub struct Share {
     worker: u64,
     writes: Arc<Writes>,
-    /// Indexes into `writes`, each with its ticket.
-    own: Vec<(usize, Option<u64>)>,
+    pub entries: Vec<Sortable>,
 }
 
-impl Share {
-    pub fn into_entries(self) -> impl Iterator<Item = Entry> {
-        let Self { writes, own, .. } = self;
-        own.into_iter().map(move |(index, ticket)| Entry::new(writes.clone(), index, ticket))
+/// A share on its way to another process, without the rest of its batch.
+#[derive(Serialize, Deserialize)]
+struct Parcel {
+    worker: u64,
+    writes: Arc<Writes>,
+    tickets: Vec<Option<u64>>,
+}
+
+impl From<Share> for Parcel {
+    fn from(Share { worker, writes, entries }: Share) -> Self {
+        let entries = entries.iter().map(|sortable| &sortable.entry);
+        let writes = Arc::new(writes.pick(entries.clone().map(Entry::index)));
+        Self { worker, writes, tickets: entries.map(|entry| entry.ticket).collect() }
     }
 }
 
-/// Another process gets only its own writes.
-impl Serialize for Share {
-    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-        let writes = self.writes.pick(self.own.iter().map(|(index, _)| *index));
-        let own: Vec<_> = self.own.iter().map(|(_, ticket)| ticket).enumerate().collect();
-        (self.worker, writes, own).serialize(to)
+impl From<Parcel> for Share {
+    fn from(Parcel { worker, writes, tickets }: Parcel) -> Self {
+        let entry = |(index, ticket)| Entry::new(writes.clone(), index, ticket).into();
+        let entries = tickets.into_iter().enumerate().map(entry).collect();
+        Self { worker, writes, entries }
     }
 }
 
@@ -86,6 +95,7 @@ impl DoFn for Deal {
     }
 
     fn process(&mut self, writes: Writes, out: &mut Output<Share>) -> Result<(), BoxError> {
+        let writes = Arc::new(writes);
         let (tables, header) = (self.catalog.current(), &writes.header);
         let relations =
             tables.schema.position(&header.layout.table).map(|table| &tables.relations[table]);
@@ -102,11 +112,14 @@ impl DoFn for Deal {
                 };
             self.ticket += u64::from(write.part == Part::OldKey);
             let ticket = (write.part != Part::Whole).then_some(self.ticket);
-            shares[worker as usize].push((index, ticket));
+            shares[worker as usize].push(Entry::new(writes.clone(), index, ticket).into());
         }
-        let writes = Arc::new(writes);
-        let shares = shares.into_iter().zip(0..).filter(|(own, _)| !own.is_empty());
-        out.extend(shares.map(|(own, worker)| Share { worker, writes: writes.clone(), own }));
+        let shares = shares.into_iter().zip(0..).filter(|(entries, _)| !entries.is_empty());
+        out.extend(shares.map(|(entries, worker)| Share {
+            worker,
+            writes: writes.clone(),
+            entries,
+        }));
         Ok(())
     }
 }

@@ -294,6 +294,7 @@ impl<'a> Reader<'a> {
         Value::Text(&self.text)
     }
 
+    #[inline(always)]
     fn each_item(
         &mut self,
         visit: &mut impl FnMut(&mut Self) -> Result<(), AvroError>,
@@ -318,6 +319,7 @@ impl<'a> Reader<'a> {
         })
     }
 
+    #[inline(always)]
     fn nested(
         &mut self,
         read: impl FnOnce(&mut Self) -> Result<(), AvroError>,

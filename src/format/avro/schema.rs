@@ -22,6 +22,8 @@ pub struct Field {
 }
 
 #[derive(Debug)]
+// A tag of its own is quicker to match than one that hides in a `Vec`.
+#[repr(u8)]
 pub enum Node {
     Null,
     Boolean,

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 
 use super::Collector;
 use super::envelope::{Envelope, Scalar, Slot, distinct};
-use crate::model::{Change, Engine, Feed, RowBuilder, Shape};
+use crate::model::{Change, Engine, Feed, Op, RowBuilder, Shape};
 
 /// Input with ever new shapes must not fill memory.
 const MOST_SHAPES: usize = 4_096;
@@ -54,21 +54,21 @@ impl Assembler {
         };
         let op = envelope.op()?;
         let completed = envelope.lacks_sort_keys().then(|| with_sort_keys(envelope, lists));
-        let version = completed.as_deref().unwrap_or(envelope).version(engine, time.seconds())?;
-        drop(completed);
-        if !envelope.has_last_shape || self.last_shape.engine != engine {
-            self.last_shape = self.shape(envelope, lists, engine, out.chunk.stream.as_deref())?;
-            envelope.has_last_shape = true;
+        let whole = completed.as_deref().unwrap_or(envelope);
+        let numbers = whole.log_numbers(engine)?;
+        if !whole.has_last_shape || self.last_shape.engine != engine {
+            self.last_shape = self.shape(whole, lists, engine, out.chunk.stream.as_deref())?;
         }
         let row = out.rows.keep(self.row.view());
         self.row.clear();
-        envelope.push_details(engine, event, &mut self.row);
-        let (details, moves_key) = (out.rows.keep(self.row.view()), envelope.moves_key());
-        out.changes(&self.last_shape).push(Change {
-            details,
-            moves_key,
-            ..Change::new(op, version, row, record)
-        });
+        whole.push_details(engine, event, &mut self.row);
+        let details = out.rows.keep(self.row.view());
+        let moves_key = op == Op::Delete && whole.moves_key();
+        let changes = out.changes(&self.last_shape);
+        let version = whole.version(engine, time.seconds(), numbers);
+        changes.push(Change { details, moves_key, ..Change::new(op, version, row, record) });
+        drop(completed);
+        envelope.has_last_shape = true;
         Ok(())
     }
 

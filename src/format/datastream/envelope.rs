@@ -136,7 +136,7 @@ impl<'a> Envelope<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn number(&self, slot: Slot) -> Result<Option<i64>, String> {
         match &self.slots[slot as usize] {
             Scalar::Int(number) => Ok(Some(*number)),
@@ -147,14 +147,12 @@ impl<'a> Envelope<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn instant(&self, slot: Slot) -> Option<Timestamp> {
         match &self.slots[slot as usize] {
             Scalar::Absent => None,
             Scalar::Int(millis) => Some(Timestamp::from_millis(*millis)),
-            Scalar::Text(text) => {
-                Timestamp::parse(text).or_else(|| text.parse().ok().map(Timestamp::from_millis))
-            }
+            Scalar::Text(text) => parse_instant(text),
         }
     }
 
@@ -223,25 +221,33 @@ impl<'a> Envelope<'a> {
         self.text(Slot::ChangeType).eq_ignore_ascii_case("UPDATE-DELETE")
     }
 
+    /// The numbers of its version. They are checked apart, so that the version is built in place.
     #[inline(always)]
-    pub fn version(&self, engine: Engine, seconds: i64) -> Result<Version, String> {
-        Ok(Version::at(match engine {
-            Engine::MySql | Engine::TiDb => Position::MySql {
-                seconds,
-                file: self.text(Slot::LogFile).into(),
-                offset: self.number(Slot::LogPosition)?.unwrap_or(-1),
-            },
+    pub fn log_numbers(&self, engine: Engine) -> Result<[i64; 2], String> {
+        Ok(match engine {
+            Engine::MySql | Engine::TiDb => [self.number(Slot::LogPosition)?.unwrap_or(-1), 0],
             Engine::Postgres => {
                 let lsn = self.lsn().ok_or_else(|| self.wrong(Slot::Lsn, "like 16/CB002DB0"))?;
-                Position::Postgres { seconds, lsn }
+                [lsn.cast_signed(), 0]
             }
-            Engine::Oracle => Position::Oracle {
-                seconds,
-                scn: self.number(Slot::Scn)?.unwrap_or(-1),
-                rs_id: self.text(Slot::RsId).trim().into(),
-                ssn: self.number(Slot::Ssn)?.unwrap_or(0),
-            },
-        }))
+            Engine::Oracle => {
+                [self.number(Slot::Scn)?.unwrap_or(-1), self.number(Slot::Ssn)?.unwrap_or(0)]
+            }
+        })
+    }
+
+    #[inline(always)]
+    pub fn version(&self, engine: Engine, seconds: i64, [first, ssn]: [i64; 2]) -> Version {
+        Version::at(match engine {
+            Engine::MySql | Engine::TiDb => {
+                Position::MySql { seconds, file: self.text(Slot::LogFile).into(), offset: first }
+            }
+            Engine::Postgres => Position::Postgres { seconds, lsn: first.cast_unsigned() },
+            Engine::Oracle => {
+                let rs_id = self.text(Slot::RsId).trim().into();
+                Position::Oracle { seconds, scn: first, rs_id, ssn }
+            }
+        })
     }
 
     fn lsn(&self) -> Option<u64> {
@@ -283,6 +289,10 @@ impl<'a> Envelope<'a> {
         row.push(self.instant(Slot::ReadTimestamp).map_or(Value::Null, Value::Timestamp));
         extra_details(engine).iter().for_each(|&slot| row.push(self.value(slot)));
     }
+}
+
+fn parse_instant(text: &str) -> Option<Timestamp> {
+    Timestamp::parse(text).or_else(|| text.parse().ok().map(Timestamp::from_millis))
 }
 
 fn extra_details(engine: Engine) -> &'static [Slot] {

@@ -123,7 +123,7 @@ impl Reader {
             None => {
                 let seconds = seconds(&members, "_metadata_timestamp")
                     .ok_or_else(|| "`_metadata_timestamp` is missing or no number".to_owned())?;
-                let version = envelope.version(engine, seconds)?;
+                let version = envelope.version(engine, seconds, envelope.log_numbers(engine)?);
                 let (mut change, mut details) =
                     (Change::new(envelope.op()?, version, row, 1), RowBuilder::default());
                 envelope.push_details(engine, text.as_bytes(), &mut details);
