@@ -8,7 +8,7 @@ use spanferry::internal::format::datastream::sample;
 use spanferry::internal::model::{Change, Op, Row, Shape, Timestamp, Value};
 use tempfile::TempDir;
 
-use crate::measure::{Cost, cost};
+use crate::measure::{Cost, cost, on_one_core};
 use crate::spanner::stand_in::{Behaviour, StandIn};
 
 /// A debug build only shows that the benchmark works.
@@ -38,6 +38,8 @@ pub fn run() {
     }
     println!("JSON against Avro, by CPU: {:.2}x", two.cpu_seconds / json.cpu_seconds);
     println!("2 workers against 1: {:.2}x", one.seconds / two.seconds);
+    let alone = on_one_core(|| avro.migrate(1));
+    println!("2 workers on all cores against 1 on one core: {:.2}x", alone.seconds / two.seconds);
     let (large, bytes) = Input::large();
     println!("{} MiB of input: {:.0} MiB at the peak", bytes >> 20, large.migrate(2).peak_mib);
 }

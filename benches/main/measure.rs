@@ -38,6 +38,22 @@ pub fn cost(command: &mut Command) -> Cost {
     }
 }
 
+/// Runs `work` on one core, with every thread and process that it starts.
+pub fn on_one_core<T>(work: impl FnOnce() -> T) -> T {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let cores =
+        status.split_once("Cpus_allowed_list:").unwrap().1.split_whitespace().next().unwrap();
+    let allow = |cores: &str| {
+        let mut taskset = Command::new("taskset");
+        taskset.args(["--cpu-list", "--pid", cores, &std::process::id().to_string()]);
+        assert!(taskset.output().expect("taskset comes with util-linux").status.success());
+    };
+    allow(cores.split(['-', ',']).next().unwrap());
+    let result = work();
+    allow(cores);
+    result
+}
+
 fn high_water_kib(process: u32) -> Option<u64> {
     let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
     status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse().ok()

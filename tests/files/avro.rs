@@ -343,6 +343,67 @@ fn a_field_that_repeats_takes_nothing_else_from_the_record_before() {
 }
 
 #[test]
+fn a_record_takes_nothing_from_the_records_before_it() {
+    let text = || json!(["null", "string"]);
+    let list = || json!({"type": "array", "items": "string"});
+    let metadata = [
+        ("table", text()),
+        ("primary_keys", list()),
+        ("log_file", text()),
+        ("change_type", text()),
+    ];
+    let fields = [
+        ("uuid", text()),
+        ("payload", record("payload", &[("c", text())])),
+        ("source_timestamp", json!("long")),
+        ("nothing", json!("null")),
+        ("stream_name", text()),
+        ("source_metadata", json!(["null", record("source_metadata", &metadata)])),
+    ];
+    let texts = |texts: &[&[u8]]| -> Vec<_> {
+        texts
+            .iter()
+            .map(|text| [longs(&[1]), counted(text)].concat())
+            .chain([longs(&[0])])
+            .collect()
+    };
+    let long = "l".repeat(40);
+    let pieces = [
+        texts(&[b"a", b"b", long.as_bytes()]),
+        texts(&[b"1", b"22", b"\xFF", long.as_bytes()]),
+        vec![longs(&[5_000]), longs(&[1]), longs(&[1 << 40])],
+        texts(&[long.as_bytes(), b"s", format!("{}m", &long[1..]).as_bytes()]),
+        vec![longs(&[1])],
+        texts(&[b"t", b"u", b"tt"]),
+        ["c", "d"].map(|key| [longs(&[1]), counted(key), longs(&[0])].concat()).to_vec(),
+        texts(&[b"bin.1", b"bin.2", b"bin.10"]),
+        texts(&[b"INSERT", b"DELETE", b"UPDATE-DELETE", b"MERGE"]),
+    ];
+    for seed in 0..20 {
+        let (mut random, mut blocks) = (fastrand::Rng::with_seed(seed), Vec::new());
+        for _ in 0..300 {
+            let mut event: Vec<_> = (pieces.iter())
+                .map(|choices| {
+                    choices[random.usize(..choices.len()) * usize::from(random.u32(..5) == 0)]
+                        .clone()
+                })
+                .collect();
+            if random.u32(..30) == 0 {
+                event.splice(4.., [longs(&[0])]);
+            }
+            blocks.push((1, event.concat()));
+        }
+        let file = container(&record("event", &fields), "null", &blocks);
+        let decoded = decode(&file);
+        assert!(
+            decoded.batches.len() > 2 && (1..150).contains(&decoded.undecodable.len()),
+            "seed {seed}"
+        );
+        super::properties::datastream(&file);
+    }
+}
+
+#[test]
 fn samples_are_avro_to_another_reader_and_the_same_as_their_json() {
     let changes = inserts(0..500);
     let file = sample::avro(&notes(), &changes);

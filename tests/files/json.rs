@@ -151,6 +151,52 @@ fn events_that_are_alike_share_a_batch_and_keep_their_line_numbers() {
 }
 
 #[test]
+fn a_line_takes_nothing_from_the_lines_before_it() {
+    const PIECES: [&[&str]; 19] = [
+        &[r#"{"uuid":"#, r#" { "uuid" : "#],
+        &[r#""a""#, r#""ab""#, "null", r#""\u0061""#, r#" "a""#],
+        &[r#","read_method":"#],
+        &[r#""mysql-cdc-binlog""#, r#""oracle-cdc""#, "null"],
+        &[r#","source_timestamp":"#],
+        &["1000", "10000", r#""1970-01-01T00:00:07Z""#, "01", "1."],
+        &[r#","sort_keys":"#],
+        &[r#"[1,2,"0x1",3]"#, r#"[1,2,"0x2",4]"#, "[1,", "null"],
+        &[r#","table":"#],
+        &[r#""overruled""#, r#""other""#],
+        &[r#","source_metadata":{"table":"#],
+        &[r#""t""#, r#""u""#, "\"\"", r#""t","scn":5"#, r#""t","lsn":"1/2""#],
+        &[r#","primary_keys":"#],
+        &[r#"["a"]"#, r#"["b"]"#, "7"],
+        &[
+            r#"},"payload":{"a":"#,
+            r#"},"payload":{"z":1,"y":2,"x":3},"payload":{"a":"#,
+            r#"},"payload":{"z":9,"y":2,"x":4},"payload":{"a":"#,
+        ],
+        &["1", "12", "-0", "NaN", r#""1""#, r#"{"b":1}"#, r#""\ud800""#, "tru"],
+        &[r#","b":"#, r#","c":"#, r#","a":"#],
+        &["1", "1e3", "null", r#""}}""#],
+        &["}}", "} }", "}}}", "}", r#"},"payload":null}"#],
+    ];
+    for seed in 0..20 {
+        let (mut random, mut file) = (fastrand::Rng::with_seed(seed), String::new());
+        let mut line = PIECES.map(|choices| choices[0]);
+        for _ in 0..300 {
+            for (piece, choices) in line.iter_mut().zip(PIECES) {
+                match random.u32(..24) {
+                    0 => *piece = choices[random.usize(..choices.len())],
+                    1..4 => *piece = choices[0],
+                    _ => {}
+                }
+            }
+            file += &(line.concat() + "\n");
+        }
+        let decoded = decode(file.as_bytes());
+        assert!(decoded.batches.len() > 2 && !decoded.undecodable.is_empty(), "seed {seed}");
+        super::properties::datastream(file.as_bytes());
+    }
+}
+
+#[test]
 fn the_old_half_of_a_key_change_says_so_also_in_its_letter() {
     for (change_type, moves_key) in [("UPDATE-DELETE", true), ("DELETE", false)] {
         let line = event("mysql", "1", &format!(r#","change_type":"{change_type}""#), "{}");

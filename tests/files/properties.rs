@@ -7,16 +7,53 @@ use spanferry::internal::format::datastream::{Cut, Cutter, Plans, Step};
 use spanferry::internal::format::ticdc::{
     Column, Encoding, Protocol, RecordReader, SchemaFile, Table, layout::SchemaName,
 };
-use spanferry::internal::format::{Decoded, Decoder, flat};
+use spanferry::internal::format::{Chunk, Content, Decoded, Decoder, flat};
 use spanferry::internal::model::{Change, Engine, Shape};
 
-/// A file decodes alike however it arrives, and each of its changes fits in a letter.
+/// A file decodes alike however it arrives, no event takes anything from another, and each of its changes fits in a letter.
 pub fn datastream(file: &[u8]) {
-    let decoded = decode_cuts(&cut(file, 1 << 20, 1 << 20, 1));
+    let cuts = cut(file, 1 << 20, 1 << 20, 1);
+    let decoded = decode_cuts(&cuts);
+    let alone = cuts.iter().flat_map(|cut| smallest_chunks(&cut.chunk));
+    let alone = alone.flat_map(|chunk| in_full(&Decoder::default().decode(&chunk)));
+    assert_eq!(in_full(&decoded), alone.collect::<Vec<_>>());
     assert_eq!(shown(&decoded), shown(&decode_cuts(&cut(file, 61, 1, 1))));
     for batch in &decoded.batches {
         batch.changes.iter().for_each(|change| comes_back(&batch.shape, change));
     }
+}
+
+/// A chunk for each line or block.
+fn smallest_chunks(chunk: &Chunk) -> Vec<Chunk> {
+    let mut next = chunk.first_record;
+    let mut part = |content, records: u64| {
+        next += records;
+        Chunk { content, first_record: next - records, ..chunk.clone() }
+    };
+    match &chunk.content {
+        Content::JsonLines(bytes) => (bytes.split_inclusive(|&byte| byte == b'\n'))
+            .map(|line| part(Content::JsonLines(bytes.slice_ref(line)), 1))
+            .collect(),
+        Content::Avro { schema, blocks } => (blocks.iter())
+            .map(|block| {
+                let blocks = vec![block.clone()];
+                part(Content::Avro { schema: schema.clone(), blocks }, block.records)
+            })
+            .collect(),
+        Content::Damaged { .. } => vec![chunk.clone()],
+    }
+}
+
+/// All that is known of each record, in the file's order.
+fn in_full(decoded: &Decoded) -> Vec<(u64, String)> {
+    let mut all: Vec<_> =
+        decoded.undecodable.iter().map(|bad| (bad.record, format!("{bad:?}"))).collect();
+    for batch in &decoded.batches {
+        let show = |change: &Change| (change.record, format!("{:?} {change:?}", batch.shape));
+        all.extend(batch.changes.iter().map(show));
+    }
+    all.sort();
+    all
 }
 
 /// An event that can be read can be written again.

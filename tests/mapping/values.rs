@@ -28,7 +28,7 @@ fn assert_in(dialect: Dialect, shape: &Shape, kind: Type, cases: &[(&str, Value<
         let settings = format!("rules = {:?}", rules.split_whitespace().collect::<Vec<_>>());
         let mut rig = Rig::of(load(&settings, &[]).unwrap(), dialect, target(&kind));
         let arrived = match rig.outcome(shape, change(Op::Insert, &[Int(1), *value])) {
-            Ok(written) => show(&[written.writes[0].row.view().pick(&[1])]).remove(0),
+            Ok(written) => show(&[written.row(0).pick(&[1])]).remove(0),
             Err(refusal) => refusal.reason.code().to_owned(),
         };
         assert_eq!(arrived, *expected, "{value:?} into {kind:?} with [{rules}]");
@@ -314,7 +314,7 @@ fn a_rounded_json_number_is_one_that_spanner_takes_as_exact() {
     for floats in floats.chunks(4_000) {
         let document = change(Op::Insert, &[Int(1), Json(&format!("{floats:?}"))]);
         let written = rig.outcome(&one_column(), document).unwrap();
-        let rounded = written.writes[0].row.view().get(1);
+        let rounded = written.row(0).get(1);
         let back =
             spanner.rows(&format!("SELECT PARSE_JSON('{rounded}', wide_number_mode => 'exact')"));
         assert_eq!(serde_json::from_str::<Vec<f64>>(&back[0]).unwrap(), floats);
