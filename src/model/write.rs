@@ -64,6 +64,8 @@ pub struct Writes {
     changes: Vec<Change>,
     rows: RowBuilder,
     places: Vec<Place>,
+    /// [`Writes::pick`] made it. The changes of any other may share memory with many more.
+    is_picked: bool,
 }
 
 /// Where the parts of a write are.
@@ -82,7 +84,7 @@ impl Writes {
     pub fn new(header: WriteHeader, changes: Vec<Change>) -> Self {
         let (mut rows, places) = (RowBuilder::default(), Vec::with_capacity(changes.len()));
         rows.reserve(changes.iter().map(|change| change.row.size()).sum());
-        Self { header, changes, rows, places }
+        Self { header, changes, rows, places, is_picked: false }
     }
 
     pub fn changes(&self) -> &[Change] {
@@ -150,7 +152,12 @@ impl Writes {
         for (change, write) in indexes.map(|index| self.get(index)).enumerate() {
             picked.push(change, write.kind, write.part, write.row, write.key.packed().len());
         }
-        picked
+        Self { is_picked: true, ..picked }
+    }
+
+    /// Whether it holds the memory of one write, and no more.
+    pub fn stands_alone(&self) -> bool {
+        self.is_picked && self.len() == 1
     }
 }
 

@@ -30,7 +30,7 @@ impl Entry {
 
     /// The same entry, without the rest of its batch.
     pub fn detached(self) -> Self {
-        if self.writes.changes().len() == 1 {
+        if self.writes.stands_alone() {
             return self;
         }
         Self { writes: Arc::new(self.writes.pick([self.index].into_iter())), index: 0, ..self }
@@ -103,5 +103,32 @@ impl Entry {
     #[inline]
     pub fn source_table(&self) -> &str {
         Tally::table_of(&self.header().shape, self.change())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{Layout, Op, Row, RowArena, Value};
+
+    #[test]
+    fn the_only_change_of_a_batch_still_lets_go_of_its_chunk_and_is_copied_once() {
+        let (row, mut arena) = (Row::of([Value::Int(7)]), RowArena::default());
+        let mut change = Change::new(Op::Insert, Version::copied(0), arena.keep(row.view()), 1);
+        arena.close([&mut change.row].into_iter());
+        let layout = Arc::new(Layout { table: "t".into(), columns: Vec::new() });
+        let header = WriteHeader { layout, shape: Arc::default(), place: "".into() };
+        let mut writes = Writes::new(header, vec![change]);
+        writes.push(0, WriteKind::Upsert, Part::Whole, row.view(), row.size());
+        let address = |entry: &Entry| entry.change().row.view().packed().as_ptr();
+
+        let shared = Entry::new(Arc::new(writes), 0, Some(3));
+        let alone = shared.clone().detached();
+        assert_ne!(address(&alone), address(&shared));
+        assert_eq!(
+            (alone.change(), alone.key(), alone.ticket),
+            (shared.change(), row.view(), Some(3))
+        );
+        assert_eq!(address(&alone.clone().detached()), address(&alone));
     }
 }

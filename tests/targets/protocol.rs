@@ -127,6 +127,20 @@ fn failures_are_told_apart_and_keep_their_delay() {
 }
 
 #[test]
+fn calls_stay_on_one_connection_until_it_fails_one() {
+    let (server, db) = start(|_| {});
+    guarded_write(&db).unwrap();
+    assert_eq!(server.counts().connections, 1);
+    server.twist(
+        "Commit",
+        Twist::Fail { code: Code::Unavailable, message: "Draining", retry_after: None },
+    );
+    guarded_write(&db).unwrap_err();
+    guarded_write(&db).unwrap();
+    assert!(server.counts().connections > 1);
+}
+
+#[test]
 fn chunked_values_are_joined_and_a_cut_stream_is_refused() {
     let (server, db) = start(|_| {});
     let text = |text: &str| prost_types::Value::from(Kind::StringValue(text.into()));

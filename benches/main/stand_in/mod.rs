@@ -50,6 +50,7 @@ pub enum Twist {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Counts {
+    pub connections: u64,
     pub commits: u64,
     /// Rows written or deleted, apart from shadow rows.
     pub rows: u64,

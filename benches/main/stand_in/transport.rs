@@ -26,6 +26,7 @@ fn adopt(listener: std::net::TcpListener) -> TcpListener {
 pub async fn serve_grpc(listener: std::net::TcpListener, shared: Arc<Shared>) {
     let listener = adopt(listener);
     while let Ok((socket, _)) = listener.accept().await {
+        shared.state.lock().unwrap().counts.connections += 1;
         tokio::spawn(connection(socket, shared.clone()));
     }
 }

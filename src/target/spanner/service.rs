@@ -1,6 +1,7 @@
 //! The way to Spanner or its emulator: channels, credentials and raw gRPC calls.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -8,7 +9,7 @@ use google_cloud_auth::credentials::{self, CacheableResource, Credentials};
 use http::{HeaderMap, HeaderValue};
 use tonic::metadata::MetadataMap;
 use tonic::transport::{Channel, ClientTlsConfig, Endpoint};
-use tonic::{Status, Streaming};
+use tonic::{Code, Status, Streaming};
 
 use super::raw;
 use super::settings::{Emulator, Settings};
@@ -23,6 +24,8 @@ const WINDOW_BYTES: u32 = 16 << 20;
 pub struct Service {
     /// Each shares its `Arc` with its calls in flight.
     channels: Vec<Arc<Channel>>,
+    /// Of channels that are equally busy, this one is used. It moves on when its peer fails a call.
+    preferred: AtomicUsize,
     /// `None` for an emulator.
     credentials: Option<Credentials>,
     rest_url: String,
@@ -77,7 +80,7 @@ impl Service {
             })?);
         }
         let channels = (0..CHANNELS).map(|_| Arc::new(endpoint.connect_lazy())).collect();
-        Ok(Self { channels, credentials, rest_url })
+        Ok(Self { channels, preferred: AtomicUsize::new(0), credentials, rest_url })
     }
 
     pub fn is_emulator(&self) -> bool {
@@ -111,8 +114,10 @@ impl Service {
         receive: &mut (dyn FnMut(&[u8]) -> Result<(), Status> + Send),
     ) -> Result<(), Status> {
         let deadline = call.deadline;
-        let least_busy = self.channels.iter().min_by_key(|channel| Arc::strong_count(channel));
-        let channel = Arc::clone(least_busy.unwrap_or(&self.channels[0]));
+        let first = self.preferred.load(Ordering::Relaxed);
+        let in_turn = (first..first + CHANNELS).map(|at| at % CHANNELS);
+        let chosen = in_turn.min_by_key(|&at| Arc::strong_count(&self.channels[at])).unwrap_or(0);
+        let channel = Arc::clone(&self.channels[chosen]);
         let exchange = async {
             let mut reply = self.start(&channel, call).await?;
             while let Some(message) = reply.message().await? {
@@ -120,9 +125,13 @@ impl Service {
             }
             Ok(())
         };
-        tokio::time::timeout(deadline, exchange).await.unwrap_or_else(|_| {
+        let ended = tokio::time::timeout(deadline, exchange).await.unwrap_or_else(|_| {
             Err(Status::deadline_exceeded(format!("no reply in {} s", deadline.as_secs())))
-        })
+        });
+        if ended.as_ref().is_err_and(|status| status.code() != Code::Aborted) {
+            self.preferred.store((chosen + 1) % CHANNELS, Ordering::Relaxed);
+        }
+        ended
     }
 
     async fn start(&self, channel: &Channel, call: Call<'_>) -> Result<Streaming<Bytes>, Status> {
