@@ -11,6 +11,10 @@ mod spanner;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
+#[cfg(feature = "jemalloc")]
+#[global_allocator]
+static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
+
 const BENCHMARKS: [(&str, fn()); 7] = [
     ("beam", beam::run),
     ("files", files::run),
