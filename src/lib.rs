@@ -1,5 +1,7 @@
 //! Moves a live database into Google Cloud Spanner and accounts for every change.
 
+#![forbid(unsafe_code)]
+
 #[warn(missing_docs)]
 pub mod beam;
 #[doc(hidden)]

@@ -1,8 +1,7 @@
 //! The `spanferry` command.
 
 #[cfg(feature = "jemalloc")]
-#[global_allocator]
-static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
+mod allocator;
 
 fn main() -> std::process::ExitCode {
     spanferry::cli::main()

@@ -1,5 +1,8 @@
 //! Every benchmark, in one binary: `cargo bench -- NAME…` runs those named, and no name runs all.
 
+#[cfg(feature = "jemalloc")]
+#[path = "../../src/allocator.rs"]
+mod allocator;
 mod beam;
 mod files;
 mod latency;
@@ -10,10 +13,6 @@ mod postgres;
 mod spanner;
 #[path = "../../tests/support/mod.rs"]
 mod support;
-
-#[cfg(feature = "jemalloc")]
-#[global_allocator]
-static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
 
 const BENCHMARKS: [(&str, fn()); 7] = [
     ("beam", beam::run),

@@ -65,9 +65,9 @@ impl Pace {
         result
     }
 
-    /// Whether enough commits wait for a turn that more of them would only take memory.
+    /// Whether commits wait for a turn, so that more of them would only take memory.
     pub fn is_backed_up(&self) -> bool {
-        self.pending.load(Ordering::Relaxed) > 2 * lock(&self.window).permits
+        self.pending.load(Ordering::Relaxed) > lock(&self.window).permits
     }
 
     pub fn limits_rate(&self) -> bool {

@@ -19,12 +19,14 @@ impl<'a> Input<'a> {
     }
 
     /// Takes a number of up to eight bytes as one word, and closes the gaps between its groups.
-    #[inline]
+    #[inline(always)]
     fn wide_long(&mut self) -> Result<i64, AvroError> {
         let word = self.0.first_chunk().map_or(u64::MAX, |word| u64::from_le_bytes(*word));
         let ends = !word & u64::from_ne_bytes([0x80; 8]);
         if ends == 0 {
-            return self.widest_long();
+            let (number, rest) = Self::widest_long(self.0)?;
+            self.0 = rest;
+            return Ok(number);
         }
         self.0 = &self.0[ends.trailing_zeros() as usize / 8 + 1..];
         let word = word & (ends ^ (ends - 1));
@@ -35,16 +37,15 @@ impl<'a> Input<'a> {
     }
 
     #[inline(never)]
-    fn widest_long(&mut self) -> Result<i64, AvroError> {
+    fn widest_long(bytes: &[u8]) -> Result<(i64, &[u8]), AvroError> {
         let mut zigzag = 0_u64;
-        for (index, &byte) in self.0.iter().take(10).enumerate() {
+        for (index, &byte) in bytes.iter().take(10).enumerate() {
             if index == 9 && byte > 1 {
                 return Err(Invalid("a number has more than 64 bits"));
             }
             zigzag |= u64::from(byte & 0x7F) << (7 * index);
             if byte < 0x80 {
-                self.0 = &self.0[index + 1..];
-                return Ok((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64));
+                return Ok(((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64), &bytes[index + 1..]));
             }
         }
         Err(Cut)
@@ -81,7 +82,7 @@ impl<'a> Input<'a> {
         self.take(size)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn string(&mut self) -> Result<&'a str, AvroError> {
         str::from_utf8(self.bytes()?).map_err(|_| NOT_UTF8)
     }
@@ -90,7 +91,7 @@ impl<'a> Input<'a> {
     #[inline(always)]
     pub fn utf8(&mut self) -> Result<&'a [u8], AvroError> {
         let bytes = self.bytes()?;
-        if bytes.is_ascii() || str::from_utf8(bytes).is_ok() { Ok(bytes) } else { Err(NOT_UTF8) }
+        if is_ascii(bytes) || str::from_utf8(bytes).is_ok() { Ok(bytes) } else { Err(NOT_UTF8) }
     }
 
     /// How many items of an array or a map come next; 0 ends it.
@@ -107,6 +108,20 @@ impl<'a> Input<'a> {
     pub fn since(self, earlier: Self) -> &'a [u8] {
         &earlier.0[..earlier.0.len() - self.0.len()]
     }
+}
+
+/// The standard one takes short texts a byte at a time.
+#[inline(always)]
+fn is_ascii(bytes: &[u8]) -> bool {
+    let Some(last) = bytes.last_chunk() else {
+        return bytes.iter().fold(0, |all, byte| all | byte) < 0x80;
+    };
+    let words = bytes
+        .as_chunks()
+        .0
+        .iter()
+        .fold(u64::from_ne_bytes(*last), |all, word| all | u64::from_ne_bytes(*word));
+    words & u64::from_ne_bytes([0x80; 8]) == 0
 }
 
 pub fn write_long(value: i64, out: &mut Vec<u8>) {
@@ -126,6 +141,18 @@ pub fn write_bytes(bytes: &[u8], out: &mut Vec<u8>) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_stray_byte_is_found_anywhere_in_a_text() {
+        for size in 1..40 {
+            for at in 0..size {
+                let (mut text, mut bytes) = (vec![b'a'; size], Vec::new());
+                text[at] = 0xFF;
+                write_bytes(&text, &mut bytes);
+                assert_eq!(Input(&bytes).utf8(), Err(NOT_UTF8));
+            }
+        }
+    }
 
     #[test]
     fn numbers_of_every_width_come_back_whatever_follows_them() {

@@ -7,11 +7,13 @@ pub mod container;
 mod input;
 mod read;
 mod schema;
+mod shortcut;
 mod spelling;
 
 pub use input::{Input, write_bytes, write_long};
 pub use read::Reader;
 pub use schema::{Field, Integer, Node, NodeId, Schema};
+pub use shortcut::Shortcut;
 
 /// Why Avro bytes cannot be read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -2,12 +2,12 @@
 
 use super::{
     AvroError::{self, Invalid},
-    Input,
+    Input, Shortcut,
     schema::{Binary, Compound, Field, Integer, Node, NodeId, Record, Schema, Text},
     spelling,
 };
 use crate::format::{DEEPEST_NESTING, LARGEST_RECORD, json};
-use crate::model::{Cell, Date, RowBuilder, Timestamp, Value};
+use crate::model::{Date, RowBuilder, Timestamp, Value};
 
 const TOO_LARGE: AvroError = Invalid("a value grows past 256 MiB");
 
@@ -80,14 +80,28 @@ impl<'a> Reader<'a> {
     }
 
     /// Appends the next value to `row`.
-    #[inline(always)]
     pub fn push(&mut self, id: NodeId, row: &mut RowBuilder) -> Result<(), AvroError> {
-        match self.resolve(id)? {
-            // The commonest types are spared a call.
-            Node::Integer(Integer::Plain) => row.push(Value::Int(self.input.long()?)),
-            Node::String(Text::Plain) => row.push_cell(Cell::Text(self.input.utf8()?)),
-            node => self.push_resolved(node, row)?,
+        let node = self.resolve(id)?;
+        self.push_resolved(node, row)
+    }
+
+    /// The same for each of a record's fields. The error has the index of its field.
+    #[inline(never)]
+    pub fn push_all(
+        &mut self,
+        fields: &[Shortcut],
+        row: &mut RowBuilder,
+    ) -> Result<(), (usize, AvroError)> {
+        // A copy of the input stays in registers.
+        let mut input = self.input;
+        for (index, field) in fields.iter().enumerate() {
+            if field.push(&mut input, row).is_none() {
+                self.input = input;
+                self.push(field.node, row).map_err(|cause| (index, cause))?;
+                input = self.input;
+            }
         }
+        self.input = input;
         Ok(())
     }
 

@@ -11,6 +11,7 @@ const NANOS_A_SECOND: i128 = 1_000_000_000;
 const LARGEST_DECIMAL: usize = 1_024;
 
 /// PostgreSQL's infinities, as its JDBC driver gives them.
+#[inline]
 pub fn infinity(micros: i64) -> Option<&'static str> {
     match micros {
         9_223_372_036_825_200_000 => Some("infinity"),

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::format::{
     Block,
-    avro::{AvroError, Field, Integer, Node, NodeId, Reader, Schema},
+    avro::{AvroError, Field, Integer, Node, NodeId, Reader, Schema, Shortcut},
 };
 use crate::model::{RowBuilder, Value};
 
@@ -44,6 +44,8 @@ pub(super) struct Plan {
     pub columns: Vec<String>,
     schema: Schema,
     steps: Vec<(NodeId, Step)>,
+    /// One for each column.
+    shortcuts: Vec<Shortcut>,
     /// Tells this plan's shapes from all others.
     id: u64,
 }
@@ -81,7 +83,7 @@ impl Plan {
             Schema::parse(text).map_err(|cause| format!("the Avro schema is invalid: {cause}"))?;
         let foreign = |name| format!("the Avro schema is not Datastream's: it has no `{name}`");
         let envelope_step = |field: &Field| (field.node, Step::Field(Role::named(&field.name)));
-        let (mut steps, mut columns) = (Vec::new(), Vec::new());
+        let (mut steps, mut columns, mut shortcuts) = (Vec::new(), Vec::new(), Vec::new());
         let Node::Record(fields, _) = &schema.nodes[schema.root] else {
             return Err(foreign("payload"));
         };
@@ -94,6 +96,8 @@ impl Plan {
                 ("payload", Some(inner)) => {
                     steps.push((field.node, Step::Payload(columns.len())));
                     columns.extend(inner.iter().map(|column| column.name.clone()));
+                    shortcuts
+                        .extend(inner.iter().map(|column| Shortcut::new(&schema, column.node)));
                 }
                 _ => steps.push(envelope_step(field)),
             }
@@ -109,7 +113,7 @@ impl Plan {
             _ => None,
         }));
         let id = PLANS.fetch_add(1, Ordering::Relaxed);
-        Ok(Self { text: text.into(), columns, schema, steps, id })
+        Ok(Self { text: text.into(), columns, schema, steps, shortcuts, id })
     }
 
     /// Splits a block between its records, into parts of about `size` bytes.
@@ -207,12 +211,12 @@ impl Plan {
                     }
                     Step::Enter => _ = self.enter(reader, id, "source_metadata")?,
                     Step::Payload(first) => {
-                        for (index, column) in self.enter(reader, id, "payload")?.iter().enumerate()
-                        {
-                            reader.push(column.node, row).map_err(|cause| {
+                        let count = self.enter(reader, id, "payload")?.len();
+                        reader.push_all(&self.shortcuts[first..first + count], row).map_err(
+                            |(index, cause)| {
                                 format!("column `{}`: {cause}", self.columns[first + index])
-                            })?;
-                        }
+                            },
+                        )?;
                     }
                 }
                 at = start.0.len() - reader.input.0.len();
