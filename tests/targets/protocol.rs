@@ -127,17 +127,20 @@ fn failures_are_told_apart_and_keep_their_delay() {
 }
 
 #[test]
-fn calls_stay_on_one_connection_until_it_fails_one() {
+fn calls_in_turn_stay_on_one_connection_until_it_fails_one() {
     let (server, db) = start(|_| {});
+    assert_eq!(server.counts().connections, 4, "the schema's queries run at once");
+    let db =
+        Database { target: block_on(spanner::open(&server.settings(), "shop")).unwrap(), ..db };
     guarded_write(&db).unwrap();
-    assert_eq!(server.counts().connections, 1);
+    assert_eq!(server.counts().connections, 5);
     server.twist(
         "Commit",
         Twist::Fail { code: Code::Unavailable, message: "Draining", retry_after: None },
     );
     guarded_write(&db).unwrap_err();
     guarded_write(&db).unwrap();
-    assert!(server.counts().connections > 1);
+    assert_eq!(server.counts().connections, 6);
 }
 
 #[test]
