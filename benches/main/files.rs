@@ -44,14 +44,16 @@ pub fn run() {
     println!("{} MiB of input: {:.0} MiB at the peak", bytes >> 20, large.migrate(2).peak_mib);
 }
 
-/// Each case at one size and at ten times that.
+/// Each case at one size and at ten times that. All but the files of one event fill the memory
+/// budget at the smaller size.
 pub fn scaling() {
-    let cases: [(&str, u64, Maker); 6] = [
+    let cases: [(&str, u64, Maker); 7] = [
         ("events", EVENTS / 2, |count| Input::events(count, sample::avro, |number| number)),
         ("events of one key", EVENTS / 2, |count| Input::events(count, sample::avro, |_| 0)),
-        ("small files", 10_000 / SHRINK, Input::small_files),
+        ("files of one event", 10_000 / SHRINK, |count| Input::files(count, sample::json_lines, 1)),
+        ("files of 50 events", 10_000 / SHRINK, |count| Input::files(count, sample::avro, 50)),
         ("tables", 100 / SHRINK, Input::tables),
-        ("rows of 10 MiB", 10_u64.div_ceil(SHRINK), Input::wide_rows),
+        ("rows of 10 MiB", 20_u64.div_ceil(SHRINK), Input::wide_rows),
         ("waiting retries", 100_000 / SHRINK, Input::orphans),
     ];
     for (name, count, input) in cases {
@@ -147,10 +149,10 @@ impl Input {
         (input, copies * size)
     }
 
-    fn small_files(count: u64) -> Self {
+    fn files(count: u64, write: Writer, events: u64) -> Self {
         let mut input = Self::new(1);
         (0..count).for_each(|file| {
-            input.add(0, sample::json_lines, &plain(file..file + 1, |number| number))
+            input.add(0, write, &plain(file * events..(file + 1) * events, |number| number))
         });
         input
     }
@@ -158,7 +160,7 @@ impl Input {
     fn tables(count: u64) -> Self {
         let mut input = Self::new(count);
         (0..count)
-            .for_each(|table| input.add(table, sample::avro, &plain(0..1_000, |number| number)));
+            .for_each(|table| input.add(table, sample::avro, &plain(0..5_000, |number| number)));
         input
     }
 

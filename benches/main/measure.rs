@@ -20,6 +20,8 @@ pub fn cost(command: &mut Command) -> Cost {
     let (stdout, stderr) =
         (tempfile::NamedTempFile::new().unwrap(), tempfile::NamedTempFile::new().unwrap());
     command.stdin(Stdio::null()).stdout(stdout.reopen().unwrap()).stderr(stderr.reopen().unwrap());
+    // The job's first checkpoint would otherwise wait for the input to reach the disk.
+    assert!(Command::new("sync").status().unwrap().success());
     let (ticks, started) = (children_ticks(), Instant::now());
     let (mut child, mut peak_kib) = (command.spawn().unwrap(), 0);
     let status = loop {

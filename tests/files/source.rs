@@ -241,6 +241,28 @@ async fn a_rewritten_file_is_read_again_under_another_name_and_a_removed_one_is_
 }
 
 #[tokio::test]
+async fn later_listings_neither_repeat_nor_drop_the_files_that_wait() {
+    let project = Project::new();
+    (0..300).for_each(|id| deliver(&project, &id.to_string(), id..id + 1, 1 + id as u64));
+    let context = Context { follow: true, ..context(&project, None, 1) };
+    let mut source = datastream::open(&settings(), context).await.unwrap();
+    let mut work = next(&mut *source, 1).await.unwrap().unwrap().work;
+    source.finished(Vec::new()).unwrap();
+    std::fs::remove_file(project.path("input/299")).unwrap();
+    let listed = source.progress().total;
+    deliver(&project, "new", 300..301, 0);
+    while source.progress().total == listed {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        work.extend(next(&mut *source, 1).await.unwrap().unwrap().work);
+        source.finished(Vec::new()).unwrap();
+    }
+    let found = [shown(&decode(work)), shown(&drain(&mut *source).await.0)].concat();
+    let letter = "! the file was removed before it was read from record 1 on".to_owned();
+    assert_eq!(sorted(found), sorted([rows(0..299), rows(300..301), vec![letter]].concat()));
+    assert_eq!(Some(source.progress().done), source.progress().total);
+}
+
+#[tokio::test]
 async fn a_missing_folder_is_an_error_unless_it_is_followed() {
     let project = Project::new();
     let error = datastream::open(&settings(), context(&project, None, 1)).await.err().unwrap();

@@ -30,13 +30,16 @@ pub struct File {
 }
 
 impl File {
-    fn new(store: &Store, object: Object) -> Self {
+    pub fn new(store: &Store, object: Object) -> Self {
+        Self { id: Self::id(store, &object), store: store.clone(), object }
+    }
+
+    pub fn id(store: &Store, object: &Object) -> FileId {
         // A local folder may be moved along with its job.
-        let id = match store.is_bucket() {
+        match store.is_bucket() {
             true => FileId::new(&store.location(&object.name), object.size, object.generation),
             false => FileId::new(&object.name, object.size, object.generation),
-        };
-        Self { id, store: store.clone(), object }
+        }
     }
 
     pub fn location(&self) -> String {
@@ -46,7 +49,7 @@ impl File {
 
 pub enum Found {
     /// Every file, oldest first.
-    Listing(Vec<File>),
+    Listing(Store, Vec<Object>),
     Notified {
         file: File,
         receipt: Receipt,
@@ -60,7 +63,7 @@ pub struct Finder {
 }
 
 /// Gives the files, and how long it took to list them.
-type Listing = Task<(Result<Vec<File>, StoreError>, Duration)>;
+type Listing = Task<(Result<Vec<Object>, StoreError>, Duration)>;
 
 struct Lister {
     store: Store,
@@ -94,11 +97,11 @@ pub async fn input(settings: &Settings, base: &Path) -> Result<Option<Store>, Da
 }
 
 /// The files that hold anything, oldest first, which is about the order of their changes.
-pub async fn list(store: &Store, since: Option<Timestamp>) -> Result<Vec<File>, StoreError> {
+pub async fn list(store: &Store, since: Option<Timestamp>) -> Result<Vec<Object>, StoreError> {
     let mut objects = store.list("").await?;
     objects.retain(|object| object.size > 0 && Some(object.modified) >= since);
-    objects.sort_by_key(|object| object.modified);
-    Ok(objects.into_iter().map(|object| File::new(store, object)).collect())
+    objects.sort_unstable_by(|a, b| (a.modified, &a.name).cmp(&(b.modified, &b.name)));
+    Ok(objects)
 }
 
 impl Finder {
@@ -141,12 +144,12 @@ impl Finder {
             listener.last_heard = Instant::now();
             return found.map(Some);
         }
-        Ok(self.lister.as_mut().map(Lister::poll).transpose()?.flatten().map(Found::Listing))
+        Ok(self.lister.as_mut().map(Lister::poll).transpose()?.flatten())
     }
 
-    /// A file of the input folder, which may be gone by now.
-    pub fn recall(&self, object: Object) -> Option<File> {
-        Some(File::new(&self.lister.as_ref()?.store, object))
+    /// The input folder, unless there is only a subscription.
+    pub fn folder(&self) -> Option<Store> {
+        Some(self.lister.as_ref()?.store.clone())
     }
 
     pub fn list_again(&mut self) {
@@ -183,7 +186,7 @@ impl Finder {
 }
 
 impl Lister {
-    fn poll(&mut self) -> Result<Option<Vec<File>>, StoreError> {
+    fn poll(&mut self) -> Result<Option<Found>, StoreError> {
         if self.due.take_if(|due| *due <= Instant::now()).is_some() {
             let (store, since) = (self.store.clone(), self.start_time);
             let started = Instant::now();
@@ -200,10 +203,10 @@ impl Lister {
             let nanos =
                 |at: Timestamp| i128::from(at.seconds()) * 1_000_000_000 + i128::from(at.nanos());
             let now = nanos(Timestamp::now());
-            files.retain(|file| !(0..FRESH_NANOS).contains(&(now - nanos(file.object.modified))));
+            files.retain(|file| !(0..FRESH_NANOS).contains(&(now - nanos(file.modified))));
         }
         self.is_stale = files.len() < listed;
-        Ok(Some(files))
+        Ok(Some(Found::Listing(self.store.clone(), files)))
     }
 }
 

@@ -4,6 +4,7 @@
 //! chunks for the workers. Each slice remembers how far it took each file. Only when the slice has
 //! finished does that enter the position, so a record is counted once wherever a run is killed.
 
+mod backlog;
 mod error;
 mod finder;
 mod position;
@@ -12,10 +13,7 @@ mod reader;
 mod settings;
 mod survey;
 
-use std::{
-    collections::{HashMap, VecDeque, hash_map::Entry},
-    time::Duration,
-};
+use std::{collections::VecDeque, time::Duration};
 
 use async_trait::async_trait;
 use tokio::time::Instant;
@@ -26,8 +24,10 @@ pub use survey::survey;
 
 use super::{Context, Progress, Slice, Source, Work};
 use crate::model::{Fault, Timestamp};
+use crate::store::{Object, Store};
+use backlog::Backlog;
 use finder::{File, Finder, Found};
-use position::{FileId, Position};
+use position::Position;
 use pubsub::Receipt;
 use reader::{Mark, Reach, Reader};
 
@@ -44,7 +44,7 @@ pub async fn open(settings: &Settings, context: Context) -> Result<Box<dyn Sourc
         reader: Reader::new(settings.stream_name.as_deref()),
         follow: context.follow,
         workers: context.workers.max(1),
-        claimed: HashMap::new(),
+        backlog: Backlog::default(),
         unfinished: VecDeque::new(),
         finished_receipts: Vec::new(),
         positioned_receipts: Vec::new(),
@@ -52,10 +52,8 @@ pub async fn open(settings: &Settings, context: Context) -> Result<Box<dyn Sourc
         has_listed: false,
     };
     // Should one be gone, no listing would show it, and its rest would be lost without a letter.
-    for object in files.position.begun() {
-        if let Some(file) = files.finder.recall(object) {
-            files.claim(file);
-        }
+    if let Some(folder) = files.finder.folder() {
+        files.claim(folder, files.position.begun());
     }
     Ok(Box::new(files))
 }
@@ -66,8 +64,7 @@ struct Files {
     reader: Reader,
     follow: bool,
     workers: usize,
-    /// The files that are queued or in unfinished slices, with the notifications that wait on each.
-    claimed: HashMap<FileId, Vec<Receipt>>,
+    backlog: Backlog,
     /// What each unfinished slice will add to the position.
     unfinished: VecDeque<Vec<Mark>>,
     /// Notifications whose files are finished, and those that the last position covers too.
@@ -80,33 +77,41 @@ struct Files {
 impl Files {
     fn take_in(&mut self, found: Found) {
         match found {
-            Found::Listing(files) => {
+            Found::Listing(store, mut objects) => {
                 let is_first = !std::mem::replace(&mut self.has_listed, true);
-                for file in files {
-                    if !self.position.has_read(file.id) {
-                        self.claim(file);
-                    } else if is_first {
-                        self.progress.done += file.object.size;
-                        *self.progress.total.get_or_insert(0) += file.object.size;
+                objects.retain(|object| {
+                    let is_read = self.position.has_read(File::id(&store, object));
+                    if is_read && is_first {
+                        self.progress.done += object.size;
+                        *self.progress.total.get_or_insert(0) += object.size;
                     }
-                }
+                    !is_read
+                });
+                self.claim(store, objects);
             }
             Found::Notified { file, receipt, is_gone } => {
                 let id = file.id;
                 if self.position.has_read(id) || (is_gone && self.position.knows_name(id)) {
                     return self.finished_receipts.push(receipt);
                 }
-                self.claim(file);
-                self.claimed.entry(id).or_default().push(receipt);
+                self.claim(file.store, vec![file.object]);
+                self.backlog.hold(id, receipt);
             }
         }
     }
 
-    /// Queues a file, unless it is on its way already.
-    fn claim(&mut self, file: File) {
-        if let Entry::Vacant(entry) = self.claimed.entry(file.id) {
-            entry.insert(Vec::new());
-            *self.progress.total.get_or_insert(0) += file.object.size;
+    fn claim(&mut self, store: Store, objects: Vec<Object>) {
+        if !objects.is_empty() {
+            *self.progress.total.get_or_insert(0) += self.backlog.add(store, objects);
+            self.refill();
+        }
+    }
+
+    /// Follows every change to the backlog or the reader, so that an idle reader means no backlog.
+    fn refill(&mut self) {
+        while !self.reader.is_full()
+            && let Some(file) = self.backlog.pop()
+        {
             let (resume_at, is_rewritten) =
                 (self.position.next_record(file.id), self.position.knows_name(file.id));
             self.reader.queue(file, resume_at, is_rewritten);
@@ -124,7 +129,7 @@ impl Files {
                 Reach::End => self.position.finish(file),
                 Reach::Nowhere => self.position.abandon(file),
             }
-            self.finished_receipts.extend(self.claimed.remove(&file).unwrap_or_default());
+            self.finished_receipts.extend(self.backlog.release(file));
         }
     }
 }
@@ -141,6 +146,7 @@ impl Source for Files {
         while slice.weight < weight.max(1) && Instant::now() < deadline {
             let wanted = share.min(weight - slice.weight);
             let Some((cut, mark)) = self.reader.next(wanted, deadline).await? else { break };
+            self.refill();
             if let Some(cut) = cut {
                 slice.weight += cut.weight;
                 self.progress.position = Some(cut.chunk.place.to_string());

@@ -91,6 +91,11 @@ impl Reader {
         self.files.push_back(Queued { file, next_record, is_rewritten });
     }
 
+    /// Whether it has more files than it fetches ahead.
+    pub fn is_full(&self) -> bool {
+        self.files.len() > MOST_PIECES_AHEAD
+    }
+
     pub fn is_idle(&self) -> bool {
         self.files.is_empty()
     }

@@ -43,7 +43,8 @@ async fn sample(
     if !store.exists() {
         return Err(DatastreamError::NoFolder(store.location("")));
     }
-    let files = finder::list(&store.impatient(), settings.start_time).await?;
+    let store = store.impatient();
+    let files = finder::list(&store, settings.start_time).await?;
     if files.is_empty() {
         survey.findings.push(Finding {
             is_problem: false,
@@ -53,10 +54,10 @@ async fn sample(
         });
     }
     let mut tables = HashSet::new();
-    let newest = files.into_iter().rev().filter(|file| tables.insert(table(&file.object.name)));
+    let newest = files.into_iter().rev().filter(|file| tables.insert(table(&file.name)));
     for file in newest.take(MOST_FILES).collect::<Vec<_>>() {
         let mut reader = Reader::new(settings.stream_name.as_deref());
-        reader.queue(file, 1, false);
+        reader.queue(finder::File::new(&store, file), 1, false);
         if let Some((Some(cut), _)) = reader.next(SAMPLE_WEIGHT, Instant::now() + PATIENCE).await? {
             survey.sample.push(Work::Chunk(cut.chunk));
         }
