@@ -8,7 +8,7 @@ use spanferry::internal::format::datastream::sample;
 use spanferry::internal::model::{Change, Op, Row, Shape, Timestamp, Value};
 use tempfile::TempDir;
 
-use crate::measure::{Cost, cost, on_one_core};
+use crate::measure::{Cost, cost, median, on_one_core};
 use crate::spanner::stand_in::{Behaviour, StandIn};
 
 /// A debug build only shows that the benchmark works.
@@ -180,6 +180,10 @@ impl Input {
     }
 
     fn migrate(&self, workers: usize) -> Cost {
+        median(|| self.migrate_once(workers))
+    }
+
+    fn migrate_once(&self, workers: usize) -> Cost {
         let (job, stand_in) =
             (TempDir::new().unwrap(), StandIn::start(&self.ddl, Behaviour::default()));
         let target = match self.is_embedded {

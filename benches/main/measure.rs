@@ -15,6 +15,22 @@ pub struct Cost {
     pub stdout: String,
 }
 
+/// The median of each figure over three turns, since one turn's may be off by a third.
+pub fn median(turn: impl Fn() -> Cost) -> Cost {
+    let turns = [turn(), turn(), turn()];
+    let middle = |figure: fn(&Cost) -> f64| {
+        let mut figures = turns.each_ref().map(figure);
+        figures.sort_by(f64::total_cmp);
+        figures[1]
+    };
+    Cost {
+        seconds: middle(|cost| cost.seconds),
+        cpu_seconds: middle(|cost| cost.cpu_seconds),
+        peak_mib: middle(|cost| cost.peak_mib),
+        stdout: turns[0].stdout.clone(),
+    }
+}
+
 /// Runs a command that must exit 0, or 3 for dead letters. No other child may end meanwhile.
 pub fn cost(command: &mut Command) -> Cost {
     let (stdout, stderr) =
