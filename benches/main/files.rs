@@ -44,16 +44,16 @@ pub fn run() {
     println!("{} MiB of input: {:.0} MiB at the peak", bytes >> 20, large.migrate(2).peak_mib);
 }
 
-/// Each case at one size and at ten times that. All but the files of one event fill the memory
-/// budget at the smaller size.
+/// Each case at one size and at ten times that. The read-ahead reaches the memory budget after 30
+/// slices, about 500,000 events, so the smaller sizes are past that, but for the files of one event.
 pub fn scaling() {
     let cases: [(&str, u64, Maker); 7] = [
-        ("events", EVENTS / 2, |count| Input::events(count, sample::avro, |number| number)),
-        ("events of one key", EVENTS / 2, |count| Input::events(count, sample::avro, |_| 0)),
+        ("events", EVENTS, |count| Input::events(count, sample::avro, |number| number)),
+        ("events of one key", EVENTS, |count| Input::events(count, sample::avro, |_| 0)),
         ("files of one event", 10_000 / SHRINK, |count| Input::files(count, sample::json_lines, 1)),
-        ("files of 50 events", 10_000 / SHRINK, |count| Input::files(count, sample::avro, 50)),
+        ("files of 100 events", 10_000 / SHRINK, |count| Input::files(count, sample::avro, 100)),
         ("tables", 100 / SHRINK, Input::tables),
-        ("rows of 10 MiB", 20_u64.div_ceil(SHRINK), Input::wide_rows),
+        ("rows of 10 MiB", 40_u64.div_ceil(SHRINK), Input::wide_rows),
         ("waiting retries", 100_000 / SHRINK, Input::orphans),
     ];
     for (name, count, input) in cases {
@@ -160,7 +160,7 @@ impl Input {
     fn tables(count: u64) -> Self {
         let mut input = Self::new(count);
         (0..count)
-            .for_each(|table| input.add(table, sample::avro, &plain(0..5_000, |number| number)));
+            .for_each(|table| input.add(table, sample::avro, &plain(0..10_000, |number| number)));
         input
     }
 

@@ -1,5 +1,6 @@
 //! What the stand-in answers to each method.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -81,7 +82,7 @@ impl Shared {
             ("ExecuteStreamingSql", _) => {
                 let sql = texts(&request, 3).next().unwrap_or_default();
                 let found = match sql.contains("information_schema") {
-                    true => catalog::view(&self.tables.schema().await.unwrap(), sql),
+                    true => catalog::view(&*self.schema().await, sql),
                     false => {
                         let selected = sql.split(" FROM ").next().unwrap_or_default().split(',');
                         proto::PartialResultSet {
@@ -117,6 +118,14 @@ impl Shared {
             return Err(Status::not_found(format!("Session not found: {session}")));
         }
         Ok(twist)
+    }
+
+    async fn schema(&self) -> Arc<Schema> {
+        let mut known = self.schema.lock().await;
+        if known.is_none() {
+            *known = Some(Arc::new(self.tables.schema().await.unwrap()));
+        }
+        known.clone().unwrap()
     }
 
     fn issue(&self) -> u64 {
@@ -159,7 +168,7 @@ impl Shared {
     }
 
     async fn commit(&self, request: &[u8], ask_again: bool) -> Answer {
-        let schema = self.tables.schema().await.unwrap();
+        let schema = self.schema().await;
         self.state.lock().unwrap().committing -= 1;
         let transaction = fields(request, 2).next();
         let token = first::<proto::MultiplexedSessionPrecommitToken>(request, 9);

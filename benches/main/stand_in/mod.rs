@@ -14,6 +14,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::Bytes;
+use spanferry::internal::model::Schema;
 use spanferry::internal::target::spanner::{Emulator, MOST_TRANSACTIONS, Settings, proto};
 use spanferry::internal::target::{Target, embedded};
 
@@ -75,6 +76,8 @@ struct Shared {
     behaviour: Behaviour,
     /// It holds the schema, and no rows.
     tables: Arc<dyn Target>,
+    /// Kept until the next DDL, so that a commit costs the same with any number of tables.
+    schema: tokio::sync::Mutex<Option<Arc<Schema>>>,
     state: Mutex<State>,
 }
 
@@ -92,7 +95,8 @@ impl StandIn {
         let address = |listener: &TcpListener| listener.local_addr().unwrap().to_string();
         let emulator = Emulator { grpc: address(&grpc), rest: address(&rest) };
         let tables = embedded::in_memory(ddl).unwrap();
-        let shared = Arc::new(Shared { behaviour, tables, state: Mutex::default() });
+        let shared =
+            Arc::new(Shared { behaviour, tables, schema: None.into(), state: Mutex::default() });
         let (stop, stopped) = tokio::sync::oneshot::channel();
         let served = shared.clone();
         std::thread::spawn(move || {

@@ -95,6 +95,7 @@ async fn update_ddl(mut socket: BufReader<TcpStream>, shared: Arc<Shared>) -> Se
         Ok(()) => json!({"done": true}),
         Err(error) => json!({"done": true, "error": {"message": error.to_string()}}),
     };
+    *shared.schema.lock().await = None;
     let reply = format!("HTTP/1.1 200 OK\r\nconnection: close\r\n\r\n{operation}");
     Ok(socket.write_all(reply.as_bytes()).await?)
 }
