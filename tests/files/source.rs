@@ -252,6 +252,7 @@ async fn later_listings_neither_repeat_nor_drop_the_files_that_wait() {
     let listed = source.progress().total;
     deliver(&project, "new", 300..301, 0);
     while source.progress().total == listed {
+        assert!(work.len() < 290, "the new file was never listed");
         tokio::time::sleep(Duration::from_millis(100)).await;
         work.extend(next(&mut *source, 1).await.unwrap().unwrap().work);
         source.finished(Vec::new()).unwrap();
