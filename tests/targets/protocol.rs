@@ -141,7 +141,7 @@ fn calls_in_turn_stay_on_one_connection_until_it_fails_one() {
     guarded_write(&db).unwrap_err();
     guarded_write(&db).unwrap();
     // The failed transaction's rollback may open one more.
-    assert!(server.counts().connections > 5);
+    assert!(matches!(server.counts().connections, 6 | 7));
 }
 
 #[test]
