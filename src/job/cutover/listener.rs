@@ -125,6 +125,9 @@ async fn listen(
             Some(Event::Truncate { table }) => {
                 drop(writes.tables.insert((shard.clone(), table), Written::Unknown))
             }
+            Some(Event::Unlogged { tables }) => writes
+                .tables
+                .extend(tables.into_iter().map(|table| ((shard.clone(), table), Written::Unknown))),
             Some(Event::Begin { .. } | Event::Skipped { .. }) => {}
             Some(Event::Altered { .. } | Event::CatalogChanged) => return Err(interrupted()),
             // The log's own error says why.

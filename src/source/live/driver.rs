@@ -71,6 +71,8 @@ pub enum Event {
     Skipped { rows: u64 },
     /// The table of that name was emptied.
     Truncate { table: String },
+    /// Rows of these tables may have changed, and the log does not say which. They are copied again.
+    Unlogged { tables: Vec<String> },
     /// DDL. The catalog is read again, and the log is opened anew after this transaction.
     Altered {
         statement: String,

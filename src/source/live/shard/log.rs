@@ -65,6 +65,7 @@ impl Shard {
                     self.barrier_at_truncate(table);
                     break;
                 }
+                Event::Unlogged { tables } => self.plans.stale.extend(tables),
                 Event::Altered { statement, rewritten, dropped } => {
                     self.plans.recopy.extend(rewritten);
                     self.plans.alteration = Some(Alteration { statement, dropped });
