@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::pipeline_file::{PipelineFile, SourceSettings};
-use crate::model::{Fault, Schema};
+use crate::model::{Fault, Schema, Shape};
 use crate::source::live::{self, Driver, LiveError, Settings};
 use crate::source::{Context, Fetcher, Finding, Source, Survey};
 use crate::transform::catalog::patiently;
@@ -58,6 +58,21 @@ pub async fn survey(file: &PipelineFile) -> Survey {
         Ok(settings) => live::survey(settings, &|shard| driver(file, shard), &file.name).await,
         Err(_) => Survey::default(),
     }
+}
+
+/// The table's columns that the target's key is made from; `None` if it has no such table.
+pub fn key_sources(mapping: &Mapping, target: &Schema, table: &Arc<Shape>) -> Option<Vec<usize>> {
+    let projection = mapping.project(table).ok()??;
+    let held = &target.tables()[projection.position_in(target)?];
+    let key = held.key_columns();
+    let in_key = |name: &str| held.position(name).is_some_and(|at| key.contains(&at));
+    let parts: Vec<_> = projection.columns.iter().filter(|column| in_key(&column.name)).collect();
+    let all = 0..table.columns.len();
+    let is_read = |column: &usize| {
+        let others: Vec<_> = all.clone().filter(|other| other != column).collect();
+        parts.iter().any(|part| !part.source.reads_only(&others))
+    };
+    Some(all.clone().filter(is_read).collect())
 }
 
 /// A job does not start with [`untold_keys`], which only PostgreSQL can have.
