@@ -40,6 +40,16 @@ pub trait Mirror: Send + Sync {
         wanted: &[usize],
     ) -> Result<Vec<Row>, Fault>;
 
+    /// The name of the table that takes its rows, in lower case; `None` if the mapping drops it.
+    fn destination(&self, table: &Arc<Shape>) -> Option<String> {
+        Some(table.table.to_lowercase())
+    }
+
+    /// The table's columns that the target's key is made from; `None` if it has no such table.
+    fn key_sources(&self, _table: &Arc<Shape>) -> Option<Vec<usize>> {
+        None
+    }
+
     /// From now on the guard drops every change of the table that is older than `floor`.
     async fn raise_floor(&self, table: &Arc<Shape>, floor: &Version) -> Result<(), Fault>;
 

@@ -85,11 +85,8 @@ impl TableMirror {
         let mut sources = self.sources.lock().unwrap_or_else(PoisonError::into_inner);
         if shape.columns.is_empty() {
             sources.values_mut().for_each(|sources| _ = sources.remove(&shape.table));
-        } else if let Ok(Some(projection)) = self.mapping.project(shape) {
-            let schema = &self.catalog.current().schema;
-            let found = projection.position_in(schema).map(|at| &schema.tables()[at].name);
-            let name = found.or(projection.named_table.as_ref()).unwrap_or(&projection.table);
-            sources.entry(name.to_lowercase()).or_default().insert(shape.table.clone());
+        } else if let Some(name) = self.destination(shape) {
+            sources.entry(name).or_default().insert(shape.table.clone());
         }
     }
 
@@ -140,6 +137,19 @@ impl Mirror for TableMirror {
             }
         }
         Ok(rows)
+    }
+
+    fn destination(&self, table: &Arc<Shape>) -> Option<String> {
+        let Ok(projection) = self.mapping.project(table) else {
+            return Some(table.table.to_lowercase());
+        };
+        let (projection, schema) = (projection?, &self.catalog.current().schema);
+        let found = projection.position_in(schema).map(|at| &schema.tables()[at].name);
+        Some(found.or(projection.named_table.as_ref()).unwrap_or(&projection.table).to_lowercase())
+    }
+
+    fn key_sources(&self, table: &Arc<Shape>) -> Option<Vec<usize>> {
+        View::of(table, &self.mapping, self.catalog.current()).map(|view| view.key_sources())
     }
 
     async fn raise_floor(&self, table: &Arc<Shape>, floor: &Version) -> Result<(), Fault> {

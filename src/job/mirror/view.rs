@@ -53,6 +53,11 @@ impl View {
         self.plan.columns.iter().map(|column| column.position).collect()
     }
 
+    /// The source's columns that the key is copied from.
+    pub fn key_sources(&self) -> Vec<usize> {
+        self.plan.key().iter().filter_map(|column| column.projected.source.position()).collect()
+    }
+
     pub fn has_shard(&self) -> bool {
         shard(&self.plan).is_some()
     }

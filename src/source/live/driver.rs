@@ -11,13 +11,14 @@ use crate::model::{Change, Fault, Op, Row, Shape, Timestamp};
 use crate::source::Finding;
 
 /// A place between two transactions, as its engine spells it. It is saved, and shown to people.
+/// What follows a `#` proves which log it is in, and is not shown.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct LogPosition(pub String);
 
 impl fmt::Display for LogPosition {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
+        f.write_str(self.0.split('#').next().unwrap_or_default().trim_end())
     }
 }
 
@@ -86,8 +87,8 @@ pub enum Event {
     Commit { position: LogPosition },
     /// Nothing else precedes `position`. An idle log should send one at least every few seconds.
     Heartbeat { position: LogPosition },
-    /// Between transactions: the catalog is no longer the one that the log was opened with. It is
-    /// read and compared, and the log is opened anew.
+    /// The catalog is no longer the one that the log was opened with. It is read and compared, and
+    /// the log is opened anew, at the start of any transaction that this broke off.
     CatalogChanged,
 }
 

@@ -59,7 +59,16 @@ impl Reread {
         place: String,
     ) -> Result<Self, Fault> {
         let Some(table) = catalog.table(&doubt.table) else { return Ok(Self::default()) };
-        let (table, shape) = (table.clone(), Arc::new(table.shape()));
+        let mut table = table.clone();
+        if matches!(doubt.about, About::Below { .. }) && !table.key.is_empty() {
+            // A row that has moved to another key of the target is gone from the old one.
+            let more = site.context.mirror.key_sources(&Arc::new(table.shape()));
+            let mut more = more.unwrap_or_default();
+            more.retain(|column| !table.key_columns().contains(column));
+            let more = more.into_iter().map(|column| KeyPart { column, descending: false });
+            Arc::make_mut(&mut table).key.extend(more);
+        }
+        let shape = Arc::new(table.shape());
         let mut reread = Self { table, shape, place: place.into(), ..Self::default() };
         match &doubt.about {
             About::Keys(keys) => reread.keys.clone_from(keys),

@@ -225,6 +225,8 @@ impl Shard {
             self.plans.recopy.extend(catalog.tables.iter().map(|table| table.name.clone()));
             (self.goals, head) = (Vec::new(), position.clone());
             (self.scanner.mark.position, self.scanner.mark.server) = (position, None);
+            // A restored server numbers its transactions lower.
+            self.scanner.mark.transaction = 0;
             self.doubts.retain(|_| false);
         }
         // A table that the log lacks changes all the time, and its copy must be left to finish.
@@ -253,7 +255,7 @@ impl Shard {
         (self.plans.alteration, self.adopt_by, self.barrier.pause) = (None, None, None);
         self.barrier.reload_schema = true;
         if is_first || restarted {
-            self.renumber(!is_first);
+            self.renumber(restarted);
         }
         Ok(())
     }

@@ -73,6 +73,8 @@ impl Shard {
                 Event::Commit { position } => self.scanner.commit(position),
                 Event::Heartbeat { position } => self.scanner.heartbeat(position),
                 Event::CatalogChanged => {
+                    // The log ends here, and brings a transaction that was under way again.
+                    self.scanner.rewind();
                     self.plans.alteration.get_or_insert_default();
                 }
             }
