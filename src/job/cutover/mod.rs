@@ -8,6 +8,8 @@ mod changed;
 mod cleanup;
 mod listener;
 mod sequences;
+mod watch;
+mod witness;
 mod writers;
 
 use std::collections::BTreeSet;
@@ -20,6 +22,7 @@ use serde::Serialize;
 use tokio_util::sync::CancellationToken;
 
 pub use cleanup::Leftovers;
+pub use witness::witnessed;
 
 use super::pipeline_file::PipelineFile;
 use super::verify::balance::Balance;
