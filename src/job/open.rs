@@ -7,12 +7,13 @@ use super::error::JobError;
 use super::live;
 use super::pipeline_file::{PipelineFile, SourceSettings, TargetSettings};
 use crate::dead_letter::Folder;
-use crate::model::{Fault, Schema};
+use crate::model::{Fault, Schema, Table};
 use crate::source::{Context, Fetcher, Source, datastream, ticdc};
 use crate::store::Store;
 use crate::target::{Target, embedded, spanner};
-use crate::transform::catalog::{Catalog, Guarding, patiently};
+use crate::transform::catalog::{Catalog, CatalogError, Guarding, patiently};
 use crate::transform::map::Mapping;
+use crate::transform::shadow::{self, NameError};
 
 pub async fn state(file: &PipelineFile) -> Result<Store, Fault> {
     Ok(Store::open(&file.state.path, &file.base).await?)
@@ -98,6 +99,12 @@ pub async fn target(file: &PipelineFile) -> Result<Arc<dyn Target>, Fault> {
     })
 }
 
+/// Whether the shadow tables are in another database than the data.
+pub fn keeps_shadows_apart(file: &PipelineFile) -> bool {
+    matches!(&file.target, TargetSettings::Spanner(own)
+        if own.shadow_database.as_ref().is_some_and(|path| *path != own.database))
+}
+
 pub fn guarding(
     file: &PipelineFile,
     mapping: &Mapping,
@@ -115,8 +122,18 @@ pub fn guarding(
         Err(JobError::UnloggedCascade { table: name.clone(), problem })
     };
     let end = if settings.shadow_prefix.ends_with('_') { "" } else { "_" };
+    let prefix = format!("{}{end}", settings.shadow_prefix);
+    let is_astray = |table: &&Table| {
+        table.name.to_lowercase().starts_with(&prefix.to_lowercase())
+            && !shadow::is_own(&prefix, table)
+    };
+    if let Some(table) =
+        schema.tables().iter().find(is_astray).filter(|_| keeps_shadows_apart(file))
+    {
+        return Err(CatalogError::from(NameError::Apart(table.name.clone())).into());
+    }
     Ok(Guarding {
-        prefix: format!("{}{end}", settings.shadow_prefix),
+        prefix,
         create: settings.create_shadow_tables,
         unlogged_cascades: file
             .mapping

@@ -3,10 +3,12 @@
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
-use crate::model::{Engine, Fault, Schema, Value};
+use crate::model::{self, Column, Engine, Fault, Schema, Value};
 use crate::source::ddl::{self, Options, Origin, Placed, Placement, Script};
 use crate::source::live::{Catalog, Driver, KeyRange, Kind, LiveError, Table};
+use crate::transform::catalog::CatalogError;
 use crate::transform::map::{ColumnSource, Mapping, Projected, Projection};
+use crate::transform::shadow::{self, NameError};
 
 const SAMPLE_ROWS: usize = 20_000;
 const SAMPLE_BYTES: usize = 16 << 20;
@@ -41,6 +43,17 @@ pub fn script(
         }
     };
     let placements: Vec<_> = projected.iter().map(place).collect();
+    for Placement { name, columns, .. } in &placements {
+        let is_wanted =
+            |held: &Column| columns.iter().any(|it| it.name.eq_ignore_ascii_case(&held.name));
+        let is_taken =
+            |held: &&model::Table| shadow::is_shaped(held) && !held.columns.iter().all(is_wanted);
+        if name.eq_ignore_ascii_case(shadow::RECORDS)
+            || target.table(name).filter(is_taken).is_some()
+        {
+            return Err(CatalogError::from(NameError::Taken(name.clone())).into());
+        }
+    }
     Ok(ddl::convert(&placements, &catalog.objects, options))
 }
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 use std::time::{Duration, Instant};
 
 use super::relations::Relations;
-use super::shadow::{self, Design, Shadow};
+use super::shadow::{self, Design, NameError, Shadow};
 use crate::model::{Classify, ErrorClass, Fault, Schema, Table, VersionKind};
 use crate::target::{Target, TargetError};
 
@@ -26,6 +26,8 @@ pub enum CatalogError {
          `{shadow}`; otherwise set another `shadow_prefix`"
     )]
     ShadowKey { shadow: String, table: String },
+    #[error(transparent)]
+    Name(#[from] NameError),
     #[error("cannot create the shadow tables: {0}")]
     Ddl(TargetError),
 }
@@ -33,7 +35,7 @@ pub enum CatalogError {
 impl Classify for CatalogError {
     fn class(&self) -> ErrorClass {
         match self {
-            Self::ShadowsMissing(_) | Self::ShadowKey { .. } => ErrorClass::Usage,
+            Self::ShadowsMissing(_) | Self::ShadowKey { .. } | Self::Name(_) => ErrorClass::Usage,
             Self::Ddl(_) => ErrorClass::Failed,
         }
     }
@@ -76,17 +78,17 @@ pub struct Tables {
 impl Tables {
     pub fn new(whole: Schema, guarding: &Guarding, asked_at: Instant) -> Self {
         use VersionKind::{Log, MySql, Oracle, Postgres};
-        let prefix = guarding.prefix.to_lowercase();
-        let data =
-            whole.tables().iter().filter(|table| !table.name.to_lowercase().starts_with(&prefix));
+        let data = whole.tables().iter().filter(|table| !shadow::is_own(&guarding.prefix, table));
         let schema = Arc::new(Schema::new(whole.dialect, data.cloned().collect()));
         let relations = Relations::of(&schema, &guarding.unlogged_cascades);
         let mut tables = Self { schema, relations, whole, shadows: BTreeMap::new(), asked_at };
         let floors = shadow::floors();
         for kind in [MySql, Postgres, Oracle, Log] {
-            let resolved = tables
-                .designs(guarding, kind, &floors)
-                .map(|(design, existing)| design.resolve(existing?, &guarding.restarts));
+            let resolved = tables.designs(guarding, kind, &floors).map(|found| {
+                found
+                    .ok()
+                    .and_then(|(design, existing)| design.resolve(existing?, &guarding.restarts))
+            });
             if let Some(mut of_tables) = resolved.collect::<Option<Vec<_>>>() {
                 let floors = of_tables.pop_if(|_| kind == Log);
                 tables.shadows.insert(kind, Shadows { of_tables, floors });
@@ -102,7 +104,8 @@ impl Tables {
 
     /// Whether any table is a shadow.
     pub fn has_shadows(&self) -> bool {
-        self.whole.tables().len() > self.schema.tables().len()
+        let is_data = |table: &Table| self.schema.table(&table.name).is_some();
+        self.whole.tables().iter().any(|table| !is_data(table) && table.name != shadow::RECORDS)
     }
 
     /// The statements that give every table its shadow.
@@ -112,7 +115,8 @@ impl Tables {
         kind: VersionKind,
     ) -> Result<Vec<String>, CatalogError> {
         let mut statements = Vec::new();
-        for (design, existing) in self.designs(guarding, kind, &shadow::floors()) {
+        for found in self.designs(guarding, kind, &shadow::floors()) {
+            let (design, existing) = found?;
             if let Some(shadow) = existing.filter(|shadow| !design.has_key_of(shadow)) {
                 let (shadow, table) = (shadow.name.clone(), design.table.name.clone());
                 return Err(CatalogError::ShadowKey { shadow, table });
@@ -127,13 +131,14 @@ impl Tables {
         guarding: &'a Guarding,
         kind: VersionKind,
         floors: &'a Table,
-    ) -> impl Iterator<Item = (Design<'a>, Option<&'a Table>)> {
+    ) -> impl Iterator<Item = Result<(Design<'a>, Option<&'a Table>), NameError>> {
         let data =
             self.schema.tables().iter().zip(self.relations.iter().map(Relations::keeps_deletes));
         data.chain((kind == VersionKind::Log).then_some((floors, false))).map(
             move |(table, keeps_deletes)| {
-                let existing = self.whole.table(&shadow::name(&guarding.prefix, &table.name));
-                (Design { prefix: &guarding.prefix, table, kind, keeps_deletes }, existing)
+                let name = shadow::place(&guarding.prefix, &self.whole, &table.name)?;
+                let existing = self.whole.table(&name);
+                Ok((Design { name, table, kind, keeps_deletes }, existing))
             },
         )
     }
@@ -146,13 +151,21 @@ pub struct Catalog {
     current: RwLock<Arc<Tables>>,
     /// Held while the schema is read or altered, so that many callers share one call.
     busy: tokio::sync::Mutex<()>,
+    door: tokio::sync::Mutex<()>,
 }
 
 impl Catalog {
     /// `schema` is what the target has just given.
     pub fn new(target: Arc<dyn Target>, schema: Schema, guarding: Guarding) -> Arc<Self> {
         let current = RwLock::new(Arc::new(Tables::new(schema, &guarding, Instant::now())));
-        Arc::new(Self { target, guarding, current, busy: tokio::sync::Mutex::new(()) })
+        let (busy, door) = Default::default();
+        Arc::new(Self { target, guarding, current, busy, door })
+    }
+
+    /// Held during a transaction, if the target runs only one at a time and would abort another.
+    /// It lets the job's record go next, ahead of the commits that wait for their turn.
+    pub async fn door(&self) -> Option<tokio::sync::MutexGuard<'_, ()>> {
+        if self.target.most_transactions() == 1 { Some(self.door.lock().await) } else { None }
     }
 
     pub fn current(&self) -> Arc<Tables> {

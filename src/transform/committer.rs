@@ -130,8 +130,11 @@ impl Committer {
         let (mut aborts, mut outages) = (0_u32, 0);
         loop {
             let turn = self.pace.turn().await;
+            let door = self.catalog.door().await;
             let began = Instant::now();
-            match attempt().await {
+            let attempted = attempt().await;
+            drop(door);
+            match attempted {
                 Ok(attempted) => {
                     turn.went_well();
                     return Ok((attempted, began.elapsed()));

@@ -3,8 +3,11 @@
 //! Names and columns are those of Google's template. Where it has too few, nullable ones are added,
 //! which the template ignores.
 
+mod names;
+
 use std::collections::HashMap;
 
+pub use self::names::{NameError, RECORDS, find, is_own, is_shaped, name, place};
 use crate::model::{
     Column, Dialect, KeyPart, Position, Row, RowBuilder, RowView, Table, Type, Value, Values,
     Version, VersionKind, lsn_text,
@@ -12,7 +15,6 @@ use crate::model::{
 use crate::target::Lookup;
 
 const TEXT: Type = Type::String(None);
-const LONGEST_NAME: usize = 128;
 /// Starts the names of the columns that hold the version of a row's newest delete.
 const DELETED: &str = "deleted_";
 
@@ -24,16 +26,6 @@ fn version_columns(kind: VersionKind) -> Vec<(&'static str, Type)> {
         VersionKind::Oracle => vec![int("timestamp"), int("scn"), ("rs_id", TEXT), int("ssn")],
         VersionKind::Log => vec![int("log_lineage"), int("log_transaction"), int("log_row")],
     }
-}
-
-/// The name of a table's shadow. It is always in the default schema, which every database has.
-pub fn name(prefix: &str, table: &str) -> String {
-    let name = format!("{prefix}{}", table.replace('.', "__"));
-    if name.len() <= LONGEST_NAME {
-        return name;
-    }
-    let hash = xxhash_rust::xxh3::xxh3_64(name.as_bytes());
-    format!("{}_{hash:016x}", &name[..name.floor_char_boundary(LONGEST_NAME - 17)])
 }
 
 /// The table whose shadow holds the floors: a version for each table and shard, below which the
@@ -56,7 +48,8 @@ fn plain(name: &str, kind: Type) -> Column {
 /// What the shadow of one table must have.
 #[derive(Debug)]
 pub struct Design<'a> {
-    pub prefix: &'a str,
+    /// See [`place`].
+    pub name: String,
     pub table: &'a Table,
     pub kind: VersionKind,
     /// Whether it also keeps the newest delete, for children that the source deletes unlogged.
@@ -116,7 +109,7 @@ impl Design<'_> {
             format!("{}{direction}", dialect.quote(&column.name))
         });
         let key = key.collect::<Vec<_>>().join(", ");
-        let name = dialect.quote(&name(self.prefix, &self.table.name));
+        let name = dialect.quote(&self.name);
         match dialect {
             Dialect::GoogleSql => format!("CREATE TABLE {name} ({columns}) PRIMARY KEY ({key})"),
             Dialect::PostgreSql => format!("CREATE TABLE {name} ({columns}, PRIMARY KEY ({key}))"),
@@ -318,7 +311,7 @@ mod tests {
     }
 
     fn design(table: &Table, kind: VersionKind, keeps_deletes: bool) -> Design<'_> {
-        Design { prefix: "shadow_", table, kind, keeps_deletes }
+        Design { name: name("shadow_", &table.name), table, kind, keeps_deletes }
     }
 
     fn built(design: &Design<'_>) -> Table {

@@ -254,7 +254,7 @@ fn data_tables(
         Some(Err(error)) => findings.problem(
             "target.shadow_prefix",
             error,
-            "A shadow table must have its table's key.",
+            "Each table needs a shadow table of its own, with its key.",
         ),
         Some(Ok(statements)) if !statements.is_empty() && !guarding.create => {
             let remedy = "Run those statements, or let the job run them.";
