@@ -139,6 +139,8 @@ pub fn guarding(
             .mapping
             .unlogged_cascades
             .iter()
+            // A live source finds its own cascades.
+            .filter(|_| live::settings(file).is_err())
             .map(in_target)
             .collect::<Result<_, _>>()?,
         restarts: restarts(file),

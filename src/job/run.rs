@@ -132,7 +132,10 @@ impl Job {
                 let parts = Parts::around(sink, &self.file, &mapping).await?;
                 Ok(Parts { steps: self.steps.clone(), ..parts })
             }
-            _ => self.open_on(open::target(&self.file).await?, processes).await,
+            _ => {
+                let target = super::cutover::witnessed(&self.file, open::target(&self.file).await?);
+                self.open_on(target.await?, processes).await
+            }
         }
     }
 

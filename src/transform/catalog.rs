@@ -132,8 +132,11 @@ impl Tables {
         kind: VersionKind,
         floors: &'a Table,
     ) -> impl Iterator<Item = Result<(Design<'a>, Option<&'a Table>), NameError>> {
-        let data =
-            self.schema.tables().iter().zip(self.relations.iter().map(Relations::keeps_deletes));
+        let data = self.schema.tables().iter().zip(self.relations.iter().map(move |table| {
+            // MySQL's files tell of no cascade, so a late child is held against its parent's delete.
+            table.keeps_deletes()
+                || (kind == VersionKind::MySql && table.children.iter().any(|link| link.cascades))
+        }));
         data.chain((kind == VersionKind::Log).then_some((floors, false))).map(
             move |(table, keeps_deletes)| {
                 let name = shadow::place(&guarding.prefix, &self.whole, &table.name)?;
