@@ -26,6 +26,26 @@ pub struct SchemaChange {
     pub statement: String,
 }
 
+impl SchemaChange {
+    /// Whether it introduces a table ahead of the job's first copy.
+    pub fn is_first(&self) -> bool {
+        self.before.is_none() && self.version == Version::copied(self.version.lineage)
+    }
+}
+
+/// What the target knows of a key.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Newest {
+    /// No older change of it is applied any more.
+    Version(Version),
+    /// No change of it has left a version.
+    None,
+    /// The target cannot hold such a key.
+    Unfit,
+    /// The key cannot be looked up.
+    Unknown,
+}
+
 /// The target as a source sees it: tables and columns have the source's names, and the mapping is
 /// applied behind this trait. A table that the mapping drops holds no rows.
 #[async_trait]
@@ -39,6 +59,22 @@ pub trait Mirror: Send + Sync {
         values: &[Row],
         wanted: &[usize],
     ) -> Result<Vec<Row>, Fault>;
+
+    /// A page of the values of the columns `by` that no foreign key of the target has matched with a
+    /// parent, byte for byte. The first page also has those of the rows that wait.
+    async fn unchecked_references(
+        &self,
+        _table: &Arc<Shape>,
+        _by: &[usize],
+        _after: Option<Row>,
+    ) -> Result<KeyPage, Fault> {
+        Ok(KeyPage::default())
+    }
+
+    /// What the target knows of each row's key.
+    async fn newest(&self, _table: &Arc<Shape>, rows: Vec<Row>) -> Result<Vec<Newest>, Fault> {
+        Ok(vec![Newest::Unknown; rows.len()])
+    }
 
     /// The name of the table that takes its rows, in lower case; `None` if the mapping drops it.
     fn destination(&self, table: &Arc<Shape>) -> Option<String> {

@@ -19,7 +19,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-pub use mirror::{KeyPage, Mirror, SchemaChange};
+pub use mirror::{KeyPage, Mirror, Newest, SchemaChange};
 pub use retention::Retention;
 
 use crate::format::Chunk;
@@ -165,6 +165,12 @@ pub trait Source: Send {
     /// These changes still wait although the input has settled. A source that can read their rows
     /// again should. Each row has a value for every column of its shape.
     fn doubt(&mut self, _rows: Vec<(Arc<Shape>, Row)>) {}
+
+    /// Whether the table's rows can change with no change to say so. A letter may then be about a row
+    /// that is gone, and should be put in [`Source::doubt`].
+    fn changes_unlogged(&self, _table: &Shape) -> bool {
+        false
+    }
 
     /// Takes a command such as `recopy`. Its effect must show in the next position, and it may be
     /// given again after a crash.

@@ -1,6 +1,6 @@
 //! Foreign keys change rows that the log says nothing of.
 
-use super::migration::Migration;
+use super::migration::{FILE, Migration};
 use super::server::{MYSQL, Server, numbers};
 use crate::support::wait_for;
 
@@ -8,6 +8,8 @@ on_both_servers!(
     every_action_is_followed_through_every_level,
     random_cascades_converge_through_a_slow_copy_and_kills,
     a_cascade_by_a_column_that_was_not_logged_is_found,
+    children_are_found_by_the_sources_collation,
+    random_histories_converge_when_the_job_is_behind,
 );
 
 /// `b` takes its key from `a`, `c` from `b`, and `d` refers to a value of `c` that is not its key.
@@ -62,6 +64,124 @@ fn a_cascade_by_a_column_that_was_not_logged_is_found(server: &Server) {
         job.converge("SET binlog_row_image = MINIMAL; UPDATE c SET code = 30 WHERE id = 3");
         assert_eq!(job.target.rows("SELECT code FROM d ORDER BY id"), ["1", "2", "NULL"]);
     }
+}
+
+fn children_are_found_by_the_sources_collation(server: &Server) {
+    let job = Migration::bare(server.database(
+        "CREATE TABLE users (login VARCHAR(9) COLLATE utf8mb4_unicode_ci PRIMARY KEY,
+             code VARCHAR(9) COLLATE utf8mb4_bin UNIQUE);
+         CREATE TABLE tokens (id INT PRIMARY KEY, login VARCHAR(9) COLLATE utf8mb4_unicode_ci,
+             code VARCHAR(9) COLLATE utf8mb4_bin,
+             FOREIGN KEY (login) REFERENCES users (login) ON DELETE CASCADE ON UPDATE CASCADE,
+             FOREIGN KEY (code) REFERENCES users (code) ON DELETE SET NULL);
+         INSERT INTO users VALUES ('ops', 'o'), ('zoë', 'z'), ('strasse', 's'), ('web', 'w');
+         INSERT INTO tokens VALUES (1, 'Ops', NULL), (2, 'ops ', NULL), (3, 'ZOE', NULL),
+             (4, 'Straße', NULL), (5, 'web', 'o '), (6, 'WEB', NULL)",
+    ));
+    job.command(&["schema", "--apply", "--phase", "tables"]).expect(0);
+    job.converge("");
+    job.converge("DELETE FROM users WHERE login IN ('ops', 'strasse')");
+    job.converge(
+        "DELETE FROM users WHERE login = 'zoë'; UPDATE users SET login = 'www' WHERE code = 'w'",
+    );
+    assert_eq!(job.target.rows("SELECT login, code FROM tokens"), ["www|NULL", "www|NULL"]);
+}
+
+/// Keys are carried down two levels, deletes come by two paths, and `e` refers past its parent's key.
+const WEB: &str = "
+    CREATE TABLE a (id INT PRIMARY KEY);
+    CREATE TABLE side (id INT PRIMARY KEY);
+    CREATE TABLE b (a INT, n INT, side INT, PRIMARY KEY (a, n),
+        FOREIGN KEY (a) REFERENCES a (id) ON DELETE CASCADE ON UPDATE CASCADE,
+        FOREIGN KEY (side) REFERENCES side (id) ON DELETE CASCADE ON UPDATE CASCADE);
+    CREATE TABLE c (a INT, n INT, code INT UNIQUE, x INT, PRIMARY KEY (a, n),
+        FOREIGN KEY (a, n) REFERENCES b (a, n) ON DELETE CASCADE ON UPDATE CASCADE);
+    CREATE TABLE e (id INT PRIMARY KEY, code INT,
+        FOREIGN KEY (code) REFERENCES c (code) ON DELETE CASCADE ON UPDATE CASCADE);
+    CREATE TABLE f (id INT PRIMARY KEY, e INT, FOREIGN KEY (e) REFERENCES e (id) ON DELETE SET NULL);";
+
+fn random_histories_converge_when_the_job_is_behind(server: &Server) {
+    let setting = |name, default| std::env::var(name).map_or(default, |it| it.parse().unwrap());
+    let seed = setting("SEED", 1);
+    println!("SEED={seed}");
+    let mut chance = fastrand::Rng::with_seed(seed);
+    for job in targets(server, WEB) {
+        job.converge("");
+        let mut writer = job.source.session();
+        for _ in 0..setting("ROUNDS", 4) {
+            for _ in 0..chance.usize(40..150) {
+                let [x, y, z] = [(); 3].map(|()| chance.u32(1..=4));
+                let (n, code) = (chance.u32(0..2), chance.u32(1..=9));
+                let statements = [
+                    format!("INSERT INTO a VALUES ({x})"),
+                    format!("INSERT INTO side VALUES ({x})"),
+                    format!("INSERT INTO b SELECT id, {n}, {z} FROM a WHERE id <> {x} LIMIT {y}"),
+                    format!("INSERT IGNORE INTO b SELECT id, {n}, {z} FROM a"),
+                    format!("INSERT IGNORE INTO c SELECT a, n, {code} + 9 * a + 50 * n, 0 FROM b"),
+                    format!("INSERT IGNORE INTO e SELECT (code + {x}) % 12, code FROM c"),
+                    format!("REPLACE INTO f SELECT id % 5, id FROM e WHERE id % 4 = {x} - 1"),
+                    format!("UPDATE a SET id = {x} WHERE id = {y}"),
+                    format!("UPDATE side SET id = {x} WHERE id = {y}"),
+                    format!("UPDATE b SET n = {n}, side = {z} WHERE a = {x}"),
+                    format!("UPDATE c SET x = x + 1 WHERE a <> {x}"),
+                    format!("UPDATE c SET code = code + 100 WHERE a = {x} AND n = {n}"),
+                    format!("DELETE FROM {} WHERE id = {x}", ["a", "side"][n as usize]),
+                ];
+                // Many break a constraint, which leaves the source as it was.
+                let _ = writer.try_sql(&statements[chance.usize(..statements.len())]);
+            }
+            job.converge("");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs MySQL"]
+fn a_grandchild_written_between_a_key_change_and_a_delete_goes() {
+    let rows = "INSERT INTO a VALUES (1), (5); INSERT INTO side VALUES (1), (5);
+        INSERT INTO b VALUES (1, 0, 1), (5, 0, 5); INSERT INTO c VALUES (1, 0, 1, 0), (5, 0, 5, 0)";
+    for job in targets(&MYSQL, &format!("{WEB} {rows}")) {
+        job.converge("");
+        job.converge(
+            "UPDATE a SET id = id + 1; UPDATE c SET x = 1;
+             DELETE FROM a WHERE id = 2; DELETE FROM side WHERE id = 5",
+        );
+        assert_eq!(job.target.rows("SELECT COUNT(*) FROM c"), ["0"]);
+    }
+}
+
+#[test]
+#[ignore = "needs MySQL"]
+fn children_outlast_a_parent_that_is_deleted_unchecked_and_loaded_again() {
+    let job = Migration::new(&MYSQL, &chain(2));
+    job.converge("");
+    job.source.sql("SET foreign_key_checks = 0; DELETE FROM a");
+    job.command(&["run"]).expect(3);
+    job.converge("INSERT INTO a VALUES (1, 10), (2, 20)");
+    assert_eq!(job.target.rows("SELECT COUNT(*) FROM c"), ["2"]);
+}
+
+#[test]
+#[ignore = "needs MySQL"]
+fn the_letter_of_a_row_that_a_cascade_removed_brings_nothing_back() {
+    let job = Migration::bare(MYSQL.database(
+        "CREATE TABLE a (id INT PRIMARY KEY);
+         CREATE TABLE b (id INT PRIMARY KEY, a INT, body TEXT, price DECIMAL(5, 2), seen DATETIME,
+             FOREIGN KEY (a) REFERENCES a (id) ON DELETE CASCADE);
+         INSERT INTO a VALUES (1), (2);
+         INSERT INTO b VALUES (1, 1, 'long', 1.5, NOW()), (2, 2, 'long', 2, NOW())",
+    ));
+    job.target.alter(
+        "CREATE TABLE a (id INT64) PRIMARY KEY (id);
+         CREATE TABLE b (id INT64, a INT64, body STRING(3), price NUMERIC, seen TIMESTAMP) PRIMARY KEY (id)",
+    );
+    let severe = || job.command(&["run", "--json"]).expect(3).json()["severe"].clone();
+    assert_eq!([severe(), severe()], [2, 2]);
+    job.source.sql("DELETE FROM a WHERE id = 1");
+    assert_eq!(severe(), 1);
+    job.target.alter("ALTER TABLE b ALTER COLUMN body STRING(MAX)");
+    job.project.run(&["dlq", "replay", FILE]).expect(0);
+    assert_eq!(job.target.rows("SELECT id FROM b"), ["2"]);
 }
 
 #[test]

@@ -163,6 +163,9 @@ fn foreign_keys_cascade(open: Open) {
     );
     db.commit(&["t(id up) 1|NULL", "t(id up) 2|1", "t(id up) 3|2", "t(id up) 4|NULL"]).unwrap();
     assert_eq!(db.commit(&["t(id up) 5|NULL", "-t 5"]), Err(FailedPrecondition));
+    // A row that only the cascade removed can be written back.
+    db.commit(&["-t 2", "t(id up) 3|1"]).unwrap();
+    assert_eq!(db.rows("t"), ["1|NULL", "3|1", "4|NULL"]);
     db.commit(&["-t 1"]).unwrap();
     assert_eq!(db.rows("t"), ["4|NULL"]);
 }

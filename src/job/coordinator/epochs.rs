@@ -31,6 +31,8 @@ pub struct Flight {
     pub replaces: Tally,
     /// Those of their letters that the ledger did not have.
     pub adopts: Tally,
+    /// Those that newer changes have made needless.
+    pub superseded: Tally,
 }
 
 /// Counts the times that every process is to read the target's schema again.
@@ -152,6 +154,7 @@ impl Coordinator {
         }
         head.tally.add(&flight.adopts);
         head.tally.remove_letters(&flight.replaces);
+        head.tally.add(&flight.superseded);
         head.retired.extend(flight.retires);
         let (mut notes, mut doubts, mut severe) = (Vec::new(), Vec::new(), 0);
         let spilled = self.spilled.len();

@@ -1,12 +1,15 @@
 //! Sends letter files through the dataflow again. An epoch takes a file whole and retires it, so
 //! at any checkpoint each letter is in exactly one live file.
 
+mod outdated;
+
 use super::epochs::Flight;
 use super::{Coordinator, EPOCHS_IN_FLIGHT};
 use crate::dead_letter::{Filter, Letter, LetterFile};
+use crate::format::flat;
 use crate::job::checkpoint::Standing;
 use crate::job::messages::Input;
-use crate::model::{Fault, Tag};
+use crate::model::{Fault, Op, Shape, Tag};
 use crate::transform::read::Task;
 use crate::transform::repair::Signal;
 
@@ -119,6 +122,22 @@ impl Coordinator {
         Ok(())
     }
 
+    fn changes_unlogged(&self, table: &Shape) -> bool {
+        self.source.as_ref().is_some_and(|source| source.changes_unlogged(table))
+    }
+
+    /// A cascade is traced through the target and the changes in memory, so it misses a row that
+    /// only a letter held. The source is asked for each such row.
+    fn doubt_replayed(&mut self, letters: &[Letter]) {
+        let Some(source) = self.source.as_mut().filter(|_| self.parts.is_ordered) else { return };
+        let mut reader = flat::Reader::default();
+        let changes = letters.iter().filter_map(|letter| letter.clone().reopen(&mut reader).ok());
+        let rows = changes
+            .filter(|(shape, change)| change.op != Op::Delete && source.changes_unlogged(shape));
+        let rows = rows.map(|(shape, change)| (shape, change.row)).collect();
+        source.doubt(rows);
+    }
+
     async fn send_letters(&mut self, letters: Vec<Letter>, filter: &Filter, treatment: Treatment) {
         let (mut replayed, mut filed) = (Vec::new(), Vec::new());
         for letter in letters {
@@ -128,6 +147,7 @@ impl Coordinator {
                 _ => replayed.push(letter),
             }
         }
+        self.doubt_replayed(&replayed);
         self.out.emit(Input::Letters(filed), 0).await;
         let mut replayed = replayed.into_iter().peekable();
         while replayed.peek().is_some() {

@@ -1,12 +1,12 @@
-//! What the job does once it has caught up: it tries the spilled changes again, and lets the input
-//! settle, so that waiting deletes may cascade.
+//! What the job does once it has caught up: it drops the letters that no longer matter, tries the
+//! spilled changes again, and lets the input settle, so that waiting deletes may cascade.
 
 use std::time::{Duration, Instant};
 
 use super::letters::Treatment;
 use super::{Coordinator, Mode};
 use crate::dead_letter::Filter;
-use crate::model::{Fault, Reason};
+use crate::model::{Fault, Reason, Tag};
 use crate::transform::filing::Filed;
 use crate::transform::repair::{Settled, Signal};
 
@@ -25,6 +25,9 @@ pub struct Resting {
     wants_sweep: bool,
     /// The same, since the input last settled.
     wants_settling: bool,
+    /// The same, since the severe letters were last looked at.
+    wants_review: bool,
+    review_at: Instant,
     rested_at: Instant,
     settled_at: Instant,
 }
@@ -37,13 +40,15 @@ impl Resting {
             caught_up_at: None,
             wants_sweep: true,
             wants_settling: true,
+            wants_review: true,
+            review_at: now,
             rested_at: now,
             settled_at: now,
         }
     }
 
     pub fn saw_input(&mut self) {
-        (self.input_at, self.wants_settling) = (Instant::now(), true);
+        (self.input_at, self.wants_settling, self.wants_review) = (Instant::now(), true, true);
     }
 
     pub fn saw_the_end(&mut self) {
@@ -53,6 +58,7 @@ impl Resting {
     pub fn saw_resolved(&mut self, changes: u64) {
         self.wants_sweep |= changes > 0;
         self.wants_settling |= changes > 0;
+        self.wants_review |= changes > 0;
     }
 
     /// Whether the source has lately had nothing more to give.
@@ -64,10 +70,13 @@ impl Resting {
 impl Coordinator {
     /// Takes the next step, with nothing in flight. Says whether none was left.
     pub(super) async fn rest(&mut self) -> Result<bool, Fault> {
+        let is_unhurried = self.mode == Mode::Follow && !self.serving.awaits_source();
+        if self.review(is_unhurried).await? {
+            return Ok(false);
+        }
         if self.next_pass.is_none() && self.spilled.is_empty() {
             return Ok(true);
         }
-        let is_unhurried = self.mode == Mode::Follow && !self.serving.awaits_source();
         let (began, resting) = (Instant::now(), &mut self.resting);
         if !self.spilled.is_empty()
             && (resting.wants_sweep || began > resting.rested_at + BETWEEN_SWEEPS)
@@ -96,6 +105,24 @@ impl Coordinator {
         };
         self.sweep(has_deletes, Signal { settled, thorough: true, ..Signal::default() }).await?;
         Ok(false)
+    }
+
+    /// Looks at the severe letters if that is due, and says whether it was.
+    async fn review(&mut self, is_unhurried: bool) -> Result<bool, Fault> {
+        let began = Instant::now();
+        if (is_unhurried && began < self.resting.review_at)
+            || !std::mem::take(&mut self.resting.wants_review)
+        {
+            return Ok(false);
+        }
+        // A letter holds its change as it was before a user's step, which may give it another key.
+        let is_possible = self.parts.is_ordered && self.parts.steps.is_empty();
+        if !is_possible || self.checkpoint.head.tally.total().letters(Tag::Severe) == 0 {
+            return Ok(false);
+        }
+        self.supersede_outdated().await?;
+        self.resting.review_at = Instant::now() + QUIET.max(REST_PER_SWEEP * began.elapsed());
+        Ok(true)
     }
 
     /// Tries the chosen spilled files, and then all that waits in memory.

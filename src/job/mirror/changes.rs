@@ -4,12 +4,12 @@ use std::mem::discriminant;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::TableMirror;
+use super::{TableMirror, View};
 use crate::job::{live, schema};
 use crate::model::{Dialect, Fault, Schema, Shape, Table, Type};
-use crate::source::SchemaChange;
 use crate::source::ddl::{Options, key_type, spanner_type};
 use crate::source::live::{self as source, Catalog, LiveError, SchemaChanges};
+use crate::source::{Mirror, SchemaChange};
 use crate::transform::map::{Projection, Rule};
 use crate::transform::shadow;
 
@@ -21,6 +21,15 @@ struct Needs {
 }
 
 impl TableMirror {
+    /// Whether the job adds tables and columns by itself, and the target lacks some of this one's.
+    /// The source may have gained them after `schema` ran, and before the job had a position.
+    pub(super) fn has_to_add(&self, shape: &Arc<Shape>) -> bool {
+        let view = || View::of(shape, &self.mapping, self.catalog.current());
+        live::settings(&self.file).is_ok_and(|it| it.schema_changes == SchemaChanges::Add)
+            && self.destination(shape).is_some()
+            && !view().is_some_and(|view| view.has_all_columns())
+    }
+
     /// Returns once the target fits the change; until then the error says what it lacks.
     pub(super) async fn follow(&self, change: &SchemaChange) -> Result<(), Fault> {
         let Ok(settings) = live::settings(&self.file) else { return Ok(()) };

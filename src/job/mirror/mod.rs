@@ -14,15 +14,16 @@ use super::PipelineFile;
 use super::canonical::{self, digest};
 use super::retries::WaitingRows;
 use crate::model::{
-    Batch, Fault, Mutation, Row, RowView, Shape, Version, VersionKind, WriteKind, Writes,
+    Batch, Change, Fault, Mutation, Op, Reason, Row, RowView, Shape, Version, VersionKind,
+    WriteKind, Writes,
 };
 use crate::source::live::LiveError;
-use crate::source::{KeyPage, Mirror, SchemaChange};
+use crate::source::{KeyPage, Mirror, Newest, SchemaChange};
 use crate::target::Lookup;
 use crate::transform::catalog::Catalog;
-use crate::transform::convert::Converter;
+use crate::transform::convert::{Converter, Plan};
 use crate::transform::map::{Mapper, Mapping};
-use crate::transform::shadow::floor_key;
+use crate::transform::shadow::{Shadow, floor_key};
 
 /// How many keys a sweep looks at in one step.
 const SWEPT_KEYS: usize = 10_000;
@@ -59,7 +60,19 @@ impl TableMirror {
 
     /// The same, if all the rows that the view shows came from this table and shard.
     async fn sole_view(&self, shape: &Arc<Shape>) -> Result<Option<View>, Fault> {
-        let Some(view) = self.view(shape).await? else { return Ok(None) };
+        let Some(view) = self.view(shape).await? else {
+            let schema = &self.catalog.current().schema;
+            let projection = self.mapping.project(shape).ok().flatten();
+            let held = projection.filter(|it| it.position_in(schema).is_some());
+            return match held.and_then(|it| Plan::new(&it, schema).err()) {
+                Some(refusal) => Err(LiveError::Failed(format!(
+                    "cannot remove the rows that `{}` no longer has: {}",
+                    shape.table, refusal.message
+                ))
+                .into()),
+                None => Ok(None),
+            };
+        };
         let cause = if shape.shard.is_some() && !view.has_shard() {
             "has no shard column to tell this shard's rows by"
         } else if self.is_shared(&view.table().name) {
@@ -88,6 +101,45 @@ impl TableMirror {
         } else if let Some(name) = self.destination(shape) {
             sources.entry(name).or_default().insert(shape.table.clone());
         }
+    }
+
+    /// A page of this shard's rows, each as its key in the target and its values in `columns`, and
+    /// the key that the next page starts after.
+    async fn page(
+        &self,
+        view: &View,
+        columns: &[usize],
+        after: Option<Row>,
+    ) -> Result<(Vec<(Row, Row)>, Option<Row>), Fault> {
+        let shard = view.matcher(&[])?;
+        let (own_shard, key_size) = (shard.convert(Default::default()), view.table().key.len());
+        let columns = [&view.table().key_columns(), &shard.positions(), columns].concat();
+        let after = after.as_ref().map(Row::view);
+        let rows = self.catalog.target.scan(view.table(), &columns, after, SWEPT_KEYS).await?;
+        let parts = rows.iter().map(|row| row.view().split_at(key_size));
+        let next = parts.clone().nth(SWEPT_KEYS - 1).map(|(key, _)| key.to_row());
+        let own = parts.filter_map(|(key, rest)| {
+            let (shard, values) = rest.split_at(usize::from(view.has_shard()));
+            (Some(shard) == own_shard.as_ref().map(Row::view))
+                .then(|| (key.to_row(), values.to_row()))
+        });
+        Ok((own.collect(), next))
+    }
+
+    /// The versions that a shadow holds for these keys.
+    async fn versions(
+        &self,
+        shadow: &Shadow,
+        mut keys: Vec<RowView<'_>>,
+    ) -> Result<HashMap<Row, Version>, Fault> {
+        keys.sort_unstable();
+        keys.dedup();
+        if keys.is_empty() {
+            return Ok(HashMap::new());
+        }
+        let rows = self.catalog.target.read(shadow.lookup(&keys)).await?;
+        let held = shadow.parse(&rows).into_iter();
+        Ok(held.filter_map(|(key, held)| Some((key.to_row(), held.version?))).collect())
     }
 
     fn waiting_rows(&self, table: &Shape) -> Vec<(Arc<Shape>, Row)> {
@@ -149,14 +201,14 @@ impl Mirror for TableMirror {
     }
 
     fn key_sources(&self, table: &Arc<Shape>) -> Option<Vec<usize>> {
-        View::of(table, &self.mapping, self.catalog.current()).map(|view| view.key_sources())
+        super::live::key_sources(&self.mapping, &self.catalog.current().schema, table)
     }
 
     async fn raise_floor(&self, table: &Arc<Shape>, floor: &Version) -> Result<(), Fault> {
         let Some(view) = self.sole_view(table).await? else { return Ok(()) };
-        let floors = view.shadows().and_then(|shadows| shadows.floors.as_ref());
-        let floors =
-            floors.ok_or_else(|| LiveError::Failed("the table of floors is missing".into()))?;
+        let floors = view
+            .floors()
+            .ok_or_else(|| LiveError::Failed("the table of floors is missing".into()))?;
         let key = floor_key(&view.table().name, table.shard.as_deref());
         let mut transaction = self.catalog.target.begin();
         let rows = transaction.read(floors.lookup(&[key.view()])).await?;
@@ -183,37 +235,70 @@ impl Mirror for TableMirror {
         let Some(view) = self.sole_view(table).await? else { return Ok(KeyPage::default()) };
         let Some(shadow) = view.shadow() else { return Ok(KeyPage::default()) };
         let key = view.columns(&table.positions(&table.primary_key).unwrap_or_default())?;
-        let shard = view.matcher(&[])?;
-        let (own_shard, key_size) = (shard.convert(Default::default()), view.table().key.len());
-        let columns = [view.table().key_columns(), shard.positions(), key.positions()].concat();
-
-        let target = &self.catalog.target;
-        let rows =
-            target.scan(view.table(), &columns, after.as_ref().map(Row::view), SWEPT_KEYS).await?;
-        let parts = rows.iter().map(|row| row.view().split_at(key_size));
-        let next = parts.clone().nth(SWEPT_KEYS - 1).map(|(key, _)| key.to_row());
-        let own = parts.filter_map(|(target_key, rest)| {
-            let (shard, source_key) = rest.split_at(usize::from(view.has_shard()));
-            (Some(shard) == own_shard.as_ref().map(Row::view)).then_some((target_key, source_key))
-        });
-        let (target_keys, source_keys): (Vec<_>, Vec<_>) = own.unzip();
-        let shadows = if target_keys.is_empty() {
-            Vec::new()
-        } else {
-            target.read(shadow.lookup(&target_keys)).await?
-        };
-        let held = shadow.parse(&shadows);
-        let older = target_keys.iter().zip(source_keys).filter(|(key, _)| {
-            let version = held.get(key).and_then(|held| held.version.as_ref());
-            version.is_none_or(|version| version.compare(floor).is_lt())
-        });
-        let keys =
-            older.map(|(_, source_key)| key.restore(source_key)).collect::<Result<_, _>>()?;
+        let (rows, next) = self.page(&view, &key.positions(), after).await?;
+        let held = self.versions(shadow, rows.iter().map(|(key, _)| key.view()).collect()).await?;
+        let is_older = |key: &Row| held.get(key).is_none_or(|held| held.compare(floor).is_lt());
+        let older = rows.iter().filter(|(key, _)| is_older(key));
+        let keys = older.map(|(_, own)| key.restore(own.view())).collect::<Result<_, _>>()?;
         Ok(KeyPage { keys, next })
     }
 
+    async fn unchecked_references(
+        &self,
+        table: &Arc<Shape>,
+        by: &[usize],
+        after: Option<Row>,
+    ) -> Result<KeyPage, Fault> {
+        let Some(view) = self.view(table).await? else { return Ok(KeyPage::default()) };
+        let (mut keys, mut next, picked) = (BTreeSet::new(), None, view.columns(by)?);
+        if after.is_none() {
+            let names: Vec<_> = by.iter().map(|&at| table.columns[at].clone()).collect();
+            let values =
+                |(shape, row): (Arc<Shape>, Row)| Some(row.view().pick(&shape.positions(&names)?));
+            keys.extend(self.waiting_rows(table).into_iter().filter_map(values));
+        }
+        if !view.checks(&picked.positions()) {
+            let rows;
+            (rows, next) = self.page(&view, &picked.positions(), after).await?;
+            for (_, values) in rows.iter().filter(|(_, it)| !it.iter().any(|it| it.is_null())) {
+                keys.insert(picked.restore(values.view())?);
+            }
+        }
+        Ok(KeyPage { keys: keys.into_iter().collect(), next })
+    }
+
+    async fn newest(&self, table: &Arc<Shape>, rows: Vec<Row>) -> Result<Vec<Newest>, Fault> {
+        let mut newest = vec![Newest::Unknown; rows.len()];
+        let Some(view) = self.view(table).await? else { return Ok(newest) };
+        let Some((shadow, floors)) = view.shadow().zip(view.floors()) else { return Ok(newest) };
+        // A delete needs only its key converted.
+        let delete = |(row, number)| Change::new(Op::Delete, Version::copied(0), row, number);
+        let changes = rows.into_iter().zip(0..).map(delete).collect();
+        let batch = Batch { shape: table.clone(), place: "".into(), changes };
+        let (Some(mapped), _) = Mapper::new(self.mapping.clone()).map(batch) else {
+            return Ok(newest);
+        };
+        let (writes, rejected) = Converter::default().convert(mapped, view.schema());
+        for rejected in rejected {
+            if matches!(rejected.refusal.reason, Reason::Unconvertible | Reason::ValueTooLong) {
+                newest[rejected.change.record as usize] = Newest::Unfit;
+            }
+        }
+        let writes: Vec<_> = writes.iter().flat_map(Writes::iter).collect();
+        let held = self.versions(shadow, writes.iter().map(|write| write.key).collect()).await?;
+        let floor = floor_key(&view.table().name, table.shard.as_deref());
+        let floor = self.versions(floors, vec![floor.view()]).await?.into_values().next();
+        for write in writes {
+            let known = held.get(&write.key.to_row()).into_iter().chain(&floor);
+            let known = known.max_by(|one, other| one.compare(other)).cloned();
+            newest[write.change.record as usize] = known.map_or(Newest::None, Newest::Version);
+        }
+        Ok(newest)
+    }
+
     async fn announce(&self, change: &SchemaChange) -> Result<(), Fault> {
-        if !change.statement.is_empty() && !change.statement.starts_with("TRUNCATE") {
+        let is_news = !change.statement.is_empty() && !change.statement.starts_with("TRUNCATE");
+        if is_news || (change.is_first() && self.has_to_add(&change.shape)) {
             self.follow(change).await?;
         }
         self.note_source(&change.shape);

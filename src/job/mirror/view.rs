@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use base64::Engine;
 
-use crate::model::{Row, RowBuilder, RowView, Schema, Shape, Table, Value, VersionKind};
+use crate::model::{Reason, Row, RowBuilder, RowView, Schema, Shape, Table, Value, VersionKind};
 use crate::source::live::LiveError;
 use crate::transform::catalog::{Shadows, Tables};
 use crate::transform::convert::{Plan, Planned, Scratch};
@@ -40,7 +40,7 @@ impl View {
         &self.tables.schema.tables()[self.plan.table]
     }
 
-    pub fn shadows(&self) -> Option<&Shadows> {
+    fn shadows(&self) -> Option<&Shadows> {
         self.tables.shadows(VersionKind::Log)
     }
 
@@ -48,14 +48,24 @@ impl View {
         self.shadows()?.of_tables.get(self.plan.table)
     }
 
+    pub fn floors(&self) -> Option<&Shadow> {
+        self.shadows()?.floors.as_ref()
+    }
+
     /// The columns that a write has values for.
     pub fn written(&self) -> Vec<usize> {
         self.plan.columns.iter().map(|column| column.position).collect()
     }
 
-    /// The source's columns that the key is copied from.
-    pub fn key_sources(&self) -> Vec<usize> {
-        self.plan.key().iter().filter_map(|column| column.projected.source.position()).collect()
+    /// Whether the target refuses a row whose values in these columns no parent has.
+    pub fn checks(&self, columns: &[usize]) -> bool {
+        let mut links = self.tables.relations[self.plan.table].parents.iter();
+        links.any(|link| columns.iter().all(|column| link.columns.contains(column)))
+    }
+
+    /// Whether the table has a column for each of the source's.
+    pub fn has_all_columns(&self) -> bool {
+        self.plan.obstacles.iter().all(|obstacle| obstacle.reason != Reason::UnknownColumn)
     }
 
     pub fn has_shard(&self) -> bool {

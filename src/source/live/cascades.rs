@@ -1,25 +1,40 @@
 //! Which rows a change may have taken with it, where the log does not say.
+//!
+//! The children of a logged row are found by the values that the log gives: the old ones in the
+//! target, and the new ones in the source. That is exact, since every earlier write has finished
+//! before the search. Further down, no row that a cascade changed is in the log, so:
+//!
+//! - An update passes its values down the foreign keys, and those find its descendants directly. The
+//!   rows in between may be gone by the time they are read.
+//! - A delete goes on from the rows that it finds in the target. So a row that a cascade can pass
+//!   through never loses a value there unless the children of that value are read again. A re-read
+//!   sees to that itself. A logged row can overwrite one whose cascade is still to be traced; while
+//!   that is possible its table is *wary*, and the children of each value that arrives are read again.
+//! - Where the target does not hold the rows in between, as while they are copied, all their
+//!   descendants are read or copied again.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use super::position::{About, Children, Doubt, Effect};
-use super::{Action, Catalog, Logged, Table};
+use super::{Action, Catalog, ForeignKey, Logged, Table};
 use crate::model::{Op, Row, Shape};
 
-/// InnoDB refuses a cascade that goes deeper. The limit also ends a walk round a cycle.
-const DEEPEST: u8 = 15;
+/// InnoDB refuses a cascade of more than 15 levels, and one search can run into a second cascade.
+/// The limit also ends a walk round a cycle.
+const DEEPEST: u8 = 30;
 
 /// The foreign keys that change children without logging them.
 #[derive(Default)]
 pub struct Cascades {
     by_parent: HashMap<String, Vec<Link>>,
     children: HashSet<String>,
+    descendants: HashMap<String, BTreeSet<String>>,
 }
 
 pub struct Link {
     pub child: Arc<Table>,
-    columns: Vec<String>,
+    pub columns: Vec<String>,
     pub parent_columns: Vec<String>,
     on_delete: Action,
     on_update: Action,
@@ -29,23 +44,21 @@ impl Cascades {
     pub fn of(catalog: &Catalog) -> Self {
         let mut cascades = Self::default();
         for child in catalog.tables.iter().filter(|table| table.unsupported.is_none()) {
-            for key in &child.foreign_keys {
-                if key.acts() {
-                    cascades.children.insert(child.name.clone());
-                    cascades.by_parent.entry(key.parent.clone()).or_default().push(Link {
-                        child: child.clone(),
-                        columns: key
-                            .columns
-                            .iter()
-                            .map(|&at| child.columns[at].name.clone())
-                            .collect(),
-                        parent_columns: key.parent_columns.clone(),
-                        on_delete: key.on_delete,
-                        on_update: key.on_update,
-                    });
-                }
+            for key in child.foreign_keys.iter().filter(|key| key.acts()) {
+                cascades.children.insert(child.name.clone());
+                let link = Link::of(child, key, catalog.table(&key.parent));
+                cascades.by_parent.entry(key.parent.clone()).or_default().push(link);
             }
         }
+        let below = |table: &String| {
+            let (mut found, mut next) = (BTreeSet::new(), vec![table]);
+            while let Some(table) = next.pop() {
+                let children = cascades.from(table).iter().map(|link| &link.child.name);
+                next.extend(children.filter(|&child| found.insert(child.clone())));
+            }
+            (table.clone(), found)
+        };
+        cascades.descendants = cascades.by_parent.keys().map(below).collect();
         cascades
     }
 
@@ -53,109 +66,193 @@ impl Cascades {
         self.by_parent.get(parent).map_or(&[], Vec::as_slice)
     }
 
-    /// Whether a cascade can reach this table and go on to another.
-    pub fn passes_through(&self, table: &str) -> bool {
-        self.children.contains(table) && self.by_parent.contains_key(table)
+    /// The tables that a cascade from this one can reach, at any depth.
+    pub fn below(&self, table: &str) -> impl Iterator<Item = String> {
+        self.descendants.get(table).into_iter().flatten().cloned()
     }
 
-    /// The children that these changes may have reached by columns that were not logged.
+    pub fn leads(&self, from: &str, to: &str) -> bool {
+        from == to || self.descendants.get(from).is_some_and(|below| below.contains(to))
+    }
+
+    pub fn reaches(&self, table: &str) -> bool {
+        self.children.contains(table)
+    }
+
+    /// Whether a cascade can reach this table and go on to another.
+    pub fn passes_through(&self, table: &str) -> bool {
+        self.reaches(table) && self.by_parent.contains_key(table)
+    }
+
+    /// Whether children refer to the table by columns outside its key. A row that overwrites
+    /// another then does not tell which children the other had.
+    pub fn looks_past_key(&self, shape: &Shape) -> bool {
+        let columns = self.from(&shape.table).iter().flat_map(|link| &link.parent_columns);
+        columns.into_iter().any(|column| !shape.primary_key.contains(column))
+    }
+
+    /// The tables that these changes may have reached by columns that were not logged.
     pub fn untraced(&self, shape: &Shape, changes: &[Logged]) -> impl Iterator<Item = String> {
         let reaches = move |link: &Link, change: &Logged| match change.op {
-            Op::Delete => link.effect(Effect::Deleted).is_some(),
-            Op::Update => link.effect(Effect::Updated).is_some(),
+            Op::Delete => link.on_delete != Action::NoAction,
+            Op::Update => link.on_update != Action::NoAction,
             _ => false,
         };
         let links = self.from(&shape.table).iter().filter(move |link| {
             shape.positions(&link.parent_columns).is_none()
                 && changes.iter().any(|change| reaches(link, change))
         });
-        links.map(|link| link.child.name.clone())
+        links.flat_map(|link| self.below(&link.child.name).chain([link.child.name.clone()]))
     }
 
-    /// The doubts that logged changes raise.
-    ///
-    /// While `wary`, an inserted row may take the key of one that a cascade has just deleted. It
-    /// then hides that row from the search, so its children are put in doubt directly.
-    pub fn doubts(&self, shape: &Shape, changes: &[Logged], wary: bool) -> Vec<Doubt> {
+    /// The doubts that logged changes raise. If their table is wary, `wary` is the depth of the
+    /// nearest cascade that makes it so.
+    pub fn doubts(&self, shape: &Shape, changes: &[Logged], wary: Option<u8>) -> Vec<Doubt> {
         let mut doubts = Vec::new();
         for link in self.from(&shape.table) {
             let Some(columns) = shape.positions(&link.parent_columns) else { continue };
-            let wary = wary && self.children.contains(&shape.table);
-            let (mut deleted, mut old, mut new, mut arrived) = (vec![], vec![], vec![], vec![]);
+            let (mut deleted, mut updated, mut arrived) = (vec![], vec![], vec![]);
             for change in changes {
                 let values = change.row.view().pick(&columns);
                 let before = change.before.as_ref().map(|row| row.view().pick(&columns));
                 match (change.op, before) {
                     (Op::Delete, _) => deleted.push(values),
                     (Op::Update, Some(before)) if before != values => {
-                        arrived.extend(wary.then(|| values.clone()));
-                        old.push(before);
-                        new.push(values);
+                        arrived.extend(wary.map(|_| values.clone()));
+                        updated.push((before, values));
                     }
-                    (Op::Insert, _) if wary => arrived.push(values),
+                    (Op::Insert, _) if wary.is_some() => arrived.push(values),
                     _ => {}
                 }
             }
-            doubts.extend(link.pass(Effect::Deleted, deleted, Vec::new(), 0));
-            doubts.extend(link.pass(Effect::Updated, old, new, 0));
-            doubts.extend(link.doubt(None, arrived, Vec::new(), 0));
+            doubts.extend(link.after_delete(deleted, 0));
+            doubts.extend(link.after_update(updated, 0));
+            doubts.extend(wary.and_then(|depth| link.children_of(arrived, depth)));
         }
         doubts
     }
+
+    /// The doubts about the children of every value that these changes show.
+    pub fn children_of(&self, shape: &Shape, changes: &[Logged], depth: u8) -> Vec<Doubt> {
+        let children = |link: &Link| {
+            let columns = shape.positions(&link.parent_columns)?;
+            let rows = changes.iter().flat_map(|change| change.before.iter().chain([&change.row]));
+            link.children_of(rows.map(|row| row.view().pick(&columns)).collect(), depth)
+        };
+        self.from(&shape.table).iter().filter_map(children).collect()
+    }
 }
 
+/// Each `depth` is that of the parents.
 impl Link {
-    /// What it does to children when that happens to their parent.
-    fn effect(&self, on_parent: Effect) -> Option<Effect> {
-        match (on_parent, self.on_delete, self.on_update) {
-            (Effect::Deleted, Action::NoAction, _) | (Effect::Updated, _, Action::NoAction) => None,
-            (Effect::Deleted, Action::Cascade, _) => Some(Effect::Deleted),
-            _ => Some(Effect::Updated),
+    fn of(child: &Arc<Table>, key: &ForeignKey, parent: Option<&Arc<Table>>) -> Self {
+        // A foreign key may spell its parent's columns in any case.
+        let spell = |name: &String| {
+            let mut own = parent.iter().flat_map(|parent| &parent.columns).map(|it| &it.name);
+            own.find(|own| own.to_lowercase() == name.to_lowercase()).unwrap_or(name).clone()
+        };
+        Self {
+            child: child.clone(),
+            columns: key.columns.iter().map(|&at| child.columns[at].name.clone()).collect(),
+            parent_columns: key.parent_columns.iter().map(spell).collect(),
+            on_delete: key.on_delete,
+            on_update: key.on_update,
         }
     }
 
-    /// Whether a cascade that reached the parent by these columns goes on through this link.
-    pub fn carries(&self, on_parent: Effect, columns: &[String]) -> bool {
-        let touched = || self.parent_columns.iter().any(|column| columns.contains(column));
-        self.effect(on_parent).is_some() && (on_parent == Effect::Deleted || touched())
+    /// The children of parents that were deleted.
+    pub fn after_delete(&self, old: Vec<Row>, depth: u8) -> Option<Doubt> {
+        let effect = match self.on_delete {
+            Action::NoAction => return None,
+            Action::Cascade => Effect::Deleted,
+            Action::SetNull | Action::SetDefault => Effect::Updated,
+        };
+        self.doubt(Children { old, effect: Some(effect), ..self.whole(depth) })
     }
 
-    /// The doubt about the children of parents that lost their `old` values. `depth` is theirs.
-    pub fn pass(
-        &self,
-        on_parent: Effect,
-        old: Vec<Row>,
-        new: Vec<Row>,
-        depth: u8,
-    ) -> Option<Doubt> {
-        self.doubt(Some(self.effect(on_parent)?), old, new, depth)
-    }
-
-    /// The doubt about the children of parents that are gone, by whichever way.
-    pub fn orphans(&self, old: Vec<Row>, depth: u8) -> Option<Doubt> {
-        let effect = self.effect(Effect::Deleted).or(Some(Effect::Updated));
-        self.doubt(effect, old, Vec::new(), depth)
-    }
-
-    fn doubt(
-        &self,
-        effect: Option<Effect>,
-        mut old: Vec<Row>,
-        mut new: Vec<Row>,
-        depth: u8,
-    ) -> Option<Doubt> {
-        for values in [&mut old, &mut new] {
-            values.retain(|row| !row.iter().any(|value| value.is_null()));
+    /// The children of parents whose values went from the first of each pair to the second.
+    pub fn after_update(&self, pairs: Vec<(Row, Row)>, depth: u8) -> Vec<Doubt> {
+        let mut by_change = BTreeMap::<Vec<usize>, (Vec<Row>, Vec<Row>)>::new();
+        for (old, new) in pairs.into_iter().filter(|_| self.on_update != Action::NoAction) {
+            let differs = |&at: &usize| old.view().get(at) != new.view().get(at);
+            let changed = (0..self.columns.len()).filter(differs).collect();
+            let (olds, news) = by_change.entry(changed).or_default();
+            olds.push(old);
+            news.push(new);
         }
-        if (old.is_empty() && new.is_empty()) || depth >= DEEPEST {
+        let doubt = |(changed, (old, new)): (Vec<usize>, _)| {
+            let (changed, effect) = (self.changed(changed), Some(Effect::Updated));
+            self.doubt(Children { old, new, changed, effect, ..self.whole(depth) })
+        };
+        by_change.into_iter().filter_map(doubt).collect()
+    }
+
+    /// The children of parents that a cascade updated, by the values that it passes down.
+    pub fn carry(&self, parents: &Children) -> Option<Doubt> {
+        let theirs = if parents.changed.is_empty() { &parents.columns } else { &parents.changed };
+        let places = 0..self.columns.len();
+        let changed = places.clone().filter(|&at| theirs.contains(&self.parent_columns[at]));
+        let changed: Vec<_> = changed.collect();
+        if changed.is_empty() || self.on_update == Action::NoAction {
             return None;
         }
-        let children =
-            Children { columns: self.columns.clone(), old, new, effect, depth: depth + 1 };
-        Some(Doubt {
-            table: self.child.name.clone(),
-            about: About::Children(children),
-            not_before: None,
+        let shared = places.filter_map(|at| {
+            let theirs = parents.columns.iter().position(|it| *it == self.parent_columns[at])?;
+            Some((self.columns[at].clone(), theirs))
+        });
+        let (columns, shared): (Vec<_>, Vec<_>) = shared.unzip();
+        if columns.is_empty() {
+            return Some(Doubt::of_every_row(self.child.name.clone()));
+        }
+        let pick = |row: &Row| row.view().pick(&shared);
+        self.doubt(Children {
+            columns,
+            // The log may have brought children under a new value that is gone again.
+            old: parents.old.iter().chain(&parents.new).map(pick).collect(),
+            new: parents.new.iter().map(pick).collect(),
+            changed: self.changed(changed),
+            effect: Some(Effect::Updated),
+            depth: parents.depth.saturating_add(1),
         })
+    }
+
+    /// The children of parents that are gone, by whichever way.
+    pub fn orphans(&self, old: Vec<Row>, depth: u8) -> Option<Doubt> {
+        match self.on_delete {
+            Action::NoAction => self.children_of(old, depth),
+            _ => self.after_delete(old, depth),
+        }
+    }
+
+    /// The children of these values, which a cascade may or may not have reached.
+    pub fn children_of(&self, old: Vec<Row>, depth: u8) -> Option<Doubt> {
+        self.doubt(Children { old, ..self.whole(depth) })
+    }
+
+    /// The child's columns that change when the parent's at these places do.
+    fn changed(&self, places: Vec<usize>) -> Vec<String> {
+        match self.on_update {
+            Action::Cascade => places.into_iter().map(|at| self.columns[at].clone()).collect(),
+            _ => self.columns.clone(),
+        }
+    }
+
+    fn whole(&self, depth: u8) -> Children {
+        Children {
+            columns: self.columns.clone(),
+            depth: depth.saturating_add(1),
+            ..Children::default()
+        }
+    }
+
+    fn doubt(&self, mut children: Children) -> Option<Doubt> {
+        for values in [&mut children.old, &mut children.new] {
+            values.retain(|row| !row.iter().any(|value| value.is_null()));
+            values.sort_unstable();
+            values.dedup();
+        }
+        let is_empty = children.old.is_empty() && children.new.is_empty();
+        (!is_empty && children.depth <= DEEPEST)
+            .then(|| Doubt::new(self.child.name.clone(), About::Children(children)))
     }
 }

@@ -5,7 +5,7 @@
 //! still wins. It then waits for the slices given out until that moment, as they may hold stale
 //! rows that it must find in the target. Slices given out later were read after the cascade.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 
 use super::cascades::Cascades;
 use super::draft::Draft;
@@ -29,8 +29,10 @@ pub struct Doubts {
     pub spent: Vec<String>,
     /// The target may hold rows that are ahead of the log, up to here.
     ahead: Option<LogPosition>,
-    /// The same, of tables that cascades pass through.
-    ahead_in_between: Option<LogPosition>,
+    /// The same of what earlier runs wrote, which may have been in the path of any cascade.
+    ahead_at_start: Option<LogPosition>,
+    /// The same of rows that were read for a cascade, by their table and depth.
+    ahead_of_cascades: HashMap<(String, u8), LogPosition>,
     /// Counts re-reads, to name them.
     rereads: u64,
 }
@@ -68,7 +70,7 @@ impl Doubts {
     /// Takes up what earlier runs left. They may have written anything before `head`.
     pub async fn resume(site: &Site, saved: Vec<Doubt>, head: &LogPosition) -> Result<Self, Fault> {
         let ahead = Some(head.clone());
-        let mut doubts = Self { ahead_in_between: ahead.clone(), ahead, ..Self::default() };
+        let mut doubts = Self { ahead_at_start: ahead.clone(), ahead, ..Self::default() };
         saved.into_iter().for_each(|doubt| doubts.add(doubt));
         for (name, entry) in journal::read(site).await? {
             doubts.spent.push(name);
@@ -81,9 +83,10 @@ impl Doubts {
 
     /// Notes how far the log has been read.
     pub fn pass(&mut self, site: &Site, scanned: &LogPosition) {
-        for ahead in [&mut self.ahead, &mut self.ahead_in_between] {
+        for ahead in [&mut self.ahead, &mut self.ahead_at_start] {
             ahead.take_if(|ahead| site.driver.reaches(scanned, ahead));
         }
+        self.ahead_of_cascades.retain(|_, ahead| !site.driver.reaches(scanned, ahead));
     }
 
     /// Whether no row is in doubt, and none that was read again is ahead of the log.
@@ -92,32 +95,7 @@ impl Doubts {
     }
 
     pub fn add(&mut self, doubt: Doubt) {
-        let is_alike = |held: &&mut Doubt| {
-            (&held.table, &held.not_before) == (&doubt.table, &doubt.not_before)
-                && size(held) < MERGED_VALUES
-        };
-        for held in self.queue.iter_mut().rev().filter(is_alike) {
-            match (&mut held.about, &doubt.about) {
-                (About::Keys(held), About::Keys(keys)) => held.extend_from_slice(keys),
-                (
-                    About::Waiting { keys, digests },
-                    About::Waiting { keys: more, digests: theirs },
-                ) => {
-                    keys.extend_from_slice(more);
-                    digests.extend_from_slice(theirs);
-                }
-                (About::Children(held), About::Children(more))
-                    if (&held.columns, held.effect, held.depth)
-                        == (&more.columns, more.effect, more.depth) =>
-                {
-                    held.old.extend_from_slice(&more.old);
-                    held.new.extend_from_slice(&more.new);
-                }
-                _ => continue,
-            }
-            return;
-        }
-        self.queue.push(doubt);
+        merge(&mut self.queue, doubt);
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Doubt> {
@@ -135,13 +113,12 @@ impl Doubts {
         self.all().filter(|doubt| doubt.not_before.is_none()).map(size).sum::<usize>() > MOST_VALUES
     }
 
-    /// Whether a cascade that goes on to other tables may not find the rows that it passed through.
-    pub fn is_wary(&self, cascades: &Cascades) -> bool {
-        self.ahead_in_between.is_some()
-            || self.all().any(|doubt| {
-                matches!(&doubt.about, About::Children(children) if children.effect.is_some())
-                    && cascades.passes_through(&doubt.table)
-            })
+    /// If a cascade through the table may be untraced yet, the least depth that it has come to.
+    pub fn wariness(&self, cascades: &Cascades, table: &str) -> Option<u8> {
+        let open = self.all().filter_map(|doubt| Some((&doubt.table, doubt.cascade_depth()?)));
+        let ahead = self.ahead_of_cascades.keys().map(|(table, depth)| (table, *depth));
+        let depths = open.chain(ahead).filter(|(from, _)| cascades.leads(from, table));
+        depths.map(|(_, depth)| depth).chain(self.ahead_at_start.as_ref().map(|_| 0)).min()
     }
 
     /// Whether any could be answered without more of the log.
@@ -159,11 +136,12 @@ impl Doubts {
     /// read before the target is no longer ahead of it.
     pub fn finished(&mut self, slice: u64) -> (Vec<Doubt>, Option<LogPosition>) {
         let (mut sequels, mut head) = (Vec::new(), None);
-        for Answered { answer, .. } in
+        for Answered { doubt, answer, .. } in
             self.answered.extract_if(.., |answered| answered.slice <= slice)
         {
             self.spent.extend(answer.journal);
-            sequels.extend(answer.sequels);
+            let inherit = |sequel| Doubt { is_late: doubt.is_late, ..sequel };
+            sequels.extend(answer.sequels.into_iter().map(inherit));
             head = answer.head.or(head);
         }
         (sequels, head)
@@ -204,11 +182,10 @@ impl Doubts {
                 }
             };
             if let Some(answer) = reread.step(site, at.cascades, &round.version, draft).await? {
-                if answer.head.is_some() {
-                    self.ahead.clone_from(&answer.head);
-                    if at.cascades.passes_through(&doubt.table) {
-                        self.ahead_in_between.clone_from(&answer.head);
-                    }
+                if let Some(head) = &answer.head {
+                    self.ahead = Some(head.clone());
+                    let read = doubt.cascade_depth().map(|depth| (doubt.table.clone(), depth));
+                    self.ahead_of_cascades.extend(read.map(|read| (read, head.clone())));
                 }
                 round.reread = None;
                 let answered = |doubt| Answered { doubt, slice: draft.newest(), answer };
@@ -227,10 +204,40 @@ fn is_due(doubt: &Doubt, site: &Site, scanned: &LogPosition) -> bool {
     doubt.not_before.as_ref().is_none_or(|position| site.driver.reaches(scanned, position))
 }
 
+/// Adds a doubt to a list, as part of one that is alike if there is one.
+fn merge(list: &mut Vec<Doubt>, doubt: Doubt) {
+    let is_alike = |held: &&mut Doubt| {
+        (&held.table, &held.not_before) == (&doubt.table, &doubt.not_before)
+            && size(held) < MERGED_VALUES
+    };
+    for held in list.iter_mut().rev().filter(is_alike) {
+        match (&mut held.about, &doubt.about) {
+            (About::Keys(held), About::Keys(keys)) => held.extend_from_slice(keys),
+            (About::Waiting { keys, digests }, About::Waiting { keys: more, digests: theirs }) => {
+                keys.extend_from_slice(more);
+                digests.extend_from_slice(theirs);
+            }
+            (About::Children(held), About::Children(more))
+                if (&held.columns, &held.changed, held.effect, held.depth)
+                    == (&more.columns, &more.changed, more.effect, more.depth) =>
+            {
+                held.old.extend_from_slice(&more.old);
+                held.new.extend_from_slice(&more.new);
+            }
+            _ => continue,
+        }
+        held.is_late &= doubt.is_late;
+        doubt.then.iter().for_each(|sequel| merge(&mut held.then, sequel.clone()));
+        return;
+    }
+    list.push(doubt);
+}
+
 fn size(doubt: &Doubt) -> usize {
-    match &doubt.about {
+    let own = match &doubt.about {
         About::Keys(keys) | About::Waiting { keys, .. } => keys.len(),
         About::Children(children) => children.old.len() + children.new.len(),
         About::Below { .. } | About::Surplus { .. } => 1,
-    }
+    };
+    own + doubt.then.iter().map(size).sum::<usize>()
 }

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 
-use super::{Catalog, Settings, Table, cells};
+use super::{Catalog, Column, Settings, Table, cells};
 use crate::model::{Change, Fault, Op, Row, Shape, Timestamp};
 use crate::source::Finding;
 
@@ -216,6 +216,15 @@ pub trait Driver: Send + Sync {
     /// Whether foreign keys change children without logging them.
     fn hides_cascades(&self) -> bool {
         false
+    }
+
+    /// For each text, bytes that are equal where the column's collation finds the texts equal.
+    async fn collation_keys(
+        &self,
+        _column: &Column,
+        texts: &[&str],
+    ) -> Result<Vec<Vec<u8>>, Fault> {
+        Ok(texts.iter().map(|&text| text.into()).collect())
     }
 
     /// The key of the range's `rows`th row, counted from 1, if it has so many.

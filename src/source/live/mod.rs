@@ -13,6 +13,7 @@
 mod cascades;
 mod catalog;
 pub mod cells;
+mod collation;
 mod command;
 mod copier;
 mod doubts;
@@ -49,6 +50,6 @@ pub use outlines::Outlines;
 pub use pages::fetcher;
 pub use position::{Saved, read as read_position, saved_positions};
 pub use reread::narrowed;
-pub use settings::{SchemaChanges, SecretUrl, Selection, Settings, Shard, Tls};
+pub use settings::*;
 pub use source::open;
 pub use survey::survey;

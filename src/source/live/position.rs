@@ -88,6 +88,12 @@ pub struct Doubt {
     pub about: About,
     /// It is taken up once the log has come this far.
     pub not_before: Option<LogPosition>,
+    /// What is in doubt once it is answered, and the log has passed the answer.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub then: Vec<Doubt>,
+    /// It comes from a change made after a batch run began, so that run may leave it for the next.
+    #[serde(skip)]
+    pub is_late: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -118,13 +124,16 @@ pub enum About {
 }
 
 /// The rows whose foreign key had one of the `old` values, or has one of the `new`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Children {
     pub columns: Vec<String>,
     #[serde(with = "cells::many")]
     pub old: Vec<Row>,
     #[serde(with = "cells::many")]
     pub new: Vec<Row>,
+    /// The columns that an update changed; empty for all of `columns`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub changed: Vec<String>,
     /// What the cascade did to them; `None` if there may have been none.
     pub effect: Option<Effect>,
     /// How many foreign keys lie between them and the logged change.
@@ -136,6 +145,26 @@ pub struct Children {
 pub enum Effect {
     Deleted,
     Updated,
+}
+
+impl Doubt {
+    pub fn new(table: String, about: About) -> Self {
+        Self { table, about, not_before: None, then: Vec::new(), is_late: false }
+    }
+
+    /// About all that the target has of the table.
+    pub fn of_every_row(table: String) -> Self {
+        Self::new(table, About::Below { floor: Version::reread(u32::MAX, 0), after: None })
+    }
+
+    /// How far below a logged change its rows are, if they may lie in the path of its cascade.
+    pub fn cascade_depth(&self) -> Option<u8> {
+        match &self.about {
+            About::Children(children) => Some(children.depth),
+            About::Below { .. } => Some(0),
+            _ => None,
+        }
+    }
 }
 
 impl TableCopy {

@@ -1,6 +1,6 @@
 //! Answers one doubt: finds its keys, and gives each the row that the source has now, or a delete.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::cascades::Cascades;
@@ -8,7 +8,7 @@ use super::draft::Draft;
 use super::keyless::synthetic_key;
 use super::position::{About, Children, Doubt, Effect};
 use super::site::Site;
-use super::{Catalog, Kind, LogPosition, Table, journal};
+use super::{Catalog, Kind, LogPosition, Table, collation, journal};
 use crate::model::{
     Batch, Change, Fault, KeyPart, Op, Row, RowBuilder, RowView, Shape, Value, Version,
 };
@@ -26,7 +26,8 @@ pub struct Reread {
     surplus: Option<Version>,
     /// The digests of rows that need not be given again.
     waiting: HashSet<u64>,
-    depth: u8,
+    /// See [`Doubt::cascade_depth`].
+    depth: Option<u8>,
     /// The children of all these rows are in doubt already.
     passed_on: bool,
     /// Doubts about children. They wait for the log to pass the reads, as it may yet bring
@@ -70,6 +71,7 @@ impl Reread {
         }
         let shape = Arc::new(table.shape());
         let mut reread = Self { table, shape, place: place.into(), ..Self::default() };
+        (reread.depth, reread.further) = (doubt.cascade_depth(), doubt.then.clone());
         match &doubt.about {
             About::Keys(keys) => reread.keys.clone_from(keys),
             About::Waiting { keys, digests } => {
@@ -98,8 +100,8 @@ impl Reread {
             reread.keys.retain(|key| !is_copied(key.view().get(0)));
             reread.surplus = Some(floor.clone());
         }
-        let mut seen = HashSet::new();
-        reread.keys.retain(|key| seen.insert(comparable(&reread.table, key.view())));
+        let (mut seen, columns) = (HashSet::new(), reread.table.key_columns());
+        reread.keys.retain(|key| seen.insert(comparable(&reread.table, &columns, key.view())));
         Ok(reread)
     }
 
@@ -110,41 +112,88 @@ impl Reread {
         children: &Children,
     ) -> Result<(), Fault> {
         let Some(by) = self.shape.positions(&children.columns) else { return Ok(()) };
-        let links = cascades.from(&self.table.name).iter();
-        let links = links.filter(|link| {
-            children.effect.is_some_and(|effect| link.carries(effect, &children.columns))
-        });
-        let links: Vec<_> = links.collect();
-        let key = self.table.key_columns();
-        let mut wanted = key.clone();
-        let referenced = links.iter().filter_map(|link| self.shape.positions(&link.parent_columns));
-        for column in referenced.flatten().chain(by.iter().copied()) {
-            if !wanted.contains(&column) {
-                wanted.push(column);
-            }
-        }
-        let within = |columns: &[usize]| -> Vec<usize> {
-            columns.iter().filter_map(|column| wanted.iter().position(|at| at == column)).collect()
-        };
+        let (links, key) = (cascades.from(&self.table.name), self.table.key_columns());
+        self.passed_on = children.effect == Some(Effect::Deleted);
+        let referenced = links.iter().filter(|_| self.passed_on).flat_map(|it| &it.parent_columns);
+        let wanted = Columns::of(&self.table, referenced.chain(&children.columns));
 
-        let old = site
-            .context
-            .mirror
-            .rows_where(&self.shape, &by, &distinct(&children.old), &wanted)
-            .await?;
-        let narrow = narrowed(&self.table, &wanted);
-        let new = site.driver.read_where(&narrow, &within(&by), &distinct(&children.new)).await?;
-        for link in links {
-            let columns = within(&self.shape.positions(&link.parent_columns).unwrap_or_default());
-            let values = |rows: &[Row]| rows.iter().map(|row| row.view().pick(&columns)).collect();
-            let pass = |effect| link.pass(effect, values(&old), values(&new), children.depth);
-            self.further.extend(children.effect.and_then(pass));
-        }
+        let mut values = children.old.clone();
+        values.extend(collation::spellings(site, (&self.table, &self.shape), &by, &values).await?);
+        let mirror = &site.context.mirror;
+        let old = mirror.rows_where(&self.shape, &by, &distinct(&values), &wanted.0).await?;
+        let (narrow, by) =
+            (narrowed(&self.table, &wanted.0), wanted.places(&self.table, &children.columns));
+        let new = site.driver.read_where(&narrow, &by, &distinct(&children.new)).await?;
+        self.further.extend(links.iter().filter_map(|link| match children.effect? {
+            Effect::Updated => link.carry(children),
+            Effect::Deleted => {
+                let columns = wanted.places(&self.table, &link.parent_columns);
+                let values = old.iter().map(|row| row.view().pick(&columns));
+                link.after_delete(values.collect(), children.depth)
+            }
+        }));
         self.keys =
             old.iter().chain(&new).map(|row| row.view().split_at(key.len()).0.to_row()).collect();
-        self.depth = children.depth;
-        self.passed_on = children.effect == Some(Effect::Deleted);
         Ok(())
+    }
+
+    /// The doubts about the children of the values that the target is about to lose, as `rows`
+    /// take the place of what it has for `keys`.
+    async fn children_left(
+        &self,
+        site: &Site,
+        cascades: &Cascades,
+        keys: &[Row],
+        (rows, gone): (&[Row], &[Row]),
+    ) -> Result<Vec<Doubt>, Fault> {
+        let (table, links) = (&*self.table, cascades.from(&self.table.name));
+        if self.passed_on || self.surplus.is_some() || links.is_empty() {
+            return Ok(Vec::new());
+        }
+        // A row under another parent may be a new one, whose cascade the log has yet to bring. A
+        // read for a cascade keeps its table wary instead.
+        let is_in_path = cascades.passes_through(&table.name);
+        let own = table.foreign_keys.iter().filter(|key| key.acts());
+        let own = own.filter(|_| is_in_path && self.depth.is_none()).flat_map(|key| &key.columns);
+        let own: Vec<String> = own.map(|&at| table.columns[at].name.clone()).collect();
+        let wanted = Columns::of(table, links.iter().flat_map(|it| &it.parent_columns).chain(&own));
+        let (key, asked) = (table.key_columns(), if is_in_path { keys } else { gone });
+        let held = match wanted.0.len() == key.len() || asked.is_empty() {
+            true => Vec::new(),
+            false => site.context.mirror.rows_where(&self.shape, &key, asked, &wanted.0).await?,
+        };
+        let plain = |row: &Row| comparable(table, &wanted.0, row.view());
+        let key_of = |row: &Row| plain(row).view().split_at(key.len()).0.to_row();
+        let now = rows.iter().map(|row| row.view().pick(&wanted.0));
+        let now: HashMap<_, _> = now.map(|row| (key_of(&row), row)).collect();
+
+        let (mut doubts, depth, own) =
+            (Vec::new(), self.depth.unwrap_or(0), wanted.places(table, &own));
+        for link in links {
+            let columns = wanted.places(table, &link.parent_columns);
+            let pick = |row: &Row| row.view().pick(&columns);
+            let is_in_key = columns.iter().all(|&at| at < key.len());
+            let mut lost: Vec<_> = gone.iter().filter(|_| is_in_key).map(pick).collect();
+            let (mut updated, mut replaced) = (Vec::new(), Vec::new());
+            for old in &held {
+                let differs = |new: &Row, columns: &[usize]| {
+                    plain(old).view().pick(columns) != plain(new).view().pick(columns)
+                };
+                match now.get(&key_of(old)) {
+                    Some(new) if differs(new, &columns) => {
+                        updated.push((pick(old), pick(new)));
+                        replaced.push(pick(old));
+                    }
+                    Some(new) if differs(new, &own) => replaced.push(pick(old)),
+                    Some(_) => {}
+                    None => lost.push(pick(old)),
+                }
+            }
+            doubts.extend(link.orphans(lost, depth));
+            doubts.extend(link.after_update(updated, depth));
+            doubts.extend(link.children_of(replaced, depth));
+        }
+        Ok(doubts)
     }
 
     /// Reads some keys into the draft. After the last it gives the answer.
@@ -189,21 +238,12 @@ impl Reread {
             Some(_) => Vec::new(),
             None => site.driver.read_where(&self.table, &key, keys).await?,
         };
-        let found = rows.iter().map(|row| comparable(&self.table, row.view().pick(&key).view()));
-        let found: HashSet<_> = found.collect();
-        let gone = keys.iter().filter(|key| !found.contains(&comparable(&self.table, key.view())));
-        let gone: Vec<_> = gone.cloned().collect();
+        let plain = |values: &Row| comparable(&self.table, &key, values.view());
+        let found: HashSet<_> = rows.iter().map(|row| plain(&row.view().pick(&key))).collect();
+        let gone: Vec<_> =
+            keys.iter().filter(|key| !found.contains(&plain(key))).cloned().collect();
 
-        let mut further = Vec::new();
-        let orphaning = !(self.passed_on || gone.is_empty() || self.surplus.is_some());
-        for link in cascades.from(&self.table.name).iter().filter(|_| orphaning) {
-            let Some(columns) = self.shape.positions(&link.parent_columns) else { continue };
-            let old = match columns == key {
-                true => gone.clone(),
-                false => site.context.mirror.rows_where(&self.shape, &key, &gone, &columns).await?,
-            };
-            further.extend(link.orphans(old, self.depth));
-        }
+        let mut further = self.children_left(site, cascades, keys, (&rows, &gone)).await?;
         self.further.append(&mut further);
         let (count, names) = &mut self.journaled;
         if *count < self.further.len() {
@@ -233,6 +273,26 @@ impl Reread {
     }
 }
 
+/// Some of a table's columns, with its key's first.
+struct Columns(Vec<usize>);
+
+impl Columns {
+    fn of<'a>(table: &Table, names: impl Iterator<Item = &'a String>) -> Self {
+        let mut columns = table.key_columns();
+        for column in names.filter_map(|name| table.position(name)) {
+            if !columns.contains(&column) {
+                columns.push(column);
+            }
+        }
+        Self(columns)
+    }
+
+    fn places(&self, table: &Table, names: &[String]) -> Vec<usize> {
+        let place = |name| self.0.iter().position(|&at| table.columns[at].name == name);
+        names.iter().map(String::as_str).filter_map(place).collect()
+    }
+}
+
 /// It may differ between releases, which only costs a re-read.
 pub fn digest(row: &Row) -> u64 {
     xxhash_rust::xxh3::xxh3_64(row.view().packed())
@@ -256,11 +316,11 @@ pub fn narrowed(table: &Table, columns: &[usize]) -> Table {
     }
 }
 
-/// A key in a form that is the same whether the source or the target gave it.
-fn comparable(table: &Table, key: RowView<'_>) -> Row {
+/// Values of these columns, in a form that is the same whether the source or the target gave them.
+pub fn comparable(table: &Table, columns: &[usize], values: RowView<'_>) -> Row {
     let mut plain = RowBuilder::default();
-    for (at, value) in key.iter().enumerate() {
-        let kind = table.key.get(at).map(|part| &table.columns[part.column].kind);
+    for (at, value) in values.iter().enumerate() {
+        let kind = columns.get(at).and_then(|&at| table.columns.get(at)).map(|it| &it.kind);
         let is_number = matches!(kind, Some(Kind::Int | Kind::Bool | Kind::Decimal { .. }));
         match value {
             Value::Bool(truth) => plain.push(Value::Text(if truth { "1" } else { "0" })),

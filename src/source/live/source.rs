@@ -162,6 +162,10 @@ impl Source for Live {
         }
     }
 
+    fn changes_unlogged(&self, table: &Shape) -> bool {
+        self.shards.iter().any(|shard| shard.changes_unlogged(&table.table))
+    }
+
     async fn command(&mut self, command: serde_json::Value) -> Result<(), Fault> {
         let command = Command::deserialize(command).map_err(|error| {
             LiveError::Settings(format!("this release does not know the command: {error}"))

@@ -47,6 +47,7 @@ pub struct Commit<'a> {
     sequence: &'a Cell<i64>,
     deferred: Vec<(Rule<'a>, Row)>,
     /// Rows of tables that a cascading foreign key references: no commit may both write and delete one.
+    /// One that only a cascade removed may be written again.
     written: HashSet<(&'a str, Row)>,
     deleted: HashSet<(&'a str, Row)>,
 }
@@ -253,6 +254,9 @@ impl<'a> Commit<'a> {
             let message = format!("A key for table {} has the wrong number of parts", table.name);
             return Err(refused(FailedPrecondition, message));
         }
+        if from.is_cascaded_from() {
+            self.deleted.insert((&from.definition.table.name, key.to_row()));
+        }
         // A list rather than recursion, since a chain of rows may be of any length.
         let mut reached = self.delete_one(from, key)?;
         while let Some((child, key)) = reached.pop() {
@@ -268,9 +272,6 @@ impl<'a> Commit<'a> {
         key: RowView<'_>,
     ) -> Result<Vec<(&'a Table, Row)>, TargetError> {
         let table = &from.definition.table;
-        if from.is_cascaded_from() {
-            self.deleted.insert((&table.name, key.to_row()));
-        }
         let mut reached = Vec::new();
         let Some(old) = self.rows(table).get(key)? else {
             return Ok(reached);

@@ -97,9 +97,10 @@ impl<'a> Piece<'a> {
         };
         let selected = columns.iter().map(|&position| &table.columns[position]);
         let names: Vec<String> =
-            selected.clone().map(|column| dialect.quote(&column.name)).collect();
+            selected.clone().map(|column| qualified(dialect, column)).collect();
         let (names, from) = (names.join(", "), dialect.quote_table(&table.name));
-        let mut sql = format!("SELECT {names} FROM {from} WHERE {}", alternatives.join(" OR "));
+        let mut sql =
+            format!("SELECT {names} FROM {from} AS t WHERE {}", alternatives.join(" OR "));
         if let Some(limit) = limit {
             sql += &format!(" LIMIT {}", limit.min(i64::MAX as usize));
         }
@@ -112,6 +113,11 @@ impl<'a> Piece<'a> {
             types: selected.map(|column| column.kind.clone()).collect(),
         }
     }
+}
+
+/// In GoogleSQL a table's name hides a column of that name, unless the column is qualified.
+fn qualified(dialect: Dialect, column: &Column) -> String {
+    format!("t.{}", dialect.quote(&column.name))
 }
 
 fn is_by_key(lookup: &Lookup<'_>) -> bool {
@@ -150,7 +156,7 @@ impl Parameters {
     /// Conditions of which one holds if the column has one of these single values.
     fn among(&mut self, column: &Column, values: &[RowView<'_>]) -> Vec<String> {
         let (name, cells) =
-            (self.dialect.quote(&column.name), values.iter().map(|value| value.get(0)));
+            (qualified(self.dialect, column), values.iter().map(|value| value.get(0)));
         let elements = Row::of(cells.clone().filter(|cell| !cell.is_null()));
         let array =
             self.add(&Type::Array(Box::new(column.kind.clone())), Value::Array(elements.view()));
@@ -165,10 +171,10 @@ impl Parameters {
     /// The condition that these columns have this value.
     fn equal(&mut self, table: &Table, by: &[usize], value: RowView<'_>) -> String {
         let part = |(&position, cell): (&usize, Value<'_>)| {
-            let Column { name, kind, .. } = &table.columns[position];
-            match (self.dialect.quote(name), cell) {
+            let column = &table.columns[position];
+            match (qualified(self.dialect, column), cell) {
                 (name, Value::Null) => format!("{name} IS NULL"),
-                (name, cell) => format!("{name} = {}", self.add(kind, cell)),
+                (name, cell) => format!("{name} = {}", self.add(&column.kind, cell)),
             }
         };
         format!("({})", by.iter().zip(value.iter()).map(part).collect::<Vec<_>>().join(" AND "))

@@ -171,7 +171,7 @@ impl Attempt<'_> {
 
     /// `parents` are rows that go or give up their values, and `also_going` are children that go, each
     /// with the slot that does it.
-    async fn find_children(
+    pub(super) async fn find_children(
         &mut self,
         transaction: &mut dyn Transaction,
         link: &Link,
@@ -192,12 +192,10 @@ impl Attempt<'_> {
                 // Another row takes over the value that the children refer to.
                 let token = self.token(link.parent, self.slots[heir].stack.key());
                 let message = format!("`{}` still refers to this row", self.table(link.child).name);
-                self.slots[slot].extra().needs.push(Need::met_by(
-                    Some(heir),
-                    token,
-                    Reason::RemainingChild,
-                    message,
-                ));
+                let cascades = link.cascades && self.slots[slot].removes_row();
+                let extra = self.slots[slot].extra();
+                extra.needs.push(Need::met_by(Some(heir), token, Reason::RemainingChild, message));
+                extra.cascades_over_heir |= cascades;
                 continue;
             }
             self.wait_for_new_children(slot, link, arriving.get(values));

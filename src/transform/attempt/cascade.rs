@@ -1,4 +1,5 @@
-//! What a delete takes with it, and whether it may.
+//! What a delete takes with it, and whether it may, where the source cascades unseen and cannot be
+//! asked. Any other delete takes nothing; see [`super::spare`].
 //!
 //! A cascade escapes the guard, so a delete first reads the rows that it would reach. It never
 //! removes one that is newer than itself. It removes an older one at once only where the source is
@@ -72,7 +73,10 @@ impl<'a> Attempt<'a> {
             for link in tables.into_iter().flat_map(|table| &self.tables.relations[table].children)
             {
                 // A row that stays loses only the children that the source is known to have lost.
-                let follows = |row: &Reached<'_>| link.unlogged || (link.cascades && row.goes);
+                let follows = |row: &Reached<'_>| {
+                    let is_spared = row.above.is_none() && self.spares(row.slot, link);
+                    link.unlogged || (link.cascades && row.goes && !is_spared)
+                };
                 let parents = level
                     .clone()
                     .filter(|&at| reached[at].table == link.parent && follows(&reached[at]));
@@ -232,10 +236,11 @@ impl<'a> Attempt<'a> {
 
     /// Why an older row may not go yet.
     fn objection(&self, row: &Reached<'_>, link: &Link, token: u64) -> Option<&'static str> {
-        let slot = &self.slots[row.slot];
-        let has_own_delete = slot.extra.as_ref().is_some_and(|extra| extra.deleted.is_some());
-        if slot.stack.newest.change().moves_key && !has_own_delete {
+        if self.only_moves_key(row.slot) {
             return Some("but the source only changed the parent's key; backfill the children");
+        }
+        if !link.unlogged && !self.hides_cascades(row.slot) {
+            return Some("which the source has not deleted");
         }
         let may_lose_children =
             !link.from_key && (row.has_children || self.relations(row.table).keeps_deletes());
@@ -253,6 +258,13 @@ impl<'a> Attempt<'a> {
             }
         };
         (!may_go).then_some("whose own change may still come")
+    }
+
+    /// Whether the slot's row lives on under another key, and was not deleted before that.
+    pub(super) fn only_moves_key(&self, slot: usize) -> bool {
+        let slot = &self.slots[slot];
+        let has_own_delete = slot.extra.as_ref().is_some_and(|extra| extra.deleted.is_some());
+        slot.stack.newest.change().moves_key && !has_own_delete
     }
 
     /// Whether the input has settled that far, or the slot has waited as long as a change can take.

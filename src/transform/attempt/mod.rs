@@ -8,6 +8,7 @@ mod cascade;
 mod guard;
 mod mutations;
 mod needs;
+mod spare;
 
 use serde::{Deserialize, Serialize};
 
@@ -139,6 +140,8 @@ struct Extra {
     removals: Vec<cascade::Removal>,
     /// Shadows below it that learn of `deleted`.
     marks: Vec<(usize, Row, Held)>,
+    /// Another row takes over the value that its children refer to, and the target cascades all the same.
+    cascades_over_heir: bool,
     needs: Vec<needs::Need>,
     refusal: Option<Refusal>,
 }
@@ -195,6 +198,8 @@ struct Attempt<'a> {
     spans: Vec<(usize, std::ops::Range<usize>)>,
     /// For the stacks that have no slot.
     refused: Vec<(usize, Refusal)>,
+    /// What the commit writes back after its deletes, parents first.
+    spared: Vec<spare::Spared>,
 }
 
 impl<'a> Attempt<'a> {
@@ -228,17 +233,18 @@ impl<'a> Attempt<'a> {
             );
         }
         spans.sort_by_key(|(table, _)| tables.relations[*table].depth);
-        Self { tables, shadows, care, slots, spans, refused }
+        Self { tables, shadows, care, slots, spans, refused, spared: Vec::new() }
     }
 
     async fn decide(&mut self, transaction: &mut dyn Transaction) -> Result<(), TargetError> {
         self.guard(transaction).await?;
+        self.spare_children(transaction).await?;
         self.follow_cascades(transaction).await?;
         if self.care.finds_blockers {
             self.find_blockers(transaction).await?;
         }
         self.meet_needs();
-        Ok(())
+        self.read_spared(transaction).await
     }
 
     fn table(&self, table: usize) -> &'a Table {

@@ -49,7 +49,8 @@ impl<'a> Attempt<'a> {
         rows
     }
 
-    /// Upserts with parents first, then deletes with children first, then the shadow rows.
+    /// Upserts with parents first, then deletes with children first, then the shadow rows. If rows are
+    /// written back, the deletes come first, and those rows before the upserts.
     pub(super) fn mutations<'m>(
         &'m self,
         shadow_rows: &'m Map<usize, RowList>,
@@ -103,7 +104,14 @@ impl<'a> Attempt<'a> {
                     rows: rows.iter().collect(),
                 }
             });
-        mutations.extend(deletes.chain(shadows));
+        let spared = self.spared.iter().map(|spared| Mutation::Upsert {
+            table: self.table(spared.table),
+            columns: &spared.columns,
+            rows: spared.rows.iter().map(Row::view).collect(),
+        });
+        let place = if self.spared.is_empty() { mutations.len() } else { 0 };
+        mutations.splice(place..place, deletes.chain(spared));
+        mutations.extend(shadows);
         mutations
     }
 

@@ -115,15 +115,16 @@ impl Waiting {
     fn doubts(&mut self) -> Vec<(Arc<Shape>, Row)> {
         let mut doubts = Vec::new();
         for parked in &self.parked {
-            let times = self.doubted.entry(parked.token()).or_default();
+            let (part, change) = (parked.entry.part(), parked.entry.change());
+            let (shape, row, before) = match &change.original {
+                Some(original) => (&original.shape, &original.row, &original.before),
+                None => (&parked.entry.header().shape, &change.row, &change.before),
+            };
+            let row = before.as_ref().filter(|_| part == Part::OldKey).unwrap_or(row);
+            let name = xxhash_rust::xxh3::xxh3_64_with_seed(row.view().packed(), parked.token());
+            let times = self.doubted.entry(name).or_default();
             if *times < MOST_DOUBTS {
                 *times += 1;
-                let (part, change) = (parked.entry.part(), parked.entry.change());
-                let (shape, row, before) = match &change.original {
-                    Some(original) => (&original.shape, &original.row, &original.before),
-                    None => (&parked.entry.header().shape, &change.row, &change.before),
-                };
-                let row = before.as_ref().filter(|_| part == Part::OldKey).unwrap_or(row);
                 doubts.push((shape.clone(), row.clone()));
             }
         }

@@ -113,7 +113,12 @@ impl Shard {
         let is_due = !self.plans.stale.is_empty()
             && match self.site.context.follow {
                 true => self.barrier.keyless_copied.is_none_or(|at| at.elapsed() > KEYLESS_REST),
-                false => self.barrier.keyless_rounds < KEYLESS_ROUNDS && self.has_passed_goals(),
+                // A cascade that is still being traced may reach more of them.
+                false => {
+                    self.barrier.keyless_rounds < KEYLESS_ROUNDS
+                        && self.has_passed_goals()
+                        && !self.doubts.is_busy(&self.site, &self.scanner.mark.position)
+                }
             };
         let is_free = |table: &&String| {
             !self.copier.is_copying(table) && self.doubts.all().all(|doubt| doubt.table != **table)
@@ -192,11 +197,7 @@ impl Shard {
         self.announce(Some(&outline.shape), &outline.shape, &statement, floor.clone()).await?;
         // Every row that it has from here on is in the log.
         self.copier.cancel(&table);
-        self.put_in_doubt(Doubt {
-            table,
-            about: About::Below { floor, after: None },
-            not_before: None,
-        });
+        self.put_in_doubt(Doubt::new(table, About::Below { floor, after: None }));
         Ok(())
     }
 
@@ -223,7 +224,7 @@ impl Shard {
         if let Some(position) = self.barrier.started.take() {
             recopy.clear();
             self.plans.recopy.extend(catalog.tables.iter().map(|table| table.name.clone()));
-            (self.goals, head) = (Vec::new(), position.clone());
+            (self.goals, self.further_goals, head) = (Vec::new(), Vec::new(), position.clone());
             (self.scanner.mark.position, self.scanner.mark.server) = (position, None);
             // A restored server numbers its transactions lower.
             self.scanner.mark.transaction = 0;
@@ -334,16 +335,18 @@ impl Shard {
         self.doubts.retain(|doubt| !(is_sweep(doubt) && tables.contains(&doubt.table)));
         self.inspector.clear();
         for table in tables {
-            let Some(outline) = self.outlines.get(&table) else { continue };
+            if self.outlines.get(&table).is_none() {
+                continue;
+            }
             self.plans.stale.remove(&table);
+            let cascaded = self.copier.state_of(&table).is_some_and(|earlier| earlier.cascaded);
             self.copier.start(TableCopy {
                 lineage,
                 again,
                 backwards: self.site.settings.newest_first,
                 rows: 0,
                 unread: vec![KeyRange::default()],
-                // A keyless table's rows cannot be followed, so a cascade through it is never seen.
-                cascaded: again && outline.keyless && self.cascades.passes_through(&table),
+                cascaded,
                 until: None,
                 table,
             });

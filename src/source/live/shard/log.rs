@@ -89,7 +89,9 @@ impl Shard {
     fn reads_on(&mut self) -> bool {
         let scanned = &self.scanner.mark.position;
         if self.site.context.follow {
-            self.goals.retain(|goal| !self.site.driver.reaches(scanned, goal));
+            for goals in [&mut self.goals, &mut self.further_goals] {
+                goals.retain(|goal| !self.site.driver.reaches(scanned, goal));
+            }
         }
         let has_enough = !self.site.context.follow
             && self.scanner.is_open()
@@ -110,39 +112,51 @@ impl Shard {
         changes.retain(|_| self.scanner.take_row().map(|version| versions.push(version)).is_some());
         let first_record = origin.records + 1;
         origin.records += changes.len() as u64;
-        // A table that has yet to be adopted will be copied then.
-        let Some(outline) = self.outlines.get(&logged.table).cloned() else { return false };
 
-        let mut doubts = Vec::new();
-        if !self.cascades.from(&logged.table).is_empty() {
-            let is_wary =
-                self.cascades.passes_through(&logged.table) && self.doubts.is_wary(&self.cascades);
-            doubts = self.cascades.doubts(logged, &changes, is_wary);
-            self.plans.stale.extend(self.cascades.untraced(logged, &changes));
-        }
-        if outline.keyless {
-            self.plans.stale.insert(logged.table.clone());
-        } else if self.plans.recopy.contains(&logged.table) {
+        // A parent need not be migrated itself.
+        let is_in_path = self.cascades.passes_through(&logged.table);
+        let wary =
+            is_in_path.then(|| self.doubts.wariness(&self.cascades, &logged.table)).flatten();
+        let mut doubts = self.cascades.doubts(logged, &changes, wary);
+        self.plans.stale.extend(self.cascades.untraced(logged, &changes));
+        match self.outlines.get(&logged.table).cloned() {
+            // A table that has yet to be adopted will be copied then.
+            None => {}
+            Some(outline) if outline.keyless => _ = self.plans.stale.insert(logged.table.clone()),
             // The coming copy shows these changes, and the target may no longer fit them.
-        } else if logged.columns == outline.shape.columns {
-            let changes = changes.into_iter().zip(versions).zip(first_record..);
-            let changes = changes.map(|((Logged { op, row, before }, version), record)| Change {
-                before,
-                ..Change::new(op, version, row, record)
-            });
-            draft.add(&outline.shape, &origin.place, changes.collect());
-        } else {
-            // The table has other columns by now, so these rows are read as they are now.
-            self.suspects_catalog |= self.barrier.strangers.insert(logged.clone());
-            if let Some(key) = logged.positions(&outline.shape.primary_key) {
-                let rows =
-                    changes.iter().flat_map(|change| change.before.iter().chain([&change.row]));
-                let about = About::Keys(rows.map(|row| row.view().pick(&key)).collect());
-                doubts.push(Doubt { table: logged.table.clone(), about, not_before: None });
+            Some(_) if self.plans.recopy.contains(&logged.table) => {}
+            Some(outline)
+                if logged.columns == outline.shape.columns
+                    && !(wary.is_some() && self.cascades.looks_past_key(&outline.shape)) =>
+            {
+                let changes = changes.into_iter().zip(versions).zip(first_record..);
+                let changes = changes.map(|((Logged { op, row, before }, version), record)| {
+                    Change { before, ..Change::new(op, version, row, record) }
+                });
+                draft.add(&outline.shape, &origin.place, changes.collect());
+            }
+            // The table has other columns by now, or these rows would hide what a cascade has yet to
+            // find. So they are read as they are now.
+            Some(outline) => {
+                self.suspects_catalog |= logged.columns != outline.shape.columns
+                    && self.barrier.strangers.insert(logged.clone());
+                if let Some(key) = logged.positions(&outline.shape.primary_key) {
+                    let rows = changes.iter().flat_map(|it| it.before.iter().chain([&it.row]));
+                    let about = About::Keys(rows.map(|row| row.view().pick(&key)).collect());
+                    let mut doubt = Doubt::new(logged.table.clone(), about);
+                    if is_in_path {
+                        doubt.then = self.cascades.children_of(logged, &changes, wary.unwrap_or(0));
+                    }
+                    doubts.push(doubt);
+                }
             }
         }
-        let raised = !doubts.is_empty();
-        doubts.into_iter().for_each(|doubt| self.put_in_doubt(doubt));
-        raised
+        if doubts.is_empty() {
+            return false;
+        }
+        let scanned = &self.scanner.mark.position;
+        let is_late = self.goals.iter().all(|goal| self.site.driver.reaches(scanned, goal));
+        doubts.into_iter().for_each(|doubt| self.put_in_doubt(Doubt { is_late, ..doubt }));
+        true
     }
 }

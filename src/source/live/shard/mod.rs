@@ -18,16 +18,16 @@ use super::doubts::{Doubts, Standing};
 use super::draft::Draft;
 use super::inspector::Inspector;
 use super::outlines::Outlines;
-use super::position::{About, Doubt, Mark, Plans, Saved, TableCopy};
+use super::position::{About, Doubt, Effect, Mark, Plans, Saved, TableCopy};
 use super::scanner::Scanner;
 use super::site::Site;
 use super::throttle::Throttle;
 use super::{Catalog, Connect, LiveError, LogPosition};
-use crate::model::{ErrorClass, Fault, Timestamp, Version};
+use crate::model::{ErrorClass, Fault, Timestamp};
 
 const WARNINGS_EVERY: Duration = Duration::from_secs(30);
-/// How often a batch run reads further into a busy log for the sake of rows in doubt. What is left
-/// then stays in the position for the next run.
+/// How often a batch run reads further into a busy log for the sake of changes that were made after
+/// it began. What is left of those stays in the position for the next run.
 const EXTENSIONS: u32 = 16;
 
 /// Each slice costs commits of its own, and small ones never fill the budget. So with this many
@@ -62,9 +62,11 @@ pub struct Shard {
     save: Save,
     /// A batch run reads the log until it has passed all of these.
     goals: Vec<LogPosition>,
+    /// And these, for the sake of rows in doubt.
+    further_goals: Vec<LogPosition>,
     extensions: u32,
-    /// When a waiting row, by the hash of its key, was last read again.
-    doubted: HashMap<u64, Instant>,
+    /// When a waiting row, by its table and digest, was last read again.
+    doubted: HashMap<String, HashMap<u64, Instant>>,
     /// A read failed, perhaps because its table has changed.
     suspects_catalog: bool,
     warnings: (Vec<String>, Instant),
@@ -123,6 +125,7 @@ impl Shard {
             was_copying: false,
             save: Save::default(),
             goals: vec![head],
+            further_goals: Vec::new(),
             extensions: 0,
             doubted: HashMap::new(),
             suspects_catalog: false,
@@ -246,7 +249,7 @@ impl Shard {
 
     async fn inspect(&mut self) -> Result<(), Fault> {
         if let Some(head) = self.inspector.first_look(&self.site).await? {
-            self.extend(head);
+            self.extend(head, true);
         }
         if self.doubts.all().next().is_none() {
             self.inspector.second_look(&self.site, &self.reach.mark.position).await?;
@@ -293,7 +296,7 @@ impl Shard {
         self.copier.finished(&self.site, &self.catalog, self.finished, notes, &mut news)?;
         let (sequels, head) = self.doubts.finished(self.finished);
         sequels.into_iter().for_each(|doubt| self.put_in_doubt(doubt));
-        head.into_iter().for_each(|head| self.extend(head));
+        head.into_iter().for_each(|head| self.extend(head, true));
         self.doubts.pass(&self.site, &self.scanner.mark.position);
         for copy in self.copier.end(&self.site, &self.reach.mark.position) {
             self.sweep_after(&copy);
@@ -303,51 +306,49 @@ impl Shard {
 
     fn sweep_after(&mut self, copy: &TableCopy) {
         let keyless = self.outlines.get(&copy.table).is_some_and(|outline| outline.keyless);
-        let (floor, after, mut sweeps) = (copy.version(), None, Vec::new());
+        let (floor, after) = (copy.version(), None);
         if copy.again {
             let about = match keyless {
                 true => About::Surplus { floor, after, rows: copy.rows },
                 false => About::Below { floor, after },
             };
-            sweeps.push((copy.table.clone(), about));
+            self.put_in_doubt(Doubt::new(copy.table.clone(), about));
         }
-        // A cascade may have taken rows before they were copied, and the log may have brought
-        // their children. Nothing leads to those, so all that the target has of them is read again.
-        for link in self.cascades.from(&copy.table).iter().filter(|_| copy.cascaded) {
-            let all = About::Below { floor: Version::reread(u32::MAX, 0), after: None };
-            sweeps.push((link.child.name.clone(), all));
-        }
-        for (table, about) in sweeps {
-            self.put_in_doubt(Doubt { table, about, not_before: None });
-        }
+        // A cascade may have taken rows before they were copied, and the log may have brought their
+        // descendants. Nothing leads to those, so all that the target has of them is read again.
+        let below: Vec<_> = self.cascades.below(&copy.table).filter(|_| copy.cascaded).collect();
+        below.into_iter().for_each(|table| self.put_in_doubt(Doubt::of_every_row(table)));
     }
 
     fn put_in_doubt(&mut self, doubt: Doubt) {
         let Some(outline) = self.outlines.get(&doubt.table) else { return };
+        if let About::Children(children) = &doubt.about {
+            self.doubted.remove(&doubt.table);
+            // The target does not hold the table's rows as they were, so none leads to its children.
+            if outline.keyless || self.plans.recopy.contains(&doubt.table) {
+                self.plans.stale.extend(self.cascades.below(&doubt.table));
+            } else if let Some(copy) = self.copier.state_of(&doubt.table) {
+                copy.cascaded |= children.effect != Some(Effect::Updated);
+            }
+        }
         if outline.keyless && !matches!(doubt.about, About::Surplus { .. }) {
             self.plans.stale.insert(doubt.table);
             return;
         }
-        if let About::Children(children) = &doubt.about
-            && let Some(effect) = children.effect
-            && let Some(copy) = self.copier.state_of(&doubt.table)
-        {
-            let links = self.cascades.from(&doubt.table);
-            copy.cascaded |= links.iter().any(|link| link.carries(effect, &children.columns));
-        }
         if let Some(position) = &doubt.not_before {
-            self.extend(position.clone());
+            self.extend(position.clone(), doubt.is_late);
         }
         self.doubts.add(doubt);
     }
 
-    /// Lets a batch run read the log up to `goal`, unless it has done that too often.
-    fn extend(&mut self, goal: LogPosition) {
+    /// Lets a batch run read the log up to `goal`. An optional one is dropped after too many.
+    fn extend(&mut self, goal: LogPosition, is_optional: bool) {
         let reaches = |held: &LogPosition| self.site.driver.reaches(held, &goal);
-        let is_new = !reaches(&self.scanner.mark.position) && !self.goals.iter().any(reaches);
-        if is_new && (self.site.context.follow || self.extensions < EXTENSIONS) {
-            self.extensions = self.extensions.saturating_add(1);
-            self.goals.push(goal);
+        let mut known = self.goals.iter().chain(&self.further_goals);
+        let is_new = !reaches(&self.scanner.mark.position) && !known.any(reaches);
+        if is_new && (self.site.context.follow || !is_optional || self.extensions < EXTENSIONS) {
+            self.extensions = self.extensions.saturating_add(is_optional.into());
+            self.further_goals.push(goal);
         }
     }
 }

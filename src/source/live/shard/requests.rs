@@ -1,6 +1,5 @@
 //! What the job and its user ask of a shard.
 
-use std::hash::BuildHasher;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -12,7 +11,7 @@ use crate::source::live::reread::digest;
 use crate::source::live::{Command, LiveError};
 
 /// A waiting row that was read again is left alone for this long, or its new letter would bring it
-/// back at once.
+/// back at once. A cascade into its table ends the rest.
 const DOUBT_REST: Duration = Duration::from_secs(600);
 
 impl Shard {
@@ -22,17 +21,20 @@ impl Shard {
         else {
             return;
         };
-        let key = row.view().pick(&key);
-        let hash = foldhash::fast::FixedState::default().hash_one((&shape.table, &key));
-        if self.doubted.get(&hash).is_some_and(|at| at.elapsed() < DOUBT_REST) {
+        let (rested, digest) = (self.doubted.entry(shape.table.clone()).or_default(), digest(row));
+        if rested.get(&digest).is_some_and(|at| at.elapsed() < DOUBT_REST) {
             return;
         }
-        if self.doubted.len() == self.doubted.capacity() {
-            self.doubted.retain(|_, at| at.elapsed() < DOUBT_REST);
+        if rested.len() == rested.capacity() {
+            rested.retain(|_, at| at.elapsed() < DOUBT_REST);
         }
-        self.doubted.insert(hash, Instant::now());
-        let about = About::Waiting { keys: vec![key], digests: vec![digest(row)] };
-        self.put_in_doubt(Doubt { table: shape.table.clone(), about, not_before: None });
+        rested.insert(digest, Instant::now());
+        let about = About::Waiting { keys: vec![row.view().pick(&key)], digests: vec![digest] };
+        self.put_in_doubt(Doubt::new(shape.table.clone(), about));
+    }
+
+    pub fn changes_unlogged(&self, table: &str) -> bool {
+        self.cascades.reaches(table)
     }
 
     pub async fn command(&mut self, command: &Command) -> Result<(), Fault> {
@@ -40,7 +42,7 @@ impl Shard {
             Command::Reread { shard, .. } if *shard != self.site.settings.shard => {}
             Command::Reread { table, keys, .. } => {
                 let about = About::Keys(keys.clone());
-                self.put_in_doubt(Doubt { table: table.clone(), about, not_before: None });
+                self.put_in_doubt(Doubt::new(table.clone(), about));
             }
             Command::Recopy { tables } => {
                 if let Some(unknown) =

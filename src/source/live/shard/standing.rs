@@ -24,7 +24,8 @@ pub struct Save {
 impl Shard {
     pub(super) fn has_passed_goals(&self) -> bool {
         let reached = |goal| self.site.driver.reaches(&self.scanner.mark.position, goal);
-        self.scanner.is_between_transactions() && self.goals.iter().all(reached)
+        self.scanner.is_between_transactions()
+            && self.goals.iter().chain(&self.further_goals).all(reached)
     }
 
     fn is_quiet(&self) -> bool {
