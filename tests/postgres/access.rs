@@ -95,6 +95,10 @@ fn tls_verifies_the_server_and_shows_a_client_certificate() {
     let by_name = it.source.url("by_certificate").replace("127.0.0.1", "localhost");
     it.configure_url(&by_name, &tls("ca.crt"));
     it.call("run").expect(1).says("not valid for name");
+    it.configure_url(&by_name, &format!("{}\nserver_name = '127.0.0.1'", tls("ca.crt")));
+    it.run();
+    it.configure_url(&by_name, &format!("{}\nskip_host_check = true", tls("other.crt")));
+    it.call("run").expect(1).says("give the server's authority as `ca`");
     it.configure_url(&by_name, &format!("{}\nskip_host_check = true", tls("ca.crt")));
     it.run();
     it.source.execute("INSERT INTO t VALUES (3)");

@@ -1,5 +1,7 @@
 //! The `[source]` section for a live database.
 
+mod tls;
+
 use std::fmt;
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
@@ -7,6 +9,7 @@ use std::path::PathBuf;
 use globset::{Glob, GlobSet};
 use serde::Deserialize;
 
+pub use self::tls::{Tls, TlsMode};
 use super::LiveError;
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -65,21 +68,6 @@ pub struct Shard {
     pub name: String,
     pub url: SecretUrl,
     pub copy_url: Option<SecretUrl>,
-}
-
-/// With this section, connections are encrypted and the server's certificate is verified.
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Tls {
-    /// The authority to trust, in PEM, in place of the usual ones.
-    pub ca: Option<PathBuf>,
-    /// The client's certificate and key, in PEM.
-    pub cert: Option<PathBuf>,
-    pub key: Option<PathBuf>,
-    /// MySQL: the name that the server's certificate must carry, if that is not the URL's host.
-    pub server_name: Option<String>,
-    /// PostgreSQL: accepts a certificate of that authority whatever host it names.
-    pub skip_host_check: bool,
 }
 
 /// What happens when the source's schema changes and the target's no longer fits.
@@ -173,6 +161,19 @@ impl SecretUrl {
     /// The whole URL, for connecting and nothing else.
     pub fn expose(&self) -> &str {
         &self.0
+    }
+
+    /// The files and Unix sockets that it names, for either engine.
+    pub fn paths(&self) -> Vec<PathBuf> {
+        let Ok(url) = url::Url::parse(&self.0) else { return Vec::new() };
+        let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+        let host = percent_encoding::percent_decode_str(host).decode_utf8_lossy();
+        let named = url.query_pairs().chain([("host".into(), host)]);
+        let paths = named.filter(|(name, value)| match &**name {
+            "host" => value.starts_with('/'),
+            name => ["socket", "sslrootcert", "sslcert", "sslkey"].contains(&name),
+        });
+        paths.map(|(_, path)| path.into_owned().into()).collect()
     }
 }
 

@@ -1,17 +1,19 @@
 //! Connections to one server.
 
-use std::path::{Path, PathBuf};
+mod login;
+mod tls;
+
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use mysql_async::prelude::Queryable;
-use mysql_async::{
-    ClientIdentity, Conn, Opts, OptsBuilder, Pool, PoolConstraints, PoolOpts, SslOpts, Value,
-};
+use mysql_async::{Conn, Opts, OptsBuilder, Pool, PoolConstraints, PoolOpts, Value};
 use tokio::sync::OnceCell;
 
 use super::error::fault;
 use crate::model::Fault;
-use crate::source::live::{LiveError, SecretUrl, Settings, Tls};
+use crate::source::live::{LiveError, SecretUrl, Settings, TlsMode};
 
 const CONNECT_WITHIN: Duration = Duration::from_secs(20);
 const IDLE_FOR: Duration = Duration::from_secs(60);
@@ -38,9 +40,29 @@ pub enum Flavor {
 pub struct Server {
     pub url: SecretUrl,
     pub database: String,
+    route: Route,
+    /// For a server that may be spoken to in clear text if it offers no TLS.
+    fallback: Option<Route>,
+    /// It offered none when it was last asked.
+    is_clear: AtomicBool,
+    flavor: OnceCell<Flavor>,
+}
+
+/// One way to connect: with TLS, or without.
+struct Route {
     options: Opts,
     pool: Pool,
-    flavor: OnceCell<Flavor>,
+}
+
+impl Route {
+    fn new(options: OptsBuilder) -> Self {
+        let options = Opts::from(options);
+        Self { pool: Pool::new(options.clone()), options }
+    }
+
+    async fn open(&self, is_pooled: bool) -> mysql_async::Result<Conn> {
+        if is_pooled { self.pool.get_conn().await } else { Conn::new(self.options.clone()).await }
+    }
 }
 
 impl Server {
@@ -60,19 +82,26 @@ impl Server {
         let database = parsed.db_name().ok_or_else(malformed)?.to_owned();
         let limits = PoolConstraints::new(0, settings.connections()).unwrap_or_default();
         let pooling = PoolOpts::new().with_constraints(limits).with_reset_connection(false);
-        let mut options = OptsBuilder::from_opts(parsed)
+        let mode = tls::mode(&parsed, settings.tls.as_ref())?;
+        let section = settings.tls.clone().unwrap_or_default();
+        let encryption = (mode != TlsMode::Disable)
+            .then(|| tls::options(mode, parsed.ip_or_hostname(), &section, base))
+            .transpose()?;
+        let options = OptsBuilder::from_opts(parsed)
             .prefer_socket(false)
             .tcp_keepalive(Some(Duration::from_secs(30)))
             .max_allowed_packet(Some(1 << 30))
             .stmt_cache_size(1)
             .setup(SESSION.to_vec())
             .pool_opts(pooling.with_inactive_connection_ttl(IDLE_FOR));
-        if let Some(tls) = &settings.tls {
-            options = options.ssl_opts(encryption(tls, base)?);
-        }
-        let options = Opts::from(options);
-        let pool = Pool::new(options.clone());
-        Ok(Self { url: url.clone(), database, options, pool, flavor: OnceCell::new() })
+        Ok(Self {
+            url: url.clone(),
+            database,
+            fallback: (mode == TlsMode::Prefer).then(|| Route::new(options.clone().ssl_opts(None))),
+            route: Route::new(options.ssl_opts(encryption)),
+            is_clear: AtomicBool::new(false),
+            flavor: OnceCell::new(),
+        })
     }
 
     pub fn fault(&self, error: mysql_async::Error) -> Fault {
@@ -81,22 +110,47 @@ impl Server {
 
     /// A connection of the pool.
     pub async fn borrow(&self) -> Result<Conn, Fault> {
-        self.in_time(self.pool.get_conn()).await
+        self.in_time(true).await
     }
 
     /// A connection outside the pool, for a read that lasts.
     pub async fn connect(&self) -> Result<Conn, Fault> {
-        self.in_time(Conn::new(self.options.clone())).await
+        self.in_time(false).await
     }
 
-    async fn in_time(
-        &self,
-        connection: impl Future<Output = mysql_async::Result<Conn>>,
-    ) -> Result<Conn, Fault> {
-        match tokio::time::timeout(CONNECT_WITHIN, connection).await {
-            Ok(result) => result.map_err(|error| self.fault(error)),
-            Err(_) => Err(LiveError::Unavailable(format!("{} does not answer", self.url)).into()),
+    async fn in_time(&self, is_pooled: bool) -> Result<Conn, Fault> {
+        let url = &self.url;
+        let error = match tokio::time::timeout(CONNECT_WITHIN, login::guarded(self.open(is_pooled)))
+            .await
+        {
+            Ok(Some(Ok(conn))) => return Ok(conn),
+            Ok(Some(Err(error))) => match tls::refusal(&error) {
+                Some(refusal) => LiveError::Failed(format!("{url}: {refusal}")),
+                None => return Err(self.fault(error)),
+            },
+            Ok(None) => LiveError::Failed(format!(
+                "{url}: cannot log in by the authentication plugin that the server asks for. Give \
+                 the user a password and a single plugin, and put that password in `url`"
+            )),
+            Err(_) => LiveError::Unavailable(format!("{url} does not answer")),
+        };
+        Err(error.into())
+    }
+
+    /// A server may gain TLS when it restarts. So a lasting connection always asks for it, and
+    /// the pool asks again after any failure.
+    async fn open(&self, is_pooled: bool) -> mysql_async::Result<Conn> {
+        let Some(clear) = &self.fallback else { return self.route.open(is_pooled).await };
+        if !is_pooled || !self.is_clear.load(Relaxed) {
+            let opened = self.route.open(is_pooled).await;
+            if !opened.as_ref().is_err_and(tls::is_not_offered) {
+                self.is_clear.store(false, Relaxed);
+                return opened;
+            }
         }
+        let opened = clear.open(is_pooled).await;
+        self.is_clear.store(opened.is_ok(), Relaxed);
+        opened
     }
 
     pub async fn flavor(&self) -> Result<Flavor, Fault> {
@@ -151,27 +205,4 @@ impl Server {
 pub fn first<const N: usize>(row: TextRow) -> [String; N] {
     let mut values = row.into_iter();
     std::array::from_fn(|_| values.next().flatten().unwrap_or_default())
-}
-
-fn encryption(tls: &Tls, base: &Path) -> Result<SslOpts, LiveError> {
-    if tls.skip_host_check {
-        let message = "[source.tls] `skip_host_check` is for PostgreSQL. Set `server_name` to a \
-            name that the server's certificate carries";
-        return Err(LiveError::Settings(message.to_owned()));
-    }
-    let file = |path: &PathBuf| {
-        let path = base.join(path);
-        std::fs::read(&path).map_err(|error| {
-            LiveError::Settings(format!("[source.tls] cannot read {}: {error}", path.display()))
-        })
-    };
-    let mut options = SslOpts::default().with_danger_tls_hostname_override(tls.server_name.clone());
-    if let Some(ca) = &tls.ca {
-        options = options.with_root_certs(vec![file(ca)?.into()]).with_disable_built_in_roots(true);
-    }
-    if let (Some(cert), Some(key)) = (&tls.cert, &tls.key) {
-        let identity = ClientIdentity::new(file(cert)?.into(), file(key)?.into());
-        options = options.with_client_identity(Some(identity));
-    }
-    Ok(options)
 }

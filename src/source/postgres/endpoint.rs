@@ -12,9 +12,8 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
 use super::error::PostgresError;
-use super::tls::{self, Files, Mode};
-
-use crate::source::live::{SecretUrl, Tls};
+use super::tls::{self, Files};
+use crate::source::live::{SecretUrl, Tls, TlsMode as Mode};
 
 const SSL_REQUEST: [u8; 8] = [0, 0, 0, 8, 0x04, 0xD2, 0x16, 0x2F];
 const KEEPALIVE: Duration = Duration::from_secs(20);
@@ -31,6 +30,8 @@ pub struct Endpoint {
     pub password: Option<String>,
     pub database: String,
     mode: Mode,
+    /// What the server's certificate must name.
+    server_name: String,
     tls: TlsConnector,
 }
 
@@ -49,13 +50,13 @@ impl Endpoint {
         let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
         let mut host = decode(url.host_str().unwrap_or_default().trim_matches(['[', ']']));
         let (mut user, mut password) = (decode(url.username()), url.password().map(decode));
-        let (mut mode, mut files) = (Mode::Prefer, Files::default());
+        let (mut mode, mut files) = (None, Files::default());
         for (name, value) in url.query_pairs() {
             match &*name {
                 "host" => host = value.into_owned(),
                 "user" => user = value.into_owned(),
                 "password" => password = Some(value.into_owned()),
-                "sslmode" => mode = Mode::parse(&value)?,
+                "sslmode" => mode = Some(tls::sslmode(&value)?),
                 "sslrootcert" => files.authority = Some(base.join(&*value)),
                 "sslcert" => files.certificate = Some(base.join(&*value)),
                 "sslkey" => files.key = Some(base.join(&*value)),
@@ -67,8 +68,7 @@ impl Endpoint {
                 }
             }
         }
-        if let Some(Tls { ca, cert, key, skip_host_check, .. }) = tls {
-            mode = if *skip_host_check { Mode::VerifyCa } else { Mode::VerifyFull };
+        if let Some(Tls { ca, cert, key, .. }) = tls {
             let found = |path: &Option<_>| path.as_ref().map(|path| base.join(path));
             files.authority = found(ca).or(files.authority);
             files.certificate = found(cert).or(files.certificate);
@@ -80,8 +80,12 @@ impl Endpoint {
                 return Err(invalid(&format!("names no {what}")));
             }
         }
+        let mode = Mode::choose(&host, mode, tls, files.authority.is_some())
+            .map_err(PostgresError::Settings)?;
+        let server_name = tls.and_then(|tls| tls.server_name.as_ref()).unwrap_or(&host).clone();
+        let port = url.port().unwrap_or(5432);
         let tls = TlsConnector::from(Arc::new(tls::configure(mode, &files)?));
-        Ok(Self { host, port: url.port().unwrap_or(5432), user, password, database, mode, tls })
+        Ok(Self { host, port, user, password, database, mode, server_name, tls })
     }
 
     pub async fn connect(&self) -> Result<Box<dyn Socket>, PostgresError> {
@@ -106,12 +110,13 @@ impl Endpoint {
         socket.write_all(&SSL_REQUEST).await?;
         match socket.read_u8().await? {
             b'S' => {
-                let name = ServerName::try_from(self.host.clone());
+                let name = ServerName::try_from(self.server_name.clone());
                 let name = name.map_err(|_| refused("TLS cannot use this host name"))?;
-                Ok(Box::new(self.tls.connect(name, socket).await?))
+                let explain = |error| Tls::refusal(&error).map_or(error, |cause| refused(&cause));
+                Ok(Box::new(self.tls.connect(name, socket).await.map_err(explain)?))
             }
             b'N' if self.mode == Mode::Prefer => Ok(Box::new(socket)),
-            b'N' => Err(refused("TLS is required, and the server has `ssl` off")),
+            b'N' => Err(refused(Tls::NOT_OFFERED)),
             b'E' => Err(io::Error::other("the server cannot take a connection now")),
             _ => Err(refused("what listens there is not PostgreSQL")),
         }

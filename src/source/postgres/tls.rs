@@ -11,15 +11,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore};
 
 use super::error::PostgresError;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Mode {
-    Disable,
-    Prefer,
-    Require,
-    VerifyCa,
-    VerifyFull,
-}
+use crate::source::live::TlsMode as Mode;
 
 #[derive(Debug, Default)]
 pub struct Files {
@@ -36,21 +28,12 @@ struct Verifier {
     provider: Arc<CryptoProvider>,
 }
 
-impl Mode {
-    pub fn parse(name: &str) -> Result<Self, PostgresError> {
-        Ok(match name {
-            "disable" => Self::Disable,
-            "allow" | "prefer" => Self::Prefer,
-            "require" => Self::Require,
-            "verify-ca" => Self::VerifyCa,
-            "verify-full" => Self::VerifyFull,
-            _ => {
-                return Err(PostgresError::Settings(format!(
-                    "sslmode {name:?} is none of disable, prefer, require, verify-ca and verify-full"
-                )));
-            }
-        })
-    }
+pub fn sslmode(name: &str) -> Result<Mode, PostgresError> {
+    serde_json::from_value(name.into()).map_err(|_| {
+        PostgresError::Settings(format!(
+            "sslmode {name:?} is none of disable, prefer, require, verify-ca and verify-full"
+        ))
+    })
 }
 
 pub fn configure(mode: Mode, files: &Files) -> Result<ClientConfig, PostgresError> {
