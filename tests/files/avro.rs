@@ -226,6 +226,19 @@ fn every_codec_is_read_and_a_corrupt_block_costs_only_itself() {
 }
 
 #[test]
+fn a_flipped_bit_gives_no_wrong_value_under_a_codec_that_has_a_checksum() {
+    for codec in ["snappy", "bzip2", "xz"] {
+        let block = compress(codec, &event(&longs(&[100])));
+        for at in 0..block.len() {
+            let mut flawed = block.clone();
+            flawed[at] ^= 4;
+            let found = read(&container(&schema(json!("long")), codec, &[(1, flawed)])).concat();
+            assert!(found == "100" || found.starts_with('!'), "{codec}, byte {at}: {found}");
+        }
+    }
+}
+
+#[test]
 fn reading_goes_on_at_the_next_marker() {
     let blocks = [1, 2, 3].map(|id| (2, [event(&longs(&[id])), event(&longs(&[-id]))].concat()));
     let file = container(&schema(json!("long")), "null", &blocks);

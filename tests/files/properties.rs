@@ -106,6 +106,7 @@ pub fn cut(file: &[u8], piece: usize, weight: usize, resume_at: u64) -> Vec<Cut>
                 let next = rest.split_off(..piece.min(rest.len())).unwrap();
                 cutter.feed(Bytes::copy_from_slice(next), rest.is_empty());
             }
+            Step::Rewind => rest = file,
             Step::Busy => {}
             Step::Done => return cuts,
         }

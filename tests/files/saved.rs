@@ -59,15 +59,24 @@ fn what_holds_no_events_is_passed_over_or_named() {
 }
 
 #[test]
-fn a_cut_gzip_file_keeps_its_whole_lines_and_a_corrupt_one_none() {
+fn nothing_is_read_of_a_gzip_file_that_is_cut_or_corrupt() {
+    let is_refused = |file: &[u8], cause: &str| {
+        let found = super::decode(file);
+        matches!(&shown(&found)[..], [only] if only.starts_with(&format!("! the gzip file is {cause}")))
+            && found.undecodable[0].raw.is_empty()
+    };
     let mut file = gzip(lines(300).as_bytes());
-    let mut found = read(&file[..file.len() / 2]);
-    assert!(found.pop().unwrap().starts_with("! the gzip file is cut off after"));
-    assert!(found.len() > 100);
-    assert_eq!(found, rows(0..found.len() as i64));
-    let checksum = file.len() - 6;
+    assert!(is_refused(&file[..file.len() / 2], "cut off"));
+    assert!(is_refused(&file[..file.len() - 8], "cut off"));
+    let (sound, checksum) = (file.clone(), file.len() - 6);
     file[checksum] ^= 1;
-    assert!(matches!(&read(&file)[..], [only] if only.starts_with("! the gzip file is corrupt")));
+    assert!(is_refused(&file, "corrupt"));
+    assert!(is_refused(&[&sound[..], &file].concat(), "corrupt"));
+
+    // A run that had begun the file tells of it too, and only once.
+    let [letter] = &cut(&file, 1_000, 1, 50)[..] else { panic!("not one chunk") };
+    assert_eq!(letter.chunk.first_record, 50);
+    assert!(cut(&file, 1_000, 1, letter.next_record).is_empty());
 }
 
 #[test]

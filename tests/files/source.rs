@@ -303,3 +303,35 @@ async fn settings_choose_the_files_and_name_the_stream() {
         rows(2..3)
     );
 }
+
+#[tokio::test]
+async fn a_large_gzip_file_is_read_only_once_all_its_checksums_match() {
+    let (project, padding) = (Project::new(), gzip(&[&[b' '; 1 << 20][..], b"\n"].concat()));
+    let events = |ids| gzip(&sample::json_lines(&notes(), &inserts(ids)));
+    let sound = [events(0..3), padding.repeat(34), events(3..5)].concat();
+    let mut corrupt = sound.clone();
+    corrupt[sound.len() - 6] ^= 1;
+    write_at(&project, "corrupt.gz", corrupt, 1);
+    write_at(&project, "sound.gz", sound, 2);
+    deliver(&project, "after", 5..6, 3);
+    let mut found = sorted(shown(&drain(&mut *open(&project, None, 1).await).await.0));
+    assert!(found.remove(0).starts_with("! the gzip file is corrupt"));
+    assert_eq!(found, rows(0..6));
+}
+
+#[tokio::test]
+async fn a_pattern_selects_files_and_one_that_matches_only_their_folder_is_refused() {
+    let project = Project::new();
+    deliver(&project, "shop_a/1.jsonl", 0..1, 1);
+    deliver(&project, "shop_a/old/2.jsonl", 1..2, 2);
+    deliver(&project, "staging_a/3.jsonl", 2..3, 3);
+    let open = async |pattern: &str| {
+        let settings = toml::from_str(&format!("path = 'input'\npattern = '{pattern}'")).unwrap();
+        datastream::open(&settings, context(&project, None, 1)).await.unwrap()
+    };
+    for (pattern, ids) in [("shop_*/*.jsonl", 0..1), ("shop_*/**", 0..2), ("**/[23].jsonl", 1..3)] {
+        assert_eq!(sorted(shown(&drain(&mut *open(pattern).await).await.0)), rows(ids));
+    }
+    let error = next(&mut *open("shop_*/*").await, 1 << 20).await.unwrap_err().to_string();
+    assert!(error.contains("matches the folder shop_a/old"), "{error}");
+}

@@ -116,6 +116,7 @@ fn what_the_template_took_from_its_surroundings_is_asked_for() {
     .concat();
     let file = settings(&translate(&words).expect(0).stdout);
     assert_eq!(file["source"]["path"].as_str(), Some("gs://in/a"));
+    assert_eq!(file["source"]["pattern"].as_str(), Some("**/*.avro"));
     assert_eq!(file["dead_letters"]["path"].as_str(), Some("gs://t/dlq"));
 }
 
@@ -126,6 +127,9 @@ fn a_wrong_parameter_is_named() {
         ("spannerPriority=URGENT", "`spannerPriority` must be one of high, medium, low"),
         ("shadowTableSpannerDatabaseId=s", "goes with"),
         ("instanceId=other", "given twice"),
+        ("inputFilePattern=gs://in-*/a", "name one bucket"),
+        ("inputFilePattern=gs://in/shop_**", "`**` within a name"),
+        ("inputFilePattern=gs://in/[a", "check its brackets"),
         ("runMode", "is not KEY=VALUE"),
     ] {
         let done = translate(&[&REQUIRED[..], &[word]].concat()).expect(2);

@@ -1,4 +1,7 @@
 //! Recognises a file by its content and cuts it into chunks, as its bytes arrive.
+//!
+//! A gzip file's checksum comes last, and nothing of it is used before that has matched. A small
+//! one is held until then. A large one is read twice, first only for its checksum.
 
 use std::sync::Arc;
 
@@ -23,8 +26,10 @@ use crate::model::Change;
 
 /// How much of a file is looked at to tell what it is.
 const LOOKAHEAD: usize = 256 << 10;
-/// Nothing of a gzip file with less content than this is used before its checksum has matched.
-const VERIFIED_GZIP: usize = 32 << 20;
+/// A gzip file with less content than this is read only once.
+const HELD_GZIP: usize = 32 << 20;
+/// Where to resume after the letter for a whole gzip file: past every record.
+const PAST_THE_END: u64 = 1 << 62;
 const LARGEST_HEADER: usize = 16 << 20;
 /// How many bytes one step may unpack, so that it returns soon.
 const TURN: usize = 4 << 20;
@@ -48,6 +53,8 @@ pub enum Step {
     Hungry,
     /// It has worked a while, and has no chunk yet.
     Busy,
+    /// It needs the same file again, from its first piece.
+    Rewind,
     Done,
 }
 
@@ -57,6 +64,7 @@ pub struct Cutter {
     stream: Option<Arc<str>>,
     input: Unpacker,
     form: Form,
+    proof: Proof,
     /// Records before this one were read by an earlier run.
     resume_at: u64,
     /// The number of the next unit's first record.
@@ -64,6 +72,15 @@ pub struct Cutter {
     draft: Draft,
     /// It comes after the draft.
     damage: Option<Content>,
+}
+
+/// How far a gzip file is known to be sound.
+#[derive(Clone, Copy, PartialEq)]
+enum Proof {
+    Due,
+    /// It is too large to hold, and is being passed over.
+    Passing,
+    Done,
 }
 
 enum Form {
@@ -91,11 +108,17 @@ impl Cutter {
             stream,
             input,
             form: Form::Unknown,
+            proof: Proof::Due,
             resume_at,
             record: 1,
             draft,
             damage: None,
         }
+    }
+
+    /// For a sample that is never applied, which is not worth reading a large file to its end.
+    pub fn unproven(self) -> Self {
+        Self { proof: Proof::Done, ..self }
     }
 
     pub fn feed(&mut self, piece: Bytes, is_last: bool) {
@@ -105,14 +128,16 @@ impl Cutter {
     /// Works towards a chunk of about `weight`.
     pub fn step(&mut self, plans: &mut Plans, weight: usize) -> Step {
         self.input.allowance = TURN;
+        match self.prove() {
+            Ok(None) => {}
+            Ok(Some(step)) => return step,
+            Err(Pending) => return self.pending(),
+        }
         while self.damage.is_none() && self.draft.weight < weight.max(1) {
             match self.next_unit(plans) {
                 Ok(Some(unit)) => self.add(unit),
                 Ok(None) => break,
-                Err(Pending) if self.input.allowance > 0 && self.input.is_hungry() => {
-                    return Step::Hungry;
-                }
-                Err(Pending) => return Step::Busy,
+                Err(Pending) => return self.pending(),
             }
         }
         let Draft { lines, blocks, numbers, weight } = std::mem::take(&mut self.draft);
@@ -132,6 +157,46 @@ impl Cutter {
                 None => Step::Done,
             },
         }
+    }
+
+    fn pending(&mut self) -> Step {
+        if self.input.allowance > 0 && self.input.is_hungry() { Step::Hungry } else { Step::Busy }
+    }
+
+    /// Gives `None` once the content may be used.
+    fn prove(&mut self) -> Result<Option<Step>, Pending> {
+        if self.resume_at == PAST_THE_END {
+            return Ok(Some(Step::Done));
+        }
+        if self.proof == Proof::Due && open_gzip(&mut self.input)? && self.input.fill(HELD_GZIP)? {
+            self.proof = Proof::Passing;
+        }
+        if self.proof == Proof::Passing {
+            self.input.pass_over_rest()?;
+        }
+        let proof = std::mem::replace(&mut self.proof, Proof::Done);
+        // A cut file has no checksum, and a flipped bit can look like a cut.
+        if let Some(flaw) = self.input.flaw.take_if(|_| proof != Proof::Done) {
+            let first_record = std::mem::replace(&mut self.resume_at, PAST_THE_END);
+            let message = match first_record {
+                1 => format!("{}; nothing of the file was read", flaw.message),
+                _ => format!(
+                    "{}; an earlier release applied its records before {first_record} unchecked, \
+                     so compare those rows with the source",
+                    flaw.message
+                ),
+            };
+            // The letter keeps no content, since a replay would apply it.
+            let (place, content) = (Arc::clone(&self.place), Content::damaged(message, &[]));
+            let chunk = Chunk { place, first_record, stream: None, content };
+            let cut = Cut { chunk, next_record: PAST_THE_END, weight: Change::OVERHEAD };
+            return Ok(Some(Step::Cut(cut)));
+        }
+        if proof == Proof::Passing {
+            self.input = Unpacker::default();
+            return Ok(Some(Step::Rewind));
+        }
+        Ok(None)
     }
 
     fn cut(&self, content: Content, numbers: u64, weight: usize) -> Step {
@@ -197,17 +262,19 @@ fn estimate(events: usize, bytes: usize, envelope: usize, columns: usize) -> usi
     bytes + 3 * values + events * (Change::OVERHEAD + 16 * columns)
 }
 
-/// The inner error is why the whole file is refused. After `Pending` it is called again.
-fn recognise(input: &mut Unpacker, plans: &mut Plans) -> Result<Result<Form, String>, Pending> {
+/// Says whether the file is gzip, and if so starts to unpack it.
+fn open_gzip(input: &mut Unpacker) -> Result<bool, Pending> {
     input.fill(LOOKAHEAD)?;
     if input.buffer.starts_with(b"\x1F\x8B") && !input.is_gzip() {
         input.start_gzip();
     }
-    if input.is_gzip()
-        && !input.fill(VERIFIED_GZIP)?
-        && let Some(flaw) = input.flaw.take_if(|flaw| flaw.taints)
-    {
-        return Ok(Err(flaw.message));
+    Ok(input.is_gzip())
+}
+
+/// The inner error is why the whole file is refused. After `Pending` it is called again.
+fn recognise(input: &mut Unpacker, plans: &mut Plans) -> Result<Result<Form, String>, Pending> {
+    if open_gzip(input)? {
+        input.fill(LOOKAHEAD)?;
     }
     if input.buffer.starts_with(MAGIC) {
         while matches!(Header::parse(&input.buffer), Err(AvroError::Cut))

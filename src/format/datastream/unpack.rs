@@ -37,8 +37,6 @@ pub struct Unpacker {
 
 pub struct Flaw {
     pub message: String,
-    /// What came before it may be wrong too.
-    pub taints: bool,
 }
 
 /// Pieces of a file. Reading past them would block, unless the last has arrived.
@@ -99,6 +97,17 @@ impl Unpacker {
         Ok(self.buffer.len() >= size)
     }
 
+    /// Unpacks all the rest without keeping it, so that `flaw` tells whether the file is sound.
+    pub fn pass_over_rest(&mut self) -> Result<(), Pending> {
+        loop {
+            self.offset += self.buffer.len() as u64;
+            self.buffer.clear();
+            if !self.fill(1)? {
+                return Ok(());
+            }
+        }
+    }
+
     /// Like `fill`, for a unit that is then taken whole. The rest of its piece needs no copy.
     pub fn fill_unit(&mut self, size: usize) -> Result<bool, Pending> {
         if self.is_verbatim()
@@ -142,15 +151,15 @@ impl Unpacker {
         let result = gzip.read(&mut scratch);
         let size = *result.as_ref().unwrap_or(&0);
         let unpacked = self.offset + self.buffer.len() as u64;
-        let flaw = |message, taints| Some(Flaw { message, taints });
+        let flaw = |message| Some(Flaw { message });
         self.flaw = match result {
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Err(Pending),
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
-                flaw(format!("the gzip file is cut off after {unpacked} bytes of content"), false)
+                flaw(format!("the gzip file is cut off after {unpacked} bytes of content"))
             }
-            Err(error) => flaw(format!("the gzip file is corrupt: {error}"), true),
+            Err(error) => flaw(format!("the gzip file is corrupt: {error}")),
             Ok(_) if unpacked > LARGEST_EXPANSION => {
-                flaw("the gzip file expands past the limit of 16 GiB; split it".into(), false)
+                flaw("the gzip file expands past the limit of 16 GiB; split it".into())
             }
             Ok(_) => None,
         };

@@ -4,7 +4,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
 use bytes::{Buf, Bytes};
-use flate2::bufread::MultiGzDecoder;
+use flate2::bufread::{GzDecoder, MultiGzDecoder};
 use globset::GlobBuilder;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
@@ -43,11 +43,10 @@ impl<T: Element> Source for Objects<T> {
                 let mut emit = |element, bytes| sender.blocking_send((element, bytes)).is_ok();
                 let mut content = BufReader::new(&mut pieces);
                 if content.fill_buf().is_ok_and(|start| start.starts_with(b"\x1F\x8B")) {
-                    (self.cut)(
-                        &location,
-                        &mut BufReader::new(MultiGzDecoder::new(content)),
-                        &mut emit,
-                    );
+                    let (proven, flaw) = prove(content);
+                    (pieces.offset, pieces.unread) = (0, Bytes::new());
+                    let sound = MultiGzDecoder::new(BufReader::new(&mut pieces)).take(proven);
+                    (self.cut)(&location, &mut BufReader::new(sound.chain(flaw)), &mut emit);
                 } else {
                     (self.cut)(&location, &mut content, &mut emit);
                 }
@@ -60,6 +59,27 @@ impl<T: Element> Source for Objects<T> {
             out.room().await;
         }
         cutting.await?
+    }
+}
+
+/// How many bytes of a gzip file's content have checksums that match, and what follows them.
+fn prove(mut file: impl BufRead) -> (u64, End) {
+    let mut proven = 0;
+    while !file.fill_buf().is_ok_and(<[u8]>::is_empty) {
+        match io::copy(&mut GzDecoder::new(&mut file), &mut io::sink()) {
+            Ok(size) => proven += size,
+            Err(error) => return (proven, End(Some(error))),
+        }
+    }
+    (proven, End(None))
+}
+
+/// The end of a file's sound content, which is an error if more was to come.
+struct End(Option<io::Error>);
+
+impl Read for End {
+    fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+        self.0.take().map_or(Ok(0), Err)
     }
 }
 

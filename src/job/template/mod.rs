@@ -9,6 +9,7 @@ pub use parameters::Parameters;
 use self::parameters::NEEDLESS;
 use super::pipeline_file::{PipelineError, PipelineFile, job_name_like, quote};
 use crate::model::{Classify, ErrorClass};
+use crate::source::datastream::Pattern;
 
 #[derive(Debug, thiserror::Error)]
 pub enum TemplateError {
@@ -60,7 +61,7 @@ pub fn translate(parameters: &Parameters) -> Result<Translation, TemplateError> 
     let name =
         job_name_like(parameters.get("jobName").unwrap_or(parameters.required("databaseId")?));
     writer.line(format!("name = {}", quote(&name)));
-    writer.source();
+    writer.source()?;
     writer.target()?;
     writer.mapping()?;
     writer.folders();
@@ -85,6 +86,28 @@ pub fn translate(parameters: &Parameters) -> Result<Translation, TemplateError> 
     Ok(Translation { text: format!("{head}\n{text}"), notes })
 }
 
+/// The folder before a pattern's first wildcard, and the glob for the files within that.
+fn split_pattern(pattern: &str) -> Result<(&str, Option<String>), &'static str> {
+    let Some(wildcard) = pattern.find(['*', '?', '[']) else { return Ok((pattern, None)) };
+    let (folder, files) = match pattern[..wildcard].rfind('/') {
+        Some(end) => (&pattern[..end.max(1)], &pattern[end + 1..]),
+        None => (".", pattern),
+    };
+    if folder == "gs:/" {
+        return Err("has a wildcard in its bucket's name; name one bucket");
+    }
+    // These mean one thing to Beam, and another in `source.pattern`.
+    let is_partly_deep = |part: &str| part != "**" && part.contains("**");
+    if files.contains(['{', '}', '\\']) || files.split('/').any(is_partly_deep) {
+        return Err("has braces, a backslash, or `**` within a name; write it as in `shop_*/**`");
+    }
+    let files = if files.ends_with('/') { format!("{files}**") } else { files.to_owned() };
+    match Pattern::try_from(files.clone()) {
+        Ok(_) => Ok((folder, Some(files))),
+        Err(_) => Err("is no valid pattern; check its brackets"),
+    }
+}
+
 struct Writer<'a> {
     parameters: &'a Parameters,
     out: Translation,
@@ -107,22 +130,16 @@ impl Writer<'_> {
         }
     }
 
-    fn source(&mut self) {
+    fn source(&mut self) -> Result<(), TemplateError> {
         self.line("\n[source]\nkind = \"datastream\"");
         match self.parameters.get("inputFilePattern") {
             Some(pattern) => {
-                let folder = match pattern.find(['*', '?']) {
-                    Some(wildcard) => {
-                        pattern[..wildcard].rsplit_once('/').map_or(".", |(folder, _)| folder)
-                    }
-                    None => pattern,
-                };
-                if folder != pattern {
-                    self.note(format!(
-                        "inputFilePattern has a wildcard; every file under {folder} is read."
-                    ));
-                }
+                let (folder, files) = split_pattern(pattern)
+                    .map_err(|cause| TemplateError::invalid("inputFilePattern", cause))?;
                 self.line(format!("path = {}  # inputFilePattern", quote(folder)));
+                if let Some(files) = files {
+                    self.line(format!("pattern = {}  # inputFilePattern", quote(&files)));
+                }
             }
             None if self.parameters.get("gcsPubSubSubscription").is_some() => {}
             None => {
@@ -137,6 +154,7 @@ impl Writer<'_> {
         } else if self.parameters.get("rfcStartDateTime").is_some() {
             self.note("rfcStartDateTime is left out: with a subscription the template ignores it.");
         }
+        Ok(())
     }
 
     fn target(&mut self) -> Result<(), TemplateError> {

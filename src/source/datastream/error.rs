@@ -14,6 +14,11 @@ pub enum DatastreamError {
     NoFolder(String),
     #[error("{0}")]
     Setting(&'static str),
+    #[error(
+        "`source.pattern` matches the folder {0}, but not the files within it; end it in `/**` to \
+         read them, or narrow it so that it matches only files"
+    )]
+    MatchesFolder(String),
     #[error("the subscription {name} is unavailable: {cause}")]
     Unavailable { name: String, cause: String },
     #[error(
@@ -29,7 +34,7 @@ impl Classify for DatastreamError {
     fn class(&self) -> ErrorClass {
         match self {
             Self::Store(error) => error.class(),
-            Self::NoFolder(_) | Self::Setting(_) => ErrorClass::Usage,
+            Self::NoFolder(_) | Self::Setting(_) | Self::MatchesFolder(_) => ErrorClass::Usage,
             Self::Unavailable { .. } => ErrorClass::Unavailable,
             Self::Subscription { .. } | Self::Position(_) => ErrorClass::Failed,
         }

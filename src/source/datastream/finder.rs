@@ -11,7 +11,7 @@ use super::{
     pubsub::{Notification, Receipt, Subscription},
 };
 use crate::model::Timestamp;
-use crate::store::{Object, Store, StoreError, Task};
+use crate::store::{Object, Store, Task};
 
 /// The least time between two listings. A slow listing rests for ten times its own length.
 const LOCAL_REST: Duration = Duration::from_millis(200);
@@ -63,11 +63,11 @@ pub struct Finder {
 }
 
 /// Gives the files, and how long it took to list them.
-type Listing = Task<(Result<Vec<Object>, StoreError>, Duration)>;
+type Listing = Task<(Result<Vec<Object>, DatastreamError>, Duration)>;
 
 struct Lister {
     store: Store,
-    start_time: Option<Timestamp>,
+    settings: Settings,
     /// `None` in a batch run, which lists again only if a file was replaced.
     rest: Option<Duration>,
     running: Option<(Instant, Listing)>,
@@ -97,11 +97,20 @@ pub async fn input(settings: &Settings, base: &Path) -> Result<Option<Store>, Da
 }
 
 /// The files that hold anything, oldest first, which is about the order of their changes.
-pub async fn list(store: &Store, since: Option<Timestamp>) -> Result<Vec<Object>, StoreError> {
-    let mut objects = store.list("").await?;
-    objects.retain(|object| object.size > 0 && Some(object.modified) >= since);
+pub async fn list(store: &Store, settings: &Settings) -> Result<Vec<Object>, DatastreamError> {
+    let mut objects = Vec::new();
+    for object in store.list("").await? {
+        let is_due = object.size > 0 && Some(object.modified) >= settings.start_time;
+        if is_due && selects(settings, &object.name)? {
+            objects.push(object);
+        }
+    }
     objects.sort_unstable_by(|a, b| (a.modified, &a.name).cmp(&(b.modified, &b.name)));
     Ok(objects)
+}
+
+fn selects(settings: &Settings, name: &str) -> Result<bool, DatastreamError> {
+    settings.pattern.as_ref().map_or(Ok(true), |pattern| pattern.selects(name))
 }
 
 impl Finder {
@@ -116,9 +125,8 @@ impl Finder {
         }
         // A listing shows a batch run all there is; the notifications keep for a later run.
         let name = settings.subscription.as_ref().filter(|_| follow || store.is_none());
-        let listener = name
-            .map(|name| Listener::start(name, store.clone(), settings.own_folders.clone()))
-            .transpose()?;
+        let listener =
+            name.map(|name| Listener::start(name, store.clone(), settings.clone())).transpose()?;
         let lister = store.map(|store| Lister {
             rest: follow.then_some(match (&listener, store.is_bucket()) {
                 (Some(_), _) => NOTIFIED_REST,
@@ -126,7 +134,7 @@ impl Finder {
                 (None, false) => LOCAL_REST,
             }),
             store,
-            start_time: settings.start_time,
+            settings: settings.clone(),
             running: None,
             due: Some(Instant::now()),
             is_stale: true,
@@ -186,11 +194,12 @@ impl Finder {
 }
 
 impl Lister {
-    fn poll(&mut self) -> Result<Option<Found>, StoreError> {
+    fn poll(&mut self) -> Result<Option<Found>, DatastreamError> {
         if self.due.take_if(|due| *due <= Instant::now()).is_some() {
-            let (store, since) = (self.store.clone(), self.start_time);
+            let (store, settings) = (self.store.clone(), self.settings.clone());
             let started = Instant::now();
-            let task = Task::spawn(async move { (list(&store, since).await, started.elapsed()) });
+            let task =
+                Task::spawn(async move { (list(&store, &settings).await, started.elapsed()) });
             self.running = Some((started, task));
         }
         let Some((_, task)) = &mut self.running else { return Ok(None) };
@@ -214,14 +223,14 @@ impl Listener {
     fn start(
         name: &str,
         within: Option<Store>,
-        own_folders: Vec<String>,
+        settings: Settings,
     ) -> Result<Self, DatastreamError> {
         let subscription = Subscription::open(name)?;
         let (sender, found) = mpsc::channel(1_024);
         let listening = subscription.clone();
         let task = Task::spawn(async move {
             let error = tokio::select! {
-                Err(error) = listen(&listening, within, &own_folders, &sender) => error,
+                Err(error) = listen(&listening, within, &settings, &sender) => error,
                 never = listening.keep_leases() => match never {},
             };
             let _ = sender.send(Err(error)).await;
@@ -233,7 +242,7 @@ impl Listener {
 async fn listen(
     subscription: &Subscription,
     within: Option<Store>,
-    own_folders: &[String],
+    settings: &Settings,
     sender: &mpsc::Sender<Result<Found, DatastreamError>>,
 ) -> Result<std::convert::Infallible, DatastreamError> {
     let mut buckets = HashMap::new();
@@ -256,10 +265,12 @@ async fn listen(
                 |folder: &String| url.starts_with(&format!("{}/", folder.trim_end_matches('/')));
             match url
                 .strip_prefix(&store.location(""))
-                .filter(|_| !own_folders.iter().any(holds_it))
+                .filter(|_| !settings.own_folders.iter().any(holds_it))
             {
-                Some(name) => wanted.push((store, name.to_owned(), generation, receipt)),
-                None => {
+                Some(name) if selects(settings, name)? => {
+                    wanted.push((store, name.to_owned(), generation, receipt));
+                }
+                _ => {
                     tracing::debug!("{url} is no input");
                     ignored.push(receipt);
                 }

@@ -7,6 +7,7 @@
 mod backlog;
 mod error;
 mod finder;
+mod pattern;
 mod position;
 mod pubsub;
 mod reader;
@@ -19,6 +20,7 @@ use async_trait::async_trait;
 use tokio::time::Instant;
 
 pub use error::DatastreamError;
+pub use pattern::Pattern;
 pub use settings::Settings;
 pub use survey::survey;
 

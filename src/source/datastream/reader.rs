@@ -37,6 +37,8 @@ pub enum Reach {
 
 pub struct Reader {
     stream: Option<Arc<str>>,
+    /// What it reads is only looked at.
+    is_sample: bool,
     plans: Plans,
     files: VecDeque<Queued>,
     /// The first file's.
@@ -76,6 +78,7 @@ impl Reader {
     pub fn new(stream: Option<&str>) -> Self {
         Self {
             stream: stream.map(Into::into),
+            is_sample: false,
             plans: Plans::default(),
             files: VecDeque::new(),
             cutter: None,
@@ -85,6 +88,10 @@ impl Reader {
             fed: 0,
             marked: 0,
         }
+    }
+
+    pub fn for_sample(stream: Option<&str>) -> Self {
+        Self { is_sample: true, ..Self::new(stream) }
     }
 
     pub fn queue(&mut self, file: File, next_record: u64, is_rewritten: bool) {
@@ -116,7 +123,8 @@ impl Reader {
             self.fetch_ahead();
             let Some(queued) = self.files.front_mut() else { return Ok(None) };
             let cutter = self.cutter.get_or_insert_with(|| {
-                Cutter::new(queued.place(), self.stream.clone(), queued.next_record)
+                let cutter = Cutter::new(queued.place(), self.stream.clone(), queued.next_record);
+                if self.is_sample { cutter.unproven() } else { cutter }
             });
             match cutter.step(&mut self.plans, weight) {
                 Step::Cut(cut) => {
@@ -127,6 +135,12 @@ impl Reader {
                 Step::Done => return Ok(Some((None, self.mark(Reach::End)))),
                 Step::Busy if Instant::now() >= deadline => return Ok(None),
                 Step::Busy => continue,
+                // Each piece's generation is checked, so these are the bytes that were proven.
+                Step::Rewind => {
+                    self.pieces.clear();
+                    (self.ahead, self.bytes_ahead, self.fed) = ((0, 0), 0, 0);
+                    continue;
+                }
                 Step::Hungry => {}
             }
             let Some(piece) = self.pieces.front_mut() else { return Ok(None) };

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Deserializer, de::Error};
 
+use super::Pattern;
 use crate::model::Timestamp;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -11,6 +12,9 @@ pub struct Settings {
     /// that the subscription tells of is read.
     #[serde(default)]
     pub path: String,
+    /// Only the files whose names within `path` match this are read.
+    #[serde(default)]
+    pub pattern: Option<Pattern>,
     /// `projects/P/subscriptions/S`, which tells of the bucket's new objects.
     #[serde(default)]
     pub subscription: Option<String>,

@@ -44,19 +44,19 @@ async fn sample(
         return Err(DatastreamError::NoFolder(store.location("")));
     }
     let store = store.impatient();
-    let files = finder::list(&store, settings.start_time).await?;
+    let files = finder::list(&store, settings).await?;
     if files.is_empty() {
         survey.findings.push(Finding {
             is_problem: false,
             place: "source.path".into(),
             cause: format!("{} has no files to read yet", store.location("")),
-            remedy: "Start the stream, or check `path` and `start_time`.".into(),
+            remedy: "Start the stream, or check `path`, `pattern` and `start_time`.".into(),
         });
     }
     let mut tables = HashSet::new();
     let newest = files.into_iter().rev().filter(|file| tables.insert(table(&file.name)));
     for file in newest.take(MOST_FILES).collect::<Vec<_>>() {
-        let mut reader = Reader::new(settings.stream_name.as_deref());
+        let mut reader = Reader::for_sample(settings.stream_name.as_deref());
         reader.queue(finder::File::new(&store, file), 1, false);
         if let Some((Some(cut), _)) = reader.next(SAMPLE_WEIGHT, Instant::now() + PATIENCE).await? {
             survey.sample.push(Work::Chunk(cut.chunk));
