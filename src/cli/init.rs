@@ -49,7 +49,8 @@ path = "input"  # a folder or gs://bucket/prefix of Avro or JSON files
             Self::Ticdc => {
                 r#"kind = "ticdc"
 path = "input"  # the folder or gs://bucket/prefix of the changefeed's sink
-protocol = "canal-json"  # or "csv""#
+protocol = "canal-json"  # or "csv"
+# time_zone = "UTC"  # the TiCDC server's, which TIMESTAMP columns need"#
             }
             Self::Mysql => {
                 r#"kind = "mysql"  # MariaDB too

@@ -278,7 +278,7 @@ fn a_timestamp_is_read_in_the_servers_zone_unless_that_has_it_twice() {
     let first = |time: &str| {
         let mut reader = RecordReader::new(Arc::new(encoding.clone()), Arc::new(table.clone()));
         reader
-            .read(format!("I,t,shop,{TS},{time},{time}\n").as_bytes())
+            .read(format!("\"I\",\"t\",\"shop\",{TS},\"{time}\",\"{time}\"\n").as_bytes())
             .unwrap()
             .unwrap()
             .row

@@ -9,7 +9,9 @@ mod postgres;
 mod route;
 mod source;
 mod split;
+mod statements;
 mod target;
+mod unstated;
 
 use std::sync::Arc;
 

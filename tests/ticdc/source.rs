@@ -18,12 +18,12 @@ const CANAL: &str = "protocol = 'canal-json'\nwait_seconds = 0\n";
 const DDL: &str = "CREATE TABLE parents (id INT64, name STRING(9)) PRIMARY KEY (id);
     CREATE TABLE kids (id INT64, name STRING(9)) PRIMARY KEY (id, name), INTERLEAVE IN PARENT parents ON DELETE CASCADE";
 
-struct Feed {
-    project: Project,
-    target: Arc<dyn Target>,
+pub struct Feed {
+    pub project: Project,
+    pub target: Arc<dyn Target>,
 }
 
-fn definition(name: &str) -> Table {
+pub fn definition(name: &str) -> Table {
     table(name, &["id int", "name varchar(9)"])
 }
 
@@ -32,7 +32,7 @@ fn lines(name: &str, changes: &[impl AsRef<str>]) -> Vec<u8> {
     spelt(&Encoding::default(), &definition(name), changes)
 }
 
-fn spelt(encoding: &Encoding, table: &Table, changes: &[impl AsRef<str>]) -> Vec<u8> {
+pub fn spelt(encoding: &Encoding, table: &Table, changes: &[impl AsRef<str>]) -> Vec<u8> {
     let mut out = encoding.header(table);
     for change in changes {
         let (commit_ts, edit) = change.as_ref().split_once(' ').unwrap();
@@ -45,7 +45,7 @@ fn spelt(encoding: &Encoding, table: &Table, changes: &[impl AsRef<str>]) -> Vec
 }
 
 impl Feed {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let feed = Self { project: Project::new(), target: embedded::in_memory(DDL).unwrap() };
         feed.schema("parents", 1, Ddl::NONE);
         feed.schema("kids", 1, Ddl::NONE);
@@ -59,20 +59,24 @@ impl Feed {
 
     fn define(&self, table: Table, version: u64, ddl: Ddl) {
         let query = if ddl == Ddl::NONE { String::new() } else { format!("statement {}", ddl.0) };
-        let file = SchemaFile { table, version, query, ddl };
+        self.state(table, version, ddl, &query);
+    }
+
+    pub fn state(&self, table: Table, version: u64, ddl: Ddl, query: &str) {
+        let file = SchemaFile { table, version, query: query.into(), ddl };
         self.project.write(&format!("feed/{}", file.name().path()), file.render());
     }
 
-    fn checkpoint(&self, commit_ts: u64) {
+    pub fn checkpoint(&self, commit_ts: u64) {
         self.project.write("feed/metadata", layout::metadata(commit_ts));
     }
 
     /// `path` is like `parents/1/CDC000001`. The index then names this file.
-    fn file(&self, path: &str, changes: &[impl AsRef<str>]) {
+    pub fn file(&self, path: &str, changes: &[impl AsRef<str>]) {
         self.raw(path, &lines(path.split('/').next().unwrap(), changes));
     }
 
-    fn raw(&self, path: &str, bytes: &[u8]) {
+    pub fn raw(&self, path: &str, bytes: &[u8]) {
         let (folder, name) = path.rsplit_once('/').unwrap();
         let index = name[..name.len() - 6].trim_end_matches('_');
         self.project.write(&format!("feed/shop/{path}.json"), bytes);
@@ -81,16 +85,16 @@ impl Feed {
     }
 
     /// How many records have been read, applied, superseded and found severe.
-    async fn run(&self, more: &str) -> [u64; 4] {
+    pub async fn run(&self, more: &str) -> [u64; 4] {
         let ledger = consume(&self.project, &format!("{CANAL}{more}"), &self.target).await.unwrap();
         [ledger.totals.read, ledger.totals.applied, ledger.totals.superseded, ledger.totals.severe]
     }
 
-    async fn failure(&self) -> String {
+    pub async fn failure(&self) -> String {
         consume(&self.project, CANAL, &self.target).await.unwrap_err().to_string()
     }
 
-    async fn rows(&self, table: &str) -> Vec<String> {
+    pub async fn rows(&self, table: &str) -> Vec<String> {
         rows(&self.target, table).await
     }
 
@@ -235,27 +239,6 @@ async fn a_table_whose_only_unique_key_is_virtual_keeps_no_old_rows() {
 }
 
 #[tokio::test]
-async fn a_new_columns_default_is_never_made_up_and_is_warned_of() {
-    let ddl = "CREATE TABLE parents (id INT64, name STRING(9), seen TIMESTAMP) PRIMARY KEY (id)";
-    let feed = Feed { target: embedded::in_memory(ddl).unwrap(), ..Feed::new() };
-    let wider = table("parents", &["id int", "name varchar(9)", "seen timestamp"]);
-    feed.file("parents/1/CDC000001", &["2 >1|a", "2 >2|b"]);
-    feed.define(wider.clone(), 5, Ddl::ADD_COLUMN);
-    let update = ["6 2|b|2001-09-09 01:46:40>2|c|2001-09-09 01:46:40"];
-    feed.raw("parents/5/CDC000001", &spelt(&Encoding::default(), &wider, &update));
-    feed.run("").await;
-    assert_eq!(feed.rows("parents").await, ["1|a|NULL", "2|c|2001-09-09T01:46:40Z"]);
-
-    let mut source = feed.open(context(&feed.project, None, 1)).await;
-    drain(&mut *source).await;
-    let [warning] = &source.progress().warnings[..] else { panic!("not one warning") };
-    assert!(
-        warning.ends_with("gave to existing rows, so check those of shop.parents"),
-        "{warning}"
-    );
-}
-
-#[tokio::test]
 async fn a_chain_of_key_changes_leaves_both_rows_however_it_is_written() {
     let split = ["5 2|b>", "5 >3|b", "5 1|a>", "5 >2|a"];
     for changes in [&split[..], &["5 2|b>3|b", "5 1|a>2|a"], &["5 1|a>2|a", "5 2|b>3|b"]] {
@@ -289,9 +272,9 @@ async fn a_truncate_follows_the_rows_of_its_timestamp_and_outranks_their_replays
 async fn a_table_that_is_renamed_and_back_is_applied_in_commit_order() {
     let feed = Feed::new();
     feed.file("parents/1/CDC000001", &["2 >1|a", "2 >2|b"]);
-    feed.schema("away", 10, Ddl::RENAME_TABLE);
+    feed.state(definition("away"), 10, Ddl::RENAME_TABLE, "RENAME TABLE parents TO away");
     feed.file("away/10/CDC000001", &["11 1|a>", "11 2|b>"]);
-    feed.schema("parents", 20, Ddl::RENAME_TABLE);
+    feed.state(definition("parents"), 20, Ddl::RENAME_TABLE, "ALTER TABLE away RENAME parents");
     feed.file("parents/20/CDC000001", &["21 >1|again"]);
     feed.run("[mapping.tables.away]\nrename = 'parents'").await;
     assert_eq!(feed.rows("parents").await, ["1|again"]);
@@ -305,7 +288,7 @@ async fn a_statement_that_removes_unlisted_rows_stops_the_job_until_it_is_dealt_
     assert!(
         feed.failure()
             .await
-            .starts_with("`statement 20` at version 50 changed rows of shop.parents")
+            .starts_with("`statement 20` at version 50 may have changed rows of shop.parents")
     );
     assert_eq!(feed.rows("parents").await, ["1|a"]);
     assert_eq!(feed.run("skip_ddl = [50]").await, [2, 2, 0, 0]);

@@ -91,7 +91,7 @@ fn build(
     reader: &mut RecordReader,
     positions: &[usize],
     cells: &[Option<&RawValue>],
-) -> Result<Row, String> {
+) -> Result<Row, RecordError> {
     for &at in positions {
         let no_string = || format!("column `{}` is no string", reader.table.columns[at].name);
         let value = cells[at].filter(|value| value.get() != "null");

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use base64::{Engine as _, prelude::BASE64_STANDARD};
 use chrono::{DateTime, LocalResult, TimeZone};
 
-use super::{BinaryEncoding, Encoding, Protocol, Table, column::Kind};
+use super::{BinaryEncoding, Encoding, Protocol, RecordError, Table, column::Kind};
 use crate::format::json;
 use crate::model::{Date, RowBuilder, Timestamp, Value};
 
@@ -86,13 +86,14 @@ impl Encoding {
         index: usize,
         text: Option<&str>,
         row: &mut RowBuilder,
-    ) -> Result<(), String> {
+    ) -> Result<(), RecordError> {
         let Some(text) = text else {
             row.push(Value::Null);
             return Ok(());
         };
         let column = &table.columns[index];
         let refused = |cause| format!("column `{}`: {cause}", column.name);
+        let unstated = |key, cause| Err(RecordError::Unstated { key, cause: refused(cause) });
         let (bytes, spelt);
         let typed = match table.kinds[index] {
             Kind::Flag if matches!(text, "0" | "1") => Some(Value::Bool(text == "1")),
@@ -104,6 +105,9 @@ impl Encoding {
             Kind::Json => Some(Value::Json(text)),
             Kind::Date => Date::parse(text).map(Value::Date),
             Kind::DateTime(_) => Timestamp::parse(text).map(Value::Timestamp),
+            Kind::Timestamp(_) if self.unstated.time_zone && Timestamp::parse(text).is_some() => {
+                return unstated("time_zone", "TiCDC writes a TIMESTAMP in its server's zone");
+            }
             Kind::Timestamp(_) => match Timestamp::parse(text).map(|local| self.in_utc(local)) {
                 Some(None) => {
                     spelt = format!("{text} (not one instant in {})", self.time_zone.0);
@@ -111,6 +115,9 @@ impl Encoding {
                 }
                 instant => instant.flatten().map(Value::Timestamp),
             },
+            Kind::Binary if self.unstated.binary_encoding_method && self.may_be_hex(text) => {
+                return unstated("csv.binary_encoding_method", "it may be hex or base64");
+            }
             Kind::Binary => {
                 bytes = self.read_bytes(text).map_err(refused)?;
                 Some(Value::Bytes(&bytes))
@@ -124,6 +131,13 @@ impl Encoding {
         };
         row.push(typed.unwrap_or(Value::Text(text)));
         Ok(())
+    }
+
+    fn may_be_hex(&self, text: &str) -> bool {
+        self.protocol == Protocol::Csv
+            && !text.is_empty()
+            && text.len().is_multiple_of(2)
+            && text.bytes().all(|byte| byte.is_ascii_hexdigit())
     }
 
     fn read_bytes(&self, text: &str) -> Result<Vec<u8>, &'static str> {

@@ -12,6 +12,9 @@ pub struct Column {
     /// In upper case and without sizes, such as `INT UNSIGNED`.
     #[serde(rename = "ColumnType")]
     pub type_name: String,
+    /// It is read, but never written.
+    #[serde(rename = "ColumnDefault", skip_serializing)]
+    default: Option<serde_json::Value>,
     #[serde(rename = "ColumnPrecision", skip_serializing_if = "Option::is_none")]
     precision: Option<String>,
     #[serde(rename = "ColumnScale", skip_serializing_if = "Option::is_none")]
@@ -101,6 +104,7 @@ impl Column {
         Self {
             name: name.into(),
             type_name: format!("{bare}{sign}"),
+            default: None,
             precision: precision.map(Into::into),
             scale: scale.map(Into::into),
             nullable: is_key.then(|| "false".into()),
@@ -111,6 +115,55 @@ impl Column {
 
     pub fn is_key(&self) -> bool {
         self.is_key.as_deref() == Some("true")
+    }
+
+    fn is_nullable(&self) -> bool {
+        self.nullable.as_deref() != Some("false")
+    }
+
+    /// Whether adding it leaves `NULL` in the rows that are there.
+    pub fn starts_as_null(&self) -> bool {
+        self.is_nullable() && self.default.is_none()
+    }
+
+    /// Whether every value of `old` stays as it is when the column becomes this one.
+    pub fn holds_all_of(&self, old: &Self) -> bool {
+        let size = |size: &Option<String>| size.as_ref().and_then(|size| size.parse::<u64>().ok());
+        let is_longer = size(&self.precision) >= size(&old.precision);
+        let (is_same_type, is_same_scale) =
+            (self.type_name == old.type_name, self.scale == old.scale);
+        let is_unsigned = |column: &Self| column.type_name.ends_with(" UNSIGNED");
+        let keeps_sign = is_unsigned(old) || !is_unsigned(self);
+        let rank = |column: &Self| {
+            let widths = ["TINYINT", "SMALLINT", "MEDIUMINT", "INT", "BIGINT"];
+            widths.iter().position(|&width| width == column.bare_type())
+        };
+        // These pad, trim or parse what they are given.
+        let is_fixed = |column: &Self| ["CHAR", "BINARY", "TIME"].contains(&column.bare_type());
+        let fits = match (old.kind(), self.kind()) {
+            _ if rank(old).is_some() && is_same_type => true,
+            _ if rank(old).is_some() => keeps_sign && rank(self) > rank(old),
+            (Kind::Enum, Kind::Enum) | (Kind::Set, Kind::Set) => {
+                match (&old.labels, &self.labels) {
+                    (Some(old), Some(new)) => new.starts_with(old),
+                    (old, new) => old == new,
+                }
+            }
+            (Kind::DateTime(old), Kind::DateTime(new))
+            | (Kind::Timestamp(old), Kind::Timestamp(new)) => new >= old,
+            (Kind::Decimal, Kind::Decimal) => keeps_sign && is_same_scale && is_longer,
+            (Kind::Text, Kind::Text) if is_same_type => is_same_scale && is_longer,
+            // A TEXT's size is in bytes, and a VARCHAR's in characters of up to four.
+            (Kind::Text, Kind::Text) if !is_fixed(self) && old.bare_type() != "TIME" => {
+                let is_counted = |column: &Self| column.bare_type().ends_with("CHAR");
+                let width = if is_counted(old) && !is_counted(self) { 4 } else { 1 };
+                size(&self.precision) >= size(&old.precision).map(|size| size.saturating_mul(width))
+            }
+            (Kind::Binary, Kind::Binary) if !is_fixed(self) => is_longer,
+            _ => is_same_type && is_same_scale && self.precision == old.precision,
+        };
+        // A key takes no NULL, so TiDB makes one only of a column that holds none.
+        fits && (self.is_nullable() || !old.is_nullable() || self.is_key())
     }
 
     fn bare_type(&self) -> &str {

@@ -26,6 +26,12 @@ pub struct Header {
     positions: Vec<usize>,
 }
 
+/// `NULL` has no text.
+struct Field<'a> {
+    text: Option<Cow<'a, str>>,
+    is_quoted: bool,
+}
+
 pub fn read(reader: &mut RecordReader, line: &str) -> Result<Option<Record>, RecordError> {
     let encoding = std::sync::Arc::clone(&reader.encoding);
     if is_header(line.as_bytes()) {
@@ -41,11 +47,18 @@ pub fn read(reader: &mut RecordReader, line: &str) -> Result<Option<Record>, Rec
     let fields = encoding.csv.split(line)?;
     let columns = reader.table.columns.len();
     let has_header = reader.header.is_some();
+    let field = |index: usize| fields.get(index).and_then(|field| field.text.as_deref());
+    let has_quotes = fields.first().is_some_and(|field| field.is_quoted);
+    // No value is a bare `true` or `false`, so that is the field of `output-old-value`.
+    let tells_updates =
+        has_quotes && matches!(field(4), Some("true" | "false")) && !fields[4].is_quoted;
     let Header { meta, positions } = match &reader.header {
         Some(Header { meta, positions }) => Header { meta: *meta, positions: positions.clone() },
-        None => Header { meta: encoding.csv.meta(), positions: (0..columns).collect() },
+        None => Header {
+            meta: if tells_updates { 5 } else { encoding.csv.meta() },
+            positions: (0..columns).collect(),
+        },
     };
-    let field = |index: usize| fields.get(index).and_then(Option::as_deref);
     let commit_ts = field(3).and_then(|digits| digits.parse::<u64>().ok());
     let op = match field(0) {
         Some("I") => Op::Insert,
@@ -53,6 +66,10 @@ pub fn read(reader: &mut RecordReader, line: &str) -> Result<Option<Record>, Rec
         Some("D") => Op::Delete,
         _ => return Err("its first field is not I, U or D; check the `csv` options".into()),
     };
+    if !has_quotes && !encoding.csv.quote.is_empty() && commit_ts.is_some() {
+        let cause = "its text has no quotes, so it may hold escapes".to_owned();
+        return Err(doubt("csv.quote", encoding.unstated.quote, cause));
+    }
     let wanted = meta + positions.len();
     let is_one_short = fields.len() + 1 == wanted
         && !commit_ts.is_some_and(|commit_ts| PLAUSIBLE_TS.contains(&commit_ts));
@@ -70,10 +87,41 @@ pub fn read(reader: &mut RecordReader, line: &str) -> Result<Option<Record>, Rec
     }
     let commit_ts = commit_ts.ok_or("its fourth field is no commit timestamp")?;
     for (index, &at) in positions.iter().enumerate() {
+        if may_be_null(&fields[meta + index], reader.table.kinds[at], has_quotes, &encoding) {
+            let name = &reader.table.columns[at].name;
+            let cause =
+                format!("column `{name}`: a field without quotes may be a spelling of NULL");
+            return Err(doubt("csv.null", encoding.unstated.null, cause));
+        }
         encoding.push_value(&reader.table, at, field(meta + index), &mut reader.row)?;
     }
     let row = reader.row.finish();
     Ok(Some(Record { commit_ts, op, shape: reader.shape(&positions), row, before: None }))
+}
+
+/// Once the option is stated, a record that does not fit it is only a damaged one.
+fn doubt(key: &'static str, is_unstated: bool, cause: String) -> RecordError {
+    match is_unstated {
+        true => RecordError::Unstated { key, cause },
+        false => format!("{cause}; check `{key}`").into(),
+    }
+}
+
+/// Where there are quotes, only numbers and `NULL` go without. Where there are none, nothing tells
+/// the usual spellings from text.
+fn may_be_null(field: &Field<'_>, kind: Kind, has_quotes: bool, encoding: &Encoding) -> bool {
+    let Some(text) = field.text.as_deref().filter(|_| !field.is_quoted) else { return false };
+    if !has_quotes {
+        return encoding.unstated.null && (text.is_empty() || text.eq_ignore_ascii_case("null"));
+    }
+    let is_numeric =
+        matches!(kind, Kind::Integer | Kind::Flag | Kind::Float | Kind::Double | Kind::Decimal);
+    // Our own archives may hold a float that is not finite, which TiDB's cannot.
+    let is_number = || {
+        text.bytes().any(|byte| byte.is_ascii_digit())
+            || (!encoding.unstated.null && text.parse::<f64>().is_ok())
+    };
+    !(is_numeric && is_number())
 }
 
 pub fn is_header(record: &[u8]) -> bool {
@@ -82,7 +130,9 @@ pub fn is_header(record: &[u8]) -> bool {
 
 pub fn table_named(options: &CsvOptions, line: &str) -> Option<(String, String)> {
     match &options.split(line).ok()?[..] {
-        [_, Some(table), Some(database), ..] if !is_header(line.as_bytes()) => {
+        [_, Field { text: Some(table), .. }, Field { text: Some(database), .. }, ..]
+            if !is_header(line.as_bytes()) =>
+        {
             Some((database.to_string(), table.to_string()))
         }
         _ => None,
@@ -172,7 +222,7 @@ impl CsvOptions {
         }
     }
 
-    fn split<'a>(&self, mut line: &'a str) -> Result<Vec<Option<Cow<'a, str>>>, &'static str> {
+    fn split<'a>(&self, mut line: &'a str) -> Result<Vec<Field<'a>>, &'static str> {
         let (mut fields, quote) = (Vec::new(), self.quote.chars().next());
         loop {
             let ends_field = |rest: &&str| rest.is_empty() || rest.starts_with(&self.delimiter);
@@ -186,7 +236,8 @@ impl CsvOptions {
                 }
                 (_, None) => self.unescape(line),
             };
-            fields.push(field);
+            let is_quoted = quote.is_some_and(|quote| line.starts_with(quote));
+            fields.push(Field { text: field, is_quoted });
             line = match rest.strip_prefix(&self.delimiter) {
                 Some(rest) => rest,
                 None if rest.is_empty() => return Ok(fields),

@@ -1,6 +1,6 @@
 //! The options of a changefeed that decide what its files look like.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 /// All that decides how rows are spelt in data files.
 #[derive(Clone, Debug, Default)]
@@ -13,6 +13,18 @@ pub struct Encoding {
     pub time_zone: Zone,
     /// For writing canal-json: `old` leaves out the columns that did not change.
     pub only_updated_columns: bool,
+    /// For reading.
+    pub unstated: Unstated,
+}
+
+/// The options that nobody has stated. TiCDC's default stands in for one, until a record could
+/// mean something else under another.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Unstated {
+    pub time_zone: bool,
+    pub quote: bool,
+    pub null: bool,
+    pub binary_encoding_method: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -63,7 +75,7 @@ impl Terminator {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum BinaryEncoding {
     #[default]
@@ -86,7 +98,7 @@ impl TryFrom<String> for Zone {
 }
 
 /// TiCDC's `[sink.csv]`, under its names with `_` or `-`.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct CsvOptions {
     pub delimiter: String,

@@ -30,6 +30,8 @@ pub struct Record {
 pub enum RecordError {
     /// The changefeed writes no commit timestamps, so none of its rows can be ordered.
     NoCommitTs,
+    /// What the record means depends on this key of `[source]`, which nobody has stated.
+    Unstated { key: &'static str, cause: String },
     /// This record is undecodable.
     Invalid(String),
 }

@@ -49,11 +49,34 @@ impl Ddl {
     pub const RENAME_TABLE: Self = Self(14);
     pub const DROP_PARTITION: Self = Self(20);
     pub const TRUNCATE_PARTITION: Self = Self(23);
+    pub const RECOVER_TABLE: Self = Self(25);
     pub const EXCHANGE_PARTITION: Self = Self(42);
     pub const RENAME_TABLES: Self = Self(47);
     pub const CREATE_TABLES: Self = Self(60);
     /// An `ALTER TABLE` that may do several things.
     pub const ALTER_TABLE: Self = Self(61);
+    pub const FLASHBACK_CLUSTER: Self = Self(62);
+
+    /// Whether no statement of its kind changes a value: those on indexes, constraints, defaults,
+    /// counters, comments, views, sequences, placement and the like, and dropping a column.
+    pub fn keeps_rows(self) -> bool {
+        matches!(
+            self.0,
+            1 | 6..=10 | 13 | 15..=19 | 21 | 22 | 24 | 26..=28 | 30..=36 | 38..=41 | 43..=46
+                | 48..=59 | 65 | 67..=70 | 72
+        )
+    }
+
+    /// Whether it removes or brings rows, whatever its text is.
+    pub fn moves_rows(self) -> bool {
+        matches!(
+            self,
+            Self::DROP_PARTITION
+                | Self::TRUNCATE_PARTITION
+                | Self::RECOVER_TABLE
+                | Self::FLASHBACK_CLUSTER
+        )
+    }
 
     /// Whether no earlier row of the table outlives it.
     pub fn empties(self) -> bool {
@@ -83,6 +106,14 @@ impl Table {
 
     pub fn folder(&self) -> String {
         table_folder(&self.database, &self.name)
+    }
+
+    pub fn is_named_as(&self, other: &Self) -> bool {
+        is_same_name(&self.name, &other.name) && is_same_name(&self.database, &other.database)
+    }
+
+    pub fn column(&self, name: &str) -> Option<&Column> {
+        self.columns.iter().find(|column| is_same_name(&column.name, name))
     }
 
     /// The positions of the primary key's columns.
@@ -127,6 +158,11 @@ impl Table {
         }
         out
     }
+}
+
+/// TiDB's names are the same in any case.
+pub fn is_same_name(one: &str, other: &str) -> bool {
+    one.chars().flat_map(char::to_lowercase).eq(other.chars().flat_map(char::to_lowercase))
 }
 
 impl SchemaFile {

@@ -1,12 +1,15 @@
 //! What a changefeed has written: its checkpoint, its schema files and its indexes.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::TicdcError;
 use crate::format::ticdc::{
-    Encoding, SchemaFile, Table,
+    Encoding, Manifest, SchemaFile, Table,
     layout::{self, SchemaName, Sequence},
 };
 use crate::store::{Generation, Object, Store};
@@ -18,7 +21,9 @@ const LARGEST: u64 = 16 << 20;
 #[derive(Clone)]
 pub struct Catalog {
     store: Store,
-    encoding: Encoding,
+    pub encoding: Encoding,
+    /// Spanferry wrote it; see [`Manifest`].
+    pub is_archive: bool,
     /// Every transaction below it is stored. `None` until there is a `metadata`.
     pub checkpoint: Option<u64>,
     /// By the file's name.
@@ -45,7 +50,7 @@ pub struct Index {
 impl Catalog {
     pub fn new(store: Store, encoding: Encoding) -> Self {
         let (schemas, indexes) = (HashMap::new(), HashMap::new());
-        Self { store, encoding, checkpoint: None, schemas, indexes }
+        Self { store, encoding, is_archive: false, checkpoint: None, schemas, indexes }
     }
 
     /// Reads what has changed. The checkpoint comes first, so the listing has all that it covers.
@@ -63,7 +68,9 @@ impl Catalog {
         let (mut schemas, mut indexes) = (Vec::new(), Vec::new());
         let known = std::mem::take(&mut self.indexes);
         for object in self.store.list("").await? {
-            if SchemaName::parse(&object.name).is_some() {
+            if object.name == Manifest::NAME && !self.is_archive {
+                self.read_manifest().await?;
+            } else if SchemaName::parse(&object.name).is_some() {
                 schemas.extend((!self.schemas.contains_key(&object.name)).then_some(object));
             } else if Sequence::folder_of_index(&object.name).is_some() {
                 match known.get(&object.name) {
@@ -104,6 +111,26 @@ impl Catalog {
             self.indexes.insert(name, Index { sequence, newest, table, generation });
         }
         Ok(Some(self))
+    }
+
+    /// The schema files that give a table other columns than the one before. They need not have a
+    /// statement, since a changefeed's filter may leave that out.
+    pub fn redefinitions(&self) -> HashSet<String> {
+        let mut all: Vec<_> = self.schemas.values().filter(|_| !self.is_archive).collect();
+        all.sort_by_key(|it| (&it.table.database, &it.table.name, it.file.version));
+        let differ = |old: &Table, new: &Table| old.is_named_as(new) && old.columns != new.columns;
+        let pairs = all.windows(2).filter(|pair| differ(&pair[0].table, &pair[1].table));
+        pairs.map(|pair| pair[1].path.clone()).collect()
+    }
+
+    async fn read_manifest(&mut self) -> Result<(), TicdcError> {
+        let found = self.store.read_range(Manifest::NAME, 0..LARGEST).await?;
+        let Some((bytes, _)) = found else { return Ok(()) };
+        let Manifest { csv, .. } = Manifest::parse(&bytes)
+            .map_err(|cause| self.incomplete(Manifest::NAME, &format!("is damaged: {cause}")))?;
+        self.encoding = Encoding { protocol: self.encoding.protocol, csv, ..Encoding::default() };
+        self.is_archive = true;
+        Ok(())
     }
 
     /// A data folder is its table's folder, a version, and perhaps a partition and a date.

@@ -1,13 +1,14 @@
-//! What a schema change means for the rows that the target holds.
+//! Carries out a schema change.
 
 use std::sync::Arc;
 
 use super::{
     TicdcError,
-    catalog::{Catalog, Definition},
+    catalog::Definition,
     commit::{Draft, SCHEMA_CHANGE},
+    effect::Effect,
 };
-use crate::format::ticdc::{Ddl, Table};
+use crate::format::ticdc::Table;
 use crate::model::{Change, Fault, Op, Row, Shape, Version};
 use crate::source::Mirror;
 
@@ -29,53 +30,24 @@ struct Sweep {
 }
 
 impl Barrier {
-    pub fn new(
-        definition: Arc<Definition>,
-        catalog: &Catalog,
-        is_skipped: bool,
-    ) -> Result<Self, TicdcError> {
+    pub fn new(definition: Arc<Definition>, effect: Effect) -> Result<Self, TicdcError> {
         let Definition { file, table, .. } = &*definition;
-        let name = format!("{}.{}", table.database, table.name);
-        let unlisted = || TicdcError::UnlistedRows {
-            table: name.clone(),
-            query: file.query.clone(),
-            version: file.version,
+        let (sweep, warning) = match effect {
+            Effect::None => (None, None),
+            Effect::Empties => (Some(Sweep::of(table)), None),
+            // They stay until another table takes the name.
+            Effect::Abandons => {
+                (None, Some(format!("the source ran `{}`; the target keeps the rows", file.query)))
+            }
+            Effect::Unlisted(remedy) => {
+                let statement = match &*file.query {
+                    "" => "a new definition without its statement".to_owned(),
+                    query => format!("`{query}`"),
+                };
+                let (table, version) = (format!("{}.{}", table.database, table.name), file.version);
+                return Err(TicdcError::UnlistedRows { table, statement, version, remedy });
+            }
         };
-        let earlier = || {
-            let all = catalog.schemas.values().filter(|other| other.file.version < file.version);
-            all.filter(|other| {
-                other.table.database == table.database && other.table.name == table.name
-            })
-        };
-        let (mut sweep, mut warning) = (None, None);
-        match file.ddl {
-            _ if is_skipped => {}
-            Ddl::DROP_PARTITION | Ddl::TRUNCATE_PARTITION | Ddl::EXCHANGE_PARTITION => {
-                return Err(unlisted());
-            }
-            // A dropped table keeps its rows in the target, until another takes its name.
-            Ddl::DROP_TABLE | Ddl::DROP_DATABASE => {
-                warning =
-                    Some(format!("the source ran `{}`; the target keeps the rows", file.query));
-            }
-            Ddl::CREATE_TABLE | Ddl::CREATE_TABLES if earlier().next().is_none() => {}
-            ddl if ddl.empties() && table.key().is_empty() => return Err(unlisted()),
-            ddl if ddl.empties() => sweep = Some(Sweep::of(table)),
-            Ddl::RENAME_TABLE | Ddl::RENAME_TABLES => {
-                warning = Some(format!(
-                    "the source ran `{}`; later rows come as {name}, so map both names to one table",
-                    file.query
-                ));
-            }
-            Ddl::ADD_COLUMN | Ddl::MODIFY_COLUMN | Ddl::ALTER_TABLE => {
-                warning = Some(format!(
-                    "the source ran `{}`; TiCDC lists no values that it gave to existing rows, so \
-                     check those of {name}",
-                    file.query
-                ));
-            }
-            _ => {}
-        }
         Ok(Self { definition, sweep, warning })
     }
 

@@ -26,14 +26,19 @@ pub enum TicdcError {
         }
     )]
     NoCommitTs { file: String, protocol: Protocol },
+    #[error(
+        "{file}, record {record}: {cause}; TiCDC's files do not tell, so set `source.{key}` to \
+         what the changefeed uses"
+    )]
+    Unstated { file: String, record: u64, key: &'static str, cause: String },
     /// It is waited for before it is reported, as its writer may not have finished.
     #[error("{file} {cause}; restore it, or raise `source.wait_seconds` if it is still on its way")]
     Incomplete { file: String, cause: String },
     #[error(
-        "`{query}` at version {version} changed rows of {table} that TiCDC does not list; make the \
-         same change in the target, then add the version to `source.skip_ddl`"
+        "{statement} at version {version} may have changed rows of {table} that TiCDC does not \
+         list; {remedy}, then add the version to `source.skip_ddl`"
     )]
-    UnlistedRows { table: String, query: String, version: u64 },
+    UnlistedRows { table: String, statement: String, version: u64, remedy: String },
     #[error("the saved position cannot be read: {0}; restore the job's state, or `reset` the job")]
     Position(String),
 }
@@ -43,7 +48,7 @@ impl Classify for TicdcError {
         match self {
             Self::Store(error) => error.class(),
             Self::NoFolder(_) | Self::Setting(_) | Self::OtherProtocol(_) => ErrorClass::Usage,
-            Self::NoCommitTs { .. } => ErrorClass::Usage,
+            Self::NoCommitTs { .. } | Self::Unstated { .. } => ErrorClass::Usage,
             Self::Incomplete { .. } | Self::UnlistedRows { .. } | Self::Position(_) => {
                 ErrorClass::Failed
             }

@@ -51,6 +51,7 @@ impl Merge {
 
     /// Takes up new indexes and new files. Every move must have been collected.
     pub fn adopt(&mut self, catalog: &Catalog) {
+        self.access.encoding = Arc::new(catalog.encoding.clone());
         let mut open: BTreeMap<_, _> = self.streams.drain(..).collect();
         for (name, index) in &catalog.indexes {
             let cursor = self.cursors.get(name).copied().unwrap_or_default();
@@ -87,6 +88,11 @@ impl Merge {
         self.unread.push(number);
         self.moved.insert(number);
         self.streams[number].1.take()
+    }
+
+    /// The indexes that have been read from, in any run.
+    pub fn indexes(&self) -> impl Iterator<Item = &String> {
+        self.cursors.keys()
     }
 
     /// Every record taken so far is in a slice.

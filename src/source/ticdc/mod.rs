@@ -8,9 +8,11 @@
 mod catalog;
 mod commit;
 mod ddl;
+mod effect;
 mod error;
 mod merge;
 mod settings;
+mod statement;
 mod stream;
 mod survey;
 
@@ -35,6 +37,7 @@ use crate::store::{Store, Task};
 use catalog::{Catalog, Definition};
 use commit::{Commits, Draft};
 use ddl::Barrier;
+use effect::{Effect, History};
 use merge::Merge;
 use stream::Cursor;
 
@@ -164,8 +167,10 @@ impl Changefeed {
         (self.refresh, self.next_look) = (None, Instant::now() + self.rest());
         let refreshed = refreshed.inspect_err(|_| self.is_listed = false)?;
         if let Some(catalog) = refreshed {
-            let stated =
-                catalog.schemas.iter().filter(|(_, definition)| !definition.file.query.is_empty());
+            let redefinitions = catalog.redefinitions();
+            let stated = catalog.schemas.iter().filter(|(_, definition)| {
+                !definition.file.query.is_empty() || redefinitions.contains(&definition.path)
+            });
             let new = stated.filter(|(name, _)| self.seen.insert(name.to_string()));
             self.statements.extend(new.map(|(_, definition)| Arc::clone(definition)));
             self.statements.make_contiguous().sort_by_key(|definition| definition.file.version);
@@ -225,9 +230,14 @@ impl Changefeed {
             None => self.is_drained = true,
             Some(_) if !draft.slice.work.is_empty() || !self.unfinished.is_empty() => {}
             Some(definition) => {
-                let is_skipped = self.settings.skip_ddl.contains(&definition.file.version);
-                self.barrier =
-                    Some(Barrier::new(Arc::clone(definition), &self.catalog, is_skipped)?);
+                let effect = match self.settings.skip_ddl.contains(&definition.file.version) {
+                    true => Effect::None,
+                    false => {
+                        let (read, mirror) = (self.merge.indexes(), &*self.context.mirror);
+                        History::before(definition, &self.catalog, read, mirror).effect()
+                    }
+                };
+                self.barrier = Some(Barrier::new(Arc::clone(definition), effect)?);
                 self.statements.pop_front();
             }
         }

@@ -160,6 +160,11 @@ impl Stream {
                 Err(RecordError::Invalid(cause)) => {
                     Some(Err(Content::damaged(cause, bytes.trim_ascii_end())))
                 }
+                Err(RecordError::Unstated { .. }) if number < self.cursor.1 => None,
+                Err(RecordError::Unstated { key, cause }) => {
+                    let file = file.place.to_string();
+                    return Err(TicdcError::Unstated { file, record: number, key, cause });
+                }
                 Err(RecordError::NoCommitTs) => {
                     let protocol = access.encoding.protocol;
                     return Err(TicdcError::NoCommitTs { file: file.place.to_string(), protocol });

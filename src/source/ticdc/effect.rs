@@ -1,0 +1,212 @@
+//! What a schema file means for the rows that the target holds.
+//!
+//! TiCDC lists no row that a statement changes, and its source cannot be asked. So a table keeps
+//! its values only where that is known to be right: by the statement's kind or by each of its
+//! clauses, and also by the definitions before and after it. Anything else stops the job.
+
+use std::sync::Arc;
+
+use super::{
+    catalog::{Catalog, Definition},
+    statement::{Clause, Statement, TableName},
+};
+use crate::format::ticdc::{Ddl, SchemaFile, Table, is_same_name};
+use crate::source::Mirror;
+
+pub enum Effect {
+    None,
+    /// The table is gone from the source, and the target keeps its rows.
+    Abandons,
+    Empties,
+    /// It may have changed rows. Each text ends the sentence of [`super::TicdcError::UnlistedRows`].
+    Unlisted(String),
+}
+
+const SAME_CHANGE: &str = "make the same change in the target";
+
+/// The schema files that came before one, and the target that they are held against.
+pub struct History<'a> {
+    file: &'a SchemaFile,
+    /// Of all tables, oldest first.
+    earlier: Vec<&'a SchemaFile>,
+    catalog: &'a Catalog,
+    /// The indexes that have been read from. Their files may have expired since.
+    streams: Vec<&'a str>,
+    mirror: &'a dyn Mirror,
+}
+
+impl<'a> History<'a> {
+    pub fn before(
+        definition: &'a Definition,
+        catalog: &'a Catalog,
+        read: impl Iterator<Item = &'a String>,
+        mirror: &'a dyn Mirror,
+    ) -> Self {
+        let file = &definition.file;
+        let all = catalog.schemas.values().map(|other| &other.file);
+        let mut earlier: Vec<_> = all.filter(|other| other.version < file.version).collect();
+        earlier.sort_by_key(|other| other.version);
+        let streams = read.chain(catalog.indexes.keys()).map(String::as_str).collect();
+        Self { file, earlier, catalog, streams, mirror }
+    }
+
+    pub fn effect(&self) -> Effect {
+        let SchemaFile { table, ddl, .. } = self.file;
+        let unlisted = || Effect::Unlisted(SAME_CHANGE.into());
+        match *ddl {
+            Ddl::DROP_TABLE | Ddl::DROP_DATABASE => Effect::Abandons,
+            // The other table of an exchange changes too.
+            Ddl::EXCHANGE_PARTITION => unlisted(),
+            _ if table.name.is_empty() && (ddl.keeps_rows() || self.file.query.is_empty()) => {
+                Effect::None
+            }
+            _ if table.name.is_empty() => unlisted(),
+            Ddl::RENAME_TABLE | Ddl::RENAME_TABLES => self.of_rename(),
+            _ if self.destination(table).is_none() => Effect::None,
+            Ddl::CREATE_TABLE | Ddl::CREATE_TABLES if !self.was_used(table) => Effect::None,
+            _ if ddl.empties() => self.of_emptying(),
+            _ if self.catalog.is_archive || self.keeps_values() => Effect::None,
+            // These bring rows, even to a table that had none.
+            Ddl::RECOVER_TABLE | Ddl::FLASHBACK_CLUSTER => unlisted(),
+            _ if self.has_no_rows(table) => Effect::None,
+            _ => unlisted(),
+        }
+    }
+
+    fn destination(&self, table: &Table) -> Option<String> {
+        let all: Vec<_> = (0..table.columns.len()).collect();
+        self.mirror.destination(&Arc::new(table.shape(&all)))
+    }
+
+    fn of_table(&self, table: &Table) -> impl Iterator<Item = &'a SchemaFile> {
+        self.earlier.iter().copied().filter(move |other| other.table.is_named_as(table))
+    }
+
+    /// Whether the target may hold rows under this name.
+    fn was_used(&self, table: &Table) -> bool {
+        self.earlier.iter().any(|other| match other.ddl {
+            Ddl::DROP_DATABASE => is_same_name(&other.table.database, &table.database),
+            _ => {
+                other.table.is_named_as(table)
+                    || renamed_from(other).is_some_and(|old| old.is_named_as(table))
+            }
+        })
+    }
+
+    /// Whether it was made within the changefeed's time, and no row of it has been written since.
+    fn has_no_rows(&self, table: &Table) -> bool {
+        let has_data = |file: &SchemaFile| {
+            let folder = format!("/{}/", file.version);
+            self.streams.iter().any(|index| index.contains(&folder))
+        };
+        let is_made =
+            |file: &SchemaFile| matches!(file.ddl, Ddl::CREATE_TABLE | Ddl::CREATE_TABLES);
+        let brings_rows = |file: &SchemaFile| {
+            let kinds = [Ddl::RENAME_TABLE, Ddl::RENAME_TABLES, Ddl::EXCHANGE_PARTITION];
+            kinds.contains(&file.ddl) || [Ddl::RECOVER_TABLE, Ddl::NONE].contains(&file.ddl)
+        };
+        self.of_table(table).next().is_some_and(is_made)
+            && !self.of_table(table).any(|file| has_data(file) || brings_rows(file))
+    }
+
+    fn of_emptying(&self) -> Effect {
+        let table = &self.file.table;
+        let destination = self.destination(table);
+        // A name that a table has left is no other table.
+        let is_left = |name: &Table| {
+            let newest = self.of_table(name).last().map_or(0, |file| file.version);
+            let later = self.earlier.iter().filter(|file| file.version > newest);
+            later.filter_map(|file| renamed_from(file)).any(|old| old.is_named_as(name))
+        };
+        // A table that only later has a schema file may have been loaded beforehand.
+        let others = self.catalog.schemas.values().map(|other| &other.file).filter(|other| {
+            let is_new = other.ddl != Ddl::NONE && other.version > self.file.version;
+            !other.table.name.is_empty() && !other.table.is_named_as(table) && !is_new
+        });
+        let mut sharing = others.filter(|other| self.destination(&other.table) == destination);
+        match sharing.find(|other| !is_left(&other.table)) {
+            Some(SchemaFile { table: other, .. }) => Effect::Unlisted(format!(
+                "its table in the target holds the rows of {}.{} too, so delete its own there",
+                other.database, other.name
+            )),
+            None if table.key().is_empty() && self.has_no_rows(table) => Effect::None,
+            None if table.key().is_empty() => Effect::Unlisted(SAME_CHANGE.into()),
+            None => Effect::Empties,
+        }
+    }
+
+    fn of_rename(&self) -> Effect {
+        let new = &self.file.table;
+        let Some(old) = renamed_from(self.file) else {
+            return Effect::Unlisted(SAME_CHANGE.into());
+        };
+        let (from, to) = (self.destination(&old), self.destination(new));
+        // A table that returns to its name finds no other's rows under it.
+        let returns = self.of_table(&old).filter_map(renamed_from).last();
+        let is_free = !self.was_used(new) || returns.is_some_and(|first| first.is_named_as(new));
+        match (&from, &to) {
+            (None, None) => Effect::None,
+            (Some(_), None) => Effect::Abandons,
+            _ if is_free && (from == to || self.has_no_rows(&old)) => Effect::None,
+            _ if is_free => Effect::Unlisted(format!(
+                "map both names to one table with `rename` under [mapping.tables]; or else move the \
+                 rows of {} to {} in the target",
+                old.name, new.name
+            )),
+            _ => Effect::Unlisted(format!(
+                "in the target, replace the rows of {} with those of {}",
+                new.name, old.name
+            )),
+        }
+    }
+
+    fn keeps_values(&self) -> bool {
+        let SchemaFile { table, ddl, query, .. } = self.file;
+        let (statement, before) = (Statement::new(query), self.of_table(table).last());
+        let is_plain = |clause: Clause| match clause {
+            Clause::Harmless => true,
+            Clause::AddsEmpty(name) => !statement.gives_up(&name) && self.starts_empty(&name),
+            Clause::Modifies => before.is_some(),
+            Clause::Unknown => false,
+        };
+        let is_known = query.is_empty()
+            || ddl.keeps_rows()
+            || (!ddl.moves_rows() && statement.clauses().into_iter().all(is_plain));
+        // A changefeed's filter may have left a statement out, so the definitions are compared too.
+        is_known
+            && before.is_none_or(|before| {
+                table.columns.iter().all(|column| match before.table.column(&column.name) {
+                    Some(old) => column.holds_all_of(old),
+                    None => self.starts_empty(&column.name),
+                })
+            })
+    }
+
+    /// Whether a new column is `NULL` in every row, in the target too. That still has the values
+    /// of an earlier column of its name.
+    fn starts_empty(&self, name: &str) -> bool {
+        let table = &self.file.table;
+        let had_it = |file: &SchemaFile| {
+            file.table.column(name).is_some() || Statement::new(&file.query).gives_up(name)
+        };
+        table.column(name).is_some_and(|column| column.starts_as_null())
+            && !self.of_table(table).any(had_it)
+    }
+}
+
+/// The table under the name that this file's statement took from it. One statement may pass a
+/// table through several names.
+fn renamed_from(file: &SchemaFile) -> Option<Table> {
+    matches!(file.ddl, Ddl::RENAME_TABLE | Ddl::RENAME_TABLES).then_some(())?;
+    let named = |(database, name): TableName| {
+        let database = database.as_deref().unwrap_or(&file.table.database);
+        Table::new(database, &name, file.table.columns.clone())
+    };
+    let mut first = None;
+    for (old, new) in Statement::new(&file.query).renames().into_iter().rev() {
+        if named(new).is_named_as(first.as_ref().unwrap_or(&file.table)) {
+            first = Some(named(old));
+        }
+    }
+    first
+}

@@ -1,0 +1,157 @@
+//! Which statements leave a table's values alone, and what the others do to a job.
+
+use serde_json::json;
+use spanferry::internal::format::ticdc::{Column, Ddl, Table};
+
+use super::source::{Feed, definition};
+use super::table;
+
+const NAME: &str = "name varchar(9)";
+
+/// `parents` has one row.
+fn filled() -> Feed {
+    let feed = Feed::new();
+    feed.file("parents/1/CDC000001", &["2 >1|a"]);
+    feed
+}
+
+fn parents(columns: &[&str]) -> Table {
+    table("parents", &[&["id int"], columns].concat())
+}
+
+#[tokio::test]
+async fn only_a_statement_that_is_known_to_keep_values_is_passed() {
+    let wider = &[NAME, "n int"][..];
+    for (kind, clauses, columns, is_harmless) in [
+        (5, "ADD COLUMN `n` INT", wider, true),
+        (5, "add n int default null comment 'not, default'", wider, true),
+        (5, "ADD COLUMN IF NOT EXISTS n INT /* NOT NULL */ AFTER id", wider, true),
+        (61, "ADD n INT, ADD INDEX i (id, name), ALGORITHM = INSTANT", wider, true),
+        (7, "ADD INDEX i (name)", &[NAME], true),
+        (6, "DROP COLUMN name", &[], true),
+        (12, "MODIFY name VARCHAR(20)", &["name varchar(20)"], true),
+        (12, "CHANGE name name TEXT", &["name text"], true),
+        (5, "ADD n INT DEFAULT 7", wider, false),
+        (5, "ADD n INT DEFAULT (7)", wider, false),
+        (5, "ADD n INT NOT NULL", wider, false),
+        (5, "ADD n INT /*!80000 DEFAULT 7 */", wider, false),
+        (5, "ADD COLUMN (n INT DEFAULT 7)", wider, false),
+        (61, "DROP name, ADD name VARCHAR(9)", &[NAME], false),
+        (12, "MODIFY name VARCHAR(3)", &["name varchar(3)"], false),
+        (12, "MODIFY name CHAR(9)", &["name char(9)"], false),
+        (12, "RENAME COLUMN name TO title", &["title varchar(9)"], false),
+        (64, "REORGANIZE PARTITION p INTO (PARTITION q VALUES IN (2))", &[NAME], false),
+        (200, "DO SOMETHING NEW", &[NAME], false),
+    ] {
+        let (feed, query) = (filled(), format!("ALTER TABLE `shop`.`parents` {clauses}"));
+        feed.state(parents(columns), 5, Ddl(kind), &query);
+        if is_harmless {
+            feed.run("").await;
+        } else {
+            assert!(feed.failure().await.starts_with(&format!("`{query}` at version 5")));
+            feed.run("skip_ddl = [5]").await;
+        }
+        assert_eq!(feed.rows("parents").await, ["1|a"], "{query}");
+    }
+}
+
+#[test]
+fn only_a_wider_type_keeps_a_columns_values() {
+    let column =
+        |declared: &str| table("t", &["id int", &format!("c {declared}")]).columns[1].clone();
+    for (old, new, keeps) in [
+        ("int", "bigint", true),
+        ("int unsigned", "bigint", true),
+        ("int", "bigint unsigned", false),
+        ("int unsigned", "int", false),
+        ("bigint", "int", false),
+        ("int", "varchar(20)", false),
+        ("decimal(9,2)", "decimal(12,2)", true),
+        ("decimal(9,2)", "decimal(9,1)", false),
+        ("float", "double", false),
+        ("binary(4)", "binary(8)", false),
+        ("varchar(200)", "tinytext", false),
+        ("enum('a')", "enum('a','b')", true),
+        ("enum('a','b')", "enum('b')", false),
+        ("datetime", "datetime(3)", true),
+        ("datetime(3)", "datetime", false),
+        ("datetime", "timestamp", false),
+    ] {
+        assert_eq!(column(new).holds_all_of(&column(old)), keeps, "{old} to {new}");
+    }
+}
+
+#[tokio::test]
+async fn definitions_tell_of_a_change_whose_statement_was_left_out() {
+    let feed = filled();
+    let required = json!({"ColumnName": "n", "ColumnType": "INT", "ColumnNullable": "false"});
+    let required: Column = serde_json::from_value(required).unwrap();
+    let columns = [parents(&[NAME]).columns, vec![required]].concat();
+    feed.state(Table::new("shop", "parents", columns), 5, Ddl::NONE, "");
+    assert!(
+        feed.failure().await.starts_with("a new definition without its statement at version 5")
+    );
+}
+
+#[tokio::test]
+async fn a_column_that_comes_back_does_not_keep_its_old_values() {
+    let feed = filled();
+    feed.state(parents(&[]), 5, Ddl(6), "ALTER TABLE parents DROP name");
+    feed.state(parents(&[NAME]), 6, Ddl::ADD_COLUMN, "ALTER TABLE parents ADD name VARCHAR(9)");
+    assert!(feed.failure().await.contains("at version 6"));
+}
+
+#[tokio::test]
+async fn a_table_that_is_new_or_not_migrated_may_change_in_any_way() {
+    let feed = filled();
+    let change = |name: &str| {
+        let query = format!("ALTER TABLE {name} ADD n INT DEFAULT 7");
+        feed.state(table(name, &["id int", NAME, "n int"]), 6, Ddl::ADD_COLUMN, &query);
+    };
+    feed.state(definition("fresh"), 5, Ddl::CREATE_TABLE, "CREATE TABLE fresh (id INT)");
+    ["fresh", "kids"].into_iter().for_each(change);
+    assert!(feed.failure().await.contains("rows of shop.kids"));
+    feed.run("[mapping]\ndrop_tables = ['kids']").await;
+}
+
+#[tokio::test]
+async fn a_renamed_table_keeps_its_rows_only_where_the_mapping_follows_it() {
+    let feed = filled();
+    feed.state(
+        definition("elders"),
+        5,
+        Ddl::RENAME_TABLE,
+        "RENAME TABLE `shop`.`parents` TO elders",
+    );
+    feed.file("elders/5/CDC000001", &["6 >2|b"]);
+    assert!(feed.failure().await.contains("map both names to one table"));
+    let mapping = "[mapping.tables.elders]\nrename = 'parents'";
+    feed.run(mapping).await;
+    assert_eq!(feed.rows("parents").await, ["1|a", "2|b"]);
+    feed.state(definition("elders"), 7, Ddl::TRUNCATE, "TRUNCATE elders");
+    feed.run(mapping).await;
+    assert_eq!(feed.rows("parents").await, [""; 0]);
+}
+
+#[tokio::test]
+async fn a_table_that_takes_the_name_of_another_stops_the_job() {
+    for query in ["RENAME TABLE fresh TO parents", "RENAME TABLE parents TO old, fresh TO parents"]
+    {
+        let feed = filled();
+        feed.state(definition("parents"), 6, Ddl::RENAME_TABLES, query);
+        feed.file("parents/6/CDC000001", &["7 >3|c"]);
+        assert!(feed.failure().await.contains("replace the rows of parents with those of fresh"));
+        assert_eq!(feed.rows("parents").await, ["1|a"]);
+    }
+}
+
+#[tokio::test]
+async fn a_truncate_takes_no_rows_of_a_table_that_shares_its_target() {
+    let feed = filled();
+    feed.state(definition("others"), 1, Ddl::NONE, "");
+    feed.state(definition("others"), 5, Ddl::TRUNCATE, "TRUNCATE others");
+    let source = "protocol = 'canal-json'\n[mapping.tables.others]\nrename = 'parents'";
+    let error = super::consume(&feed.project, source, &feed.target).await.unwrap_err().to_string();
+    assert!(error.contains("holds the rows of shop.parents too"), "{error}");
+    assert_eq!(feed.rows("parents").await, ["1|a"]);
+}

@@ -1,0 +1,70 @@
+//! Options that the files do not tell, and the pipeline file does not state.
+
+use spanferry::internal::format::ticdc::{CsvOptions, Ddl, Manifest};
+use spanferry::internal::target::embedded;
+
+use super::source::Feed;
+use super::{consume, table};
+use crate::support::Project;
+
+const HEAD: &str = r#""I","things","shop",5,"#;
+
+/// A table with one column of these types beside its key, and one line.
+fn feed(declared: &str, held: &str, line: &str) -> Feed {
+    let ddl = format!("CREATE TABLE things (id INT64, it {held}) PRIMARY KEY (id)");
+    let feed = Feed { project: Project::new(), target: embedded::in_memory(&ddl).unwrap() };
+    feed.state(table("things", &["id int", &format!("it {declared}")]), 1, Ddl::NONE, "");
+    feed.checkpoint(100);
+    feed.project.write("feed/shop/things/1/CDC000001.csv", format!("{line}\r\n"));
+    feed.project.write("feed/shop/things/1/meta/CDC.index", "CDC000001.csv\n");
+    feed
+}
+
+async fn read(feed: &Feed, stated: &str) -> Result<Vec<String>, String> {
+    let ran = consume(&feed.project, &format!("protocol = 'csv'\n{stated}"), &feed.target).await;
+    ran.map_err(|fault| fault.to_string())?;
+    Ok(feed.rows("things").await)
+}
+
+#[tokio::test]
+async fn a_record_that_depends_on_one_stops_the_job_until_it_is_stated() {
+    let (text, time) = ("STRING(MAX)", r#"1,"2025-01-01 09:00:00""#);
+    let hex = "csv.binary_encoding_method = 'hex'";
+    for (declared, held, line, stated, row) in [
+        ("timestamp", "TIMESTAMP", time, "time_zone = 'Asia/Tokyo'", "1|2025-01-01T00:00:00Z"),
+        ("text", text, "1,", "csv.null = ''", "1|NULL"),
+        ("text", text, "1,(nil)", "csv.null = '(nil)'", "1|NULL"),
+        ("double", "FLOAT64", "1,NaN", "csv.null = 'NaN'", "1|NULL"),
+        ("blob", text, r#"1,"6869""#, &*format!("{hex}\n[mapping]\nrules = ['utf8']"), "1|hi"),
+        ("text", text, r"I,things,shop,5,1,a\,b", "csv.quote = ''", "1|a,b"),
+    ] {
+        let head = if line.starts_with('I') { "" } else { HEAD };
+        let feed = feed(declared, held, &format!("{head}{line}"));
+        let (key, error) = (stated.split(' ').next().unwrap(), read(&feed, "").await.unwrap_err());
+        assert!(error.contains(&format!("set `source.{key}`")), "{error}");
+        assert_eq!(read(&feed, stated).await.unwrap(), [row]);
+    }
+}
+
+#[tokio::test]
+async fn a_record_that_has_one_meaning_needs_none() {
+    for (declared, fields, row) in [
+        ("timestamp", r"1,\N", "1|NULL"),
+        ("text", r#"1,"""#, "1|"),
+        ("text", r#"1,"NULL""#, "1|NULL"),
+        ("text", r#"false,1,"a""#, "1|a"),
+    ] {
+        let feed = feed(declared, "STRING(MAX)", &format!("{HEAD}{fields}"));
+        assert_eq!(read(&feed, "").await.unwrap(), [row]);
+    }
+}
+
+#[tokio::test]
+async fn an_archive_of_our_own_states_them_itself() {
+    let golden = include_bytes!("golden/manifest-1.json");
+    assert_eq!(Manifest::new(CsvOptions::default()).render(), golden);
+    assert!(Manifest::parse(br#"{"format":2}"#).unwrap_err().contains("newer"));
+    let feed = feed("timestamp", "TIMESTAMP", &format!(r#"{HEAD}1,"2025-01-01 09:00:00""#));
+    feed.project.write("feed/spanferry.json", golden);
+    assert_eq!(read(&feed, "").await.unwrap(), ["1|2025-01-01T09:00:00Z"]);
+}
