@@ -20,7 +20,7 @@ const COUNTS: [&str; 6] = ["read", "applied", "superseded", "retry", "severe", "
 pub struct Args {
     #[command(subcommand)]
     action: Action,
-    /// The server; its token is read from SPANFERRY_API_TOKEN
+    /// The server; its token is SPANFERRY_API_TOKEN, or the one that it made for this user
     #[arg(long, global = true, value_name = "ADDR", default_value = USUAL_ADDRESS)]
     server: String,
     /// Print the server's reply on standard output, as one JSON object
@@ -44,6 +44,8 @@ enum Action {
     Resume { name: String },
     /// Stops and forgets a job; its checkpoint, letters and target stay
     Remove { name: String },
+    /// Prints a link to the status page that signs in
+    Page,
     /// What `serve` starts for each job. The name is for people who list processes.
     #[command(hide = true)]
     Work { name: String },
@@ -58,6 +60,14 @@ pub async fn run(args: Args) -> Result<Exit, Fault> {
         Action::Pause { name } => (Method::POST, vec![name, "pause"], None),
         Action::Resume { name } => (Method::POST, vec![name, "resume"], None),
         Action::Remove { name } => (Method::DELETE, vec![name], None),
+        Action::Page => {
+            let page = Client::new(&args.server)?.page()?;
+            match args.json {
+                true => terminal::print_json(&serde_json::json!({"page": page})),
+                false => terminal::print(format_args!("{page}")),
+            }
+            return Ok(Exit::Done);
+        }
         Action::Work { .. } => {
             let stop = CancellationToken::new();
             stop_on_signal(stop.clone());

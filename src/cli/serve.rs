@@ -23,6 +23,10 @@ pub struct Args {
     /// Variables that ${NAME} may read in a submitted pipeline
     #[arg(long, value_name = "NAME,…", value_delimiter = ',')]
     allow_env: Vec<String>,
+    /// Folders, files and gs://bucket/prefix that a submitted pipeline may use, beside the current
+    /// folder
+    #[arg(long, value_name = "PATH")]
+    allow_path: Vec<String>,
     /// How long this server may be silent before a standby takes over
     #[arg(long, value_name = "N", default_value_t = 10, value_parser = clap::value_parser!(u16).range(1..))]
     lease_seconds: u16,
@@ -37,9 +41,10 @@ pub async fn run(args: Args) -> Result<Exit, Fault> {
         .map_err(|error| ControlError::Usage(format!("cannot use the current folder: {error}")))?;
     let listener = Listener::bind(&args.listen).await?;
     let state = Store::open(&args.state, &base).await?;
+    let boundary = control::boundary(&base, &args.allow_path, &args.state)?;
+    let environment = Environment { base, allowed: args.allow_env, boundary };
     let (stop, lease) = (CancellationToken::new(), Duration::from_secs(args.lease_seconds.into()));
     stop_on_signal(stop.clone());
-    control::serve(listener, &state, lease, Environment { base, allowed: args.allow_env }, stop)
-        .await?;
+    control::serve(listener, &state, lease, environment, stop).await?;
     Ok(Exit::Done)
 }

@@ -1,6 +1,6 @@
 //! What a submitted pipeline may do, and whether it can run.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
@@ -10,6 +10,7 @@ use super::secrets::{Secrets, passwords};
 use crate::job::pipeline_file::{SourceSettings, TargetSettings};
 use crate::job::{PipelineError, PipelineFile, check};
 use crate::source::Finding;
+use crate::store::Boundary;
 
 /// What submitted pipelines are read with.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -18,6 +19,8 @@ pub struct Environment {
     pub base: PathBuf,
     /// The variables that `${NAME}` may read.
     pub allowed: Vec<String>,
+    /// Where paths may lead.
+    pub boundary: Boundary,
 }
 
 fn problem(place: &str, cause: impl ToString, remedy: &str) -> Finding {
@@ -30,11 +33,37 @@ fn problem(place: &str, cause: impl ToString, remedy: &str) -> Finding {
 }
 
 impl Environment {
-    pub(super) fn parse(&self, text: &str) -> Result<PipelineFile, PipelineError> {
+    fn parse(&self, text: &str) -> Result<PipelineFile, PipelineError> {
         let allowed = |name: &str| self.allowed.iter().any(|allowed| allowed == name);
         PipelineFile::parse(text, &self.base, &|name| {
             std::env::var(name).ok().filter(|_| allowed(name))
         })
+    }
+
+    /// Reads a stored pipeline. A server with another boundary may have admitted it, and its
+    /// links may have changed since.
+    pub(super) fn reread(&self, text: &str) -> Result<PipelineFile, ControlError> {
+        let file = self.parse(text).map_err(|error| ControlError::Usage(error.to_string()))?;
+        match self.strays(&file).first() {
+            Some(Finding { place, cause, remedy, .. }) => {
+                Err(ControlError::Usage(format!("{place}: {cause}; {remedy}")))
+            }
+            None => Ok(file),
+        }
+    }
+
+    /// A problem for each path that leaves the boundary.
+    fn strays(&self, file: &PipelineFile) -> Vec<Finding> {
+        let stray = |(key, place): (String, _)| {
+            let (cause, remedy) = self.boundary.admit(place).err()?.split_once("; ").unzip();
+            Some(problem(&key, cause.unwrap_or("it is refused"), remedy.unwrap_or_default()))
+        };
+        let mut strays: Vec<_> = file.places().into_iter().filter_map(stray).collect();
+        if matches!(&file.source, SourceSettings::Datastream(source) if source.path.is_empty()) {
+            let cause = "without it, a notification could name any object";
+            strays.push(problem("source.path", cause, "give the folder that Datastream writes to"));
+        }
+        strays
     }
 
     pub(super) fn secrets(&self) -> Secrets {
@@ -67,11 +96,7 @@ impl Environment {
         for (key, value) in &written {
             visit(key, value, &mut |key, text| problems.extend(unfit(key, text)));
         }
-        for location in quoted_files(&file).into_iter().filter(|at| shows_processes(at, &self.base))
-        {
-            let cause = "it shows the server's processes and their variables";
-            problems.push(problem(&location, cause, "Name a path outside /proc."));
-        }
+        problems.extend(self.strays(&file));
         if let TargetSettings::Spanner(target) = &file.target
             && target.endpoint.as_deref().is_some_and(|endpoint| !is_googles(endpoint))
         {
@@ -153,27 +178,6 @@ fn unfit(key: &str, text: &str) -> Option<Finding> {
         _ => return None,
     };
     Some(problem(key, cause, remedy))
-}
-
-/// The locations whose contents a finding or a letter may quote.
-fn quoted_files(file: &PipelineFile) -> Vec<String> {
-    let mapping = serde_json::to_value(&file.mapping).unwrap_or_default();
-    let files = mapping.as_object().into_iter().flatten().filter(|(key, _)| key.ends_with("_file"));
-    let mut all: Vec<_> = files.filter_map(|(_, path)| path.as_str().map(str::to_owned)).collect();
-    match &file.source {
-        SourceSettings::Datastream(source) => all.push(source.path.clone()),
-        SourceSettings::Ticdc(source) => all.push(source.path.clone()),
-        SourceSettings::MySql(_) | SourceSettings::Postgres(_) => {}
-    }
-    if let TargetSettings::Embedded(target) = &file.target {
-        all.push(target.schema.clone());
-    }
-    all
-}
-
-fn shows_processes(location: &str, base: &Path) -> bool {
-    let path = base.join(location.strip_prefix("file://").unwrap_or(location)).canonicalize();
-    path.is_ok_and(|path| path.starts_with("/proc") || path == Path::new("/"))
 }
 
 fn is_googles(endpoint: &str) -> bool {

@@ -1,15 +1,17 @@
 //! Calls a server's API.
 
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use reqwest::Method;
 use serde_json::{Value as Json, json};
 
-use super::access;
 use super::error::ControlError;
+use super::token::{self, TOKEN_VARIABLE};
 
 pub struct Client {
     jobs: url::Url,
+    token: Option<String>,
 }
 
 impl Client {
@@ -20,7 +22,27 @@ impl Client {
         let wrong = |error| {
             ControlError::Usage(format!("--server {server}: {error}; give HOST:PORT or a URL"))
         };
-        Ok(Self { jobs: jobs.map_err(wrong)? })
+        let mut jobs: url::Url = jobs.map_err(wrong)?;
+        let token = token::given().or_else(|| {
+            let (address, token) = made_token(&jobs)?;
+            // `localhost` has two addresses, and the other may be someone else's.
+            jobs.set_ip_host(address).ok().map(|()| token)
+        });
+        Ok(Self { jobs, token })
+    }
+
+    /// A link to the status page that signs in. A browser sends no fragment to the server.
+    pub fn page(&self) -> Result<String, ControlError> {
+        let token = self.token.as_deref().ok_or_else(|| {
+            ControlError::Usage(format!(
+                "no token is known for {}; start `spanferry serve`, mend --server, or set \
+                 {TOKEN_VARIABLE}",
+                self.jobs.authority()
+            ))
+        })?;
+        let token =
+            percent_encoding::utf8_percent_encode(token, percent_encoding::NON_ALPHANUMERIC);
+        Ok(format!("{}#token={token}", self.jobs.as_str().trim_end_matches("api/v1/jobs")))
     }
 
     /// `path` goes on from `/jobs`.
@@ -47,7 +69,7 @@ impl Client {
             http = http.no_proxy().tls_certs_only([]);
         }
         let mut request = http.build().map_err(unreachable)?.request(method, url);
-        if let Some(token) = access::token() {
+        if let Some(token) = &self.token {
             request = request.bearer_auth(token);
         }
         if let Some(pipeline) = pipeline {
@@ -65,6 +87,21 @@ impl Client {
             ))),
         }
     }
+}
+
+/// The token of this user's own server at that URL, and its address.
+fn made_token(url: &url::Url) -> Option<(IpAddr, String)> {
+    let addresses: Vec<IpAddr> = match url.host()? {
+        url::Host::Ipv4(address) => vec![address.into()],
+        url::Host::Ipv6(address) => vec![address.into()],
+        url::Host::Domain("localhost") => {
+            vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()]
+        }
+        url::Host::Domain(_) => return None,
+    };
+    let port = url.port_or_known_default()?;
+    let made = |address| Some((address, token::made_for(SocketAddr::new(address, port))?));
+    addresses.into_iter().find_map(made)
 }
 
 fn explain(body: &Json) -> String {

@@ -10,7 +10,10 @@ pub enum ControlError {
     Malformed(String),
     #[error("the body is over {0} bytes")]
     TooLarge(usize),
-    #[error("the token is missing or wrong; send `Authorization: Bearer <SPANFERRY_API_TOKEN>`")]
+    #[error(
+        "the token is missing or wrong; send `Authorization: Bearer <token>`. It is the server's \
+         SPANFERRY_API_TOKEN, or is in the file that the server named when it started"
+    )]
     Unauthorized,
     #[error("{0}")]
     Forbidden(&'static str),

@@ -55,9 +55,7 @@ impl Jobs {
             Self::Own(file) if file.name == name => Ok(PipelineFile::clone(file)),
             Self::Own(_) => Err(ControlError::NoJob(name.to_owned())),
             Self::Served(runner) => {
-                let parsed =
-                    runner.environment.parse(&entry(&runner.registry.view().jobs, name)?.pipeline);
-                parsed.map_err(|error| ControlError::Usage(error.to_string()))
+                runner.environment.reread(&entry(&runner.registry.view().jobs, name)?.pipeline)
             }
         }
     }

@@ -3,6 +3,7 @@
 mod access;
 mod admission;
 mod client;
+mod confinement;
 mod error;
 mod jobs;
 mod metrics;
@@ -11,13 +12,16 @@ mod routes;
 mod runner;
 mod secrets;
 mod server;
+mod token;
 mod worker;
 
-pub use self::access::{Listener, TOKEN_VARIABLE};
+pub use self::access::Listener;
 pub use self::admission::Environment;
 pub use self::client::Client;
+pub use self::confinement::boundary;
 pub use self::error::ControlError;
 pub use self::registry::{Entry, Registry, Role, Wanted};
 pub use self::routes::show_job;
 pub use self::server::serve;
+pub use self::token::TOKEN_VARIABLE;
 pub use self::worker::work;

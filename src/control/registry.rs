@@ -16,7 +16,7 @@ use tokio::time::{Instant, timeout};
 use super::error::ControlError;
 use crate::store::{Generation, Store, StoreError};
 
-const NAME: &str = "registry.json";
+pub(super) const NAME: &str = "registry.json";
 const FORMAT: u32 = 1;
 /// A standby looks at least this often, however long its own lease would be.
 const BETWEEN_LOOKS: Duration = Duration::from_secs(1);

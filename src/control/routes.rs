@@ -38,7 +38,7 @@ const FILES: [(&str, &str, &str); 4] = [
 
 struct Api {
     jobs: Jobs,
-    token: Option<String>,
+    token: String,
 }
 
 type App = State<Arc<Api>>;
@@ -52,7 +52,7 @@ pub fn show_job(listener: Listener, file: PipelineFile) {
 }
 
 pub async fn answer(listener: Listener, jobs: Jobs) -> ControlError {
-    let app = Arc::new(Api { jobs, token: access::token() });
+    let app = Arc::new(Api { jobs, token: listener.token });
     let api = Router::new()
         .route("/jobs", get(list).post(create))
         .route("/jobs/{name}", get(show).put(update).delete(remove))
@@ -75,7 +75,7 @@ pub async fn answer(listener: Listener, jobs: Jobs) -> ControlError {
 }
 
 async fn guard(State(app): App, request: Request, next: Next) -> Response {
-    match access::admit(app.token.as_deref(), request.headers()) {
+    match access::admit(&app.token, request.headers()) {
         Ok(()) => next.run(request).await,
         Err(error) => app.reply(StatusCode::OK, Err(error)),
     }
@@ -186,11 +186,6 @@ async fn letters(
     Query(selection): Query<Selection>,
 ) -> Response {
     let read = async {
-        if app.token.is_none() {
-            return Err(ControlError::Forbidden(
-                "letters hold rows, so they are shown only when SPANFERRY_API_TOKEN is set",
-            ));
-        }
         let (limit, mut found) = (selection.limit.unwrap_or(20).clamp(1, MAX_LETTERS), Vec::new());
         browse::letters(&app.jobs.file(&name)?, &selection.filter(), |letter| {
             let mut line = Vec::new();

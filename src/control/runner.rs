@@ -12,10 +12,10 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
-use super::access::TOKEN_VARIABLE;
 use super::admission::Environment;
 use super::registry::{Registry, Role, View, Wanted};
 use super::secrets::Secrets;
+use super::token::TOKEN_VARIABLE;
 use super::worker::{Ending, Order};
 
 /// How long a job has to finish its epochs. Killing it loses nothing but time.

@@ -22,6 +22,8 @@ pub async fn serve(
     environment: Environment,
     stop: CancellationToken,
 ) -> Result<(), ControlError> {
+    // `state` is open already, so it alone is not held to the boundary.
+    environment.boundary.clone().enforce();
     let registry = Registry::new(state, listener.address.to_string(), lease);
     let (secrets, runs) = (environment.secrets(), Default::default());
     let runner = Arc::new(Runner { registry, environment, secrets, runs, closing: stop });

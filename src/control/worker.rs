@@ -48,7 +48,8 @@ async fn follow(stop: &CancellationToken) -> Result<(), Fault> {
     std::io::stdin().read_line(&mut line).map_err(unordered)?;
     let order: Order = serde_json::from_str(&line).map_err(|error| unordered(error.into()))?;
     supervisor::obey_supervisor(stop.clone()).map_err(unordered)?;
-    let file = order.environment.parse(&order.pipeline)?;
+    let file = order.environment.reread(&order.pipeline)?;
+    order.environment.boundary.enforce();
     let options = RunOptions { stop: stop.clone(), ..RunOptions::default().follow() };
     Job::new(file).run(&options).await.map(drop)
 }

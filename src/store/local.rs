@@ -17,7 +17,8 @@ use std::{
 use async_trait::async_trait;
 use bytes::Bytes;
 
-use super::{Backend, Condition, Generation, Object, StoreError};
+use super::private::{FILE_MODE, create_folder, parent};
+use super::{Backend, Boundary, Condition, Generation, Object, Place, StoreError};
 use crate::model::Timestamp;
 
 /// Starts the name of a file that is still being written.
@@ -33,11 +34,13 @@ pub struct Folder {
     root: PathBuf,
     /// A store that only reads leaves even abandoned drafts alone.
     has_written: AtomicBool,
+    boundary: Option<&'static Boundary>,
 }
 
 impl Folder {
     pub fn new(root: &Path) -> Self {
-        Self { root: root.components().collect(), has_written: AtomicBool::new(false) }
+        let (root, boundary) = (root.components().collect(), Boundary::enforced());
+        Self { root, has_written: AtomicBool::new(false), boundary }
     }
 
     fn path(&self, name: &str) -> Result<PathBuf, StoreError> {
@@ -57,9 +60,13 @@ impl Folder {
         name: &str,
         work: impl FnOnce(PathBuf) -> io::Result<T> + Send + 'static,
     ) -> Result<T, StoreError> {
-        let path = self.path(name)?;
-        let result = tokio::task::spawn_blocking(move || work(path)).await;
+        let (path, boundary) = (self.path(name)?, self.boundary);
+        let confined = move || confine(boundary, &path).and_then(|()| work(path));
+        let result = tokio::task::spawn_blocking(confined).await;
         result.unwrap_or_else(|error| Err(io::Error::other(error))).map_err(|error| {
+            if let Some(own) = error.get_ref().and_then(|own| own.downcast_ref::<StoreError>()) {
+                return own.clone();
+            }
             let (location, cause) = (self.location(name), error.to_string());
             match error.kind() {
                 ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem => {
@@ -92,9 +99,9 @@ impl Backend for Folder {
     async fn list(&self, prefix: &str) -> Result<Vec<Object>, StoreError> {
         let (folder, start) = prefix.split_at(prefix.rfind('/').map_or(0, |at| at + 1));
         let (name, start) = (folder.to_owned(), start.to_owned());
-        let sweeps = self.has_written.load(Ordering::Relaxed);
+        let (sweeps, boundary) = (self.has_written.load(Ordering::Relaxed), self.boundary);
         self.blocking(folder, move |path| {
-            let mut walk = Walk { objects: Vec::new(), ancestors: Vec::new(), sweeps };
+            let mut walk = Walk { objects: Vec::new(), ancestors: Vec::new(), sweeps, boundary };
             walk.visit(&path, name, &start)?;
             Ok(walk.objects)
         })
@@ -169,6 +176,7 @@ struct Walk {
     /// The device and inode of each folder above, so that a link to one of them is not followed.
     ancestors: Vec<(u64, u64)>,
     sweeps: bool,
+    boundary: Option<&'static Boundary>,
 }
 
 impl Walk {
@@ -200,6 +208,9 @@ impl Walk {
                 if part.starts_with(DRAFT) {
                     self.sweep(&entry.path());
                 } else if part.starts_with(start) {
+                    if entry.file_type().is_ok_and(|kind| kind.is_symlink()) {
+                        confine(self.boundary, &entry.path())?;
+                    }
                     self.visit(&entry.path(), format!("{name}{part}"), "")?;
                 }
             }
@@ -223,7 +234,7 @@ fn replace(path: &Path, bytes: &[u8], condition: Condition) -> io::Result<Option
     create_folder(folder)?;
     let mut draft = tempfile::Builder::new()
         .prefix(DRAFT)
-        .permissions(fs::Permissions::from_mode(0o666))
+        .permissions(fs::Permissions::from_mode(FILE_MODE))
         .tempfile_in(folder)?;
     draft.write_all(bytes)?;
     draft.as_file().set_modified(SystemTime::now())?;
@@ -255,20 +266,9 @@ fn replace(path: &Path, bytes: &[u8], condition: Condition) -> io::Result<Option
     Ok(Some(generation(&new)))
 }
 
-/// Creates a folder and its parents so that they outlast a power cut.
-fn create_folder(folder: &Path) -> io::Result<()> {
-    if folder.is_dir() || folder == Path::new(".") {
-        return Ok(());
-    }
-    create_folder(parent(folder))?;
-    match fs::create_dir(folder) {
-        Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
-        _ => File::open(parent(folder))?.sync_all(),
-    }
-}
-
-fn parent(path: &Path) -> &Path {
-    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+fn confine(boundary: Option<&Boundary>, path: &Path) -> io::Result<()> {
+    let check = |boundary: &Boundary| boundary.check(Place::local(path), &path.to_string_lossy());
+    boundary.map_or(Ok(()), check).map_err(io::Error::other)
 }
 
 fn present<T>(result: io::Result<T>) -> io::Result<Option<T>> {

@@ -1,8 +1,10 @@
 //! Objects in a local folder or in GCS.
 
+mod boundary;
 mod error;
 mod gcs;
 mod local;
+pub mod private;
 mod task;
 mod text;
 
@@ -12,6 +14,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+pub use boundary::{Boundary, Place};
 pub use error::StoreError;
 pub use gcs::emulator_url;
 pub use task::Task;
@@ -89,6 +92,14 @@ pub struct Store {
 impl Store {
     /// Opens `gs://bucket/prefix`, or a path that starts at `base`. It creates nothing.
     pub async fn open(location: &str, base: &Path) -> Result<Self, StoreError> {
+        if let Some(boundary) = Boundary::enforced().filter(|_| location.starts_with("gs://")) {
+            boundary.check(Place::of(location, base), location)?;
+        }
+        Self::open_unchecked(location, base).await
+    }
+
+    /// A local folder asks the boundary itself, at each call.
+    async fn open_unchecked(location: &str, base: &Path) -> Result<Self, StoreError> {
         let invalid = |cause| StoreError::Invalid { location: location.to_owned(), cause };
         match location.split_once("://") {
             Some(("gs", path)) => {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 
-use super::{Store, StoreError};
+use super::{Boundary, Place, Store, StoreError};
 
 /// A session file for thousands of tables stays well below this.
 const LARGEST_TEXT: u64 = 64 << 20;
@@ -13,7 +13,10 @@ const LARGEST_TEXT: u64 = 64 << 20;
 pub async fn read_text(location: &str, base: &Path) -> Result<String, StoreError> {
     let (store, name) = match location.rsplit_once('/') {
         Some((folder, name)) if location.starts_with("gs://") => {
-            (Store::open(folder, base).await?, name)
+            if let Some(boundary) = Boundary::enforced() {
+                boundary.check(Place::of(location, base), location)?;
+            }
+            (Store::open_unchecked(folder, base).await?, name)
         }
         _ => (Store::open(location, base).await?, ""),
     };

@@ -1,5 +1,6 @@
 //! The real binary, serving real jobs.
 
+use std::os::unix::fs::MetadataExt;
 use std::process::Command;
 
 use serde_json::Value as Json;
@@ -86,7 +87,7 @@ fn a_refused_pipeline_changes_nothing_and_shows_no_variable() {
         (good.replace("path = 'shop'", "path = 'none://:${OPEN}@'"), "none://:${OPEN}@"),
         (live("url = 'none://${OPEN}'"), "the URL of ${OPEN} is not"),
         (good.clone() + "[mapping.tables.notes]\nfilter = '${OPEN}'", "Write the value itself"),
-        (good.replace("schema.sql", "/proc/self/comm"), "outside /proc"),
+        (good.replace("schema.sql", "/proc/self/comm"), "--allow-path"),
         (pipeline("other"), "keep the name"),
     ] {
         let (status, reply) = server.call("PUT", "/shop", Some(&wrong));
@@ -126,12 +127,36 @@ fn every_documented_call_needs_the_token() {
 }
 
 #[test]
-fn without_a_token_only_this_machine_is_served_and_no_rows() {
-    let project = Project::new();
+fn without_a_token_a_server_makes_one_that_only_its_user_has() {
+    let home = Project::new();
+    let project = Project::new().env("XDG_STATE_HOME", home.folder().to_str().unwrap());
     let open = project.run(&["serve", "--state", "registry", "--listen", "0.0.0.0:0"]).expect(2);
     assert!(open.stderr.contains("set SPANFERRY_API_TOKEN"), "{open:?}");
 
     project.write("schema.sql", SCHEMA);
+    project.write("shop.toml", pipeline("shop"));
+    deliver(&project, "shop", 1, "first");
+    for command in [["run", "shop.toml", "--follow"], ["serve", "--state", "registry"]] {
+        let server = Server::start(&project, &command);
+        assert_eq!(server.send("GET", "/healthz", &[], String::new()).0, 200);
+        for headers in [&[][..], &[("authorization", "Bearer ")]] {
+            assert_eq!(server.send("GET", "/api/v1/jobs", headers, String::new()).0, 401);
+        }
+        let file = home.path(&format!("spanferry/tokens/{}", server.address));
+        let token = std::fs::read_to_string(&file).unwrap();
+        assert_eq!((file.metadata().unwrap().mode() & 0o777, token.len()), (0o600, 64));
+        assert!(!server.process.output().contains(&token));
+
+        let by_name = server.address.replace("127.0.0.1", "localhost");
+        let job = |verb| project.run(&["job", verb, "--server", &by_name]).expect(0).stdout;
+        assert_eq!(job("list").contains("shop"), command[0] == "run");
+        assert_eq!(job("page").trim(), format!("http://{}/#token={token}", server.address));
+    }
+}
+
+#[test]
+fn a_single_run_only_shows_its_job() {
+    let project = project();
     project.write("shop.toml", pipeline("shop"));
     deliver(&project, "shop", 1, "first");
     let run = Server::start(&project, &["run", "shop.toml", "--follow"]);
@@ -140,11 +165,7 @@ fn without_a_token_only_this_machine_is_served_and_no_rows() {
         run.send("GET", "/healthz", &[], String::new()),
         (200, r#"{"role":"job"}"#.to_owned())
     );
-    assert_eq!(run.call("GET", "/shop/letters", None).0, 403);
     assert_eq!(run.call("POST", "/shop/pause", None).0, 403);
-    for header in [("host", "other.example"), ("origin", "http://other.example")] {
-        assert_eq!(run.send("GET", "/api/v1/jobs", &[header], String::new()).0, 403);
-    }
 }
 
 #[test]
@@ -180,7 +201,7 @@ fn a_job_that_is_cut_over_is_finished_and_stays_so() {
     let it = crate::postgres::Migration::new(
         "CREATE TABLE notes (id int PRIMARY KEY); INSERT INTO notes VALUES (1)",
     );
-    let server = Server::serve(&it.project, &[]);
+    let server = Server::listening(it.project.command(&["serve", "--state", "registry"]));
     let text = std::fs::read_to_string(it.project.path("pipeline.toml")).unwrap();
     let (status, reply) = server.call("POST", "", Some(&text));
     assert_eq!(status, 201, "{reply}");

@@ -2,6 +2,7 @@
 #![cfg(feature = "server")]
 
 mod api;
+mod confinement;
 mod page;
 mod registry;
 
@@ -53,10 +54,15 @@ impl Server {
     }
 
     fn start(project: &Project, command: &[&str]) -> Self {
-        Self::listening(project.command(command))
+        Self::spawn(project.command(command))
     }
 
     pub fn listening(mut command: std::process::Command) -> Self {
+        command.env("SPANFERRY_API_TOKEN", TOKEN);
+        Self::spawn(command)
+    }
+
+    fn spawn(mut command: std::process::Command) -> Self {
         let port = free_port();
         let address = format!("127.0.0.1:{port}");
         let process = Process::start(command.args(["--listen", &address]));

@@ -97,6 +97,13 @@ fn the_page_shows_rows_as_text_and_pauses_resumes_and_replays() {
     page.click("button.replay", "Replay");
     page.wait_for_text("#flow", "read3applied 3superseded 0retry 0severe 0");
 
+    page.script("sessionStorage.clear()");
+    page.wait_for_text("#sign-in", "API token");
+    let link = project.run(&["job", "page", "--server", &server.address]).expect(0).stdout;
+    page.post("/url", json!({"url": link.trim()}));
+    let is_in = "return document.querySelector('#sign-in').hidden && location.hash === ''";
+    wait_for("the link to sign in", || page.script(is_in) == true);
+
     let foreign = "return performance.getEntriesByType('resource').filter(({name}) => !name.startsWith(origin))";
     assert_eq!(page.script(foreign), json!([]));
 }

@@ -1,5 +1,6 @@
 //! Objects in a local folder and in GCS.
 
+mod private;
 pub mod rig;
 
 use std::ffi::OsStr;

@@ -201,6 +201,15 @@ byId("sign-in").onsubmit = (event) => {
   sessionStorage.setItem("token", byId("token").value);
   refresh();
 };
+// The link that `job page` prints carries the token, which must not stay in the address bar.
+function takeToken() {
+  const token = new URLSearchParams(location.hash.slice(1)).get("token");
+  if (!token) return;
+  sessionStorage.setItem("token", token);
+  history.replaceState(null, "", location.pathname);
+}
+takeToken();
+addEventListener("hashchange", takeToken);
 addEventListener("hashchange", draw);
 (async function poll() {
   await refresh();

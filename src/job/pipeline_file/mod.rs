@@ -2,6 +2,7 @@
 
 mod environment;
 mod error;
+mod locations;
 mod reader;
 
 use std::fmt;

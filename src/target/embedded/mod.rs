@@ -51,15 +51,15 @@ pub async fn open(settings: &Settings, base: &Path) -> Result<Arc<dyn Target>, T
             path.display()
         ))
     };
-    if let Some(folder) = path.parent() {
-        std::fs::create_dir_all(folder).map_err(|error| unusable(&error))?;
-    }
+    // SQLite gives its logs the database's own mode, and keeps its temporary files private.
+    store::private::create_file(&path).map_err(|error| unusable(&error))?;
     let file = Connection::open(&path).map_err(TargetError::from).and_then(File::new);
     let file = file.map_err(|error| match error {
         TargetError::Unavailable { .. } => error,
         TargetError::Settings(why) => unusable(&why),
         _ => unusable(&format_args!("{error}; choose another target.path")),
     })?;
+    restrict(&path);
     let database = Database::new(file, true);
     database.transact(Access::Write, |snapshot| snapshot.follow(&statements)).map_err(|error| {
         let (schema, path) = (&settings.schema, path.display());
@@ -71,6 +71,16 @@ pub async fn open(settings: &Settings, base: &Path) -> Result<Arc<dyn Target>, T
         }
     })?;
     Ok(Arc::new(database))
+}
+
+/// Makes private a database that is known to be ours, and the files beside it.
+fn restrict(database: &Path) {
+    let Ok(database) = database.canonicalize() else { return };
+    for suffix in ["", "-wal", "-shm", "-journal"] {
+        let mut name = database.clone().into_os_string();
+        name.push(suffix);
+        store::private::restrict(name.as_ref());
+    }
 }
 
 /// A database that lasts as long as the value.

@@ -1,29 +1,66 @@
 //! The schema files and `metadata`, which all writers share.
 
-use std::{path::Path, sync::Arc};
+use std::{collections::BTreeSet, path::Path, sync::Arc};
+
+use tokio::sync::OnceCell;
 
 use super::{Settings, StorageError, clock::tick};
 use crate::format::ticdc::{
-    Ddl, Encoding, SchemaFile, Table,
+    Ddl, Encoding, Manifest, Protocol, SchemaFile, Table,
     layout::{self, SchemaName},
 };
-use crate::store::{Store, StoreError};
+use crate::store::{Store, StoreError, private};
 
 #[derive(Clone)]
 pub struct Archive {
     pub store: Store,
     pub settings: Arc<Settings>,
     pub encoding: Arc<Encoding>,
+    has_manifest: Arc<OnceCell<()>>,
 }
 
 impl Archive {
     /// It creates nothing.
     pub async fn open(settings: &Settings, base: &Path) -> Result<Self, StorageError> {
-        Self::over(Store::open(&settings.path, base).await?, settings)
+        let archive = Self::over(Store::open(&settings.path, base).await?, settings)?;
+        archive.check_manifest().await?;
+        archive.restrict_earlier_files().await?;
+        Ok(archive)
+    }
+
+    /// A consumer reads all files by one set of options.
+    async fn check_manifest(&self) -> Result<(), StorageError> {
+        let Some((bytes, _)) = self.store.read(Manifest::NAME).await? else { return Ok(()) };
+        let Manifest { mut csv, .. } =
+            Manifest::parse(&bytes).map_err(|cause| self.damaged(Manifest::NAME, cause))?;
+        csv.output_field_header = self.encoding.csv.output_field_header;
+        if self.encoding.protocol == Protocol::Csv && csv != self.encoding.csv {
+            return Err(StorageError::Setting(
+                "[target.csv] differs from what the archive was written with; put it back as \
+                 spanferry.json there has it, or give the job an empty `target.path` and `state.path`",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Earlier releases left an archive open to every user. Its `metadata` then is so too.
+    async fn restrict_earlier_files(&self) -> Result<(), StorageError> {
+        let metadata = self.store.location(layout::METADATA);
+        if self.store.is_bucket() || !private::is_open(metadata.as_ref()) {
+            return Ok(());
+        }
+        let objects = self.store.list("").await?;
+        let schemas = objects.iter().filter(|object| SchemaName::parse(&object.name).is_some());
+        let databases: BTreeSet<_> = schemas.filter_map(|at| at.name.split('/').next()).collect();
+        for name in databases.into_iter().chain([layout::METADATA]) {
+            private::restrict(self.store.location(name).as_ref());
+        }
+        Ok(())
     }
 
     pub fn over(store: Store, settings: &Settings) -> Result<Self, StorageError> {
-        Ok(Self { store, encoding: settings.encoding()?.into(), settings: settings.clone().into() })
+        let (encoding, settings) = (settings.encoding()?.into(), settings.clone().into());
+        Ok(Self { store, encoding, settings, has_manifest: Arc::default() })
     }
 
     /// Every transaction below it is stored.
@@ -34,6 +71,8 @@ impl Archive {
     }
 
     pub async fn set_checkpoint(&self, checkpoint: u64) -> Result<(), StorageError> {
+        let manifest = || Manifest::new(self.encoding.csv.clone()).render().into();
+        self.has_manifest.get_or_try_init(|| self.store.write(Manifest::NAME, manifest())).await?;
         Ok(self.store.write(layout::METADATA, layout::metadata(checkpoint).into()).await?)
     }
 
