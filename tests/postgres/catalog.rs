@@ -164,3 +164,110 @@ fn rows_that_the_log_left_out_for_a_while_are_copied_again() {
         it.assert_same(ALL);
     }
 }
+
+#[test]
+#[ignore = "needs PostgreSQL and the Spanner emulator"]
+fn a_following_job_outlives_a_catalog_change_in_mid_transaction() {
+    let it = Migration::with("CREATE TABLE t (id int PRIMARY KEY)", "schema_changes = 'add'");
+    let _job = it.follow();
+    for step in 0..3 {
+        it.source.execute(&format!(
+            "BEGIN; INSERT INTO t SELECT {step}000 + n FROM generate_series(1, 20) n;
+             ALTER TABLE t ADD c{step} int; UPDATE t SET c{step} = id; COMMIT"
+        ));
+        it.wait_until_same(ALL);
+    }
+}
+
+#[test]
+#[ignore = "needs PostgreSQL and the Spanner emulator"]
+fn a_default_reaches_the_older_rows_of_partitions_and_heirs() {
+    let it = Migration::with(
+        "CREATE DOMAIN five AS int DEFAULT 5;
+         CREATE TABLE t (id int PRIMARY KEY) PARTITION BY RANGE (id);
+         CREATE TABLE middle PARTITION OF t DEFAULT PARTITION BY RANGE (id);
+         CREATE TABLE leaf PARTITION OF middle DEFAULT; INSERT INTO t VALUES (1);
+         CREATE TABLE elder (id int PRIMARY KEY); CREATE TABLE heir (PRIMARY KEY (id)) INHERITS (elder);
+         INSERT INTO heir VALUES (1)",
+        "schema_changes = 'add'",
+    );
+    it.run();
+    for change in [
+        "ALTER TABLE # ADD a int DEFAULT 7; ALTER TABLE # ALTER a DROP DEFAULT",
+        "ALTER TABLE # ADD b five",
+        "ALTER TABLE # ADD c float8 DEFAULT sign(random() + 1); ALTER TABLE # ALTER c DROP DEFAULT",
+        "ALTER TABLE # ADD d int GENERATED ALWAYS AS (id + 1) STORED",
+        "ALTER TABLE # ADD e int; UPDATE # SET e = 1; ALTER TABLE # DROP e; ALTER TABLE # ADD e int",
+    ] {
+        it.source.execute(&["t", "elder"].map(|table| change.replace('#', table)).join(";"));
+        it.run();
+        it.assert_same(ALL);
+        it.assert_same("SELECT * FROM heir");
+    }
+}
+
+#[test]
+#[ignore = "needs PostgreSQL and the Spanner emulator"]
+fn a_type_that_is_altered_changes_its_values_at_any_depth() {
+    let it = Migration::new(
+        "CREATE TYPE mood AS ENUM ('sad'); CREATE TYPE pair AS (n int, m mood, gone int);
+         CREATE DOMAIN pairs AS pair[]; CREATE TYPE nest AS (p pairs); CREATE DOMAIN moods AS mood[];
+         CREATE TABLE t (id int PRIMARY KEY, v nest); INSERT INTO t VALUES (1, ROW(ARRAY[(1, 'sad', 3)::pair]));
+         CREATE TABLE u (id int PRIMARY KEY, m mood, many moods); INSERT INTO u VALUES (1, 'sad', '{sad}')",
+    );
+    it.run();
+    for change in [
+        "ALTER TYPE pair DROP ATTRIBUTE gone",
+        "ALTER TYPE pair ADD ATTRIBUTE more text",
+        "ALTER TYPE mood RENAME VALUE 'sad' TO 'blue'",
+        "ALTER TYPE mood ADD VALUE 'typo'; UPDATE u SET many = '{typo}';
+         UPDATE t SET v = ROW(ARRAY[(1, 'typo', '')::pair]); ALTER TYPE mood RENAME VALUE 'typo' TO 'glad'",
+    ] {
+        it.source.execute(change);
+        it.run();
+        it.assert_same(ALL);
+        it.assert_same("SELECT m, array_to_string(many, ',') FROM u");
+    }
+}
+
+#[test]
+#[ignore = "needs PostgreSQL and the Spanner emulator"]
+fn a_partition_that_came_and_went_between_two_looks_leaves_no_rows() {
+    let it = Migration::new("CREATE TABLE t (id int PRIMARY KEY) PARTITION BY LIST (id)");
+    it.run();
+    for end in ["DROP TABLE", "TRUNCATE"] {
+        it.source.execute(&format!(
+            "CREATE TABLE one PARTITION OF t FOR VALUES IN (1); INSERT INTO t VALUES (1); {end} one"
+        ));
+        it.run();
+        it.assert_same(ALL);
+    }
+}
+
+#[test]
+#[ignore = "needs PostgreSQL and the Spanner emulator"]
+fn a_table_that_slipped_out_of_a_wide_publication_is_copied_again() {
+    let mut cases = vec![("ALL TABLES", "TABLE t SET UNLOGGED", "TABLE t SET LOGGED")];
+    if super::Database::create("").execute("SHOW server_version_num")[0].as_str() >= "15" {
+        cases.push((
+            "TABLES IN SCHEMA public",
+            "TABLE t SET SCHEMA away",
+            "TABLE t SET SCHEMA public",
+        ));
+    }
+    for (published, off, on) in cases {
+        let it = Migration::with(
+            &format!(
+                "CREATE SCHEMA away; CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1);
+                 CREATE PUBLICATION theirs FOR {published}"
+            ),
+            "publication = 'theirs'",
+        );
+        it.run();
+        it.source.execute(&format!(
+            "SET search_path = public, away; ALTER {off}; UPDATE t SET id = 2; ALTER {on}"
+        ));
+        it.run();
+        it.assert_same(ALL);
+    }
+}

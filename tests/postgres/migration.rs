@@ -19,7 +19,11 @@ impl Migration {
 
     /// `settings` go on from the `[source]` section.
     pub fn with(sql: &str, settings: &str) -> Self {
-        let migration = Self::between(Database::create(sql), Spanner::create(""));
+        Self::of(Database::create(sql), settings)
+    }
+
+    pub fn of(source: Database, settings: &str) -> Self {
+        let migration = Self::between(source, Spanner::create(""));
         migration.configure("postgres", settings);
         migration.call("schema --apply").expect(0);
         migration

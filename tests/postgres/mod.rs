@@ -2,7 +2,13 @@
 
 mod access;
 mod catalog;
+mod encodings;
+mod identity;
+mod keys;
+mod large_objects;
 mod migration;
+mod padding;
+mod restore;
 mod rows;
 mod schema;
 mod server;

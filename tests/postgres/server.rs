@@ -50,8 +50,10 @@ pub struct Server {
     _process: Process,
 }
 
-pub static SERVER: LazyLock<Server> = LazyLock::new(|| {
-    let port = free_port();
+pub static SERVER: LazyLock<Server> = LazyLock::new(Server::alone);
+
+/// Makes a cluster's files.
+fn initialize(port: u16) -> PathBuf {
     let data = fresh_folder(port);
     finish(unprivileged(&program("initdb")).arg("-D").arg(&data).args([
         "--username=postgres",
@@ -61,10 +63,23 @@ pub static SERVER: LazyLock<Server> = LazyLock::new(|| {
     ]));
     std::fs::write(data.join("pg_hba.conf"), ACCESS).unwrap();
     finish(unprivileged(Path::new("sh")).args(["-c", CERTIFICATES]).current_dir(&data));
-    Server::start(port, data)
-});
+    data
+}
 
 impl Server {
+    /// A cluster of a test's own.
+    pub fn alone() -> Self {
+        let port = free_port();
+        Self::start(port, initialize(port))
+    }
+
+    /// Stops it in one of `pg_ctl`'s modes, runs a script in its folder, and starts it again.
+    pub fn restart(self, mode: &str, script: &str) -> Self {
+        finish(unprivileged(&program("pg_ctl")).args(["stop", "-m", mode, "-D"]).arg(&self.data));
+        finish(unprivileged(Path::new("sh")).args(["-ec", script]).current_dir(&self.data));
+        Self::start(self.port, self.data.clone())
+    }
+
     fn start(port: u16, data: PathBuf) -> Self {
         let mut command = unprivileged(&program("postgres"));
         command.arg("-D").arg(&data).arg(format!("--port={port}"));
@@ -133,9 +148,15 @@ pub struct Session(Child);
 
 impl Database {
     pub fn create(sql: &str) -> Self {
+        Self::create_with("", sql)
+    }
+
+    /// `options` are those of `CREATE DATABASE`.
+    pub fn create_with(options: &str, sql: &str) -> Self {
         static COUNT: AtomicUsize = AtomicUsize::new(0);
         let (port, name) = (SERVER.port, format!("test{}", COUNT.fetch_add(1, Ordering::Relaxed)));
-        Self { port, name: "postgres".into() }.execute(&format!("CREATE DATABASE {name}"));
+        Self { port, name: "postgres".into() }
+            .execute(&format!("CREATE DATABASE {name} {options}"));
         let database = Self { port, name };
         database.execute(sql);
         database

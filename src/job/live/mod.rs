@@ -1,10 +1,11 @@
 //! Opens a live source with its engine's driver.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::pipeline_file::{PipelineFile, SourceSettings};
 use crate::model::{Fault, Schema, Shape};
-use crate::source::live::{self, Driver, LiveError, Settings};
+use crate::source::live::{self, Driver, Index, LiveError, Settings};
 use crate::source::{Context, Fetcher, Finding, Source, Survey};
 use crate::transform::catalog::patiently;
 use crate::transform::convert::Plan;
@@ -12,6 +13,9 @@ use crate::transform::map::Mapping;
 
 /// A shard's settings, and its driver.
 pub type Connected = (Settings, Arc<dyn Driver>);
+
+/// Gives [`key_sources`] for a table.
+type TargetKeys = Arc<dyn Fn(&Arc<Shape>) -> Option<Vec<usize>> + Send + Sync>;
 
 /// The settings of the file's source, which must be live.
 pub fn settings(file: &PipelineFile) -> Result<&Settings, LiveError> {
@@ -25,11 +29,22 @@ pub fn settings(file: &PipelineFile) -> Result<&Settings, LiveError> {
 
 /// A driver of the file's engine for one shard. It connects when it is first used.
 pub fn driver(file: &PipelineFile, shard: &Settings) -> Result<Arc<dyn Driver>, Fault> {
+    driver_with(file, shard, None)
+}
+
+#[cfg_attr(not(feature = "postgres"), allow(unused_variables))]
+fn driver_with(
+    file: &PipelineFile,
+    shard: &Settings,
+    target_keys: Option<TargetKeys>,
+) -> Result<Arc<dyn Driver>, Fault> {
     match &file.source {
         #[cfg(feature = "mysql")]
         SourceSettings::MySql(_) => crate::source::mysql::driver(shard, &file.base),
         #[cfg(feature = "postgres")]
-        SourceSettings::Postgres(_) => crate::source::postgres::driver(shard, &file.base),
+        SourceSettings::Postgres(_) => {
+            crate::source::postgres::driver(shard, &file.base, target_keys)
+        }
         _ => Err(LiveError::Settings(format!(
             "this build cannot read {}; build it with the feature of that kind of source",
             shard.url
@@ -44,8 +59,25 @@ pub fn drivers(file: &PipelineFile) -> Result<Vec<Connected>, Fault> {
     shards.map(|shard| driver(file, &shard).map(|driver| (shard, driver))).collect()
 }
 
+/// The same, with the keys that a job on this target gives the tables.
+pub fn drivers_for(
+    file: &PipelineFile,
+    mapping: &Arc<Mapping>,
+    target: &Arc<Schema>,
+) -> Result<Vec<Connected>, Fault> {
+    let (mapping, target) = (mapping.clone(), target.clone());
+    let keys: TargetKeys = Arc::new(move |table| key_sources(&mapping, &target, table));
+    let shards = settings(file)?.by_shard(&file.name)?.into_iter();
+    shards
+        .map(|shard| driver_with(file, &shard, Some(keys.clone())).map(|it| (shard, it)))
+        .collect()
+}
+
 pub async fn open(file: &PipelineFile, context: Context) -> Result<Box<dyn Source>, Fault> {
-    live::open(settings(file)?, &|shard| driver(file, shard), context).await
+    let mirror = context.mirror.clone();
+    let keys: TargetKeys = Arc::new(move |table| mirror.key_sources(table));
+    live::open(settings(file)?, &|shard| driver_with(file, shard, Some(keys.clone())), context)
+        .await
 }
 
 pub fn fetcher(file: &PipelineFile) -> Result<Arc<dyn Fetcher>, Fault> {
@@ -75,11 +107,15 @@ pub fn key_sources(mapping: &Mapping, target: &Schema, table: &Arc<Shape>) -> Op
     Some(all.clone().filter(is_read).collect())
 }
 
-/// A job does not start with [`untold_keys`], which only PostgreSQL can have.
+/// A job does not start with the problems among [`untold_keys`], which only PostgreSQL can have.
 pub async fn refuse_untold_keys(file: &PipelineFile, target: &Schema) -> Result<(), Fault> {
     let SourceSettings::Postgres(_) = file.source else { return Ok(()) };
     let mapping = Mapping::load(&file.mapping, &file.base).await?;
-    match patiently(|| untold_keys(file, &mapping, target)).await?.into_iter().next() {
+    match patiently(|| untold_keys(file, &mapping, target))
+        .await?
+        .into_iter()
+        .find(|it| it.is_problem)
+    {
         Some(Finding { place, cause, remedy, .. }) => {
             Err(LiveError::Settings(format!("{place}: {cause}. {remedy}")).into())
         }
@@ -88,6 +124,7 @@ pub async fn refuse_untold_keys(file: &PipelineFile, target: &Schema) -> Result<
 }
 
 /// The tables whose rows could move to another key of the target without the log saying from where.
+/// That is no problem if the source has the target's key too, as after a change of replica identity.
 pub async fn untold_keys(
     file: &PipelineFile,
     mapping: &Mapping,
@@ -106,12 +143,19 @@ pub async fn untold_keys(
                 plan.key().iter().find(|it| !it.projected.source.reads_only(&told))
             {
                 let cause = format!(
-                    "the target's key has `{}`, whose old value the log leaves out, so an update of \
-                     it would leave the old row behind, and a delete would become a dead letter",
+                    "the target's key has `{}`, whose old value the log leaves out, so the whole \
+                     table would be copied again after each change",
                     column.projected.name
                 );
+                let shape = Arc::new(table.shape());
+                let sources = key_sources(mapping, target, &shape).unwrap_or_default();
+                let is_unique = |index: &Index| {
+                    let columns = BTreeSet::from_iter(index.parts.iter().map(|part| part.column));
+                    index.unique && index.unsupported.is_none() && columns.iter().eq(&sources)
+                };
+                let is_problem = !table.indexes.iter().any(is_unique);
                 let place = format!("table {}", table.name);
-                findings.push(Finding { is_problem: true, place, cause, remedy });
+                findings.push(Finding { is_problem, place, cause, remedy });
             }
         }
     }

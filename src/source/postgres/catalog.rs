@@ -1,25 +1,17 @@
 //! The catalog, from the rows of `tables.sql` and `objects.sql`.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use serde::Deserialize;
 
+use super::columns::FoundColumn;
 use super::error::PostgresError;
-use super::revision::{File, Revision, Stored, Watched};
-use super::{Postgres, sql};
-use crate::model::{Engine, KeyPart};
-use crate::source::live::{Action, Catalog, Check, Column, ForeignKey, Index, Kind, Object, Table};
-
-/// A table that the log cannot carry is scanned no more often than this,
-const SHORTEST_REST: Duration = Duration::from_secs(5);
-/// and rests this many times as long as its scan took.
-const RESTS_PER_SCAN: u32 = 50;
-
-/// The last digest of each watched table, by OID, and when it goes stale.
-#[derive(Default)]
-pub struct Digests(HashMap<u32, (String, Instant)>);
+use super::revision::{File, Revision, Watched};
+use super::{Postgres, TargetKeys, large_objects, padding, sql};
+use crate::model::{Classify, Engine, ErrorClass, KeyPart};
+use crate::source::live::{Action, Catalog, Check, ForeignKey, Index, Object, Table};
 
 #[derive(Deserialize)]
 struct FoundTable {
@@ -31,7 +23,9 @@ struct FoundTable {
     row_security: bool,
     leaves: Vec<Leaf>,
     columns: Vec<FoundColumn>,
+    numbered: i16,
     membership: Option<u32>,
+    schema_membership: Option<String>,
     publication: Option<u32>,
     indexes: Vec<FoundIndex>,
     foreign_keys: Vec<FoundForeignKey>,
@@ -45,31 +39,12 @@ struct Leaf {
     attached: u64,
     sql_name: String,
     empty: bool,
+    foreign: bool,
     durable: bool,
     rows: u64,
     bytes: u64,
     full_identity: bool,
     identity: Vec<String>,
-}
-
-#[derive(Deserialize)]
-struct FoundColumn {
-    name: String,
-    number: i16,
-    written: u32,
-    type_oid: u32,
-    declared: String,
-    /// The type under all domains; for an array, its element's.
-    base: u32,
-    modifier: i32,
-    dimensions: u32,
-    nullable: bool,
-    expression: Option<String>,
-    generated: bool,
-    identity: bool,
-    backfilled: bool,
-    collation: Option<String>,
-    labels: Option<BTreeSet<i32>>,
 }
 
 #[derive(Deserialize)]
@@ -113,48 +88,60 @@ impl Postgres {
     pub(super) async fn read_tables(&self) -> Result<Vec<Arc<Table>>, PostgresError> {
         let publication = sql::literal(&self.publication.name);
         let query = include_str!("tables.sql").replace("$publication", &publication);
-        let mut tables = Vec::new();
+        let (begun, mut read) = (Instant::now(), Vec::new());
         for found in self.control.select::<FoundTable>(&query).await? {
             let name = full_name(&found.schema, &found.name);
-            if !self.has_schema(&found.schema) || !self.selection.has(&name) {
-                continue;
+            if self.has_schema(&found.schema) && self.selection.has(&name) {
+                read.push(self.read_table(found, name).await?);
             }
-            let (mut table, mut revision) = found.into_table(name, &self.control.endpoint.user);
-            if let (Some(watched), None) = (&mut revision.watched, &table.unsupported) {
-                watched.digest = self.digest(revision.oid, &table).await?;
-            }
-            (table.revision, table.shard) = (revision.encode(), self.settings.shard.clone());
-            tables.push(Arc::new(table));
         }
+        self.forget_scans(begun).await;
+        let mut unpadded = padding::unpadded(read.iter().map(|(table, _)| table));
+        let finish = |(table, revision): (Table, Revision)| {
+            let unpadded = unpadded.remove(&table.name).unwrap_or_default();
+            Arc::new(Table { revision: Revision { unpadded, ..revision }.encode(), ..table })
+        };
+        let mut tables: Vec<_> = read.into_iter().map(finish).collect();
         tables.sort_by(|one, other| one.name.cmp(&other.name));
         Ok(tables)
     }
 
-    /// Whether a watched table among these is due for a scan.
-    pub(super) async fn has_stale_digest(&self, oids: &[u32]) -> bool {
-        let digests = self.digests.lock().await;
-        oids.iter().filter_map(|oid| digests.0.get(oid)).any(|(_, due)| *due <= Instant::now())
+    async fn read_table(
+        &self,
+        mut found: FoundTable,
+        name: String,
+    ) -> Result<(Table, Revision), PostgresError> {
+        let (sql_name, is_readable) = (found.sql_name(), found.readable && !found.row_security);
+        for column in found.columns.iter_mut().filter(|_| is_readable) {
+            if let Some(nesting) = column.nesting() {
+                column.contents = Some(self.contents(&sql_name, &column.name, nesting).await?);
+            }
+        }
+        let is_foreign = found.leaves.iter().any(|leaf| leaf.foreign);
+        let table = Table { name, shard: self.settings.shard.clone(), ..Table::default() };
+        let user = &self.control.endpoint.user;
+        let (mut table, mut revision) = found.into_table(table, user, self.target_keys.as_ref());
+        if let (Some(watched), None) = (&mut revision.watched, &table.unsupported) {
+            match self.digest(&table, is_foreign).await {
+                Err(error @ PostgresError::Server(_))
+                    if error.class() == ErrorClass::Failed
+                        && table.columns.iter().any(large_objects::is_adopted) =>
+                {
+                    table.unsupported = Some(format!(
+                        "its large objects cannot be read ({error}). Each must be smaller than \
+                         500 MB, and needs: GRANT SELECT ON LARGE OBJECT … TO {}",
+                        sql::name(user)
+                    ));
+                }
+                digest => watched.digest = digest?,
+            }
+        }
+        Ok((table, revision))
     }
 
     fn has_schema(&self, schema: &str) -> bool {
         let wanted = &self.settings.schemas;
         wanted.is_empty() || wanted.iter().any(|name| name == schema)
-    }
-
-    /// Every insert and update stamps its row with a new `xmin`, which vacuum leaves alone.
-    async fn digest(&self, oid: u32, table: &Table) -> Result<String, PostgresError> {
-        let mut digests = self.digests.lock().await;
-        if let Some((digest, _)) = digests.0.get(&oid).filter(|(_, due)| *due > Instant::now()) {
-            return Ok(digest.clone());
-        }
-        let started = Instant::now();
-        let query = format!("SELECT count(*), sum(hashtext(xmin::text)) FROM {}", table.sql_name);
-        let digest = sql::list(self.control.query(&query).await?.into_iter().flatten().flatten());
-        if !self.settings.bystander {
-            let rest = SHORTEST_REST.max(started.elapsed() * RESTS_PER_SCAN);
-            digests.0.insert(oid, (digest.clone(), Instant::now() + rest));
-        }
-        Ok(digest)
     }
 }
 
@@ -163,39 +150,66 @@ fn full_name(schema: &str, name: &str) -> String {
 }
 
 impl FoundTable {
-    fn into_table(mut self, name: String, user: &str) -> (Table, Revision) {
-        let qualified = format!("{}.{}", sql::name(&self.schema), sql::name(&self.name));
-        let key = self.key_index().map(|position| self.indexes.remove(position));
-        let ascending = |part: KeyPart| KeyPart { descending: false, ..part };
-        let sum = |of: fn(&Leaf) -> u64| Some(self.leaves.iter().map(of).sum()).filter(|&n| n > 0);
-        let user = sql::name(user);
-        let unsupported = if !self.readable {
-            let schema = sql::name(&self.schema);
-            Some(format!(
+    fn qualified(&self) -> String {
+        format!("{}.{}", sql::name(&self.schema), sql::name(&self.name))
+    }
+
+    /// Without `ONLY`, a table would show the rows of those that inherit from it.
+    fn sql_name(&self) -> String {
+        if self.partitioned { self.qualified() } else { format!("ONLY {}", self.qualified()) }
+    }
+
+    /// Why the role cannot read all of its rows, if it cannot.
+    fn refusal(&self, user: &str) -> Option<String> {
+        let (user, schema) = (sql::name(user), sql::name(&self.schema));
+        if !self.readable {
+            return Some(format!(
                 "the role may not read it. Run: GRANT USAGE ON SCHEMA {schema} TO {user}; \
-                 GRANT SELECT ON {qualified} TO {user}"
-            ))
-        } else {
-            let hidden =
-                format!("row security hides rows from the role. Run: ALTER ROLE {user} BYPASSRLS");
-            self.row_security.then_some(hidden)
-        };
-        let table = Table {
+                 GRANT SELECT ON {} TO {user}",
+                self.qualified()
+            ));
+        }
+        let hidden =
+            format!("row security hides rows from the role. Run: ALTER ROLE {user} BYPASSRLS");
+        self.row_security.then_some(hidden)
+    }
+
+    /// `named` has the table's name and shard.
+    fn into_table(
+        mut self,
+        named: Table,
+        user: &str,
+        target_keys: Option<&TargetKeys>,
+    ) -> (Table, Revision) {
+        let sum = |of: fn(&Leaf) -> u64| Some(self.leaves.iter().map(of).sum()).filter(|&n| n > 0);
+        let mut table = Table {
             engine: Engine::Postgres,
             schema: self.schema.clone(),
-            name,
-            // Without ONLY, a table would show the rows of those that inherit from it.
-            sql_name: if self.partitioned { qualified } else { format!("ONLY {qualified}") },
+            sql_name: self.sql_name(),
             columns: self.columns.iter().map(FoundColumn::column).collect(),
-            key: key.iter().flat_map(|index| self.index(index).parts).map(ascending).collect(),
-            indexes: self.indexes.iter().map(|index| self.index(index)).collect(),
             foreign_keys: self.foreign_keys.iter().map(|key| self.foreign_key(key)).collect(),
             checks: self.checks.clone(),
             estimated_rows: sum(|leaf| leaf.rows),
             estimated_bytes: sum(|leaf| leaf.bytes),
-            unsupported,
-            ..Table::default()
+            unsupported: self.refusal(user),
+            ..named
         };
+        let parts = |index: &FoundIndex| {
+            let ascending = |part: KeyPart| KeyPart { descending: false, ..part };
+            Vec::from_iter(self.index(index).parts.into_iter().map(ascending))
+        };
+        // The mapping needs a key to say where a table goes.
+        table.key = self.key_index(&[]).map(|at| parts(&self.indexes[at])).unwrap_or_default();
+        let asked = target_keys.filter(|_| !table.key.is_empty());
+        let mut placing = asked.and_then(|ask| ask(&Arc::new(table.shape()))).unwrap_or_default();
+        placing.sort_unstable();
+        let key = self.key_index(&placing);
+        table.key = key.map(|at| parts(&self.indexes[at])).unwrap_or_default();
+        let key = key.map(|position| self.indexes.remove(position));
+        table.indexes = self.indexes.iter().map(|index| self.index(index)).collect();
+        placing.retain(|column| !table.key_columns().contains(column));
+        let placing: Vec<_> = placing.iter().filter_map(|&at| self.columns.get(at)).collect();
+        let objects = self.adopt_large_objects(&mut table);
         let file = |leaf: &Leaf| {
             let attached = Some(leaf.attached).filter(|&sum| sum > 0);
             (leaf.oid, File { number: leaf.file, attached, empty: leaf.empty })
@@ -204,14 +218,38 @@ impl FoundTable {
             oid: self.oid,
             partitioned: self.partitioned,
             files: self.leaves.iter().map(file).collect(),
-            watched: self.watched(&table, key.as_ref()),
-            columns: self.columns.into_iter().map(FoundColumn::stored).collect(),
+            watched: self.watched(&table, key.as_ref(), &placing, objects),
+            placing: placing.iter().map(|column| column.name.clone()).collect(),
+            columns: self.columns.iter().map(FoundColumn::stored).collect(),
+            numbered: Some(self.numbered),
+            schema_membership: self.schema_membership.clone(),
             full_identity: self.leaves.iter().all(|leaf| leaf.full_identity),
             membership: self.membership,
             publication: self.publication,
             ..Revision::default()
         };
         (table, revision)
+    }
+
+    /// Gives the name of a column that refers to large objects by now.
+    fn adopt_large_objects(&self, table: &mut Table) -> Option<&str> {
+        let linked = table.foreign_keys.iter().flat_map(|key| key.columns.iter().copied());
+        let keyed: Vec<_> = linked.chain(table.key_columns()).collect();
+        let mut referring = None;
+        for (position, found) in self.columns.iter().enumerate() {
+            if found.can_give_objects() && !keyed.contains(&position) {
+                large_objects::adopt(&mut table.columns[position]);
+                referring = referring.or(found.has_objects().then_some(found.name.as_str()));
+            } else if found.has_objects() {
+                table.unsupported.get_or_insert(format!(
+                    "`{}` refers to large objects from a key, a composite or an array of several \
+                     dimensions, where their bytes cannot take the place of their numbers. Move \
+                     them to a plain `oid` or `bytea` column",
+                    found.name
+                ));
+            }
+        }
+        referring
     }
 
     fn position(&self, number: i16) -> Option<usize> {
@@ -227,8 +265,9 @@ impl FoundTable {
         leaf.full_identity || self.columns_of(index).all(|it| leaf.identity.contains(&it.name))
     }
 
-    /// The primary key, unless only another unique index identifies rows in the log.
-    fn key_index(&self) -> Option<usize> {
+    /// The unique index on the columns `placing` that the target's key is made from. Failing that,
+    /// the primary key, unless only another unique index identifies rows in the log.
+    fn key_index(&self, placing: &[usize]) -> Option<usize> {
         let is_usable = |index: &FoundIndex| {
             index.unique
                 && index.unsupported.is_none()
@@ -237,15 +276,32 @@ impl FoundTable {
         let usable = self.indexes.iter().enumerate().filter(|(_, index)| is_usable(index));
         let best = usable.min_by_key(|(_, index)| {
             let is_logged = self.leaves.iter().all(|leaf| self.is_identified_by(leaf, index));
-            (!is_logged, !index.primary, !index.immediate, index.numbers.len())
+            let columns =
+                BTreeSet::from_iter(index.numbers.iter().filter_map(|&it| self.position(it)));
+            (
+                !columns.iter().eq(placing),
+                !is_logged,
+                !index.primary,
+                !index.immediate,
+                index.numbers.len(),
+            )
         });
         best.map(|(position, _)| position)
     }
 
     /// Why the log cannot carry its changes, if it cannot.
-    fn watched(&self, table: &Table, key: Option<&FoundIndex>) -> Option<Watched> {
+    fn watched(
+        &self,
+        table: &Table,
+        key: Option<&FoundIndex>,
+        placing: &[&FoundColumn],
+        objects: Option<&str>,
+    ) -> Option<Watched> {
         let lacks = |leaf: &&Leaf| !leaf.full_identity && leaf.identity.is_empty();
         let hides_key = |leaf: &&Leaf| key.is_some_and(|key| !self.is_identified_by(leaf, key));
+        let hides_place = |leaf: &&Leaf| {
+            !leaf.full_identity && placing.iter().any(|it| !leaf.identity.contains(&it.name))
+        };
         let (cause, remedy) = if let Some(leaf) = self.leaves.iter().find(|leaf| !leaf.durable) {
             ("is unlogged or foreign", format!("ALTER TABLE {} SET LOGGED", leaf.sql_name))
         } else if let Some(key) = key.filter(|key| !key.immediate) {
@@ -256,6 +312,14 @@ impl FoundTable {
             )
         } else if key.is_some_and(|key| self.columns_of(key).any(|column| column.generated)) {
             ("has a generated column in its key", "Give it a key of plain columns".to_owned())
+        } else if placing.iter().any(|column| column.generated) {
+            ("has a generated column in the target's key", "Key the target by plain columns".into())
+        } else if let Some(column) = objects {
+            let remedy = format!("Keep the bytes of `{column}` in a `bytea` column");
+            ("refers to large objects, whose changes are not logged", remedy)
+        } else if let Some(leaf) = self.leaves.iter().find(hides_place) {
+            let remedy = format!("ALTER TABLE {} REPLICA IDENTITY FULL", leaf.sql_name);
+            ("has no replica identity that covers the target's key", remedy)
         } else {
             let leaf = self.leaves.iter().find(|leaf| lacks(leaf) || hides_key(leaf))?;
             let remedy = match key {
@@ -298,57 +362,5 @@ impl FoundTable {
             on_delete: action(found.on_delete),
             on_update: action(found.on_update),
         }
-    }
-}
-
-impl FoundColumn {
-    fn column(&self) -> Column {
-        let kind = match self.dimensions {
-            0 => kind(self.base, self.modifier),
-            1 => Kind::Array(Box::new(kind(self.base, self.modifier))),
-            _ => Kind::Text { length: None },
-        };
-        let default = self.expression.clone().filter(|_| !self.generated);
-        let is_serial = default.as_ref().is_some_and(|default| default.starts_with("nextval("));
-        Column {
-            name: self.name.clone(),
-            declared: self.declared.clone(),
-            kind,
-            nullable: self.nullable,
-            generated: self.expression.clone().filter(|_| self.generated),
-            default,
-            auto_increment: self.identity || is_serial,
-            collation: self.collation.clone(),
-        }
-    }
-
-    fn stored(self) -> Stored {
-        let Self { number, type_oid, written, backfilled, .. } = self;
-        Stored { number, type_oid, written, backfilled, labels: self.labels.unwrap_or_default() }
-    }
-}
-
-/// The OIDs of built-in types are the same in every release.
-fn kind(type_oid: u32, modifier: i32) -> Kind {
-    let size = u32::try_from(modifier.saturating_sub(4)).ok();
-    match (type_oid, size) {
-        (16, _) => Kind::Bool,
-        (17, _) => Kind::Bytes { length: None },
-        (20 | 21 | 23 | 26, _) => Kind::Int,
-        (114 | 3802, _) => Kind::Json,
-        (700, _) => Kind::Float32,
-        (701, _) => Kind::Float,
-        (1042 | 1043, length) => Kind::Text { length },
-        (1082, _) => Kind::Date,
-        (1114 | 1184, _) => Kind::Timestamp,
-        (1700, None) => Kind::Decimal { precision: None, scale: 0 },
-        (1700, Some(size)) => {
-            // The scale is signed, in 11 bits; a negative one adds whole digits.
-            let scale = ((size & 0x7FF) as i32 ^ 0x400) - 0x400;
-            let precision = (size >> 16) + scale.min(0).unsigned_abs();
-            Kind::Decimal { precision: Some(precision), scale: scale.max(0).unsigned_abs() }
-        }
-        (2950, _) => Kind::Text { length: Some(36) },
-        _ => Kind::Text { length: None },
     }
 }

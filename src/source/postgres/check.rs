@@ -103,7 +103,16 @@ impl Postgres {
         }
         found.extend(gap.problems);
         for table in &catalog.tables {
-            let Some(watched) = Revision::of(table).watched else { continue };
+            let Revision { watched, unpadded, .. } = Revision::of(table);
+            for column in unpadded {
+                found.push(warning(
+                    &format!("column {}.{column}", table.name),
+                    "it arrives without trailing spaces, since a foreign key joins a char(n) to \
+                     another type or length, and only PostgreSQL ignores that padding",
+                    "Have the application write it to Spanner without them",
+                ));
+            }
+            let Some(watched) = watched else { continue };
             let harm = if watched.lacks_identity {
                 " (publishing it would break the application's updates and deletes)"
             } else {

@@ -21,9 +21,14 @@ pub enum PostgresError {
     Protocol(String),
     #[error("{cause}. {remedy}")]
     Unfit { cause: String, remedy: String },
-    /// The log is opened anew, which then finds the catalog changed.
-    #[error("table {0} was altered in the source")]
-    Altered(String),
+    /// The catalog is read again on the next attempt.
+    #[error("a table was altered in the source while it was being read")]
+    Altered,
+    #[error("the standby has replayed its log to {end}, and the job is at {goal}")]
+    Replaying { end: String, goal: String },
+    /// Leaves the driver as [`LiveError::LogLost`](crate::source::live::LiveError).
+    #[error("{0}")]
+    LogLost(String),
 }
 
 /// Its detail is left out, since that may quote a row.
@@ -41,6 +46,9 @@ impl PostgresError {
     }
 }
 
+/// A table or column that is no longer there.
+pub const UNDEFINED: [&str; 2] = ["42P01", "42703"];
+
 /// Lost connections, conflicts, shortages, a slot in use, a held lock, cancels and restarts.
 const PASSING: [&str; 11] =
     ["08", "40", "53000", "53100", "53200", "53300", "55006", "55P03", "57014", "57P0", "25P03"];
@@ -55,11 +63,15 @@ impl Classify for PostgresError {
             {
                 ErrorClass::Failed
             }
-            Self::Connect { .. } | Self::Io(_) | Self::Silent(_) | Self::Altered(_) => {
-                ErrorClass::Unavailable
-            }
+            Self::Connect { .. }
+            | Self::Io(_)
+            | Self::Silent(_)
+            | Self::Altered
+            | Self::Replaying { .. } => ErrorClass::Unavailable,
             Self::Server(_) if self.has_code(&PASSING) => ErrorClass::Unavailable,
-            Self::Server(_) | Self::Protocol(_) | Self::Unfit { .. } => ErrorClass::Failed,
+            Self::Server(_) | Self::Protocol(_) | Self::Unfit { .. } | Self::LogLost(_) => {
+                ErrorClass::Failed
+            }
         }
     }
 }

@@ -2,15 +2,23 @@
 
 mod catalog;
 mod check;
+mod columns;
+mod continuity;
+mod encoding;
 mod endpoint;
 mod error;
+mod large_objects;
+mod literals;
 mod log;
+mod padding;
 mod pgoutput;
 mod pool;
+mod position;
 mod publication;
 mod relation;
 mod revision;
 mod rows;
+mod scans;
 mod slot;
 mod sql;
 mod stream;
@@ -23,7 +31,7 @@ mod wire;
 pub use pgoutput::parse as parse_pgoutput;
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -31,9 +39,10 @@ use tokio::sync::mpsc;
 
 use super::Finding;
 use super::live::{
-    Catalog, Driver, EventSender, KeyRange, LogPosition, Page, Selection, Settings, Table,
+    Catalog, Driver, EventSender, KeyRange, LiveError, LogPosition, Page, Selection, Settings,
+    Table,
 };
-use crate::model::{Fault, Row};
+use crate::model::{Fault, Row, Shape, lsn_text};
 use endpoint::Endpoint;
 use error::PostgresError;
 use pool::Pool;
@@ -45,6 +54,9 @@ const POLL: Duration = Duration::from_millis(50);
 const CONTROL_CONNECTIONS: usize = 2;
 const LONGEST_NAME: usize = 63;
 
+/// Tells which of a table's columns the target's key is made from.
+pub type TargetKeys = Arc<dyn Fn(&Arc<Shape>) -> Option<Vec<usize>> + Send + Sync>;
+
 struct Postgres {
     settings: Settings,
     selection: Selection,
@@ -54,7 +66,8 @@ struct Postgres {
     rows: Pool,
     slot: Named,
     publication: Named,
-    digests: tokio::sync::Mutex<catalog::Digests>,
+    target_keys: Option<TargetKeys>,
+    scans: tokio::sync::Mutex<scans::Scans>,
     recopies: std::sync::Mutex<log::Recopies>,
 }
 
@@ -65,7 +78,12 @@ struct Named {
     is_own: bool,
 }
 
-pub fn driver(settings: &Settings, base: &Path) -> Result<Arc<dyn Driver>, Fault> {
+/// With `target_keys`, a table keeps the key that the target has, whatever its replica identity.
+pub fn driver(
+    settings: &Settings,
+    base: &Path,
+    target_keys: Option<TargetKeys>,
+) -> Result<Arc<dyn Driver>, Fault> {
     let endpoint = |url| Endpoint::new(url, settings.tls.as_ref(), base);
     let control = Pool::new(endpoint(&settings.url)?, CONTROL_CONNECTIONS);
     let copy_url = settings.copy_url.as_ref().unwrap_or(&settings.url);
@@ -81,7 +99,8 @@ pub fn driver(settings: &Settings, base: &Path) -> Result<Arc<dyn Driver>, Fault
         slot: named(&settings.slot),
         publication: named(&settings.publication),
         settings: settings.clone(),
-        digests: Default::default(),
+        target_keys,
+        scans: Default::default(),
         recopies: Default::default(),
     }))
 }
@@ -114,10 +133,8 @@ impl Driver for Postgres {
             let cause = format!("PostgreSQL's {}: {}", found.place, found.cause);
             return Err(PostgresError::Unfit { cause, remedy: found.remedy }.into());
         }
-        // The server cannot decode log from before the publication was made.
-        if self.slot.is_own && self.publication.is_own && !self.has_publication().await? {
-            self.drop_slot().await?;
-        }
+        self.recopies.lock().unwrap_or_else(PoisonError::into_inner).clear();
+        // First, since the server cannot decode log from before the publication was made.
         self.publish(&catalog.tables).await?;
         Ok(self.start_slot().await?)
     }
@@ -127,7 +144,7 @@ impl Driver for Postgres {
     }
 
     fn reaches(&self, position: &LogPosition, goal: &LogPosition) -> bool {
-        matches!((sql::lsn(position), sql::lsn(goal)), (Ok(position), Ok(goal)) if position >= goal)
+        matches!((position::lsn(position), position::lsn(goal)), (Ok(position), Ok(goal)) if position >= goal)
     }
 
     /// The log gives only what `url` shows already, so only a replica can be behind.
@@ -135,7 +152,7 @@ impl Driver for Postgres {
         if self.settings.copy_url.is_none() {
             return Ok(true);
         }
-        let position = sql::literal(&position.0);
+        let position = sql::literal(&lsn_text(position::lsn(position)?));
         let query =
             format!("SELECT WHERE pg_is_in_recovery() AND pg_last_wal_replay_lsn() < {position}");
         Ok(self.rows.query(&query).await?.is_empty())
@@ -148,7 +165,10 @@ impl Driver for Postgres {
         events: EventSender,
         saved: tokio::sync::watch::Receiver<LogPosition>,
     ) -> Result<(), Fault> {
-        log::follow(self, from, catalog, events, saved).await
+        match log::follow(self, from, catalog, events, saved).await {
+            Err(PostgresError::LogLost(cause)) => Err(LiveError::LogLost(cause).into()),
+            result => Ok(result?),
+        }
     }
 
     async fn confirm(&self, position: &LogPosition) -> Result<(), Fault> {

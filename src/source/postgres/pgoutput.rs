@@ -2,6 +2,7 @@
 //! are sent, whole and in commit order.
 
 use super::error::PostgresError;
+use super::position::Transaction;
 use super::wire::Reader;
 use crate::model::Timestamp;
 
@@ -12,13 +13,12 @@ const EPOCH_MICROS: i64 = 946_684_800_000_000;
 pub enum Message<'a> {
     Begin {
         commit_lsn: u64,
-        time: Timestamp,
-        xid: u32,
+        transaction: Transaction,
     },
     Commit {
         end_lsn: u64,
     },
-    Relation(Relation),
+    Relation(Relation<'a>),
     Insert {
         relation: u32,
         new: Vec<Cell<'a>>,
@@ -41,15 +41,17 @@ pub enum Message<'a> {
 
 /// The columns that later rows of a table have.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Relation {
+pub struct Relation<'a> {
     pub oid: u32,
-    pub columns: Vec<RelationColumn>,
+    pub columns: Vec<RelationColumn<'a>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct RelationColumn {
-    pub name: String,
+pub struct RelationColumn<'a> {
+    pub name: &'a [u8],
     pub type_oid: u32,
+    /// It is in the replica identity, so the log gives its old value.
+    pub identifies: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -58,10 +60,11 @@ pub enum Cell<'a> {
     Null,
     /// A value that is stored out of line, and that an update left as it was.
     Unchanged,
-    Text(&'a str),
+    /// In the database's encoding.
+    Text(&'a [u8]),
 }
 
-fn instant(micros: u64) -> Timestamp {
+pub fn instant(micros: u64) -> Timestamp {
     Timestamp::from_micros((micros as i64).saturating_add(EPOCH_MICROS))
 }
 
@@ -69,7 +72,8 @@ pub fn parse(bytes: &[u8]) -> Result<Message<'_>, PostgresError> {
     let mut from = Reader(bytes);
     Ok(match from.u8()? {
         b'B' => {
-            Message::Begin { commit_lsn: from.u64()?, time: instant(from.u64()?), xid: from.u32()? }
+            let (commit_lsn, time, xid) = (from.u64()?, from.u64()?, from.u32()?.into());
+            Message::Begin { commit_lsn, transaction: Transaction { xid, time } }
         }
         b'C' => {
             let (_flags, _commit_lsn) = (from.u8()?, from.u64()?);
@@ -94,14 +98,14 @@ pub fn parse(bytes: &[u8]) -> Result<Message<'_>, PostgresError> {
     })
 }
 
-fn relation(mut from: Reader<'_>) -> Result<Relation, PostgresError> {
+fn relation(mut from: Reader<'_>) -> Result<Relation<'_>, PostgresError> {
     let oid = from.u32()?;
     let (_schema, _name, _identity) = (from.name()?, from.name()?, from.u8()?);
     let mut columns = Vec::new();
     for _ in 0..from.u16()? {
-        let _flags = from.u8()?;
-        let (name, type_oid, _modifier) = (from.name()?.to_owned(), from.u32()?, from.u32()?);
-        columns.push(RelationColumn { name, type_oid });
+        let identifies = from.u8()? & 1 == 1;
+        let (name, type_oid, _modifier) = (from.name()?, from.u32()?, from.u32()?);
+        columns.push(RelationColumn { name, type_oid, identifies });
     }
     Ok(Relation { oid, columns })
 }
@@ -146,8 +150,8 @@ mod tests {
 
     #[test]
     fn an_update_tells_blanks_from_unchanged_values() {
-        let old = vec![Cell::Text("1"), Cell::Null];
-        let new = vec![Cell::Text("2"), Cell::Unchanged];
+        let old = vec![Cell::Text(b"1"), Cell::Null];
+        let new = vec![Cell::Text(b"2"), Cell::Unchanged];
         assert_eq!(parse(UPDATE).unwrap(), Message::Update { relation: 7, old: Some(old), new });
     }
 

@@ -27,6 +27,18 @@ pub struct Revision {
     /// while, and the log never gives those.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub publication: Option<u32>,
+    /// Changes when its schema, or the table, leaves a publication of schemas and comes back.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub schema_membership: Option<String>,
+    /// How many columns it has had, dropped ones included.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub numbered: Option<i16>,
+    /// The columns outside its key that the target's key is made from.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub placing: Vec<String>,
+    /// The columns that arrive without trailing spaces.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub unpadded: BTreeSet<String>,
     /// Set if the log cannot carry its changes.
     pub watched: Option<Watched>,
 }
@@ -53,6 +65,15 @@ pub struct Stored {
     /// A hash of each enum label with its OID.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub labels: BTreeSet<i32>,
+    /// The labels themselves, of an enum or an array of one.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub names: BTreeSet<String>,
+    /// A hash of the attributes of every composite in its type, and of enums that lie deeper.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub layout: Option<u32>,
+    /// A hash of the expression that generates it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expression: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -98,7 +119,11 @@ pub fn is_rewritten(old_table: &Table, new_table: &Table) -> bool {
     let earlier = |name: &str| old_table.position(name).and_then(|at| old.columns.get(at));
     let highest = old.columns.iter().map(|column| column.number).max().unwrap_or(0);
     let changes_values = |(name, column): (&str, &Stored)| match earlier(name) {
-        Some(was) => was.number != column.number || !was.labels.is_subset(&column.labels),
+        Some(was) => {
+            (was.number, was.layout) != (column.number, column.layout)
+                || !was.labels.is_subset(&column.labels)
+                || was.expression.zip(column.expression).is_some_and(|(was, is)| was != is)
+        }
         None => column.number <= highest || column.backfilled,
     };
     let names = new_table.columns.iter().map(|column| column.name.as_str());
@@ -107,17 +132,30 @@ pub fn is_rewritten(old_table: &Table, new_table: &Table) -> bool {
     let is_retyped = |(name, column): &(&str, &Stored)| {
         earlier(name).is_some_and(|was| was.type_oid != column.type_oid)
     };
+    // The log may have values of a namesake that came and went meanwhile.
+    let added = columns.iter().filter(|(name, _)| earlier(name).is_none()).count();
+    let numbers = new.numbered.map_or(0, |now| now.saturating_sub(old.numbered.unwrap_or(highest)));
+    let has_namesakes = added > 0 && usize::try_from(numbers).is_ok_and(|used| used > added);
     // VACUUM FULL and CLUSTER write a new file and alter no column. So does TRUNCATE, which is
-    // logged unless it names a partition.
+    // logged unless it names a partition. So does SET UNLOGGED, which the server refuses only for a
+    // table that a publication names.
     let is_moved = old.files.iter().any(|(oid, file)| new.files.get(oid) != Some(file));
+    let stamps =
+        |of: &Revision| Vec::from_iter(of.columns.iter().map(|it| (it.number, it.written)));
+    let may_move = !new.partitioned && old.membership.is_some() && stamps(&old) == stamps(&new);
+    // A partition's first file has its OID. One that has another may have been truncated.
+    let is_fresh = |oid: &u32, file: &File| file.empty && file.number == *oid;
     let is_attached =
-        new.files.iter().any(|(oid, file)| !old.files.contains_key(oid) && !file.empty);
+        new.files.iter().any(|(oid, file)| !old.files.contains_key(oid) && !is_fresh(oid, file));
     let digest = |revision: &Revision| revision.watched.as_ref().map(|it| it.digest.clone());
     old.oid != new.oid
         || digest(&old) != digest(&new)
         || (old.membership.is_some() && old.membership != new.membership)
         || (old.publication.is_some() && old.publication != new.publication)
-        || (is_moved && (new.partitioned || old.columns != new.columns))
+        || (old.schema_membership.is_some() && old.schema_membership != new.schema_membership)
+        || old.unpadded != new.unpadded
+        || (is_moved && !may_move)
+        || has_namesakes
         || is_attached
         || columns.iter().any(is_retyped)
         || columns.into_iter().any(changes_values)
@@ -132,6 +170,9 @@ mod tests {
         let golden = r#"{"format":1,"oid":7,"partitioned":false,"files":{"7":{"number":9,"empty":false}},"columns":[{"number":1,"type_oid":23,"written":700,"backfilled":true,"labels":[-5]}],"membership":8,"watched":null}"#;
         let revision = Revision::of(&Table { revision: golden.into(), ..Table::default() });
         assert_eq!((revision.oid, revision.columns[0].written), (7, 700));
+        assert_eq!(revision.encode(), golden);
+        let golden = r#"{"format":1,"oid":7,"partitioned":false,"files":{},"columns":[{"number":1,"type_oid":23,"written":700,"names":["ok"],"layout":1,"expression":2}],"membership":null,"schema_membership":"9/10","numbered":3,"placing":["a"],"unpadded":["b"],"watched":null}"#;
+        let revision = Revision::of(&Table { revision: golden.into(), ..Table::default() });
         assert_eq!(revision.encode(), golden);
     }
 }

@@ -2,12 +2,15 @@
 
 use tokio::sync::mpsc;
 
+use super::encoding::Encoding;
 use super::error::PostgresError;
 use super::pool::Pool;
+use super::revision::Revision;
+use super::values::Decoder;
 use super::wire::Reader;
-use super::{sql, values};
+use super::{large_objects, literals, padding, sql};
 use crate::model::{Row, RowBuilder, Value};
-use crate::source::live::{KeyRange, Kind, Page, Table};
+use crate::source::live::{KeyRange, Page, Table};
 
 /// The planner turns each value into a branch of one `OR`.
 const VALUES_PER_QUERY: usize = 500;
@@ -19,6 +22,8 @@ const BAD_VALUE: &str = "22";
 pub struct Select<'a> {
     table: &'a Table,
     columns: Vec<usize>,
+    decoders: Vec<Decoder>,
+    revision: Revision,
 }
 
 impl<'a> Select<'a> {
@@ -27,7 +32,9 @@ impl<'a> Select<'a> {
     }
 
     pub fn of(table: &'a Table, columns: Vec<usize>) -> Self {
-        Self { table, columns }
+        let revision = Revision::of(table);
+        let decoders = columns.iter().map(|&at| Decoder::new(&table.columns[at], &revision));
+        Self { table, decoders: decoders.collect(), columns, revision }
     }
 
     /// The first rows of a range, after `skip` of them.
@@ -44,11 +51,11 @@ impl<'a> Select<'a> {
         let mut condition = String::from("true");
         for (bound, comparison) in [(&range.after, past), (&range.through, within)] {
             if let Some(bound) = bound {
-                let (names, bound) = (self.names(&key), self.tuple(&key, bound));
+                let (names, bound) = (self.compared(&key), self.tuple(&key, bound)?);
                 condition += &format!(" AND ({names}) {comparison} {bound}");
             }
         }
-        let order = sql::list(key.iter().map(|&column| self.names(&[column]) + order));
+        let order = sql::list(key.iter().map(|&column| self.name(column) + order));
         let rows = rows.min(i64::MAX as usize);
         let rest = format!("WHERE {condition} ORDER BY {order} LIMIT {rows} OFFSET {skip}");
         let mut connection = pool.lease().await?;
@@ -66,7 +73,7 @@ impl<'a> Select<'a> {
                 }
                 continue;
             }
-            let row = self.decode(&cells, &mut builder)?;
+            let row = self.decode(&cells, &connection.encoding, &mut builder)?;
             size += row.size();
             page.rows.push(row);
         }
@@ -81,12 +88,12 @@ impl<'a> Select<'a> {
         by: &[usize],
         values: &[Row],
     ) -> Result<Vec<Row>, PostgresError> {
-        let tuples = values.iter().map(|values| self.tuple(by, values));
-        let tuples: Vec<_> = tuples.filter(|tuple| !tuple.contains('\0')).collect();
+        let tuples: Result<Vec<_>, _> = values.iter().map(|row| self.tuple(by, row)).collect();
+        let tuples = tuples?;
         let mut pending: Vec<_> = tuples.chunks(VALUES_PER_QUERY).collect();
         let mut rows = Vec::new();
         while let Some(tuples) = pending.pop() {
-            let rest = format!("WHERE ({}) IN ({})", self.names(by), tuples.join(", "));
+            let rest = format!("WHERE ({}) IN ({})", self.compared(by), tuples.join(", "));
             match self.collect(pool, &self.query(by, &rest)).await {
                 Ok(found) => rows.extend(found),
                 // The target may hold a key that the source's type cannot. It matches no row.
@@ -116,7 +123,7 @@ impl<'a> Select<'a> {
         connection.start(&self.query(&[], "")).await?;
         let (mut rows, mut size, mut builder) = (Vec::new(), 0, RowBuilder::default());
         while let Some(cells) = connection.next_row().await? {
-            rows.push(self.decode(&cells, &mut builder)?);
+            rows.push(self.decode(&cells, &connection.encoding, &mut builder)?);
             size += cells.len() + size_of::<Row>();
             if size >= BYTES_PER_SEND {
                 size = 0;
@@ -138,7 +145,7 @@ impl<'a> Select<'a> {
         by: &[usize],
         tuples: &[String],
     ) -> Result<bool, PostgresError> {
-        let rest = format!("WHERE ({}) IN ({}) LIMIT 0", self.names(by), tuples.join(", "));
+        let rest = format!("WHERE ({}) IN ({}) LIMIT 0", self.compared(by), tuples.join(", "));
         match pool.query(&self.query(by, &rest)).await {
             Err(error) if error.has_code(&[BAD_VALUE]) => Ok(false),
             result => result.map(|_| true),
@@ -150,15 +157,20 @@ impl<'a> Select<'a> {
         connection.start(query).await?;
         let (mut rows, mut builder) = (Vec::new(), RowBuilder::default());
         while let Some(cells) = connection.next_row().await? {
-            rows.push(self.decode(&cells, &mut builder)?);
+            rows.push(self.decode(&cells, &connection.encoding, &mut builder)?);
         }
         Ok(rows)
     }
 
-    fn decode(&self, cells: &[u8], builder: &mut RowBuilder) -> Result<Row, PostgresError> {
+    fn decode(
+        &self,
+        cells: &[u8],
+        encoding: &Encoding,
+        builder: &mut RowBuilder,
+    ) -> Result<Row, PostgresError> {
         let mut cells = Reader(cells);
-        for &column in &self.columns {
-            values::push(builder, &self.table.columns[column].kind, cells.cell()?);
+        for decoder in &self.decoders {
+            decoder.push(builder, encoding, cells.cell()?);
         }
         Ok(builder.finish())
     }
@@ -166,11 +178,14 @@ impl<'a> Select<'a> {
     /// An extension's type, such as `citext`, is compared as its index orders it only while its
     /// schema is on the search path.
     fn query(&self, compared: &[usize], rest: &str) -> String {
-        let declared = compared.iter().map(|&column| &self.table.columns[column].declared);
-        let schemas = declared.filter_map(|declared| declared.rsplit_once('.'));
-        let path = sql::list(schemas.map(|(schema, _)| schema.to_owned()));
+        let schemas = compared.iter().filter_map(|&at| literals::schema(&self.table.columns[at]));
+        let path = sql::list(schemas.map(str::to_owned));
+        let selected = self.columns.iter().map(|&at| match &self.table.columns[at] {
+            column if large_objects::is_adopted(column) => large_objects::expression(column),
+            _ => self.name(at),
+        });
         let select =
-            format!("SELECT {} FROM {} {rest}", self.names(&self.columns), self.table.sql_name);
+            format!("SELECT {} FROM {} t {rest}", sql::list(selected), self.table.sql_name);
         if path.is_empty() {
             return select;
         }
@@ -178,19 +193,30 @@ impl<'a> Select<'a> {
         format!("SELECT WHERE set_config('search_path', {path}, true) IS NULL; {select}")
     }
 
-    fn names(&self, columns: &[usize]) -> String {
-        sql::list(columns.iter().map(|&column| sql::name(&self.table.columns[column].name)))
+    fn name(&self, column: usize) -> String {
+        format!("t.{}", sql::name(&self.table.columns[column].name))
     }
 
-    /// Literals without a type, which each take their column's.
-    fn tuple(&self, columns: &[usize], values: &Row) -> String {
+    /// Columns, to be compared with a [`Select::tuple`].
+    fn compared(&self, columns: &[usize]) -> String {
+        sql::list(columns.iter().map(|&column| self.cast(column, self.name(column))))
+    }
+
+    fn tuple(&self, columns: &[usize], values: &Row) -> Result<String, PostgresError> {
         let literal = |(&column, value): (&usize, Value<'_>)| {
-            let value = match (&self.table.columns[column].kind, value) {
-                (Kind::Int | Kind::Decimal { .. }, Value::Bool(value)) => Value::Int(value.into()),
-                _ => value,
-            };
-            values::text(value).map_or("NULL".to_owned(), |text| sql::literal(&text))
+            literals::literal(&self.table.columns[column], value).map(|it| self.cast(column, it))
         };
-        format!("({})", sql::list(columns.iter().zip(values.iter()).map(literal)))
+        let literals: Result<Vec<_>, _> = columns.iter().zip(values.iter()).map(literal).collect();
+        Ok(format!("({})", sql::list(literals?)))
+    }
+
+    fn cast(&self, column: usize, operand: String) -> String {
+        let column = &self.table.columns[column];
+        let is_trimmed =
+            self.revision.unpadded.contains(&column.name) && !padding::is_padded(column);
+        match if is_trimmed { Some("bpchar") } else { literals::cast(column) } {
+            Some(kind) => format!("{operand}::{kind}"),
+            None => operand,
+        }
     }
 }

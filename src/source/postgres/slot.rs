@@ -5,14 +5,19 @@ use std::time::Duration;
 use indicatif::HumanBytes;
 use serde::Deserialize;
 
+use super::continuity::{Identity, STARTED};
 use super::error::PostgresError;
+use super::position::{self, Origin, Position};
+use super::wire::Connection;
 use super::{POLL, Postgres, sql};
+use crate::model::lsn_text;
 use crate::source::live::LogPosition;
 
 /// `status` warns of a slot that holds back this much log.
 const MUCH_LOG: u64 = 10 << 30;
 /// How long a reader that has just left may still hold the slot.
 const LINGER: Duration = Duration::from_secs(5);
+const FLUSH_POLL: Duration = Duration::from_millis(5);
 const IN_USE: &str = "55006";
 /// The end of the log that a primary has written, or a standby has replayed.
 const LOG_END: &str = "CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() \
@@ -23,7 +28,7 @@ pub struct Slot {
     /// It decodes this database with `pgoutput`.
     pub fits: bool,
     pub lost: bool,
-    pub confirmed: Option<LogPosition>,
+    confirmed: Option<LogPosition>,
     /// Bytes of log that it holds back.
     held: Option<i64>,
     /// Bytes that may still be written before it is lost.
@@ -33,6 +38,12 @@ pub struct Slot {
 #[derive(Deserialize)]
 struct At {
     position: LogPosition,
+}
+
+impl Slot {
+    pub fn confirmed(&self) -> u64 {
+        self.confirmed.as_ref().and_then(|at| position::lsn(at).ok()).unwrap_or(0)
+    }
 }
 
 impl Postgres {
@@ -58,10 +69,20 @@ impl Postgres {
 
     /// Gives a position that the slot keeps the log from, and before which all commits are visible.
     pub(super) async fn start_slot(&self) -> Result<LogPosition, PostgresError> {
+        let mut connection = Connection::open(&self.control.endpoint, true).await?;
+        let origin = Identity::read(&mut connection).await?.origin;
+        drop(connection);
+        let lsn = position::lsn(&self.prepare_slot().await?)?;
+        let origin = Origin { floor: if self.slot.is_own { lsn } else { 0 }, ..origin };
+        Ok(Position { origin: Some(origin), ..Position::bare(lsn) }.spell())
+    }
+
+    /// The job's own slot is made anew, so that none from a backup can pass for it.
+    async fn prepare_slot(&self) -> Result<LogPosition, PostgresError> {
         let slot = self.find_slot().await?;
         let name = &self.slot.name;
         match slot {
-            Some(Slot { fits: true, lost: false, confirmed: Some(_), .. }) => {
+            Some(Slot { fits: true, lost: false, confirmed: Some(_), .. }) if !self.slot.is_own => {
                 let position = self.log_head().await?;
                 self.outlast_open_transactions().await?;
                 return Ok(position);
@@ -92,30 +113,40 @@ impl Postgres {
         self.on_free_slot("pg_drop_replication_slot(slot_name)", "true").await
     }
 
-    /// Confirms a position while nobody reads the slot.
+    /// Confirms a position while nobody reads the slot, if the server is known to have its log.
     pub(super) async fn advance_slot(&self, to: &LogPosition) -> Result<(), PostgresError> {
-        let to = sql::literal(&to.0);
-        let behind = format!("confirmed_flush_lsn < {to} AND wal_status <> 'lost'");
+        let Position { lsn, origin: Some(Origin { started, .. }), .. } = Position::parse(to)?
+        else {
+            return Ok(());
+        };
+        let to = sql::literal(&lsn_text(lsn));
+        let behind = format!(
+            "confirmed_flush_lsn < {to} AND {to} <= {LOG_END} AND wal_status <> 'lost' \
+             AND {STARTED} = {started}"
+        );
         self.on_free_slot(&format!("pg_replication_slot_advance(slot_name, {to})"), &behind).await
     }
 
-    /// Why the slot cannot give the log from `position`, if it cannot.
-    pub(super) fn loss(&self, slot: Option<&Slot>, position: &LogPosition) -> Option<String> {
-        let is_past = |confirmed| {
-            !self.settings.bystander && sql::lsn(confirmed).ok() > sql::lsn(position).ok()
-        };
-        let cause = match slot {
+    /// How far the slot has confirmed. It fails if the slot cannot give the log from `position`.
+    pub(super) async fn slot_before(&self, position: &Position) -> Result<u64, PostgresError> {
+        let floor = position.origin.map_or(0, |origin| origin.floor);
+        let cause = match self.find_slot().await? {
             None | Some(Slot { fits: false, .. }) => "is gone".to_owned(),
             Some(Slot { lost: true, .. }) => "has lost log that the job still needs".to_owned(),
-            Some(Slot { confirmed: Some(confirmed), .. }) if is_past(confirmed) => {
-                format!("was moved to {confirmed} by another reader, past the job's {position}")
+            Some(slot) if slot.confirmed() > position.lsn && !self.settings.bystander => format!(
+                "was made anew or moved by another reader, and is at {}, past the job's {}",
+                lsn_text(slot.confirmed()),
+                lsn_text(position.lsn)
+            ),
+            Some(slot) if slot.confirmed() < floor => {
+                "is older than the one that the job made, as after a restored backup".to_owned()
             }
-            Some(_) => return None,
+            Some(slot) => return Ok(slot.confirmed()),
         };
-        Some(format!("replication slot {} {cause}", self.slot.name))
+        Err(PostgresError::LogLost(format!("replication slot {} {cause}", self.slot.name)))
     }
 
-    /// A position after every commit so far, which the log is sure to reach soon.
+    /// A position after every commit so far, which the log has reached.
     pub(super) async fn log_head(&self) -> Result<LogPosition, PostgresError> {
         // An asynchronous commit is visible before it is flushed, and only flushed log is sent.
         // Taking a transaction ID adds a commit record, which gets the rest flushed as well.
@@ -124,7 +155,15 @@ impl Postgres {
                 WHERE CASE WHEN inserted <= pg_current_wal_flush_lsn() THEN true
                     ELSE pg_current_xact_id() IS NOT NULL END
             ) END AS position";
-        Ok(self.control.select_one::<At>(query).await?.position)
+        // A crash would lose what is not flushed, and the job would wait for it in vain. It ends
+        // this connection too.
+        let mut connection = self.control.lease().await?;
+        let head = sql::list(connection.query(query).await?.into_iter().flatten().flatten());
+        let behind = format!("SELECT WHERE {LOG_END} < {}", sql::literal(&head));
+        while !connection.query(&behind).await?.is_empty() {
+            tokio::time::sleep(FLUSH_POLL).await;
+        }
+        Ok(LogPosition(head))
     }
 
     async fn outlast_open_transactions(&self) -> Result<(), PostgresError> {

@@ -1,15 +1,20 @@
 //! The replication connection. It answers the server however long the job is held back, and
 //! confirms nothing but saved positions.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{BufMut, Bytes};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, MissedTickBehavior};
 
+use super::continuity::{Identity, Replay};
+use super::encoding::Encoding;
 use super::error::PostgresError;
+use super::position::{Origin, Position};
 use super::wire::{Connection, Reader};
 use super::{Postgres, sql};
+use crate::model::lsn_text;
 use crate::source::live::LogPosition;
 
 /// Each report asks how far the server has read, so this also paces heartbeats.
@@ -27,15 +32,21 @@ pub enum Received {
 
 pub struct Stream {
     connection: Connection,
-    /// The cluster and its timeline, which a failover changes.
-    pub server: String,
+    pub origin: Origin,
+    /// See [`Identity::is_forked`].
+    pub is_forked: bool,
+    /// Set if it starts before the position, to prove the log.
+    pub replay: Option<Replay>,
 }
 
 impl Stream {
-    pub async fn open(source: &Postgres, from: &LogPosition) -> Result<Self, PostgresError> {
+    pub async fn open(source: &Postgres, from: &Position) -> Result<Self, PostgresError> {
         let mut connection = Connection::open(&source.control.endpoint, true).await?;
-        let identity = connection.query("IDENTIFY_SYSTEM").await?.into_iter().flatten();
-        let server = identity.take(2).flatten().collect::<Vec<_>>().join("/");
+        let identity = Identity::read(&mut connection).await?;
+        identity.admit(&mut connection, from).await?;
+        let confirmed = source.slot_before(from).await?;
+        let is_restarted = identity.is_restarted(from);
+        let start = if is_restarted { from.since.max(confirmed) } else { from.lsn };
         let mut slot = source.slot.name.clone();
         if source.settings.bystander {
             // A slot has one reader. This copy of it ends with the connection.
@@ -50,11 +61,22 @@ impl Stream {
         let command = format!(
             "START_REPLICATION SLOT {} LOGICAL {} (proto_version '1', publication_names {})",
             sql::name(&slot),
-            sql::position(sql::lsn(from)?),
+            lsn_text(start),
             sql::literal(&sql::name(&source.publication.name)),
         );
         connection.start_stream(&command).await?;
-        Ok(Self { connection, server })
+        // Only now can no other reader move the slot.
+        let confirmed = source.slot_before(from).await?;
+        Ok(Self {
+            connection,
+            origin: Origin { floor: from.origin.map_or(0, |it| it.floor), ..identity.origin },
+            is_forked: identity.is_forked(from),
+            replay: Replay::of(*from, confirmed).filter(|_| is_restarted),
+        })
+    }
+
+    pub fn encoding(&self) -> Arc<Encoding> {
+        self.connection.encoding.clone()
     }
 
     /// Passes on what arrives, until nobody listens.
@@ -88,8 +110,11 @@ impl Stream {
             if batch.is_empty() && heard.elapsed() > LONGEST_SILENCE {
                 return Err(PostgresError::Silent(LONGEST_SILENCE));
             }
-            // Until a position is saved, this confirms nothing.
-            let confirmed = sql::lsn(&saved.borrow_and_update()).unwrap_or(0);
+            // A position from before the server started has yet to be proven, and confirming it
+            // would do away with the evidence.
+            let position = Position::parse(&saved.borrow_and_update()).unwrap_or_default();
+            let is_proven = position.origin.is_some_and(|it| it.started == self.origin.started);
+            let confirmed = if is_proven { position.lsn } else { 0 };
             self.report(confirmed, batch.is_empty()).await?;
         }
     }

@@ -18,6 +18,7 @@ WITH RECURSIVE bases(type, base, modifier) AS (
         'attached', t.attached,
         'sql_name', l.oid::regclass::text,
         'empty', l.relispartition AND l.relkind = 'r' AND coalesce(pg_relation_size(l.oid), 0) = 0,
+        'foreign', l.relkind = 'f',
         'durable', l.relkind = 'r' AND l.relpersistence = 'p',
         'rows', greatest(l.reltuples, 0)::int8,
         'bytes', current_setting('block_size')::int8 * (l.relpages + coalesce(
@@ -32,6 +33,46 @@ WITH RECURSIVE bases(type, base, modifier) AS (
     ) ORDER BY l.oid) AS leaves
     FROM trees t JOIN pg_class l ON l.oid = t.member AND l.relkind <> 'p'
     GROUP BY t.root
+), backfills AS (
+    -- A partitioned table keeps no rows, so only its partitions note a default for older ones.
+    SELECT DISTINCT t.root, a.attname
+    FROM trees t JOIN pg_attribute a ON a.attrelid = t.member AND a.atthasmissing
+), parts(type, part) AS (
+    -- Every type that a column's type is made of.
+    SELECT DISTINCT a.atttypid, a.atttypid
+    FROM trees r JOIN pg_attribute a ON a.attrelid = r.root AND r.member = r.root
+    WHERE a.attnum > 0 AND NOT a.attisdropped
+  UNION
+    SELECT p.type, n.part
+    FROM parts p JOIN pg_type t ON t.oid = p.part, LATERAL (
+        SELECT t.typbasetype WHERE t.typtype = 'd'
+        UNION ALL SELECT t.typelem WHERE t.typtype = 'b' AND t.typelem <> 0 AND t.typlen = -1
+        UNION ALL SELECT rngsubtype FROM pg_range WHERE t.oid IN (rngtypid, rngmultitypid)
+        UNION ALL SELECT atttypid FROM pg_attribute
+            WHERE attrelid = t.typrelid AND attnum > 0 AND NOT attisdropped
+    ) n(part)
+), makeups AS MATERIALIZED (
+    SELECT p.type, json_build_object(
+        'has_oid', bool_or(p.part = 'oid'::regtype),
+        'is_lo', bool_or(t.typname = 'lo' AND t.typbasetype = 'oid'::regtype),
+        'attributes', string_agg((
+            SELECT string_agg(attnum || ':' || atttypid, ' ' ORDER BY attnum)
+            FROM pg_attribute WHERE attrelid = t.typrelid AND attnum > 0), ';' ORDER BY p.part),
+        'enums', string_agg((
+            SELECT string_agg(oid || ':' || xmin::text, ' ' ORDER BY oid)
+            FROM pg_enum WHERE enumtypid = p.part), ';' ORDER BY p.part)
+    ) AS makeup
+    FROM parts p JOIN pg_type t ON t.oid = p.part
+    GROUP BY p.type
+), published_schemas AS MATERIALIZED (
+    -- Through pg_depend, since release 14 has no pg_publication_namespace.
+    SELECT s.refobjid AS namespace, s.objid AS entry
+    FROM pg_publication p
+    JOIN pg_depend m ON m.refclassid = 'pg_publication'::regclass AND m.refobjid = p.oid
+        AND m.classid = to_regclass('pg_publication_namespace')
+    JOIN pg_depend s ON (s.classid, s.objid) = (m.classid, m.objid)
+        AND s.refclassid = 'pg_namespace'::regclass
+    WHERE p.pubname = $publication
 ), columns AS (
     SELECT a.attrelid, json_agg(json_build_object(
         'name', a.attname,
@@ -47,7 +88,10 @@ WITH RECURSIVE bases(type, base, modifier) AS (
         'expression', pg_get_expr(d.adbin, d.adrelid),
         'generated', a.attgenerated <> '',
         'identity', a.attidentity <> '',
-        'backfilled', a.atthasmissing,
+        'backfilled', f.root IS NOT NULL,
+        'makeup', m.makeup,
+        'names', CASE WHEN t.typtype = 'e' OR e.base IS NOT NULL THEN (
+            SELECT json_agg(enumlabel) FROM pg_enum WHERE enumtypid = coalesce(e.base, b.base)) END,
         'collation', CASE WHEN t.typname = 'citext' THEN 'citext'
             WHEN c.collname NOT IN ('default', 'C', 'POSIX', 'ucs_basic') THEN c.collname END,
         'labels', CASE WHEN t.typtype = 'e' OR e.base IS NOT NULL THEN (
@@ -58,6 +102,8 @@ WITH RECURSIVE bases(type, base, modifier) AS (
     JOIN trees r ON r.root = a.attrelid AND r.member = r.root
     JOIN bases b ON b.type = a.atttypid
     JOIN pg_type t ON t.oid = b.base
+    JOIN makeups m ON m.type = a.atttypid
+    LEFT JOIN backfills f ON f.root = a.attrelid AND f.attname = a.attname
     LEFT JOIN bases e ON e.type = t.typelem AND t.typlen = -1 AND t.typname NOT LIKE '%vector'
     LEFT JOIN pg_attrdef d ON d.adrelid = a.attrelid AND d.adnum = a.attnum
     LEFT JOIN pg_collation c ON c.oid = a.attcollation
@@ -73,6 +119,11 @@ SELECT
     row_security_active(c.oid) AS row_security,
     coalesce(leaves.leaves, '[]') AS leaves,
     columns.columns,
+    c.relnatts AS numbered,
+    (SELECT min(s.entry || '/' || d.xmin::text) FROM published_schemas s JOIN pg_depend d
+        ON (d.classid, d.objid) = ('pg_class'::regclass, c.oid)
+        AND (d.refclassid, d.refobjid) = ('pg_namespace'::regclass, s.namespace)
+     WHERE s.namespace = n.oid) AS schema_membership,
     (SELECT r.oid::int8 FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
      WHERE r.prrelid = c.oid AND p.pubname = $publication) AS membership,
     (SELECT xmin::text::int8 FROM pg_publication WHERE pubname = $publication) AS publication,
@@ -88,7 +139,19 @@ SELECT
                 WHEN i.indisexclusion THEN 'an exclusion constraint'
                 WHEN m.amname NOT IN ('btree', 'hash') THEN m.amname
                 WHEN i.indexprs IS NOT NULL THEN 'an expression'
-                WHEN i.indpred IS NOT NULL THEN 'a WHERE clause' END
+                WHEN i.indpred IS NOT NULL THEN 'a WHERE clause'
+                -- It lets in rows that compare as equal, which a page would then skip.
+                WHEN i.indisunique AND NOT i.indisprimary AND EXISTS (
+                    SELECT FROM unnest(i.indkey::int2[], i.indcollation::oid[], i.indclass::oid[])
+                        p(number, collated, class)
+                    JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum = p.number
+                    JOIN pg_type t ON t.oid = a.atttypid
+                    JOIN pg_opclass o ON o.oid = p.class
+                    LEFT JOIN pg_collation l ON l.oid = a.attcollation
+                    WHERE (p.collated <> l.oid AND NOT l.collisdeterministic)
+                        OR o.opcname = 'record_image_ops'
+                        OR (t.typname = 'citext' AND o.opcname !~ '^citext')
+                ) THEN 'another equality than its column''s' END
         ) ORDER BY x.relname)
         FROM pg_index i JOIN pg_class x ON x.oid = i.indexrelid JOIN pg_am m ON m.oid = x.relam
         WHERE i.indrelid = c.oid AND i.indisvalid), '[]') AS indexes,

@@ -1,16 +1,40 @@
-//! Values from the text that PostgreSQL prints for them, and back. The copy and the log share this.
+//! Values from the text that PostgreSQL prints for them. The copy and the log share this.
 
-use std::fmt::Write;
-
+use super::encoding::{self, Encoding};
+use super::padding;
+use super::revision::Revision;
 use crate::model::{Date, RowBuilder, Timestamp, Value};
-use crate::source::live::Kind;
+use crate::source::live::{Column, Kind};
+
+/// Reads the cells of one column.
+pub struct Decoder {
+    kind: Kind,
+    is_unpadded: bool,
+}
+
+impl Decoder {
+    pub fn new(column: &Column, revision: &Revision) -> Self {
+        Self { kind: column.kind.clone(), is_unpadded: revision.unpadded.contains(&column.name) }
+    }
+
+    /// Text that is not valid in its encoding stays bytes, which makes its row a dead letter.
+    #[inline]
+    pub fn push(&self, row: &mut RowBuilder, encoding: &Encoding, cell: Option<&[u8]>) {
+        let Some(stored) = cell else { return row.push(Value::Null) };
+        let stored = if self.is_unpadded { padding::trim(stored) } else { stored };
+        match encoding.decode(stored) {
+            Some(text) => push(row, &self.kind, Some(&text)),
+            None => row.push(Value::Bytes(&encoding::mark_invalid(stored))),
+        }
+    }
+}
 
 /// Appends the value of a cell.
 ///
 /// What its kind cannot hold stays text: `infinity`, a year BC, an array of several dimensions.
 /// The mapping's rule for the column then decides, or the row becomes a dead letter.
 #[inline]
-pub fn push(row: &mut RowBuilder, kind: &Kind, cell: Option<&str>) {
+fn push(row: &mut RowBuilder, kind: &Kind, cell: Option<&str>) {
     let Some(text) = cell else { return row.push(Value::Null) };
     let value = match kind {
         Kind::Bool => Some(Value::Bool(text == "t")),
@@ -25,7 +49,8 @@ pub fn push(row: &mut RowBuilder, kind: &Kind, cell: Option<&str>) {
         Kind::Json => Some(Value::Json(text)),
         Kind::Bytes { .. } => match text.strip_prefix("\\x").map(hex::decode) {
             Some(Ok(bytes)) => return row.push(Value::Bytes(&bytes)),
-            _ => None,
+            // The number of a large object that is gone.
+            _ => text.parse().ok().map(Value::Int),
         },
         Kind::Array(element) => match elements(element, text) {
             Some(elements) => return row.push(Value::Array(elements.view())),
@@ -63,30 +88,6 @@ fn elements(kind: &Kind, text: &str) -> Option<RowBuilder> {
     Some(elements)
 }
 
-/// A value as text that PostgreSQL reads back to the same value; `None` for `NULL`.
-pub fn text(value: Value<'_>) -> Option<String> {
-    Some(match value {
-        Value::Null => return None,
-        Value::Text(text) => text.to_owned(),
-        Value::Bytes(bytes) => format!("\\x{}", hex::encode(bytes)),
-        Value::Array(elements) => {
-            let mut array = String::from("{");
-            for (index, element) in elements.iter().enumerate() {
-                array.push_str(if index == 0 { "" } else { "," });
-                match text(element) {
-                    Some(text) => {
-                        let escaped = text.replace('\\', "\\\\").replace('"', "\\\"");
-                        let _ = write!(array, "\"{escaped}\"");
-                    }
-                    None => array.push_str("NULL"),
-                }
-            }
-            array + "}"
-        }
-        value => value.to_string(),
-    })
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -105,7 +106,9 @@ mod tests {
         let texts = [Some("a"), None, Some("NULL"), Some(""), Some(r#"b,"\}"#)];
         let wanted = Row::of(texts.map(|text| text.map_or(Value::Null, Value::Text)));
         assert_eq!(row.view().get(0), Value::Array(wanted.view()));
-        assert_eq!(decoded(&kind, &text(row.view().get(0)).unwrap()), row);
+        let column = Column { kind: kind.clone(), ..Column::default() };
+        let literal = super::super::literals::literal(&column, row.view().get(0)).unwrap();
+        assert_eq!(decoded(&kind, literal.trim_matches('\'')), row);
     }
 
     #[test]

@@ -4,29 +4,35 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::error::PostgresError;
-use super::revision::{Revision, is_same};
+use super::revision::is_same;
 use super::{Postgres, sql};
 use crate::source::live::Table;
 
 const SHORTEST_REST: Duration = Duration::from_millis(500);
 /// The watch rests this many times as long as its last look took.
 const RESTS_PER_LOOK: u32 = 20;
+/// A scan that finds a change has the log opened anew, and the server may take long to find its
+/// place again. So the log first flows for this many times as long as that took.
+const RESTS_PER_OPENING: u32 = 4;
 
 /// Any DDL on a lasting table writes a row in one of these catalogs.
 const CATALOG_DIGEST: &str = "SELECT count(*), sum(hashtext(written::text)) FROM (
     SELECT c.xmin FROM pg_class c WHERE relpersistence <> 't'
     UNION ALL SELECT a.xmin FROM pg_attribute a JOIN pg_class c ON c.oid = attrelid
-        WHERE relkind IN ('r', 'p') AND relpersistence <> 't' AND attnum > 0 AND c.oid >= 16384
+        WHERE relkind NOT IN ('i', 'I', 'S', 't') AND relpersistence <> 't' AND attnum > 0 AND c.oid >= 16384
     UNION ALL SELECT xmin FROM pg_index UNION ALL SELECT xmin FROM pg_constraint
     UNION ALL SELECT xmin FROM pg_inherits UNION ALL SELECT xmin FROM pg_enum
     UNION ALL SELECT xmin FROM pg_namespace
+    UNION ALL SELECT xmin FROM pg_depend WHERE classid = to_regclass('pg_publication_namespace')
     UNION ALL SELECT xmin FROM pg_publication UNION ALL SELECT xmin FROM pg_publication_rel
 ) catalogs(written)";
 
 pub struct CatalogWatch<'a> {
     source: &'a Postgres,
     tables: &'a [Arc<Table>],
-    watched: Vec<u32>,
+    opened: Instant,
+    /// From when on tables are scanned; `None` until the log flows.
+    scans_from: Option<Instant>,
     digest: Vec<Vec<Option<String>>>,
     due: Instant,
 }
@@ -42,24 +48,40 @@ pub struct Visibility {
 
 impl<'a> CatalogWatch<'a> {
     pub fn new(source: &'a Postgres, tables: &'a [Arc<Table>]) -> Self {
-        let revisions = tables.iter().map(|table| Revision::of(table));
-        let watched = revisions.filter(|it| it.watched.is_some()).map(|it| it.oid).collect();
-        Self { source, tables, watched, digest: Vec::new(), due: Instant::now() }
+        let now = Instant::now();
+        Self { source, tables, opened: now, scans_from: None, digest: Vec::new(), due: now }
     }
 
-    pub fn is_due(&self) -> bool {
-        self.due <= Instant::now()
+    /// Notes that the server has come to the position that the log was opened at.
+    pub fn note_flow(&mut self) {
+        let opened = self.opened;
+        self.scans_from
+            .get_or_insert_with(|| Instant::now() + opened.elapsed() * RESTS_PER_OPENING);
     }
 
-    /// Whether the tables are no longer those that the log was opened with.
+    /// Whether the tables are no longer those that the log was opened with, if it is time to look.
     pub async fn finds_change(&mut self) -> Result<bool, PostgresError> {
+        let now = Instant::now();
+        if now < self.due {
+            return Ok(false);
+        }
+        let may_scan = self.scans_from.is_some_and(|from| from <= now);
+        self.look(may_scan && self.source.has_stale_scan().await).await
+    }
+
+    /// The same at once, if there has been any DDL.
+    pub async fn finds_ddl(&mut self) -> Result<bool, PostgresError> {
+        self.look(false).await
+    }
+
+    async fn look(&mut self, must_scan: bool) -> Result<bool, PostgresError> {
         if self.source.settings.bystander {
             return Ok(false);
         }
         let started = Instant::now();
         let digest = self.source.control.query(CATALOG_DIGEST).await?;
         self.due = Instant::now() + SHORTEST_REST.max(started.elapsed() * RESTS_PER_LOOK);
-        if digest == self.digest && !self.source.has_stale_digest(&self.watched).await {
+        if digest == self.digest && !must_scan {
             return Ok(false);
         }
         let tables = self.source.read_tables().await?;

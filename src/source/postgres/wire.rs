@@ -3,13 +3,16 @@
 //! Both kinds log in the same way and receive values as text under the same settings, so a value
 //! is spelled alike in a copied row and a logged one.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Buf, BufMut, Bytes, BytesMut};
 use postgres_protocol::authentication::{md5_hash, sasl};
 use postgres_protocol::message::frontend;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
+use super::encoding::{CHARACTERS, Encoding};
 use super::endpoint::{Endpoint, Socket};
 use super::error::{PostgresError, ServerError};
 
@@ -20,7 +23,8 @@ const LARGEST_MESSAGE: usize = 1 << 30;
 
 const SESSION: [(&str, &str); 13] = [
     ("application_name", "spanferry"),
-    ("client_encoding", "UTF8"),
+    // The server converts nothing; see `Encoding`.
+    ("client_encoding", "SQL_ASCII"),
     ("DateStyle", "ISO"),
     ("IntervalStyle", "postgres"),
     ("TimeZone", "UTC"),
@@ -36,7 +40,15 @@ const SESSION: [(&str, &str); 13] = [
     ("row_security", "off"),
 ];
 
+/// The SQLSTATE of a character that an encoding lacks.
+const UNTRANSLATABLE: &str = "22P05";
+
+/// Those that have been learned, by name.
+static ENCODINGS: tokio::sync::Mutex<BTreeMap<String, Arc<Encoding>>> =
+    tokio::sync::Mutex::const_new(BTreeMap::new());
+
 pub struct Connection {
+    pub encoding: Arc<Encoding>,
     socket: Box<dyn Socket>,
     received: BytesMut,
     /// No reply is outstanding, so another query may follow.
@@ -51,12 +63,29 @@ impl Connection {
     pub async fn open(endpoint: &Endpoint, replication: bool) -> Result<Self, PostgresError> {
         let opening = async {
             let socket = endpoint.connect().await?;
-            let mut connection = Self { socket, received: BytesMut::new(), idle: true };
-            connection.log_in(endpoint, replication).await?;
+            let mut connection =
+                Self { socket, encoding: Arc::default(), received: BytesMut::new(), idle: true };
+            let encoding = connection.log_in(endpoint, replication).await?;
+            if !Encoding::is_utf8(&encoding) {
+                connection.learn(encoding).await?;
+            }
             Ok(connection)
         };
         let silent = || Err(PostgresError::Silent(LOGIN_TIMEOUT));
         tokio::time::timeout(LOGIN_TIMEOUT, opening).await.unwrap_or_else(|_| silent())
+    }
+
+    async fn learn(&mut self, encoding: String) -> Result<(), PostgresError> {
+        let mut known = ENCODINGS.lock().await;
+        self.encoding = match known.get(&encoding) {
+            Some(learned) => learned.clone(),
+            None => {
+                let characters = self.query(CHARACTERS).await?.concat().pop().flatten();
+                Arc::new(Encoding::of(&characters.unwrap_or_default()))
+            }
+        };
+        known.insert(encoding, self.encoding.clone());
+        Ok(())
     }
 
     /// Leaves as a client should, so that the server logs no complaint.
@@ -70,8 +99,21 @@ impl Connection {
 
     /// Sends statements, whose rows [`Connection::next_row`] then gives.
     pub async fn start(&mut self, sql: &str) -> Result<(), PostgresError> {
+        // `frontend::query` sends only UTF-8.
+        let sql = self.encoding.encode(sql).filter(|sql| !sql.contains(&0));
+        let sql = sql.ok_or_else(|| ServerError {
+            code: UNTRANSLATABLE.into(),
+            message: "the database's encoding lacks a character of a query".into(),
+        })?;
         self.idle = false;
-        self.send(|out| frontend::query(sql, out)).await
+        self.send(|out| {
+            out.put_u8(b'Q');
+            out.put_i32(i32::try_from(sql.len() + 5).map_err(std::io::Error::other)?);
+            out.put_slice(&sql);
+            out.put_u8(0);
+            Ok(())
+        })
+        .await
     }
 
     /// The cells of the next row, for [`Reader::cell`].
@@ -96,7 +138,7 @@ impl Connection {
         while let Some(row) = self.next_row().await? {
             let (mut from, mut cells) = (Reader(&row), Vec::new());
             while !from.0.is_empty() {
-                cells.push(from.cell()?.map(str::to_owned));
+                cells.push(from.cell()?.map(|cell| self.encoding.decode_lossy(cell)));
             }
             rows.push(cells);
         }
@@ -142,7 +184,7 @@ impl Connection {
         self.received.advance(5);
         let body = self.received.split_to(size - 4).freeze();
         match tag {
-            b'E' => Err(server_error(Reader(&body))?.into()),
+            b'E' => Err(server_error(Reader(&body), &self.encoding)?.into()),
             _ => Ok(Some((tag, body))),
         }
     }
@@ -157,15 +199,23 @@ impl Connection {
         Ok(self.socket.flush().await?)
     }
 
-    async fn log_in(&mut self, to: &Endpoint, replication: bool) -> Result<(), PostgresError> {
+    /// Gives the name of the database's encoding.
+    async fn log_in(&mut self, to: &Endpoint, replication: bool) -> Result<String, PostgresError> {
         let mut parameters = vec![("user", to.user.as_str()), ("database", to.database.as_str())];
         parameters.extend(SESSION);
         parameters.extend(replication.then_some(("replication", "database")));
         self.send(|out| frontend::startup_message(parameters, out)).await?;
+        let mut encoding = String::from("UTF8");
         loop {
             match self.receive().await? {
                 (b'R', request) => self.authenticate(to, Reader(&request)).await?,
-                (b'Z', _) => return Ok(()),
+                (b'S', setting) => {
+                    let mut setting = Reader(&setting);
+                    if setting.name()? == b"server_encoding" {
+                        encoding = String::from_utf8_lossy(setting.name()?).into_owned();
+                    }
+                }
+                (b'Z', _) => return Ok(encoding),
                 _ => {}
             }
         }
@@ -217,15 +267,14 @@ impl Drop for Connection {
     }
 }
 
-fn server_error(mut fields: Reader<'_>) -> Result<ServerError, PostgresError> {
+fn server_error(mut fields: Reader<'_>, encoding: &Encoding) -> Result<ServerError, PostgresError> {
     let mut error = ServerError::default();
     loop {
         let field = match fields.u8()? {
             0 => return Ok(error),
             field => field,
         };
-        // Before login, messages are in the server's own encoding.
-        let text = String::from_utf8_lossy(fields.terminated()?).into_owned();
+        let text = encoding.decode_lossy(fields.name()?);
         match field {
             b'C' => error.code = text,
             b'M' => error.message = text,
@@ -264,28 +313,20 @@ impl<'a> Reader<'a> {
     }
 
     /// Text that ends in a zero byte.
-    pub fn name(&mut self) -> Result<&'a str, PostgresError> {
-        utf8(self.terminated()?)
-    }
-
-    /// Text behind its length; `None` for `NULL`.
-    #[inline]
-    pub fn cell(&mut self) -> Result<Option<&'a str>, PostgresError> {
-        match self.u32()? {
-            u32::MAX => Ok(None),
-            size => utf8(self.bytes(size as usize)?).map(Some),
-        }
-    }
-
-    fn terminated(&mut self) -> Result<&'a [u8], PostgresError> {
+    pub fn name(&mut self) -> Result<&'a [u8], PostgresError> {
         let text = self.bytes(memchr::memchr(0, self.0).ok_or_else(cut_short)?)?;
         self.u8()?;
         Ok(text)
     }
-}
 
-fn utf8(bytes: &[u8]) -> Result<&str, PostgresError> {
-    std::str::from_utf8(bytes).map_err(|_| PostgresError::Protocol("text that is not UTF-8".into()))
+    /// Text behind its length; `None` for `NULL`.
+    #[inline]
+    pub fn cell(&mut self) -> Result<Option<&'a [u8]>, PostgresError> {
+        match self.u32()? {
+            u32::MAX => Ok(None),
+            size => self.bytes(size as usize).map(Some),
+        }
+    }
 }
 
 #[cold]
