@@ -53,13 +53,14 @@ impl Coordinator {
             let letters = self.parts.letters.read(file).await?;
             self.look_up(number, letters, &mut outdated, &mut open).await?;
         }
-        let mut doubts = Vec::new();
+        let (mut doubts, mut ended) = (Vec::new(), Vec::<Vec<Line>>::new());
         for (newest, mut mentions) in open.into_values() {
             mentions.sort_by(|one, other| one.version.compare(&other.version));
             let steps = mentions.first().zip(mentions.last()).map(|(a, z)| (a.step, z.step));
             if let Some((Step::Inserted | Step::MovedIn, Step::Deleted | Step::MovedOut)) = steps
                 && newest == Newest::Unfit
             {
+                ended.push(mentions.iter().map(|mention| mention.line).collect());
                 continue;
             }
             mentions.iter().for_each(|mention| _ = outdated.remove(&mention.line));
@@ -70,6 +71,12 @@ impl Coordinator {
                 Step::Inserted | Step::Updated => self.changes_unlogged(&last.shape),
             };
             doubts.extend(mentions.pop().filter(is_in_doubt).map(|last| (last.shape, last.row)));
+        }
+        // Only together do such letters tell that their row came and went.
+        while let Some(at) =
+            ended.iter().position(|all| !all.iter().all(|it| outdated.contains(it)))
+        {
+            ended.swap_remove(at).iter().for_each(|line| _ = outdated.remove(line));
         }
         if let Some(source) = &mut self.source {
             source.doubt(doubts);
