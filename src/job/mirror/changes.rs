@@ -228,13 +228,11 @@ impl Needs {
                 self.drop_constraint(child, &key.name, target.dialect);
             }
         }
-        for index in table.indexes.iter().filter(|index| !is_managed(&index.name)) {
-            self.drop_index(table, &index.name, target.dialect);
-        }
-        for table in [Some(table), target.table(&shadow::name(shadow_prefix, &table.name))]
-            .into_iter()
-            .flatten()
-        {
+        let shadow = shadow::find(shadow_prefix, target, &table.name);
+        for table in [table].into_iter().chain(shadow) {
+            for index in table.indexes.iter().filter(|index| !is_managed(&index.name)) {
+                self.drop_index(table, &index.name, target.dialect);
+            }
             self.with_consent(format!("DROP TABLE {}", target.dialect.quote_table(&table.name)));
         }
     }
