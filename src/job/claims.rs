@@ -1,8 +1,12 @@
-//! Keeps two schemas of the source out of one table of the target.
+//! Keeps two tables of the source out of one table of the target.
 //!
-//! `a.t` and `b.t` both go to `t` by default, where rows with equal keys would overwrite each other
-//! without a trace. Files name their schemas only as they arrive, in any run and on any process, so
-//! the first to come claims the table under `state.path`, and the second stops the job.
+//! `a.t`, `b.t`, `a.T` and another server's `a.t` all go to `t` by default, where rows with equal
+//! keys would overwrite each other without a trace. Files name their tables only as they arrive, in
+//! any run and on any process, so the first to come claims the table under `state.path`, and the
+//! second stops the job.
+
+mod index;
+mod keyless;
 
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -12,27 +16,27 @@ use futures::future::{BoxFuture, FutureExt};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_128;
 
+use self::index::Indexes;
+use self::keyless::Histories;
 use super::stored;
-use crate::beam::{AsyncDoFn, BoxError, Output};
-use crate::model::{Batch, Classify, ErrorClass, Fault, Schema, Shape};
+use crate::beam::{self, AsyncDoFn, BoxError};
+use crate::dead_letter::Letter;
+use crate::model::{Batch, Classify, ErrorClass, Fault, Feed, Schema, Shape};
 use crate::store::{Store, StoreError};
 use crate::transform::catalog::Catalog;
-use crate::transform::map::Mapping;
+use crate::transform::map::{Mapping, Stake, spanner_name};
 
 const FOLDER: &str = "claims/";
 
-pub const REMEDY: &str = "rename or drop one in the mapping, or put `shard_column` in the table's \
-    key, or set `mapping.merge_schemas` if their keys never meet";
-
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "table `{target}` takes the rows of `{holder}`, and those of `{second}` would overwrite them; \
-     {REMEDY}"
+    "table `{target}` takes the rows of {holder}, and those of {second} would overwrite them; {remedy}"
 )]
-struct Collision {
-    target: String,
-    holder: Claimant,
-    second: Claimant,
+pub struct Collision {
+    pub target: String,
+    pub holder: String,
+    pub second: String,
+    pub remedy: &'static str,
 }
 
 impl Classify for Collision {
@@ -41,20 +45,89 @@ impl Classify for Collision {
     }
 }
 
-/// A table of the source.
+/// A table of the source. What is empty is unknown.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-struct Claimant {
+pub struct Claimant {
     schema: String,
     table: String,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    stream: String,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    shard: String,
 }
 
-impl std::fmt::Display for Claimant {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}.{}", self.schema, self.table)
+impl Claimant {
+    pub fn of(shape: &Shape) -> Self {
+        Self {
+            schema: shape.schema.clone(),
+            table: shape.bare_table().into(),
+            stream: shape.stream.clone(),
+            shard: shape.shard.clone().unwrap_or_default(),
+        }
+    }
+
+    /// The names of its claims. Tables of unlike names meet only by a rename, which says that they
+    /// should.
+    pub fn claims(&self, stake: &Stake) -> Vec<String> {
+        let scope = stake.scope.as_ref().map(|scope| format!("\0{scope}")).unwrap_or_default();
+        let name = |table: &String| {
+            let meeting =
+                format!("{}\0{}{scope}", table.to_lowercase(), stake.target.to_lowercase());
+            format!("{FOLDER}{:032x}.json", xxh3_128(meeting.as_bytes()))
+        };
+        let mut names = vec![name(&self.table), name(&spanner_name(&self.table))];
+        names.dedup();
+        names
+    }
+
+    /// Why it may not share the table with `holder`, whose stake is `held`.
+    pub fn collision(&self, stake: &Stake, holder: &Self, held: &Stake) -> Option<Collision> {
+        let differ = |one: &str, other: &str| one != other && !one.is_empty() && !other.is_empty();
+        let (origins, remedy) = if self.table != holder.table
+            && !stake.is_renamed
+            && !held.is_renamed
+        {
+            (None, "rename or drop one in the mapping")
+        } else if stake.merges {
+            return None;
+        } else if self.schema != holder.schema || differ(&self.shard, &holder.shard) {
+            (
+                differ(&self.shard, &holder.shard).then_some((&holder.shard, &self.shard)),
+                "rename or drop one in the mapping, or put `shard_column` in the table's key, or set \
+                 `mapping.merge_schemas` if their keys never meet",
+            )
+        } else if differ(&self.stream, &holder.stream) {
+            (
+                Some((&holder.stream, &self.stream)),
+                "if one stream took the other's place, set `source.stream_name` to the first; \
+                 otherwise list them in `shards_file` and put `shard_column` in the table's key, or \
+                 set `mapping.merge_schemas` if their keys never meet",
+            )
+        } else {
+            return None;
+        };
+        let name = |one: &Self, origin: Option<&String>| {
+            let origin = origin.map(|origin| format!(" from `{origin}`")).unwrap_or_default();
+            format!("`{}.{}`{origin}", one.schema, one.table)
+        };
+        let (first, second) = origins.unzip();
+        let (holder, second) = (name(holder, first), name(self, second));
+        Some(Collision { target: stake.target.clone(), holder, second, remedy })
+    }
+
+    fn shape(&self) -> Shape {
+        let Self { schema, table, stream, shard } = self.clone();
+        Shape {
+            schema,
+            table,
+            stream,
+            shard: Some(shard).filter(|it| !it.is_empty()),
+            ..Shape::default()
+        }
     }
 }
 
-/// Lets a batch pass once its schema holds the claim to its table.
+/// Lets a batch pass once its table of the source holds the claim to its table of the target.
 #[derive(Clone)]
 pub struct Claims {
     state: Store,
@@ -62,56 +135,82 @@ pub struct Claims {
     catalog: Arc<Catalog>,
     /// Each claimant with the table that it is known to hold.
     held: Arc<Mutex<HashSet<(Claimant, String)>>>,
+    histories: Arc<Histories>,
+    indexes: Arc<Indexes>,
 }
 
 impl Claims {
     pub fn new(state: Store, mapping: Arc<Mapping>, catalog: Arc<Catalog>) -> Self {
-        Self { state, mapping, catalog, held: Arc::default() }
+        let (held, histories, indexes) = Default::default();
+        Self { state, mapping, catalog, held, histories, indexes }
     }
 
-    async fn admit(&self, shape: &Shape) -> Result<(), Fault> {
-        if shape.mapped || shape.shard.is_some() {
-            return Ok(());
+    /// Takes out of the batch what may not go on, as letters.
+    async fn admit(&self, batch: &mut Batch) -> Result<Vec<Letter>, Fault> {
+        let (shape, mut tables) = (batch.shape.clone(), self.catalog.current());
+        let mut own = Claimant::of(&shape);
+        if batch.changes.first().is_some_and(|change| change.redelivery.is_some()) {
+            // A letter keeps the stream's name from when it was written.
+            own.stream.clear();
         }
-        let own = Claimant { schema: shape.schema.clone(), table: shape.bare_table().into() };
-        if self.claim(&own, &self.catalog.current().schema).await?.is_none() {
-            return Ok(());
-        }
-        // The target may have gained a table for one of the two since its schema was read.
-        let tables = self.catalog.read_after(Instant::now()).await?;
-        match self.claim(&own, &tables.schema).await? {
-            Some(collision) if tables.schema.table(&collision.target).is_some() => {
-                Err(collision.into())
+        let Some(mut stake) = self.mapping.stake(&shape, &tables.schema) else {
+            return Ok(Vec::new());
+        };
+        if self.claim(&own, &stake, &tables.schema).await?.is_some() {
+            // The target may have gained a table for one of the two since its schema was read.
+            tables = self.catalog.read_after(Instant::now()).await?;
+            stake = self.mapping.stake(&shape, &tables.schema).unwrap_or(stake);
+            let collision = self.claim(&own, &stake, &tables.schema).await?;
+            if let Some(collision) =
+                collision.filter(|it| tables.schema.table(&it.target).is_some())
+            {
+                return Err(collision.into());
             }
-            _ => Ok(()),
+        }
+        if shape.feed != Feed::Datastream {
+            return Ok(Vec::new());
+        }
+        self.index_shadow(batch).await?;
+        match stake.minds_repeats {
+            true => self.take_repeats(batch, &stake).await,
+            false => Ok(Vec::new()),
         }
     }
 
-    async fn claim(&self, own: &Claimant, schema: &Schema) -> Result<Option<Collision>, Fault> {
-        let target_of = |one: &Claimant| self.mapping.sole_target(&one.schema, &one.table, schema);
-        let Some(target) = target_of(own) else { return Ok(None) };
-        let claim = (own.clone(), target.to_lowercase());
+    async fn claim(
+        &self,
+        own: &Claimant,
+        stake: &Stake,
+        schema: &Schema,
+    ) -> Result<Option<Collision>, Fault> {
+        let claim = (own.clone(), stake.target.to_lowercase());
         if self.held().contains(&claim) {
             return Ok(None);
         }
-        // Tables of different names meet only by a rename, which says that they should.
-        let meeting = format!("{}\0{}", own.table.to_lowercase(), claim.1);
-        let name = format!("{FOLDER}{:032x}.json", xxh3_128(meeting.as_bytes()));
-        loop {
-            let (holder, generation) = stored::read::<Claimant>(&self.state, &name).await?.unzip();
-            match holder {
-                Some(holder) if holder.schema.eq_ignore_ascii_case(&own.schema) => break,
-                Some(holder)
-                    if target_of(&holder).is_some_and(|to| to.to_lowercase() == claim.1) =>
-                {
-                    return Ok(Some(Collision { target, holder, second: own.clone() }));
-                }
+        for name in own.claims(stake) {
+            loop {
+                let (holder, generation) =
+                    stored::read::<Claimant>(&self.state, &name).await?.unzip();
                 // A holder that goes elsewhere by now gives way.
-                _ => match self.state.swap(&name, stored::encode(own), generation).await {
+                let held = holder.and_then(|holder| {
+                    let held = self.mapping.stake(&holder.shape(), schema)?;
+                    (held.target.to_lowercase() == claim.1).then_some((holder, held))
+                });
+                if let Some((holder, held)) = held {
+                    if let Some(collision) = own.collision(stake, &holder, &held) {
+                        return Ok(Some(collision));
+                    }
+                    let names_its_stream = holder != *own
+                        && Claimant { stream: String::new(), ..own.clone() } == holder;
+                    if !names_its_stream {
+                        break;
+                    }
+                }
+                match self.state.swap(&name, stored::encode(own), generation).await {
                     Ok(_) => break,
                     Err(StoreError::Conflict { .. }) => {}
                     Err(error) => return Err(error.into()),
-                },
+                }
             }
         }
         self.held().insert(claim);
@@ -123,19 +222,28 @@ impl Claims {
     }
 }
 
+beam::outputs! {
+    pub struct ClaimOutputs => Claimed {
+        batches: Batch,
+        severe: Letter,
+    }
+}
+
 impl AsyncDoFn for Claims {
     type Input = Batch;
-    type Outputs = Output<Batch>;
+    type Outputs = ClaimOutputs;
 
     fn concurrency(&self) -> usize {
         256
     }
 
-    fn process(&mut self, batch: Batch) -> BoxFuture<'static, Result<Output<Batch>, BoxError>> {
+    fn process(&mut self, mut batch: Batch) -> BoxFuture<'static, Result<ClaimOutputs, BoxError>> {
         let claims = self.clone();
         async move {
-            claims.admit(&batch.shape).await?;
-            Ok(Output::from_iter([batch]))
+            let mut out = ClaimOutputs::default();
+            out.severe.extend(claims.admit(&mut batch).await?);
+            out.batches.extend((!batch.changes.is_empty()).then_some(batch));
+            Ok(out)
         }
         .boxed()
     }

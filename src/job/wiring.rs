@@ -36,8 +36,11 @@ pub fn wire(
         letters.push(stepped.rejected.apply("step's letters", Map::new(Letter::from)));
         stepped.batches
     });
-    let batches = (parts.claims.iter())
-        .fold(batches, |batches, claims| batches.apply("claim", AsyncParDo::new(claims.clone())));
+    let batches = parts.claims.iter().fold(batches, |batches, claims| {
+        let claimed = batches.apply("claim", AsyncParDo::new(claims.clone()));
+        letters.push(claimed.severe);
+        claimed.batches
+    });
 
     let outcomes = parts.sink.wire(batches, routed.signals);
 

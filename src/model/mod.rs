@@ -22,5 +22,5 @@ pub use schema::{
 };
 pub use time::{Date, Timestamp};
 pub use value::Value;
-pub use version::{Position, Version, VersionKind, lsn_text};
-pub use write::{Layout, Mutation, Part, Write, WriteHeader, WriteKind, Writes};
+pub use version::{Doubt, Position, Version, VersionKind, lsn_text};
+pub use write::{Identity, Layout, Mutation, Part, Proof, Write, WriteHeader, WriteKind, Writes};

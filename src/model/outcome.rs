@@ -75,6 +75,11 @@ reasons! {
     RemainingChild "remaining_child" "Deliver the child rows' changes, or list their table in `unlogged_cascades`.",
     UniqueHeld "unique_held" "Deliver the change that frees the unique value; this one then follows by itself.",
     CascadeWaits "cascade_waits" "Deliver the changes of the rows that the delete would take with it, or do what the letter says.",
+    OrderWaits "order_waits" "Deliver the row's later changes; this one then follows by itself. If none is due, do what the letter says.",
+    OrderUnknown "order_unknown" "If the source's log started anew, list the time in `source.restarts`; otherwise backfill the table. Then replay.",
+    KeyWaits "key_waits" "Deliver the row's other changes; this one then follows by itself. If none is due, do what the letter says.",
+    KeysMeet "keys_meet" "Give the target a key that tells the source's rows apart, or name one in `source_key`, then replay.",
+    MayRepeat "may_repeat" "If the target has these rows, discard the letters. Otherwise set `allow_duplicates` for the table, then replay.",
     DroppedTable "dropped_table" "To apply these after all, keep the table in the mapping and replay `--tag skipped`.",
     Filtered "filtered" "To apply these after all, change the filter and replay `--tag skipped`.",
     Discarded "discarded" "To apply these after all, replay `--tag skipped`.",
@@ -90,9 +95,12 @@ impl Reason {
     /// Where a change first goes for this reason.
     pub fn tag(self) -> Tag {
         match self {
-            Self::MissingParent | Self::RemainingChild | Self::UniqueHeld | Self::CascadeWaits => {
-                Tag::Retry
-            }
+            Self::MissingParent
+            | Self::RemainingChild
+            | Self::UniqueHeld
+            | Self::CascadeWaits
+            | Self::OrderWaits
+            | Self::KeyWaits => Tag::Retry,
             Self::DroppedTable | Self::Filtered | Self::Discarded => Tag::Skipped,
             _ => Tag::Severe,
         }

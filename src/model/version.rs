@@ -1,13 +1,35 @@
 //! Which of two changes of one row is the newer.
+//!
+//! Datastream gives a position and a time, and neither is enough. Positions start anew after a
+//! failover, and a backfill has none; clocks are set back, and MySQL stamps a statement when it
+//! starts but logs it when it commits. So the position decides while the clock roughly agrees, the
+//! clock decides once nothing but a new log explains it, and what lies between is a [`Doubt`].
 
 use std::cmp::Ordering;
 
 use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
 
-/// A statement is stamped when it starts and logged when it commits, so MySQL's times can run
-/// against its log. Past this many seconds, the likelier cause is a log that started anew.
-const LONGEST_STATEMENT: i64 = 3_600;
+/// How many seconds a statement may wait for a row after it is stamped: InnoDB's default limit.
+const LOCK_WAIT: i64 = 50;
+/// How many seconds two clocks may differ, or one be corrected by.
+const CLOCK_SKEW: i64 = 5;
+/// A transaction is taken to commit within this many seconds of its statements.
+const LONGEST_TRANSACTION: i64 = 3_600;
+/// No clock is wrong by more seconds than this, even in the wrong time zone.
+const WORST_CLOCK: i64 = 86_400;
+
+/// Why the order of two versions cannot be told from them alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Doubt {
+    /// The later position has the earlier time: a long statement, a clock that was set back, or a
+    /// log that started anew.
+    Clock,
+    /// The positions are of two logs, and the times do not say which came first.
+    Log,
+    /// A backfill began soon after a logged statement, which may or may not have committed by then.
+    Backfill,
+}
 
 /// A change's place in its source's history. It is the same on every replay.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -110,29 +132,60 @@ impl Version {
         }
     }
 
-    /// Older is less. This is no total order across restarts of MySQL's log: never sort by it.
+    /// Whether it is a row of Datastream's backfill, which has no place in the log.
+    pub fn is_backfill(&self) -> bool {
+        match &self.position {
+            Position::MySql { file, .. } => file.is_empty(),
+            Position::Postgres { lsn, .. } => *lsn == 0,
+            Position::Oracle { scn, .. } => *scn <= 0,
+            Position::Log { .. } => false,
+        }
+    }
+
+    /// Older is less. This is no total order across restarts of a log: never sort by it.
     pub fn compare(&self, other: &Self) -> Ordering {
+        self.weigh(other).0
+    }
+
+    /// The order, which under a doubt is only the log's.
+    pub fn weigh(&self, other: &Self) -> (Ordering, Option<Doubt>) {
         use Position::{Log, MySql, Oracle, Postgres};
-        self.lineage.cmp(&other.lineage).then_with(|| match (&self.position, &other.position) {
-            (
-                MySql { seconds, file, offset },
-                MySql { seconds: other_seconds, file: other_file, offset: other_offset },
-            ) => compare_log_files(file, other_file, seconds.saturating_sub(*other_seconds))
-                .then_with(|| {
-                    (offset.max(&0), seconds).cmp(&(other_offset.max(&0), other_seconds))
-                }),
-            (Postgres { seconds, lsn }, Postgres { seconds: other_seconds, lsn: other_lsn }) => {
-                (seconds, lsn).cmp(&(other_seconds, other_lsn))
+        if self.lineage != other.lineage || self.kind() != other.kind() {
+            return ((self.lineage, self.kind()).cmp(&(other.lineage, other.kind())), None);
+        }
+        let ahead = self.seconds().unwrap_or(0).saturating_sub(other.seconds().unwrap_or(0));
+        match (self.is_backfill(), other.is_backfill()) {
+            (true, true) => return (ahead.cmp(&0), None),
+            (true, false) => return weigh_backfill(self.kind(), ahead),
+            (false, true) => {
+                let (order, doubt) = weigh_backfill(self.kind(), ahead.saturating_neg());
+                return (order.reverse(), doubt);
+            }
+            (false, false) => {}
+        }
+        match (&self.position, &other.position) {
+            (MySql { file, offset, .. }, MySql { file: other_file, offset: other_offset, .. }) => {
+                match file == other_file {
+                    true => by_position(offset.max(&0).cmp(other_offset.max(&0)), ahead, LOCK_WAIT),
+                    false => weigh_log_files(file, other_file, ahead),
+                }
+            }
+            (Postgres { lsn, .. }, Postgres { lsn: other_lsn, .. }) => {
+                by_position(lsn.cmp(other_lsn), ahead, CLOCK_SKEW)
             }
             (
-                Oracle { seconds, scn, rs_id, ssn },
-                Oracle { seconds: other_seconds, scn: other_scn, rs_id: other_id, ssn: other_ssn },
-            ) => (seconds, scn, rs_id, ssn).cmp(&(other_seconds, other_scn, other_id, other_ssn)),
+                Oracle { scn, rs_id, ssn, .. },
+                Oracle { scn: other_scn, rs_id: other_id, ssn: other_ssn, .. },
+            ) => by_position(
+                (scn, rs_id, ssn).cmp(&(other_scn, other_id, other_ssn)),
+                ahead,
+                LOCK_WAIT,
+            ),
             (Log { transaction, row }, Log { transaction: other_transaction, row: other_row }) => {
-                (transaction, row).cmp(&(other_transaction, other_row))
+                ((transaction, row).cmp(&(other_transaction, other_row)), None)
             }
-            _ => self.kind().cmp(&other.kind()),
-        })
+            _ => (Ordering::Equal, None),
+        }
     }
 }
 
@@ -141,20 +194,47 @@ pub fn lsn_text(lsn: u64) -> String {
     format!("{:X}/{:X}", lsn >> 32, lsn as u32)
 }
 
-/// `ahead` is how many seconds the change in `one` is stamped after the change in `other`.
-fn compare_log_files(one: &str, other: &str, ahead: i64) -> Ordering {
-    if one == other || one.is_empty() || other.is_empty() {
-        return one.cmp(other);
+/// `ahead` is how many seconds the first change is stamped after the second, here and below. The
+/// clock ordinarily runs against the log by up to `slack`.
+fn by_position(position: Ordering, ahead: i64, slack: i64) -> (Ordering, Option<Doubt>) {
+    let (clock, apart) = (ahead.cmp(&0), ahead.saturating_abs());
+    if position.is_eq() || apart > WORST_CLOCK {
+        (clock, None)
+    } else {
+        (position, (position != clock && apart > slack).then_some(Doubt::Clock))
     }
+}
+
+/// A backfill against a logged change. Where they race the log wins, since it goes on to tell
+/// whatever the backfill saw after that change.
+fn weigh_backfill(kind: VersionKind, ahead: i64) -> (Ordering, Option<Doubt>) {
+    // PostgreSQL stamps a change when it commits.
+    let (race, sure) = match kind {
+        VersionKind::Postgres => (CLOCK_SKEW, CLOCK_SKEW),
+        _ => (LOCK_WAIT, LONGEST_TRANSACTION),
+    };
+    match ahead > sure {
+        true => (Ordering::Greater, None),
+        false => (Ordering::Less, (ahead > race).then_some(Doubt::Backfill)),
+    }
+}
+
+fn weigh_log_files(one: &str, other: &str, ahead: i64) -> (Ordering, Option<Doubt>) {
     fn numbered(file: &str) -> (&str, u64) {
         let name = file.trim_end_matches(|letter: char| letter.is_ascii_digit());
         (name, file[name.len()..].parse().unwrap_or(0))
     }
-    let (one, other) = (numbered(one), numbered(other));
-    if one.0 != other.0 || ahead.saturating_abs() > LONGEST_STATEMENT {
-        ahead.cmp(&0).then(one.cmp(&other))
+    let (one, other, clock) = (numbered(one), numbered(other), ahead.cmp(&0));
+    let position = one.cmp(&other);
+    if one.0 != other.0 {
+        (clock.then(position), clock.is_eq().then_some(Doubt::Log))
+    } else if one.1.abs_diff(other.1) <= 1 {
+        by_position(position, ahead, LOCK_WAIT)
+    } else if ahead.saturating_abs() > LONGEST_TRANSACTION {
+        (clock, None)
     } else {
-        one.cmp(&other)
+        // No ordinary wait lasts while whole files are written.
+        (position, (clock == position.reverse()).then_some(Doubt::Log))
     }
 }
 
@@ -175,7 +255,7 @@ mod tests {
     #[test]
     fn mysql_follows_its_log_even_when_its_clock_runs_back() {
         assert_rising(&[
-            mysql(99_999, "", 0),
+            mysql(90, "", 0),
             mysql(50, "bin.999999", 4),
             mysql(49, "bin.999999", 90),
             mysql(50, "bin.999999", 90),

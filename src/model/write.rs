@@ -22,6 +22,30 @@ pub struct WriteHeader {
     pub layout: Arc<Layout>,
     pub shape: Arc<Shape>,
     pub place: Arc<str>,
+    pub identity: Identity,
+}
+
+/// How far the target's key stands for the source's row. By default it does so wholly.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Identity {
+    pub proof: Proof,
+    /// If an update can change the key without telling the old one: the places in the key of the
+    /// columns that stay. Otherwise empty.
+    pub anchor: Vec<usize>,
+}
+
+/// Whether two rows of the source can get one key.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Proof {
+    /// They cannot.
+    #[default]
+    Distinct,
+    /// The source's key, at these places in a change's row, is converted in a way that may lose.
+    Converted(Vec<usize>),
+    /// Nothing says that the key's columns are unique in the source, or that they stay.
+    Keyless,
+    /// The key is made from the event.
+    Synthetic,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

@@ -1,9 +1,11 @@
 //! Keeps the newest change of each key on top, with the older ones beneath it.
 
+use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::entry::Entry;
+use super::order;
 use crate::model::{RowView, VersionKind};
 
 /// The changes of one key. The older ones are superseded once the newest commits.
@@ -19,6 +21,7 @@ impl Stack {
         let mut entries = entries.into_iter();
         let mut stack = Self { newest: entries.next()?, older: Vec::new() };
         entries.for_each(|entry| stack.push(entry));
+        order::settle_ties(&mut stack);
         Some(stack)
     }
 
@@ -45,8 +48,12 @@ impl Stack {
 
 /// At one version, an insert follows the delete that made room for it.
 fn outranks(one: &Entry, other: &Entry) -> bool {
-    one.version().replaces(other.version())
-        || (other.is_delete() && !one.is_delete() && one.version() == other.version())
+    match order::between(one, other).0 {
+        Ordering::Equal => {
+            one.version().replaces(other.version()) || (other.is_delete() && !one.is_delete())
+        }
+        order => order.is_gt(),
+    }
 }
 
 /// Stacks of one table, sorted by key.
@@ -126,14 +133,20 @@ fn stack(parts: Vec<Vec<Sortable>>) -> Vec<Stack> {
     entries.sort_by(|one, other| {
         one.start.cmp(&other.start).then_with(|| one.entry.key().cmp(&other.entry.key()))
     });
+    let mut deep = Vec::new();
     let (mut stacks, mut last) = (Vec::<Stack>::with_capacity(entries.len()), None);
     for Sortable { start, entry, .. } in entries {
         let may_be_same = last.replace(start) == Some(start);
+        let count = stacks.len();
         match stacks.last_mut() {
-            Some(stack) if may_be_same && stack.key() == entry.key() => stack.push(entry),
+            Some(stack) if may_be_same && stack.key() == entry.key() => {
+                deep.extend(stack.older.is_empty().then_some(count - 1));
+                stack.push(entry);
+            }
             _ => stacks.push(Stack { newest: entry, older: Vec::new() }),
         }
     }
+    deep.into_iter().for_each(|at| order::settle_ties(&mut stacks[at]));
     stacks
 }
 
@@ -147,7 +160,8 @@ mod tests {
     #[test]
     fn keys_sort_and_meet_by_all_their_bytes_and_by_nothing_else() {
         let layout = Arc::new(Layout { table: "t".into(), columns: Vec::new() });
-        let header = WriteHeader { layout, shape: Arc::default(), place: "".into() };
+        let (shape, identity) = Default::default();
+        let header = WriteHeader { layout, shape, place: "".into(), identity };
         let mut keys: Vec<Row> = (0..20)
             .flat_map(|size| {
                 ["", "\0", "a"].map(|end| Row::of([Value::Text(&("k".repeat(size) + end))]))

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::dead_letter::{Letter, Tally};
 use crate::model::{
-    Change, Part, Refusal, RowView, Timestamp, Version, WriteHeader, WriteKind, Writes,
+    Change, Part, Refusal, RowView, Timestamp, Value, Version, WriteHeader, WriteKind, Writes,
 };
 
 /// It shares its batch, so it is small and needs no allocation. One that outlives its epoch or
@@ -84,6 +84,20 @@ impl Entry {
         self.part() != Part::Whole
     }
 
+    /// One of the change's details, such as `uuid`.
+    pub fn detail(&self, name: &str) -> Option<Value<'_>> {
+        let at = self.header().shape.details.iter().position(|detail| detail == name)?;
+        Some(self.change().details.view().get(at))
+    }
+
+    /// The file that it was first read from.
+    pub fn file(&self) -> &str {
+        match &self.change().redelivery {
+            Some(letter) => letter.origin.rsplit_once('#').map_or(&letter.origin, |(file, _)| file),
+            None => &self.header().place,
+        }
+    }
+
     /// When it first had to wait.
     pub fn waiting_since(&self) -> Option<Timestamp> {
         let earlier = self.change().redelivery.as_ref().and_then(|letter| letter.waiting_since);
@@ -109,7 +123,7 @@ impl Entry {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{Layout, Op, Row, RowArena, Value};
+    use crate::model::{Layout, Op, Row, RowArena};
 
     #[test]
     fn the_only_change_of_a_batch_still_lets_go_of_its_chunk_and_is_copied_once() {
@@ -117,7 +131,8 @@ mod tests {
         let mut change = Change::new(Op::Insert, Version::copied(0), arena.keep(row.view()), 1);
         arena.close([&mut change.row].into_iter());
         let layout = Arc::new(Layout { table: "t".into(), columns: Vec::new() });
-        let header = WriteHeader { layout, shape: Arc::default(), place: "".into() };
+        let (shape, identity) = Default::default();
+        let header = WriteHeader { layout, shape, place: "".into(), identity };
         let mut writes = Writes::new(header, vec![change]);
         writes.push(0, WriteKind::Upsert, Part::Whole, row.view(), row.size());
         let address = |entry: &Entry| entry.change().row.view().packed().as_ptr();

@@ -11,6 +11,7 @@ mod entry;
 mod exchange;
 pub mod filing;
 pub mod map;
+mod order;
 pub mod pace;
 mod plan;
 mod prepare;

@@ -94,7 +94,7 @@ fn a_delete_takes_older_children_once_settled_and_never_a_newer_one() {
     block_on(async {
         let rig = Rig::new(CUSTOMERS, "").await;
         deliver(&rig.project, CUSTOMER, [(1, "1|a|0"), (2, "2|b|0")]);
-        deliver(&rig.project, "addresses(id|slot)", [(3, "1|0"), (20, "2|0")]);
+        deliver(&rig.project, "addresses(id,slot)", [(3, "1|0"), (20, "2|0")]);
         rig.run().await;
         deliver(&rig.project, CUSTOMER, [(-10, "1|a|0"), (-11, "2|b|0")]);
         assert_eq!(letters(&rig.run().await), ["1 retry cascade_waits customers"]);
@@ -187,7 +187,7 @@ fn a_cascade_spares_the_children_of_a_row_whose_move_is_late_or_waits() {
             let rig = Rig::new(MOVERS, mapping).await;
             deliver(&rig.project, "customers(id)", [(1, "1")]);
             deliver(&rig.project, ORDER, [(2, "7|1")]);
-            deliver(&rig.project, "items(number|line)", [(3, "7|1")]);
+            deliver(&rig.project, "items(number,line)", [(3, "7|1")]);
             rig.run().await;
             deliver(&rig.project, ORDER, move_comes_first.then_some((5, "7|2")));
             deliver(&rig.project, "customers(id)", [(-6, "1")]);
@@ -213,8 +213,8 @@ fn a_row_that_moved_away_before_an_unlogged_cascade_keeps_its_late_children() {
         for (table, position, cells) in [
             ("customers(id)", -9, "1"),
             (ORDER, 7, "7|2"),
-            ("items(number|line)", 5, "7|1"),
-            ("items(number|line)", 6, "8|1"),
+            ("items(number,line)", 5, "7|1"),
+            ("items(number,line)", 6, "8|1"),
         ] {
             deliver(&rig.project, table, [(position, cells)]);
             assert_eq!(letters(&rig.run().await), [""; 0]);

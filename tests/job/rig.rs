@@ -68,8 +68,8 @@ pub fn row(cells: &str) -> Row {
     }))
 }
 
-/// Delivers a file for a table such as `items(id|line)`. Each change is its position in the log and
-/// its row; a negative position makes it a delete.
+/// Delivers a file for a table such as `items(id,line|amount)`, whose key ends at the first `|`.
+/// Each change is its position in the log and its row; a negative position makes it a delete.
 pub fn deliver(
     project: &Project,
     table: &str,
@@ -77,7 +77,8 @@ pub fn deliver(
 ) {
     static FILES: AtomicU32 = AtomicU32::new(0);
     let (name, columns) = table.trim_end_matches(')').split_once('(').unwrap();
-    let columns: Vec<&str> = columns.split('|').collect();
+    let key = columns.split('|').next().unwrap().split(',').count();
+    let columns: Vec<&str> = columns.split(['|', ',']).collect();
     let changes: Vec<_> = changes
         .into_iter()
         .map(|(position, cells)| {
@@ -85,7 +86,7 @@ pub fn deliver(
             sample::change(op, position.unsigned_abs(), row(cells.as_ref()))
         })
         .collect();
-    let lines = sample::json_lines(&sample::shape(name, &columns, &columns[..1]), &changes);
+    let lines = sample::json_lines(&sample::shape(name, &columns, &columns[..key]), &changes);
     std::fs::create_dir_all(project.path("input")).unwrap();
     let whole =
         project.path(&format!("input/{name}-{:06}.jsonl", FILES.fetch_add(1, Ordering::Relaxed)));

@@ -66,14 +66,13 @@ fn everything_wrong_is_reported_at_once() {
             "problem mapping.tables.usres.rename: the target has no table `people`",
             "problem mapping.unlogged_cascades: `tags` has no parent",
             "problem table orders: the target has no table `orders`",
+            "problem table tags: the key of `tags` lacks part of the source's key (id)",
             "problem table users: table `users` has no column `age`",
             "problem table users: table `users` has no column `city`",
-            "problem table users: it takes the rows of other.users and shop.users",
+            "problem table users: it takes the rows of `",
             "problem table users: column `name` (STRING(3)): the value has 5 characters, as at ",
             "warning mapping.tables.users.drop_columns: no column `nmae`",
             "warning mapping.tables.usres: no table of this name",
-            "warning table tags: key column `name` is not from the source's key",
-            "warning table tags: the key of `tags` lacks part of the source's key (id)",
         ],
     );
 }

@@ -3,10 +3,10 @@
 use serde_json::json;
 use spanferry::internal::format::datastream::sample::shape;
 use spanferry::internal::model::{
-    Change, Dialect, Op, Position, Row, Shape, Table, Value, Version,
+    Change, Dialect, Op, Position, Row, Shape, Table, Type, Value, Version,
 };
 
-use super::rig::{Rig, change, load, texts};
+use super::rig::{Rig, change, load, table, texts};
 
 fn rig(settings: &str, files: &[(&str, &str)], tables: Vec<Table>) -> Rig {
     Rig::of(load(settings, files).unwrap(), Dialect::GoogleSql, tables)
@@ -144,8 +144,9 @@ fn shards_are_found_by_stream_and_database() {
           },
         ]
         shardConfigs += { dbName = db2, logicalShardId = any stream }"#;
+    let sharded = table("t", 2, &["shard", "id"].map(|name| (name, Type::String(None))));
     let settings = "shard_column = 'shard'\nshards_file = 's.conf'\nshards = { db1 = 'last' }";
-    let mut rig = rig(settings, &[("s.conf", hocon)], vec![texts("t", &["shard", "id"])]);
+    let mut rig = rig(settings, &[("s.conf", hocon)], vec![sharded.clone()]);
     for (stream, database, expected) in [
         ("a/shop", "db1", "L 1"),
         ("other", "db1", "2"),
@@ -157,7 +158,7 @@ fn shards_are_found_by_stream_and_database() {
     }
     let live = Shape { shard: Some("east".into()), ..in_schema("db1", "t") };
     assert_eq!(rig.route(&live), "t(shard,id) put east|id");
-    let mut unlisted = Rig::new("shard_column = 'shard'", vec![texts("t", &["shard", "id"])]);
+    let mut unlisted = Rig::new("shard_column = 'shard'", vec![sharded]);
     assert_eq!(unlisted.route(&in_schema("db7", "t")), "t(shard,id) put db7|id");
 }
 

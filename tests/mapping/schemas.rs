@@ -38,6 +38,32 @@ fn a_second_schema_stops_the_job_until_the_mapping_places_it() {
 }
 
 #[test]
+fn names_that_fold_together_and_second_streams_stop_the_job() {
+    let second = |table| event(table, "INSERT", 2, json!({"id": 1, "name": "b"}));
+    let west = second("a.t").replace("streams/shop", "streams/west");
+    for (mapping, event, named) in [
+        ("", second("a.T"), "`a.T`"),
+        ("merge_schemas = true", second("b.T"), "`b.T`"),
+        ("", second("A.t"), "`A.t`"),
+        ("", west.clone(), "streams/west`"),
+        ("shard_column = 'name'", second("b.t"), "`b.t`"),
+    ] {
+        let project = second_schema(DDL);
+        project.write("p.toml", pipeline(EMBEDDED, mapping));
+        project.write("input/b.jsonl", event);
+        let error = project.run(RUN).expect(2).stderr;
+        assert!(error.contains(&format!("{named} would overwrite them")), "{error}");
+        assert_eq!(rows(&project, "target.db", "t"), ["1|a"]);
+    }
+
+    let project = second_schema(DDL);
+    project.write("input/b.jsonl", west);
+    let renamed = "path = 'input'\nstream_name = 'projects/1/locations/l/streams/shop'";
+    project.write("p.toml", pipeline(EMBEDDED, "").replace("path = 'input'", renamed));
+    assert_eq!(outcomes(&project, RUN, 0), [2, 0, 0, 0, 0]);
+}
+
+#[test]
 fn two_schemas_in_one_file_never_both_arrive() {
     let events = [("a.t", 1), ("b.t", 2)];
     let events = events.map(|(table, id)| event(table, "INSERT", id, json!({"id": id})));
@@ -73,8 +99,14 @@ fn a_reset_frees_the_table() {
 #[test]
 fn a_claim_keeps_its_golden_name_and_form() {
     const CLAIM: &str = "test-state/claims/3989d60988198ae4350f2b1efaa6505e.json";
+    let with_stream = include_str!("../golden/claim-1-stream.json").trim_end();
+    assert_eq!(std::fs::read_to_string(second_schema(DDL).path(CLAIM)).unwrap(), with_stream);
+
     let golden = include_str!("../golden/claim-1.json").trim_end();
-    assert_eq!(std::fs::read_to_string(second_schema(DDL).path(CLAIM)).unwrap(), golden);
+    let holder = project(DDL, "", &[event("a.t", "INSERT", 1, json!({"id": 1}))]);
+    holder.write(CLAIM, golden);
+    holder.run(RUN).expect(0);
+    assert_eq!(std::fs::read_to_string(holder.path(CLAIM)).unwrap(), with_stream);
 
     let fresh = project(DDL, "", &[event("b.t", "INSERT", 2, json!({"id": 1, "name": "b"}))]);
     fresh.write(CLAIM, golden);

@@ -185,6 +185,8 @@ fn strings() {
         &[
             ("null_text", Text("NULL!"), "NULL!"),
             ("", Decimal("1.50"), "1.50"),
+            ("time_micros", Int(29_730_000_000), "08:15:30"),
+            ("time_micros", Int(-3_020_399_000_005), "-838:59:59.000005"),
             ("", Float32(45.67), "45.67"),
             ("", Float32(3.4e38), "3.4E+38"),
             ("", Float(-1.5e-7), "-1.5E-7"),
@@ -235,8 +237,11 @@ fn bytes() {
         ],
     );
     let postgres = Shape { engine: Engine::Postgres, ..one_column() };
+    let stated = [("base64", Text("abcd"), "0x69b71d"), ("hex", Text("abcd"), "0xabcd")];
+    assert_in(Dialect::GoogleSql, &postgres, BYTES, &stated);
     for (shape, expected) in [
-        (postgres.clone(), "0x69b71d"),
+        (postgres.clone(), NO),
+        (Shape { engine: Engine::Oracle, ..one_column() }, NO),
         (Shape { mapped: true, ..postgres }, "0xabcd"),
         (Shape { feed: Feed::Live, ..one_column() }, "0x61626364"),
     ] {
@@ -378,6 +383,52 @@ fn narrower_rules_lie_over_wider_ones_and_keys_take_only_their_own() {
         run("tables.t.column_rules.id = ['truncate']", ["123", "a", "b"]),
         "t(id,a,b) put 12|a|b"
     );
+}
+
+#[test]
+fn a_key_takes_one_spelling_of_each_value() {
+    let declared = Shape {
+        feed: Feed::Live,
+        types: vec!["varchar(40)".into()],
+        ..shape("t", &["id"], &["id"])
+    };
+    let (undeclared, uuid) = (shape("t", &["id"], &["id"]), "a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11");
+    let upper = uuid.to_uppercase();
+    for (shape, kind, usual, others) in [
+        (&undeclared, Type::Int64, "7", &["007", "+7", "7.0", "7e0"][..]),
+        (&undeclared, Type::Numeric, "7.50", &["07.5", "+7.5"]),
+        (&undeclared, Type::Float64, "0.1", &["0.10000000000000001"]),
+        (&declared, Type::Numeric, "7.5", &["7.50", "75e-1"]),
+        (&declared, Type::Bool, "true", &["t", "TRUE", "1"]),
+        (&declared, Type::Uuid, uuid, &[&upper]),
+        (&declared, Type::Date, "2024-02-08", &["2024-02-08 00:00:00"]),
+        (&declared, Type::Timestamp, "2024-02-08T08:00:00Z", &["2024-02-08T09:00:00+01:00"]),
+    ] {
+        let run = |settings, text| {
+            let mut rig = Rig::new(settings, vec![table("t", 1, &[("id", kind.clone())])]);
+            rig.run(shape, change(Op::Insert, &[Text(text)]))
+        };
+        assert!(run("", usual).starts_with("t(id) put "), "{usual}");
+        for other in others {
+            assert_eq!(run("rules = ['any_spelling', 'round']", other), "keys_meet", "{other}");
+            assert_eq!(run("tables.t.column_rules.id = ['any_spelling']", other), run("", usual));
+        }
+    }
+}
+
+#[test]
+fn a_key_must_hold_the_sources_key_or_a_unique_one() {
+    let by_v = || vec![table("t", 1, &[("v", STRING), ("id", Type::Int64)])];
+    let insert = |v| change(Op::Insert, &[Int(1), v]);
+    let live = Shape { feed: Feed::Live, unique_keys: Some(Vec::new()), ..one_column() };
+    for shape in [&one_column(), &live] {
+        assert_eq!(Rig::new("", by_v()).run(shape, insert(Text("a"))), "keys_meet");
+        let mut stated = Rig::new("tables.t.source_key = ['v']", by_v());
+        assert_eq!(stated.run(shape, insert(Text("a"))), "t(v,id) put a|1");
+    }
+    let unique = Shape { unique_keys: Some(vec![vec!["v".into()]]), ..live };
+    assert_eq!(Rig::new("", by_v()).run(&unique, insert(Text("a"))), "t(v,id) put a|1");
+    assert_eq!(Rig::new("", by_v()).run(&unique, insert(Null)), "null_not_allowed");
 }
 
 #[test]

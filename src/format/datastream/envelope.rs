@@ -291,6 +291,11 @@ impl<'a> Envelope<'a> {
     }
 }
 
+/// Whether a change's `uuid` is a hash that stands in for one, as the event had none.
+pub fn is_made_up(uuid: &str) -> bool {
+    uuid.len() == 32 && uuid.bytes().all(|digit| digit.is_ascii_hexdigit())
+}
+
 fn parse_instant(text: &str) -> Option<Timestamp> {
     Timestamp::parse(text).or_else(|| text.parse().ok().map(Timestamp::from_millis))
 }

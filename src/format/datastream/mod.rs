@@ -21,6 +21,7 @@ use foldhash::HashMap;
 
 pub use avro_events::Plans;
 pub use cutter::{Cut, Cutter, Step};
+pub use envelope::is_made_up;
 
 use super::{Chunk, Content, Decoded, Undecodable};
 use crate::model::{Batch, Change, RowArena, Shape};

@@ -1,16 +1,16 @@
 //! The source's tables and a little of its input, mapped and converted without writing.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::Findings;
 use super::names::{is_named, suggest};
 use crate::format::Decoder;
-use crate::job::claims::REMEDY;
-use crate::model::{Batch, Feed, Op, Reason, Refusal, Rejected, Schema, Shape, Tag};
+use crate::job::claims::{Claimant, Collision};
+use crate::model::{Batch, Feed, Op, Proof, Reason, Refusal, Rejected, Schema, Shape, Tag};
 use crate::source::{Survey, Work};
-use crate::transform::convert::{Converter, Plan, Planned};
-use crate::transform::map::{ColumnSource, Doubt, Expression, Mapper, Mapping, Projection};
+use crate::transform::convert::{Converter, Plan};
+use crate::transform::map::{Doubt, Expression, Mapper, Mapping, Projection};
 
 pub struct Sample {
     pub shapes: Vec<Arc<Shape>>,
@@ -165,81 +165,35 @@ fn inspect(plan: &Plan, findings: &mut Findings) {
             format!("`{table}` has no column `{column}`, so `drop_unknown_columns` leaves it out");
         findings.warning(place(shape), cause, remedy(Reason::UnknownColumn));
     }
-    let source_key = projection.source_key();
-    let may_move = plan.key().iter().find(|part| !part.projected.source.reads_only(source_key));
-    if let Some(part) =
-        may_move.filter(|_| shape.feed == Feed::Datastream && !source_key.is_empty())
-    {
-        let cause = format!(
-            "key column `{}` is not from the source's key, and Datastream tells no old values, so \
-             an update of it would leave the old row behind",
-            part.projected.name
-        );
-        findings.warning(place(shape), cause, "Make sure that it never changes in the source.");
-    }
-    let sources = || plan.key().iter().map(|part| &part.projected.source);
-    if shape.feed == Feed::Datastream
-        && sources().any(|source| matches!(source, ColumnSource::Synthetic(_)))
-    {
-        let cause = "its key is synthetic, so its updates and deletes become severe letters, and \
-            rows that Google's template wrote may be added again if their files are read";
-        let remedy = "Give it a key that the source has. Failing that, after the template, set \
-            `source.start_time` to when that stopped reading.";
-        findings.warning(place(shape), cause, remedy);
-    }
-    let is_opaque = sources()
-        .any(|source| matches!(source, ColumnSource::Computed(_) | ColumnSource::Synthetic(_)));
-    let key: Vec<_> = sources().filter_map(ColumnSource::position).collect();
-    let identifies = |names: &Vec<String>| {
-        is_opaque
-            || shape
-                .positions(names)
-                .is_none_or(|columns| columns.iter().all(|at| key.contains(at)))
-    };
-    if !identifies(&shape.primary_key) && !shape.unique_keys.iter().flatten().any(identifies) {
-        let cause = format!(
-            "the key of `{table}` lacks part of the source's key ({}), so rows may overwrite each other",
-            shape.primary_key.join(", ")
-        );
-        findings.warning(place(shape), cause, "Add the source's key columns to the target's key.");
+    if shape.feed == Feed::Datastream && plan.identity.proof == Proof::Synthetic {
+        let cause = "its key is synthetic, so its updates and deletes become severe letters, as \
+            do rows that the target may have already";
+        findings.warning(place(shape), cause, "Give it a key that the source has.");
     }
 }
 
-/// Tables that share a target must differ in a key column that the mapping adds, such as a shard's.
+/// The tables whose claims would stop the job.
 fn find_collisions(plans: &[Plan], mapping: &Mapping, schema: &Schema, findings: &mut Findings) {
-    let mut by_table = BTreeMap::<_, Vec<&Plan>>::new();
-    plans.iter().for_each(|plan| by_table.entry(&plan.layout.table).or_default().push(plan));
-    for (table, plans) in by_table {
-        let shapes = || plans.iter().map(|plan| &*plan.projection.shape);
-        let claims = |shape: &&Shape| {
-            let target = mapping.sole_target(&shape.schema, shape.bare_table(), schema);
-            shape.shard.is_none() && target.is_some()
-        };
-        let claimants: BTreeSet<_> = (shapes().filter(claims))
-            .map(|shape| (shape.bare_table().to_lowercase(), shape.schema.to_lowercase()))
-            .collect();
-        let names: BTreeSet<_> = claimants.iter().map(|(name, _)| name).collect();
-        let sources: BTreeSet<_> = shapes().map(source_name).collect();
-        let sources = Vec::from_iter(sources);
-        let place = format!("table {table}");
-        let cause = format!(
-            "it takes the rows of {}; those with equal keys overwrite each other",
-            sources.join(" and ")
-        );
-        let is_from_source = |part: &Planned| part.projected.source.position().is_some();
-        if claimants.len() > names.len() {
-            findings.problem(place, cause, format!("The job stops at that: {REMEDY}."));
-        } else if sources.len() > 1
-            && plans.iter().any(|plan| plan.key().iter().all(is_from_source))
-        {
-            let remedy =
-                "Unless their keys never meet, put `shard_column` in its key, or rename one.";
-            findings.warning(place, cause, remedy);
+    let (mut holders, mut told) = (HashMap::new(), HashSet::new());
+    for shape in plans.iter().map(|plan| &plan.projection.shape) {
+        let Some(stake) = mapping.stake(shape, schema) else { continue };
+        let own = Claimant::of(shape);
+        for claim in own.claims(&stake) {
+            let (holder, held) =
+                holders.entry(claim).or_insert_with(|| (own.clone(), stake.clone()));
+            let collision =
+                own.collision(&stake, holder, held).filter(|_| told.insert(own.clone()));
+            if let Some(Collision { target, holder, second, remedy }) = collision {
+                let cause = format!(
+                    "it takes the rows of {holder} and {second}; those with equal keys would \
+                     overwrite each other"
+                );
+                findings.problem(
+                    format!("table {target}"),
+                    cause,
+                    format!("The job stops at that: {remedy}."),
+                );
+            }
         }
     }
-}
-
-fn source_name(shape: &Shape) -> String {
-    let shard = shape.shard.as_ref().map(|shard| format!(" of {shard}")).unwrap_or_default();
-    format!("{}.{}{shard}", shape.schema, shape.bare_table())
 }

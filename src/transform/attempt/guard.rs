@@ -1,13 +1,18 @@
 //! The shadow guard: no change moves a row backwards.
 
+mod doubts;
+mod keys;
+mod orphans;
+
 use super::needs::Need;
 use super::{Action, Attempt, Map, Settled, Slot, distinct};
 use crate::model::{
-    Engine, Feed, Position, Reason, Row, RowBuilder, RowView, Version, VersionKind,
+    Engine, Op, Position, Proof, Reason, Refusal, Row, RowBuilder, RowView, Tag, Version,
 };
 use crate::target::{TargetError, Transaction};
 use crate::transform::collapse::Stack;
 use crate::transform::entry::Entry;
+use crate::transform::order;
 use crate::transform::relations::Link;
 use crate::transform::shadow::{self, Held, Shadow};
 
@@ -24,55 +29,61 @@ impl Attempt<'_> {
                 self.slots[span.clone()].iter().map(|slot| slot.stack.key()).collect();
             let rows = transaction.read(shadow.lookup(&keys)).await?;
             let (held, nothing) = (shadow.parse(&rows), Held::default());
-            let mut ties = Vec::new();
+            let (mut questions, mut may_move) = (Vec::new(), Vec::new());
+            let relations = self.relations(table);
             for ((at, slot), key) in span.clone().zip(&mut self.slots[span.clone()]).zip(&keys) {
                 let floor = floors.iter().find(|((table, shard), _)| {
                     table == &name && *shard == slot.stack.newest.header().shape.shard.as_deref()
                 });
                 let held = held.get(key).unwrap_or(&nothing);
                 let floor = floor.map(|(_, floor)| floor);
-                if slot.action == Action::Upsert
-                    && held.version.as_ref().is_some_and(|held| held == slot.version())
-                    && reaches(&slot.stack.newest, floor)
-                {
-                    ties.push(at);
-                }
                 judge(slot, held, floor, shadow.keeps_deletes);
+                if shadow.keeps_deletes {
+                    note_deletes(slot, relations.keeps_deletes());
+                }
+                let (stack, identity) = (slot.stack, &slot.stack.newest.header().identity);
+                if held.version.is_some()
+                    || !stack.older.is_empty()
+                    || identity.proof != Proof::Distinct
+                {
+                    if reaches(&stack.newest, floor) {
+                        let asked = doubts::question(slot, held).into_iter();
+                        let asked = asked.chain(keys::question(slot, held));
+                        questions.extend(asked.map(|question| (at, question)));
+                    }
+                    orphans::note_reinsert(slot, held, relations, shadow);
+                }
+                if !identity.anchor.is_empty() {
+                    may_move.push(at);
+                }
             }
-            self.break_ties(transaction, table, ties).await?;
+            self.answer(transaction, table, questions).await?;
+            self.find_old_keys(transaction, table, may_move).await?;
             for link in self.relations(table).parents.iter().filter(|link| link.unlogged) {
                 self.heed_parents_deletes(transaction, link).await?;
             }
+            self.hold_late_children(transaction, table).await?;
             if shadow.keeps_deletes {
-                self.slots[span].iter_mut().for_each(forget_escaped_delete);
+                self.mind_late_moves(transaction, table).await?;
             }
         }
-        Ok(())
+        self.find_stale_children(transaction).await
     }
 
-    /// An insert follows a delete of its own version, whichever arrives first. The shadow does not
-    /// say which of the two it holds, but the row's absence does, unless a cascade took it.
-    async fn break_ties(
-        &mut self,
-        transaction: &mut dyn Transaction,
-        table: usize,
-        mut ties: Vec<usize>,
-    ) -> Result<(), TargetError> {
-        let relations = self.relations(table);
-        ties.retain(|&slot| match self.slots[slot].version().kind() {
-            VersionKind::Postgres | VersionKind::Oracle => true,
-            VersionKind::MySql => !relations.parents.iter().any(Link::removes_children),
-            // Both halves of TiCDC's updates have the version of all its transaction's inserts.
-            VersionKind::Log => self.slots[slot].stack.newest.header().shape.feed == Feed::Ticdc,
-        });
-        let keys = ties.iter().map(|&slot| self.slots[slot].stack.key()).collect();
-        let present = self.keys_by(transaction, table, &relations.key, keys, None).await?;
-        for slot in ties {
-            if !present.contains_key(&self.slots[slot].stack.key().to_row()) {
-                self.slots[slot].action = Action::Upsert;
-            }
+    /// Leaves a slot's row as it is. Its changes wait, or turn severe if the reason says so.
+    fn hold_back(&mut self, slot: usize, reason: Reason, message: String) {
+        let token = self.token(self.slots[slot].table, self.slots[slot].stack.key());
+        let slot = &mut self.slots[slot];
+        slot.action = Action::Keep;
+        let (number, extra) = (slot.number, slot.extra());
+        // An older change may be the one in doubt, so none of them counts as superseded yet.
+        (extra.held.version, extra.deleted) = (None, None);
+        if reason.tag() == Tag::Retry {
+            extra.needs.push(Need::unmet(token, reason, message));
+        } else if extra.refusal.is_none() {
+            let refusal = extra.refusal.insert(Refusal::new(reason, message));
+            self.refused.push((number, refusal.clone()));
         }
-        Ok(())
     }
 }
 
@@ -128,7 +139,13 @@ impl<'a> Attempt<'a> {
             let Some(deleted) = pending.or_else(|| held.get(&parent)?.deleted.clone()) else {
                 continue;
             };
-            let is_older = deleted.compare(self.slots[slot].version()).is_gt();
+            let (order, doubt) = order::against(&self.slots[slot].stack.newest, &deleted);
+            let is_older = order.is_lt();
+            if let Some(doubt) = doubt.filter(|_| is_older) {
+                let (reason, message) = doubts::refusal(doubt, "its parent's delete");
+                self.hold_back(slot, reason, message);
+                continue;
+            }
             let may_lose_children = !link.from_key && self.relations(link.child).keeps_deletes();
             if is_older && may_lose_children && !self.has_settled(slot, Settled::Wholly) {
                 let message =
@@ -176,7 +193,7 @@ fn reaches(entry: &Entry, floor: Option<&Version>) -> bool {
 #[inline]
 fn judge(slot: &mut Slot<'_>, held: &Held, floor: Option<&Version>, keeps_deletes: bool) {
     let is_fresh = |entry: &&Entry| {
-        held.version.as_ref().is_none_or(|held| entry.version().replaces(held))
+        held.version.as_ref().is_none_or(|held| order::replaces(entry, held))
             && reaches(entry, floor)
     };
     let stack = slot.stack;
@@ -189,20 +206,19 @@ fn judge(slot: &mut Slot<'_>, held: &Held, floor: Option<&Version>, keeps_delete
     if keeps_deletes || !stack.older.is_empty() {
         slot.extra().held = held.clone();
     }
-    if keeps_deletes {
-        let deletes = stack.entries().filter(|entry| {
-            entry.is_delete() && !entry.change().moves_key && !is_split_update(stack, entry)
-        });
-        deletes.for_each(|delete| note_delete(slot, delete.version()));
-    }
 }
 
-/// A row that is written although it is older than its mark had moved away from the deleted parent.
-fn forget_escaped_delete(slot: &mut Slot<'_>) {
-    let version = slot.stack.newest.version();
-    if let Some(extra) = slot.extra.as_mut().filter(|_| slot.action == Action::Upsert) {
-        extra.held.deleted.take_if(|deleted| deleted.compare(version).is_gt());
-    }
+/// A row that only left the filter has lost no child in the source, so unless cascades are
+/// `unlogged`, it does not count.
+fn note_deletes(slot: &mut Slot<'_>, unlogged: bool) {
+    let stack = slot.stack;
+    let deletes = stack.entries().filter(|entry| {
+        entry.is_delete()
+            && (unlogged || entry.change().op == Op::Delete)
+            && !entry.change().moves_key
+            && !is_split_update(stack, entry)
+    });
+    deletes.for_each(|delete| note_delete(slot, delete.version()));
 }
 
 fn note_delete(slot: &mut Slot<'_>, version: &Version) {

@@ -1,5 +1,6 @@
 //! One value into one column: exactly, by a rule, or not at all.
 
+use super::identity::{Strictness, refuse_respelling};
 use super::loss::{Loss, Outcome};
 use super::text::Spelling;
 use super::{json, number, text, time};
@@ -29,6 +30,12 @@ pub struct Cast {
     spells: Spelling,
     /// The source's column is a `BIT`, so its bytes are a number.
     from_bits: bool,
+    /// The source's column holds documents, so bytes are one that could not be read as text.
+    from_json: bool,
+    /// The source's column refers to large objects, so a number is one whose bytes are missing.
+    from_objects: bool,
+    /// Which spellings of a value it takes.
+    strictness: Strictness,
 }
 
 impl Cast {
@@ -56,11 +63,50 @@ impl Cast {
             _ if rules.has(Rule::Utf8) || shape.feed != Feed::Datastream || position.is_none() => {
                 (Spelling::Utf8, Spelling::Utf8)
             }
-            Engine::Postgres if !shape.mapped => (Spelling::Base64, Spelling::Base64),
-            _ => (Spelling::Hex, Spelling::Base64),
+            _ if shape.mapped => (Spelling::Hex, Spelling::Base64),
+            Engine::MySql | Engine::TiDb => (Spelling::Hex, Spelling::Base64),
+            // This rule asks for what Google's template expects.
+            Engine::Postgres if rules.has(Rule::ElseUtf8) => (Spelling::Base64, Spelling::Base64),
+            _ if rules.has(Rule::ElseUtf8) => (Spelling::Hex, Spelling::Base64),
+            _ => (Spelling::Unknown, Spelling::Base64),
         };
-        let from_bits = declared_as("bit");
-        Self { column: column.clone(), dialect, rules, is_key, reads, spells, from_bits }
+        let is_text = |name: &String| {
+            let name = name.to_lowercase();
+            ["char", "text", "enum"].iter().any(|word| name.contains(word))
+        };
+        let strictness = match position {
+            Some(_) if !is_key || rules.has(Rule::AnySpelling) => Strictness::Any,
+            Some(_) if declared.is_some_and(is_text) => Strictness::OneSpelling,
+            Some(_) => Strictness::PlainNumbers,
+            None => Strictness::Any,
+        };
+        Self {
+            column: column.clone(),
+            dialect,
+            rules,
+            is_key,
+            reads,
+            spells,
+            from_bits: declared_as("bit"),
+            from_json: shape.feed == Feed::Live && declared_as("json"),
+            from_objects: declared_as("oid") || declared_as("large object"),
+            strictness,
+        }
+    }
+
+    /// Makes it refuse `NULL`, which a unique key lets many rows have.
+    pub(super) fn refuse_null(&mut self) {
+        self.column.nullable = false;
+    }
+
+    /// Whether it may give two texts one value, although no rule says so.
+    pub(super) fn may_join_texts(&self) -> bool {
+        self.strictness != Strictness::OneSpelling
+            && match self.column.kind {
+                Type::String(_) | Type::Int64 => false,
+                Type::Bytes(_) => self.reads != Spelling::Utf8,
+                _ => true,
+            }
     }
 
     /// Appends the value in the form that [`Write`](crate::model::Write) describes.
@@ -146,6 +192,18 @@ impl Cast {
         let converted = match (kind, value) {
             (_, Value::Null) => Value::Null,
             (Type::Int64, Value::Int(_)) => value,
+            (Type::Json, Value::Bytes(_)) if self.from_json => {
+                return Err(Loss::new("the document is not UTF-8; mend it in the source"));
+            }
+            (Type::Bytes(_), Value::Int(_)) if self.from_objects => {
+                let cause = "the large object is gone; set the column to NULL in the source";
+                return Err(Loss::new(cause));
+            }
+            (Type::String(length), Value::Int(micros)) if rules.has(Rule::TimeMicros) => {
+                buffer.clear();
+                text::write_time(micros, buffer);
+                Value::Text(text::fit_text(buffer, *length, rules)?)
+            }
             (Type::String(length), _) => {
                 let text = text::to_text(value, self.spells, buffer)?;
                 Value::Text(text::fit_text(text, *length, rules)?)
@@ -211,6 +269,9 @@ impl Cast {
         if !nullable && converted.is_null() {
             let cause = "the value is NULL, and the column is NOT NULL".into();
             return Err(Loss { reason: Reason::NullNotAllowed, cause });
+        }
+        if self.strictness != Strictness::Any && !matches!(kind, Type::String(_)) {
+            refuse_respelling(value, converted, self.strictness, self.reads, rules)?;
         }
         out.push(converted);
         Ok(())

@@ -4,6 +4,7 @@
 mod cast;
 mod decimal;
 mod grisu;
+mod identity;
 mod json;
 mod loss;
 mod number;
@@ -57,8 +58,8 @@ impl Converter {
                 return (None, rejected.collect());
             }
         };
-        let header =
-            WriteHeader { layout: plan.layout.clone(), shape: shape.clone(), place: place.clone() };
+        let (layout, identity) = (plan.layout.clone(), plan.identity_of(&changes));
+        let header = WriteHeader { layout, shape: shape.clone(), place: place.clone(), identity };
         let (mut writes, mut rejected) = (Writes::new(header, changes), Vec::new());
         for (index, removes) in removes.enumerate() {
             let change = &writes.changes()[index];

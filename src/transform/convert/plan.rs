@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::Cast;
-use crate::model::{Layout, Reason, Refusal, Schema, Table};
+use super::{Cast, identity};
+use crate::model::{Identity, Layout, Reason, Refusal, Schema, Table};
 use crate::transform::map::{Projected, Projection, Rule};
 
 /// How the changes of one shape become rows of one table.
@@ -17,6 +17,7 @@ pub struct Plan {
     pub columns: Vec<Planned>,
     /// How many of the first columns are the key.
     pub key_len: usize,
+    pub identity: Identity,
     /// Why no row can be written. Deletes need only the key, and go ahead.
     pub obstacles: Vec<Refusal>,
     /// The columns that the table lacks and a rule leaves out.
@@ -37,7 +38,8 @@ pub struct Planned {
 }
 
 impl Plan {
-    /// Fails if the table is missing, or a column of its key has no source.
+    /// Fails if the table is missing, if a column of its key has no source, or if its key would
+    /// not tell the source's rows apart.
     pub fn new(projection: &Arc<Projection>, schema: &Schema) -> Result<Self, Refusal> {
         let Some(index) = projection.position_in(schema) else {
             let message = format!("the target has no table `{}`", projection.table);
@@ -71,6 +73,7 @@ impl Plan {
             let source = sources[position].ok_or_else(|| missing_key(table, position))?;
             columns.push(plan(position, source, true));
         }
+        let identity = identity::of(projection, &table.name, &mut columns)?;
         for (position, column) in table.columns.iter().enumerate() {
             match sources[position] {
                 _ if column.generated.is_some() || key.contains(&position) => {}
@@ -96,6 +99,7 @@ impl Plan {
             layout,
             columns,
             key_len: key.len(),
+            identity,
             obstacles,
             left_out,
         })

@@ -16,6 +16,8 @@ pub enum Spelling {
     Hex,
     Base64,
     Utf8,
+    /// Nobody has said.
+    Unknown,
 }
 
 pub fn to_text<'a>(value: Value<'a>, bytes: Spelling, buffer: &'a mut String) -> Outcome<&'a str> {
@@ -24,7 +26,7 @@ pub fn to_text<'a>(value: Value<'a>, bytes: Spelling, buffer: &'a mut String) ->
         Value::Text(text) | Value::Decimal(text) | Value::Json(text) => return Ok(text),
         Value::Bytes(raw) => match bytes {
             Spelling::Hex => *buffer = hex::encode(raw),
-            Spelling::Base64 => BASE64_STANDARD.encode_string(raw, buffer),
+            Spelling::Base64 | Spelling::Unknown => BASE64_STANDARD.encode_string(raw, buffer),
             Spelling::Utf8 => {
                 return std::str::from_utf8(raw).map_err(|_| {
                     Loss::new("the bytes are not UTF-8; the `hex` or `base64` rule spells them")
@@ -37,6 +39,17 @@ pub fn to_text<'a>(value: Value<'a>, bytes: Spelling, buffer: &'a mut String) ->
         other => _ = write!(buffer, "{other}"),
     }
     Ok(buffer)
+}
+
+/// MySQL's `TIME`, as Datastream's Avro files give it: `-838:59:59`, `00:00:00.000005`.
+pub fn write_time(micros: i64, out: &mut String) {
+    let (seconds, fraction) =
+        (micros.unsigned_abs() / 1_000_000, micros.unsigned_abs() % 1_000_000);
+    let sign = if micros < 0 { "-" } else { "" };
+    _ = write!(out, "{sign}{:02}:{:02}:{:02}", seconds / 3_600, seconds / 60 % 60, seconds % 60);
+    if fraction > 0 {
+        _ = write!(out, ".{fraction:06}");
+    }
 }
 
 fn too_long(size: usize, unit: &str) -> Loss {
@@ -83,6 +96,13 @@ pub fn to_bytes<'a>(
         Value::Text(text) => {
             let (is_read, expected) = match spelling {
                 Spelling::Utf8 => return Ok(text.as_bytes()),
+                Spelling::Unknown if text.is_empty() => return Ok(&[]),
+                Spelling::Unknown => {
+                    return Err(Loss::new(
+                        "the file does not say how this text stands for bytes; give the `base64`, \
+                         `hex` or `utf8` rule",
+                    ));
+                }
                 Spelling::Hex => (read_hex(text, buffer).is_some(), "hex"),
                 Spelling::Base64 => (BASE64_STANDARD.decode_vec(text, buffer).is_ok(), "base64"),
             };

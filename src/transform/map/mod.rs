@@ -19,10 +19,10 @@ use std::sync::Arc;
 
 pub use expression::Expression;
 pub use load::{Doubt, MappingError, MappingProblem};
-pub(super) use mapper::MAX_PLANS;
+pub(crate) use mapper::MAX_PLANS;
 pub use mapper::{Mapped, Mapper};
 pub(super) use projection::spell_uuid;
-pub use projection::{ColumnSource, Projected, Projection, Verdict};
+pub use projection::{ColumnSource, Projected, Projection, Verdict, spell_row};
 pub use rules::{Rule, Rules};
 pub use settings::{Settings, TableSettings};
 
@@ -31,7 +31,7 @@ use self::patterns::Patterns;
 use self::projection::Filter;
 use self::session::{Session, SessionTable};
 use self::shards::Shards;
-use crate::model::{Reason, Refusal, Schema, Shape, Table};
+use crate::model::{Engine, Reason, Refusal, Schema, Shape, Table};
 
 /// The `[mapping]` section with the files that it names. By default every name is kept.
 #[derive(Debug, Default)]
@@ -63,6 +63,27 @@ struct Route<'a> {
     named_table: Option<String>,
 }
 
+/// What a table of the source asks of its table in the target.
+#[derive(Clone, Debug)]
+pub struct Stake {
+    pub target: String,
+    /// Stakes of different scopes never meet, or were told to.
+    pub scope: Option<String>,
+    /// The mapping says that its namesakes in other schemas, streams and shards share the table.
+    pub merges: bool,
+    /// The mapping names its table, so a table of a like name may share that.
+    pub is_renamed: bool,
+    /// Its key is synthetic, and no row may go in twice.
+    pub minds_repeats: bool,
+}
+
+impl<'a> Route<'a> {
+    fn synthetic_key(&self) -> Option<&'a str> {
+        (self.own.and_then(|own| own.settings.synthetic_key.as_deref()))
+            .or_else(|| self.session?.synthetic_key.as_deref())
+    }
+}
+
 impl Mapping {
     /// Differs between mappings whose settings or files differ.
     pub fn fingerprint(&self) -> u64 {
@@ -79,19 +100,48 @@ impl Mapping {
             .or_else(|| target.table(&route.table))
     }
 
-    /// The target's table for `schema.table`, which its namesakes in other schemas must stay out
-    /// of. `None` if it is dropped, or if the mapping says that schemas share tables.
-    pub fn sole_target(&self, schema: &str, table: &str, target: &Schema) -> Option<String> {
-        let is_sharded = self.shard_column.is_some() || !self.shards.is_empty();
-        if self.merges_schemas || is_sharded || schema.is_empty() {
+    /// `None` if the table is dropped, or its changes do not say where they come from.
+    pub fn stake(&self, shape: &Shape, target: &Schema) -> Option<Stake> {
+        let (schema, table) = (&shape.schema, shape.bare_table());
+        if shape.mapped || schema.is_empty() {
             return None;
         }
         let route = self.route(schema, table).ok()??;
-        let own = self.tables.get(&format!("{schema}.{table}"));
-        let is_shared = own.is_some_and(|own| own.settings.rename.is_some())
-            || route.session.is_some_and(|session| session.shard_column.is_some());
-        let named = route.named_table.filter(|name| target.table(name).is_some());
-        (!is_shared).then(|| named.unwrap_or(route.table))
+        let named = route.named_table.as_ref().filter(|name| target.table(name).is_some());
+        let name = named.unwrap_or(&route.table);
+        let is_in_key = |column: &&str| {
+            let table = target.table(name);
+            table.is_some_and(|it| {
+                it.position(column).is_some_and(|at| it.key_columns().contains(&at))
+            })
+        };
+        let is_renamed =
+            |own: Option<&TableMapping>| own.is_some_and(|own| own.settings.rename.is_some());
+        let is_given =
+            |column: &str| shape.columns.iter().any(|it| it.eq_ignore_ascii_case(column));
+        let (scope, merges) =
+            match (self.shard_column(&route).filter(is_in_key), self.shards.id(shape)) {
+                (Some(_), Some(id)) => (Some(id.to_owned()), true),
+                (Some(column), None) if is_given(column) || !self.shards.is_empty() => (None, true),
+                (Some(_), None) => (Some(schema.clone()), false),
+                (None, _) => {
+                    let own = self.tables.get(&format!("{schema}.{table}"));
+                    (is_renamed(own).then(|| schema.clone()), false)
+                }
+            };
+        Some(Stake {
+            target: name.clone(),
+            scope,
+            merges: merges || self.merges_schemas,
+            is_renamed: is_renamed(route.own) || self.overrides.table(table).is_some(),
+            minds_repeats: route.synthetic_key().is_some()
+                && !route.own.is_some_and(|own| own.settings.allow_duplicates),
+        })
+    }
+
+    fn shard_column<'a>(&'a self, route: &Route<'a>) -> Option<&'a str> {
+        let in_session = route.session.and_then(|session| session.shard_column.as_deref());
+        in_session.or(self.shard_column.as_deref())
     }
 
     /// `None` if the table is dropped.
@@ -109,6 +159,11 @@ impl Mapping {
         let column = |name: &str, known_as: &str, source| {
             let given = own.and_then(|own| own.column_rules.get(known_as));
             let given = given.map_or(&[][..], Vec::as_slice);
+            let is_time = shape.engine == Engine::MySql
+                && route
+                    .session
+                    .is_some_and(|session| session.times.iter().any(|it| it == known_as));
+            let rules = if is_time { rules.with(&[Rule::TimeMicros]) } else { rules };
             let (rules, key_rules) = (rules.with(given), rules.lossless().with(given));
             Projected { name: spanner_name(name), source, rules, key_rules }
         };
@@ -126,6 +181,11 @@ impl Mapping {
         }
 
         let source_key = shape.positions(&shape.primary_key).unwrap_or_default();
+        let stated = route.own.map_or(&[][..], |own| &own.settings.source_key);
+        let stated_key = shape.positions(stated).ok_or_else(|| {
+            let message = format!("table `{}` lacks a column of its `source_key`", shape.table);
+            Refusal::new(Reason::MappingFailed, message)
+        })?;
         let filter = route.own.and_then(|own| {
             let expression = Expression::bind(own.filter.as_ref()?, shape, self.shards.id(shape));
             let reads_only_key = expression.reads_only(&source_key);
@@ -139,6 +199,7 @@ impl Mapping {
             rules,
             filter,
             source_key,
+            stated_key,
         })))
     }
 
@@ -213,8 +274,7 @@ impl Mapping {
             return Ok(added);
         }
         let shard = self.shards.id(shape);
-        let in_session = route.session.and_then(|session| session.shard_column.as_deref());
-        if let Some(name) = in_session.or(self.shard_column.as_deref()) {
+        if let Some(name) = self.shard_column(route) {
             let in_event = kept.iter().any(|column| column.name.eq_ignore_ascii_case(name));
             match shard {
                 Some(id) => added.push((name, ColumnSource::Shard(id.to_owned()))),
@@ -233,9 +293,7 @@ impl Mapping {
                 None => {}
             }
         }
-        let synthetic_key = (route.own.and_then(|own| own.settings.synthetic_key.as_deref()))
-            .or_else(|| route.session?.synthetic_key.as_deref());
-        if let Some(name) = synthetic_key {
+        if let Some(name) = route.synthetic_key() {
             let uuid = shape.details.iter().position(|detail| detail == "uuid");
             added.push((name, ColumnSource::Synthetic(uuid)));
         }
@@ -258,6 +316,6 @@ fn refuse_namesakes(shape: &Shape, columns: &[Projected]) -> Result<(), Refusal>
 }
 
 /// Spanner refuses a name that starts with an underscore, so `_id` becomes `x_id`.
-fn spanner_name(name: &str) -> String {
+pub fn spanner_name(name: &str) -> String {
     if name.starts_with('_') { format!("x{name}") } else { name.to_owned() }
 }

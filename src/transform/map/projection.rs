@@ -3,8 +3,10 @@
 use std::sync::Arc;
 
 use super::{Expression, Rules};
+use crate::format::datastream::is_made_up;
 use crate::model::{
-    Change, Engine, Op, Position, Reason, Refusal, RowBuilder, Schema, Shape, Value, Version,
+    Change, Engine, Op, Position, Reason, Refusal, Row, RowBuilder, Schema, Shape, Value, Version,
+    VersionKind,
 };
 
 /// The mapping of one shape. It does not depend on the target's schema.
@@ -22,6 +24,8 @@ pub struct Projection {
     pub(super) filter: Option<Filter>,
     /// Where the source's primary key stands among the shape's columns.
     pub(super) source_key: Vec<usize>,
+    /// Where the columns stand that the mapping's `source_key` names.
+    pub stated_key: Vec<usize>,
 }
 
 /// One column of the target.
@@ -185,13 +189,8 @@ impl Projected {
         out: &mut RowBuilder,
     ) -> Result<(), Refusal> {
         // The bulk loader calls its rows updates, but they have no place in a log.
-        let position = &change.version.position;
-        let is_postgres_copy = matches!(position, Position::Postgres { lsn: 0, .. });
-        let is_copy = match position {
-            Position::MySql { file, .. } => file.is_empty(),
-            Position::Oracle { scn, .. } => *scn < 0,
-            _ => is_postgres_copy,
-        };
+        let is_copy = change.version.is_backfill();
+        let is_postgres_copy = is_copy && change.version.kind() == VersionKind::Postgres;
         if change.op == Op::Delete || (change.op == Op::Update && !is_copy) {
             let message = format!(
                 "column `{}` is a synthetic key, so an update or a delete cannot find its row; \
@@ -203,12 +202,12 @@ impl Projected {
         let identity = match uuid.map(|at| change.details.view().get(at)) {
             // The rows of a PostgreSQL backfill can share one `uuid`.
             Some(Value::Text(uuid)) if is_postgres_copy => {
-                let spell = |value| match value {
-                    Value::Text(text) => text.to_owned(),
-                    other => other.to_string(),
-                };
-                let values: Vec<_> = change.row.iter().map(spell).collect();
-                format!("{uuid}#{}\0{}", change.record, values.join("\0"))
+                format!("{uuid}#{}\0{}", change.record, spell_row(&change.row))
+            }
+            // The file may come again under another name, or with other bytes.
+            Some(Value::Text(uuid)) if is_made_up(uuid) => {
+                let position = serde_json::to_string(&change.version.position).unwrap_or_default();
+                format!("{position}\0{}", spell_row(&change.row))
             }
             Some(uuid @ Value::Text(text)) if !text.is_empty() => {
                 out.push(uuid);
@@ -219,6 +218,15 @@ impl Projected {
         out.push(Value::Text(&spell_uuid(xxhash_rust::xxh3::xxh3_128(identity.as_bytes()))));
         Ok(())
     }
+}
+
+/// A row's values as text, which is the same from Avro and from JSON as far as they allow.
+pub fn spell_row(row: &Row) -> String {
+    let spell = |value| match value {
+        Value::Text(text) => text.to_owned(),
+        other => other.to_string(),
+    };
+    row.iter().map(spell).collect::<Vec<_>>().join("\0")
 }
 
 /// In lower case, with hyphens.

@@ -44,6 +44,10 @@ pub enum Rule {
     ElseUtf8,
     /// Text goes into an array as the parts between its commas, as for MySQL's `SET`.
     SplitCommas,
+    /// Text goes into a key of another type however it is spelled, as `007` for 7.
+    AnySpelling,
+    /// A whole number goes into `STRING` as the time of so many microseconds.
+    TimeMicros,
 }
 
 /// A set of rules.
@@ -55,7 +59,13 @@ impl Rules {
     /// Those that lose nothing, and so cannot make two keys one.
     const LOSSLESS: Self = Self(
         Self::SPELLINGS.0
-            | Self::of(&[Rule::ElseUtf8, Rule::SplitCommas, Rule::DropUnknownColumns]).0,
+            | Self::of(&[
+                Rule::ElseUtf8,
+                Rule::SplitCommas,
+                Rule::DropUnknownColumns,
+                Rule::TimeMicros,
+            ])
+            .0,
     );
 
     pub const fn of(rules: &[Rule]) -> Self {
@@ -79,6 +89,11 @@ impl Rules {
         } else {
             Self(self.0 | narrower.0)
         }
+    }
+
+    /// Whether they may give two values one.
+    pub fn may_lose(self) -> bool {
+        self.0 & !Self::LOSSLESS.0 & !Self::of(&[Rule::Exact]).0 != 0
     }
 
     pub(super) fn lossless(self) -> Self {

@@ -12,6 +12,8 @@ pub struct SessionTable {
     pub target: Option<String>,
     /// Each source column's name in the target; `None` if it is dropped.
     pub columns: HashMap<String, Option<String>>,
+    /// The source's columns of the type `TIME`.
+    pub times: Vec<String>,
     pub synthetic_key: Option<String>,
     pub shard_column: Option<String>,
 }
@@ -40,6 +42,8 @@ struct FileTable {
 #[serde(rename_all = "PascalCase")]
 struct FileColumn {
     name: String,
+    #[serde(default)]
+    r#type: serde_json::Value,
 }
 
 #[derive(Deserialize)]
@@ -69,7 +73,10 @@ impl Session {
         let synthetic_keys = file.synthetic_p_keys.unwrap_or_default();
         let mut tables = BTreeMap::<_, Vec<_>>::new();
         for (id, source) in file.src_schema {
+            let columns = source.col_defs.iter().flat_map(BTreeMap::values);
+            let times = columns.filter(|column| column.r#type["Name"] == "time");
             let mut table = SessionTable {
+                times: times.map(|column| column.name.clone()).collect(),
                 schema: source.schema.unwrap_or_default(),
                 target: None,
                 columns: HashMap::new(),

@@ -55,6 +55,12 @@ pub struct TableSettings {
     pub computed: BTreeMap<String, String>,
     /// The target's key column, for a table that has no key in the source.
     pub synthetic_key: Option<String>,
+    /// Rows go in under a synthetic key even if the target may have them already.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub allow_duplicates: bool,
+    /// Columns that never change, and that give no two rows one key in the target.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub source_key: Vec<String>,
     pub rules: Vec<Rule>,
     /// By the source's column, or by the target's for a computed one.
     pub column_rules: BTreeMap<String, Vec<Rule>>,

@@ -1,0 +1,197 @@
+//! Changes whose order their versions do not tell.
+//!
+//! The order does not matter if both leave the row the same, so a repeated event, and a backfill
+//! that agrees with the log, are settled by reading the row. Anything else is a letter.
+
+use std::cmp::Ordering;
+use std::collections::HashSet;
+
+use crate::model::{Doubt, Feed, Layout, Reason, Row, RowView, VersionKind};
+use crate::target::{Lookup, TargetError, Transaction};
+use crate::transform::attempt::{Action, Attempt, Map, Slot, distinct};
+use crate::transform::collapse::Stack;
+use crate::transform::entry::Entry;
+use crate::transform::order;
+use crate::transform::relations::Link;
+use crate::transform::shadow::Held;
+
+const ANOTHER: &str = "another change of this row";
+
+/// What must be known of a slot's row before the slot may go ahead.
+pub(super) enum Question<'a> {
+    /// Nothing: it may not.
+    Refuse(Reason, String),
+    /// The shadow has its very version.
+    Tie,
+    /// This change and the shadow's are a backfill and a logged change, in either order.
+    Race(&'a Entry),
+    /// It inserts a row, so the target must have none; or, if `may_agree`, none that differs.
+    Vacant { may_agree: bool },
+    /// It updates a row that has no known key, so the target must have that row.
+    Present,
+}
+
+/// The letter of a change that is in doubt against `other`.
+pub(super) fn refusal(doubt: Doubt, other: &str) -> (Reason, String) {
+    match doubt {
+        Doubt::Clock | Doubt::Log => (
+            Reason::OrderUnknown,
+            format!(
+                "the log and the clock disagree on whether it came before {other}: the log started \
+                 anew, the clock was set back, or a statement ran for long"
+            ),
+        ),
+        Doubt::Backfill => (
+            Reason::OrderWaits,
+            format!(
+                "a backfill and the log disagree, within an hour, on this change and {other}; if \
+                 the log has no more to tell, backfill the table again an hour after the change"
+            ),
+        ),
+    }
+}
+
+fn tie() -> (Reason, String) {
+    let message = "another change leaves this row different, at the same position or in the same \
+        backfill, and nothing tells which came last; or something else wrote the row in the target";
+    (Reason::OrderUnknown, message.into())
+}
+
+/// For a slot that has been judged against `held`.
+pub(super) fn question<'a>(slot: &Slot<'a>, held: &Held) -> Option<Question<'a>> {
+    let (stack, held) = (slot.stack, held.version.as_ref());
+    let newest = &stack.newest;
+    if newest.version().kind() == VersionKind::Log {
+        // Both halves of TiCDC's updates have the version of all its transaction's inserts.
+        let is_tied = held == Some(newest.version()) && !newest.is_delete();
+        return (is_tied && newest.header().shape.feed == Feed::Ticdc).then_some(Question::Tie);
+    }
+    let refuse = |(reason, message)| Some(Question::Refuse(reason, message));
+    let against_held =
+        |entry| held.map_or((Ordering::Greater, None), |held| order::against(entry, held));
+    let (mut question, is_stale) = match against_held(newest) {
+        (_, Some(Doubt::Backfill)) => (Some(Question::Race(newest)), false),
+        (_, Some(doubt)) => return refuse(refusal(doubt, ANOTHER)),
+        (order, None) => (order.is_eq().then_some(Question::Tie), order.is_lt()),
+    };
+    let mut tied = Vec::new();
+    for entry in &stack.older {
+        let (order, doubt) = match against_held(entry) {
+            (Ordering::Less, None) => continue,
+            (_, Some(Doubt::Backfill)) if is_stale => {
+                question = Some(Question::Race(entry));
+                continue;
+            }
+            (Ordering::Equal, None) if is_stale => continue,
+            _ if is_stale => return refuse(refusal(Doubt::Clock, ANOTHER)),
+            _ => order::between(entry, newest),
+        };
+        match (order, doubt) {
+            (_, Some(Doubt::Backfill)) if order::does_the_same(entry, newest) => {}
+            (_, Some(doubt)) => return refuse(refusal(doubt, ANOTHER)),
+            (Ordering::Greater, None) => return refuse(refusal(Doubt::Clock, ANOTHER)),
+            (Ordering::Equal, None) if !order::does_the_same(entry, newest) => tied.push(entry),
+            _ => {}
+        }
+    }
+    if tied.is_empty() || come_before(&tied, stack) { question } else { refuse(tie()) }
+}
+
+/// Whether changes that share the newest's position are known to precede it.
+fn come_before(tied: &[&Entry], Stack { newest, .. }: &Stack) -> bool {
+    let is_in_its_file = |entry: &&&Entry| {
+        entry.file() == newest.file() && entry.change().record != newest.change().record
+    };
+    let placed: HashSet<_> =
+        tied.iter().filter(is_in_its_file).map(|entry| order::event(entry)).collect();
+    !newest.version().is_backfill()
+        && tied
+            .iter()
+            .all(|entry| entry.change().moves_key || placed.contains(&order::event(entry)))
+}
+
+impl<'a> Attempt<'a> {
+    /// Reads the rows that the questions are about, and decides their slots.
+    pub(super) async fn answer(
+        &mut self,
+        transaction: &mut dyn Transaction,
+        table: usize,
+        questions: Vec<(usize, Question<'a>)>,
+    ) -> Result<(), TargetError> {
+        if questions.is_empty() {
+            return Ok(());
+        }
+        let asking = questions.iter().filter(|(_, it)| !matches!(it, Question::Refuse(..)));
+        let stacks: Vec<_> = asking.map(|(slot, _)| self.slots[*slot].stack).collect();
+        let (layout, rows) = self.read_rows(transaction, table, &stacks).await?;
+        let key_columns = self.relations(table).key.len();
+        let rows: Map<RowView<'_>, RowView<'_>> =
+            rows.iter().map(|row| (row.view().split_at(key_columns).0, row.view())).collect();
+        let may_have_cascaded = self.relations(table).parents.iter().any(Link::removes_children);
+        for (slot, question) in questions {
+            let stack = self.slots[slot].stack;
+            let (newest, row) = (&stack.newest, rows.get(&stack.key()).copied());
+            let agrees = |entry: &Entry| match row {
+                Some(row) => !entry.is_delete() && order::agrees(entry, &layout, row),
+                None => entry.is_delete(),
+            };
+            let kind = newest.version().kind();
+            let objection = match question {
+                Question::Refuse(reason, message) => Some((reason, message)),
+                Question::Tie if agrees(newest) || newest.change().moves_key => None,
+                Question::Tie if row.is_some() => (kind != VersionKind::Log).then(tie),
+                // An insert follows a delete of its own version. The shadow does not say which of
+                // the two it holds, but the row's absence does, unless a cascade took it.
+                Question::Tie => {
+                    if kind != VersionKind::MySql || !may_have_cascaded {
+                        self.slots[slot].action = Action::Upsert;
+                    }
+                    None
+                }
+                // Only a cascade removes a backfill's row and leaves its shadow.
+                Question::Race(entry) if row.is_none() && !entry.version().is_backfill() => None,
+                Question::Race(entry) => {
+                    (!agrees(entry)).then(|| refusal(Doubt::Backfill, ANOTHER))
+                }
+                Question::Vacant { may_agree } => {
+                    (row.is_some() && !(may_agree && agrees(newest))).then(super::keys::taken)
+                }
+                Question::Present => row.is_none().then(super::keys::unfound),
+            };
+            if let Some((reason, message)) = objection {
+                self.hold_back(slot, reason, message);
+            }
+        }
+        Ok(())
+    }
+
+    /// The stacks' rows, in the columns that any of their changes gives.
+    async fn read_rows(
+        &self,
+        transaction: &mut dyn Transaction,
+        table: usize,
+        stacks: &[&Stack],
+    ) -> Result<(Layout, Vec<Row>), TargetError> {
+        let (definition, key) = (self.table(table), &self.relations(table).key);
+        let entries = stacks.iter().flat_map(|stack| stack.entries());
+        let layouts: HashSet<&Layout> = entries
+            .filter(|entry| entry.version().kind() != VersionKind::Log)
+            .map(|entry| &*entry.header().layout)
+            .collect();
+        let is_given = |at: &usize| {
+            let name = &definition.columns[*at].name;
+            !key.contains(at) && layouts.iter().any(|layout| layout.columns.contains(name))
+        };
+        let columns: Vec<usize> =
+            key.iter().copied().chain((0..definition.columns.len()).filter(is_given)).collect();
+        let names = columns.iter().map(|&at| definition.columns[at].name.clone());
+        let layout = Layout { table: definition.name.clone(), columns: names.collect() };
+        let values = distinct(stacks.iter().map(|stack| stack.key()).collect());
+        if values.is_empty() {
+            return Ok((layout, Vec::new()));
+        }
+        let lookup =
+            Lookup { table: definition, by: key, values: &values, columns: &columns, limit: None };
+        Ok((layout, transaction.read(lookup).await?))
+    }
+}

@@ -1,0 +1,156 @@
+//! One row of the source is one row of the target, whatever the target's key.
+
+use serde_json::{Value as Json, json};
+
+use super::history::{DAY, Event, History, NONE, NOTES, arrivals, backfilled, logged};
+use super::job::{outcomes, pipeline};
+use crate::support::{Project, Spanner};
+
+const BY_OWNER: &str =
+    "CREATE TABLE notes (owner INT64 NOT NULL, id INT64 NOT NULL) PRIMARY KEY (owner, id);";
+const KEYLESS: &str =
+    "CREATE TABLE notes (synth STRING(50) NOT NULL, body STRING(MAX)) PRIMARY KEY (synth);";
+const SYNTHETIC: &str = "tables.notes.synthetic_key = 'synth'\n";
+
+fn owned(kind: &str, second: i64, owner: u32) -> Event {
+    logged(kind, second, json!({"id": 1, "owner": owner}))
+}
+
+fn keyless(event: Event) -> Event {
+    event.of("notes", &[])
+}
+
+fn body(text: &str) -> Json {
+    json!({"body": text})
+}
+
+#[test]
+fn a_row_that_moves_under_a_wider_key_is_never_there_twice() {
+    for later in [owned("UPDATE-INSERT", 2, 8), backfilled(DAY, json!({"id": 1, "owner": 8}))] {
+        for (history, letters) in arrivals(BY_OWNER, &owned("INSERT", 1, 7), &later) {
+            let rows = history.rows("notes");
+            assert!(
+                rows == ["8|1"] || letters == ["1 retry key_waits notes"],
+                "{rows:?} {letters:?}"
+            );
+            assert_eq!(rows.len(), 1);
+        }
+    }
+}
+
+#[test]
+fn a_key_that_is_used_again_under_another_owner_arrives_in_any_order() {
+    let events = [owned("INSERT", 1, 7), owned("DELETE", 2, 7), owned("INSERT", 3, 8)];
+    for order in [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]] {
+        let mut history = History::new(BY_OWNER, "");
+        let letters = order.map(|at| history.run(&[&events[at]]));
+        assert_eq!(letters[2], NONE, "{order:?}");
+        assert_eq!(history.rows("notes"), ["8|1"], "{order:?}");
+    }
+}
+
+#[test]
+fn a_stated_key_lets_both_rows_in() {
+    let mut history = History::new(BY_OWNER, "");
+    history.run(&[&owned("INSERT", 1, 7)]);
+    assert_eq!(history.run(&[&owned("INSERT", 2, 8)]), ["1 retry key_waits notes"]);
+    history.set("tables.notes.source_key = ['owner', 'id']");
+    assert_eq!(history.run(&[]), NONE);
+    assert_eq!(history.rows("notes"), ["7|1", "8|1"]);
+}
+
+#[test]
+#[ignore = "needs the Spanner emulator"]
+fn a_loaded_row_that_moves_waits_until_the_old_one_is_deleted() {
+    let database = Spanner::create(BY_OWNER);
+    database.execute("INSERT notes (owner, id) VALUES (7, 1)");
+    let project = Project::new().with_spanner(&database);
+    project.write(
+        "p.toml",
+        pipeline(&format!("kind = 'spanner'\ndatabase = '{}'", database.path), ""),
+    );
+    project.write("input/1.jsonl", owned("UPDATE-INSERT", 2, 8).0.to_string());
+    assert_eq!(outcomes(&project, &["run", "p.toml"], 3), [0, 0, 1, 0, 0]);
+    database.execute("DELETE notes WHERE owner = 7");
+    assert_eq!(outcomes(&project, &["run", "p.toml"], 0), [1, 0, 0, 0, 0]);
+    assert_eq!(database.rows("SELECT * FROM notes"), ["8|1"]);
+    let indexes = "SELECT index_name FROM information_schema.indexes WHERE index_type = 'INDEX'";
+    assert_eq!(database.rows(indexes), ["shadow_notes_by_source"]);
+    project.run(&["cleanup", "p.toml", "--yes"]).expect(0);
+}
+
+#[test]
+fn rows_that_meet_under_a_key_that_may_lose_are_letters() {
+    let row = |id: &str, second| logged("INSERT", second, json!({"id": id, "body": id}));
+    let cases = [
+        ("NUMERIC", "", row("7.0", 1), row("7", 2)),
+        ("BYTES(1)", "", row("ab", 1), row("AB", 2)),
+        ("TIMESTAMP", "", row("2024-01-01 00:00:00", 1), row("2024-01-01T00:00:00Z", 2)),
+        ("STRING(1)", "tables.notes.column_rules.id = ['truncate']", row("ab", 1), row("ac", 2)),
+        ("STRING(1)", "tables.notes.computed.id = 'id.lowerAscii()'", row("a", 1), row("A", 2)),
+        ("STRING(1)", "", keyless(row("a", 1)), keyless(row("a", 2))),
+    ];
+    for (kind, mapping, one, other) in cases {
+        let ddl = NOTES.replace("INT64", kind);
+        let mut apart = History::new(&ddl, mapping);
+        assert_eq!(apart.run(&[&one]), NONE, "{kind}");
+        assert_eq!(apart.run(&[&other]), ["1 retry key_waits notes"], "{kind}");
+        assert_ne!(History::new(&ddl, mapping).run(&[&one, &other]), NONE, "{kind}");
+    }
+}
+
+#[test]
+fn a_keyless_table_takes_one_backfill_with_its_twins_and_the_log_after_it() {
+    let mut history = History::new(KEYLESS, SYNTHETIC);
+    let first = [1, 2].map(|second| keyless(backfilled(100 + second, body("a"))));
+    let later = keyless(logged("INSERT", 200, body("a")));
+    for _ in 0..2 {
+        assert_eq!(history.run(&[&first[0], &first[1], &later]), NONE);
+    }
+    let (again, earlier) = (backfilled(DAY, body("a")), logged("INSERT", 99, body("a")));
+    assert_eq!(history.run(&[&keyless(again), &keyless(earlier)]), ["2 severe may_repeat notes"]);
+    assert_eq!(history.rows("notes").len(), 3);
+
+    history.set(&format!("{SYNTHETIC}tables.notes.allow_duplicates = true"));
+    history.run(&[&keyless(backfilled(2 * DAY, body("a")))]);
+    assert_eq!(history.rows("notes").len(), 4);
+}
+
+#[test]
+fn a_backfill_does_not_repeat_a_row_that_the_log_gave_and_the_history_keeps_its_form() {
+    let mut history = History::new(KEYLESS, SYNTHETIC);
+    history.run(&[&keyless(logged("INSERT", 1, body("a")))]);
+    let rows = ["a", "b"].map(|text| keyless(backfilled(9, body(text))));
+    assert_eq!(history.run(&[&rows[0], &rows[1]]), ["1 severe may_repeat notes"]);
+    assert_eq!(history.rows("notes").len(), 2);
+
+    let claims = std::fs::read_dir(history.project.path("test-state/claims")).unwrap().flatten();
+    let saved = claims.filter(|file| file.file_name().to_string_lossy().starts_with("keyless-"));
+    let saved: Vec<_> = saved.map(|file| std::fs::read_to_string(file.path()).unwrap()).collect();
+    assert_eq!(saved, [include_str!("../golden/keyless-1.json").trim_end()]);
+}
+
+#[test]
+fn rows_from_before_the_job_are_not_added_again() {
+    let mut history = History::new(KEYLESS, SYNTHETIC);
+    let own = keyless(logged("INSERT", 10, body("a")));
+    history.run(&[&own]);
+    std::fs::remove_dir_all(history.project.path("test-state/claims")).unwrap();
+    let [before, after] = [9, 11].map(|second| keyless(logged("INSERT", second, body("b"))));
+    assert_eq!(history.run(&[&own, &before, &after]), ["1 severe may_repeat notes"]);
+    assert_eq!(history.rows("notes").len(), 2);
+}
+
+#[test]
+fn an_event_without_a_uuid_is_known_by_its_position_and_values() {
+    let mut event = keyless(logged("INSERT", 1, body("a")));
+    event.0["uuid"] = Json::Null;
+    let mut history = History::new(KEYLESS, SYNTHETIC);
+    history.run(&[&event]);
+    assert_eq!(history.run(&[&event.clone().read_at(9)]), NONE);
+    assert_eq!(history.rows("notes").len(), 1);
+    assert_eq!(
+        History::new(KEYLESS, SYNTHETIC).run(&[&event, &event]),
+        ["2 severe keys_meet notes"]
+    );
+}

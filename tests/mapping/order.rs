@@ -1,0 +1,114 @@
+//! Which of two changes of a row wins, where the log and the clock do not plainly agree.
+
+use serde_json::json;
+
+use super::history::{DAY, Event, History, NONE, NOTES, arrivals, backfilled, logged, note};
+use super::job::{EMBEDDED, outcomes, pipeline, project, rows};
+
+fn old(second: i64) -> Event {
+    logged("INSERT", second, note("old"))
+}
+
+fn new(second: i64) -> Event {
+    logged("UPDATE-INSERT", second, note("new"))
+}
+
+#[test]
+fn an_order_that_can_be_told_holds_however_they_arrive() {
+    let (repair, race) = (backfilled(DAY, note("new")), backfilled(12, note("old")));
+    let delete = logged("DELETE", 1, note("old"));
+    let cases = [
+        ("a repeated backfill", old(1), repair.clone()),
+        ("a backfill after a delete", delete.clone(), repair.clone()),
+        ("the same from PostgreSQL", delete.clone().at_lsn(9), repair.clone().at_lsn(0)),
+        ("the same from Oracle", delete.at_scn(9), repair.at_scn(99)),
+        ("a backfill that races", race.clone(), new(10)),
+        ("the same from PostgreSQL", race.at_lsn(0), new(10).at_lsn(9)),
+        ("a backfill that agrees", logged("INSERT", 1, note("new")), backfilled(600, note("new"))),
+        ("a wait for a lock", old(40), new(10).with("log_position", 9_000)),
+        ("a corrected clock", old(11).at_lsn(1), new(10).at_lsn(2)),
+        ("the same from Oracle", old(11).at_scn(1), new(10).at_scn(2)),
+        ("a log long since restarted", old(1).with("log_file", "bin.000900"), new(7_200)),
+    ];
+    for (case, earlier, later) in cases {
+        for (history, letters) in arrivals(NOTES, &earlier, &later) {
+            assert_eq!((history.rows("notes"), letters), (vec!["1|new".into()], vec![]), "{case}");
+        }
+    }
+}
+
+#[test]
+fn an_order_that_cannot_be_told_is_a_letter_however_they_arrive() {
+    let cases = [
+        (old(1).with("log_file", "bin.000900"), new(9), "severe order_unknown"),
+        (old(1).with("log_position", 900_000), new(1_800), "severe order_unknown"),
+        (old(1).with("log_file", "other.000001"), new(1), "severe order_unknown"),
+        (old(7_200).at_lsn(1), new(10).at_lsn(2), "severe order_unknown"),
+        (old(600).at_scn(1), new(10).at_scn(2), "severe order_unknown"),
+        (old(1), new(1), "severe order_unknown"),
+        (backfilled(1, note("old")), backfilled(1, note("new")), "severe order_unknown"),
+        (old(1), backfilled(600, note("new")), "retry order_waits"),
+    ];
+    for (number, (one, other, letter)) in cases.into_iter().enumerate() {
+        for (_, letters) in arrivals(NOTES, &one, &other) {
+            assert!(letters.len() == 1 && letters[0].contains(letter), "{number}: {letters:?}");
+        }
+    }
+}
+
+#[test]
+fn a_long_statement_is_told_from_a_restart_by_when_it_was_read() {
+    let long = new(10).with("log_position", 900_000).read_at(700);
+    for earlier in [old(600), backfilled(600, note("old"))] {
+        let mut history = History::new(NOTES, "");
+        history.run(&[&earlier]);
+        assert_eq!(history.run(&[&long]), NONE);
+        assert_eq!(history.rows("notes"), ["1|new"]);
+    }
+}
+
+#[test]
+fn a_backfill_that_is_ahead_of_the_log_waits_for_it() {
+    let mut history = History::new(NOTES, "");
+    history.run(&[&old(1)]);
+    assert_eq!(history.run(&[&backfilled(600, note("new"))]), ["1 retry order_waits notes"]);
+    assert_eq!(history.run(&[&new(300)]), NONE);
+    assert_eq!(history.rows("notes"), ["1|new"]);
+}
+
+#[test]
+fn a_file_orders_the_changes_of_one_position_and_repeats_are_superseded() {
+    let (first, last, delete) = (old(1), new(1), logged("DELETE", 1, note("old")));
+    for (file, left) in [
+        (&[&first, &last][..], &["1|new"][..]),
+        (&[&first, &last, &first], &["1|new"]),
+        (&[&first, &delete], &[]),
+    ] {
+        let mut history = History::new(NOTES, "");
+        history.deliver(file);
+        for _ in 0..2 {
+            assert_eq!(history.run(file), NONE);
+            assert_eq!(history.rows("notes"), left);
+        }
+    }
+}
+
+#[test]
+fn a_document_that_the_target_respells_is_still_a_repeat() {
+    let mut history = History::new(&NOTES.replace("STRING(MAX)", "JSON"), "");
+    let event = logged("INSERT", 1, json!({"id": 1, "body": r#"{"b": 1.0, "a": [1e2]}"#}));
+    history.run(&[&event]);
+    assert_eq!(history.run(&[&event]), NONE);
+}
+
+#[test]
+fn listing_the_restart_and_replaying_applies_the_later_change() {
+    let events = [old(1).with("log_file", "bin.000900"), new(1_800)];
+    let project = project(NOTES, "", &events.map(|event| format!("{}\n", event.0)));
+    assert_eq!(outcomes(&project, &["run", "p.toml"], 3), [0, 0, 0, 2, 0]);
+    assert_eq!(outcomes(&project, &["dlq", "replay", "p.toml"], 3), [0, 0, 0, 2, 0]);
+    let restarts = "path = 'input'\nrestarts = ['2025-01-01T00:10:00Z']";
+    project.write("p.toml", pipeline(EMBEDDED, "").replace("path = 'input'", restarts));
+    assert_eq!(outcomes(&project, &["dlq", "replay", "p.toml"], 0), [1, 1, 0, 0, 0]);
+    assert_eq!(rows(&project, "target.db", "notes"), ["1|new"]);
+}

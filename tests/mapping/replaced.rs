@@ -1,0 +1,97 @@
+//! MySQL deletes a parent, logs nothing of its children, and inserts the parent again.
+
+use serde_json::json;
+
+use super::history::{Event, History, NONE, NOTES, logged, note};
+
+const LINES: &str = "
+CREATE TABLE lines (id INT64 NOT NULL, line INT64 NOT NULL) PRIMARY KEY (id, line),
+  INTERLEAVE IN PARENT notes ON DELETE CASCADE;
+CREATE TABLE words (id INT64 NOT NULL, line INT64 NOT NULL, word INT64 NOT NULL)
+  PRIMARY KEY (id, line, word), INTERLEAVE IN PARENT lines ON DELETE CASCADE;";
+const TAGS: &str = "
+CREATE TABLE tags (tag INT64 NOT NULL, id INT64, FOREIGN KEY (id) REFERENCES notes (id) ON DELETE CASCADE) PRIMARY KEY (tag);
+CREATE TABLE votes (tag INT64 NOT NULL, vote INT64 NOT NULL) PRIMARY KEY (tag, vote),
+  INTERLEAVE IN PARENT tags ON DELETE CASCADE;";
+
+fn parent(kind: &str, second: i64) -> Event {
+    logged(kind, second, note("a"))
+}
+
+fn line(kind: &str, second: i64) -> Event {
+    logged(kind, second, json!({"id": 1, "line": 1})).of("lines", &["id", "line"])
+}
+
+fn tag(kind: &str, second: i64, id: u32) -> Event {
+    logged(kind, second, json!({"tag": 1, "id": id})).of("tags", &["tag"])
+}
+
+fn vote(second: i64) -> Event {
+    logged("INSERT", second, json!({"tag": 1, "vote": 1})).of("votes", &["tag", "vote"])
+}
+
+/// The events in seeded orders, cut into runs at random. Each comes with its last letters.
+fn shuffles(ddl: &str, events: &[Event]) -> impl Iterator<Item = (History, Vec<String>)> {
+    (0..12).map(move |seed| {
+        let (mut random, mut events) = (fastrand::Rng::with_seed(seed), Vec::from_iter(events));
+        random.shuffle(&mut events);
+        let mut history = History::new(&format!("{NOTES}{ddl}"), "");
+        let runs = events.chunks(random.usize(1..=events.len()));
+        let letters = runs.map(|run| history.run(run)).last().unwrap();
+        (history, letters)
+    })
+}
+
+#[test]
+fn an_older_row_at_any_depth_is_gone_or_has_a_letter_until_its_table_is_listed() {
+    let word = logged("INSERT", 3, json!({"id": 1, "line": 1, "word": 1}))
+        .of("words", &["id", "line", "word"]);
+    let replaced =
+        [parent("INSERT", 1), line("INSERT", 2), parent("DELETE", 4), parent("INSERT", 5)];
+    let deeper = [&replaced[..], &[word, line("INSERT", 6)]].concat();
+    for (events, table) in [(&replaced[..], "lines"), (&deeper, "words")] {
+        for (mut history, letters) in shuffles(LINES, events) {
+            assert!(!letters.is_empty() || history.rows(table).is_empty(), "{table} kept its row");
+            history.set("unlogged_cascades = ['lines', 'words']");
+            assert_eq!(history.run(&[]), NONE);
+            assert_eq!((history.rows("notes").len(), history.rows(table).len()), (1, 0));
+        }
+    }
+}
+
+#[test]
+fn children_whose_deletes_are_logged_make_no_letter() {
+    let events = [
+        parent("INSERT", 1),
+        line("INSERT", 2),
+        line("DELETE", 3),
+        parent("DELETE", 4),
+        parent("INSERT", 5),
+        tag("INSERT", 6, 1),
+    ];
+    for (history, letters) in shuffles(&format!("{LINES}{TAGS}"), &events) {
+        assert_eq!(letters, NONE);
+        assert_eq!(["notes", "lines", "tags"].map(|table| history.rows(table).len()), [1, 0, 1]);
+    }
+}
+
+#[test]
+fn a_child_that_is_inserted_again_waits_for_the_rows_below_it() {
+    let mut history = History::new(&format!("{NOTES}{TAGS}"), "");
+    history.run(&[&parent("INSERT", 1), &tag("INSERT", 2, 1), &vote(3)]);
+    assert_ne!(
+        history.run(&[&parent("DELETE", 4), &parent("INSERT", 5), &tag("INSERT", 6, 1)]),
+        NONE
+    );
+    assert_eq!(history.run(&[&vote(7)]), NONE);
+}
+
+#[test]
+fn a_move_that_comes_after_its_row_was_removed_with_children_is_a_letter() {
+    let mut history =
+        History::new(&format!("{NOTES}{TAGS}"), "unlogged_cascades = ['tags', 'votes']");
+    let other = logged("INSERT", 1, json!({"id": 2}));
+    history.run(&[&parent("INSERT", 1), &other, &tag("INSERT", 2, 1), &vote(3)]);
+    assert_eq!(history.run(&[&parent("DELETE", 5)]), NONE);
+    assert_eq!(history.run(&[&tag("UPDATE-INSERT", 4, 2)]), ["1 retry cascade_waits tags"]);
+}
