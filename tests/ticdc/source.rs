@@ -405,3 +405,11 @@ async fn the_golden_position_is_resumed_from_and_a_later_format_is_refused() {
     let later = ticdc::open(&settings, context(&feed.project, Some(json!({"format": 2})), 1)).await;
     assert!(later.err().unwrap().to_string().contains("a newer Spanferry wrote it"));
 }
+
+#[tokio::test]
+async fn a_batch_run_fails_on_data_files_without_their_checkpoint() {
+    let feed = Feed::new();
+    feed.file("parents/1/CDC000001", &["2 >1|a"]);
+    std::fs::remove_file(feed.project.path("feed/metadata")).unwrap();
+    assert!(feed.failure().await.contains("metadata is missing, though there are data files"));
+}

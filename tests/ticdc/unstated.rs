@@ -37,8 +37,10 @@ async fn a_record_that_depends_on_one_stops_the_job_until_it_is_stated() {
         ("double", "FLOAT64", "1,NaN", "csv.null = 'NaN'", "1|NULL"),
         ("blob", text, r#"1,"6869""#, &*format!("{hex}\n[mapping]\nrules = ['utf8']"), "1|hi"),
         ("text", text, r"I,things,shop,5,1,a\,b", "csv.quote = ''", "1|a,b"),
+        ("text", text, "'I','things','shop',5,1,'a'", "csv.quote = \"'\"", "1|a"),
+        ("text", text, r#""I";"things";"shop";5;1;"a""#, "csv.delimiter = ';'", "1|a"),
     ] {
-        let head = if line.starts_with('I') { "" } else { HEAD };
+        let head = if line.contains("things") { "" } else { HEAD };
         let feed = feed(declared, held, &format!("{head}{line}"));
         let (key, error) = (stated.split(' ').next().unwrap(), read(&feed, "").await.unwrap_err());
         assert!(error.contains(&format!("set `source.{key}`")), "{error}");

@@ -36,6 +36,9 @@ pub fn read(reader: &mut RecordReader, line: &str) -> Result<Option<Record>, Rec
     let encoding = std::sync::Arc::clone(&reader.encoding);
     if is_header(line.as_bytes()) {
         let names: Vec<_> = line.split(&encoding.csv.delimiter).collect();
+        if names[0] != META[0] && encoding.unstated.delimiter {
+            return Err(doubt("csv.delimiter", true, "its header has another delimiter".into()));
+        }
         let meta = names.iter().take_while(|name| META.contains(name)).count();
         if names.get(3) != Some(&META[3]) {
             return Err(RecordError::NoCommitTs);
@@ -44,6 +47,7 @@ pub fn read(reader: &mut RecordReader, line: &str) -> Result<Option<Record>, Rec
         reader.header = Some(Header { meta, positions: positions.collect::<Result<_, _>>()? });
         return Ok(None);
     }
+    check_marks(&encoding, line)?;
     let fields = encoding.csv.split(line)?;
     let columns = reader.table.columns.len();
     let has_header = reader.header.is_some();
@@ -104,6 +108,21 @@ fn doubt(key: &'static str, is_unstated: bool, cause: String) -> RecordError {
     match is_unstated {
         true => RecordError::Unstated { key, cause },
         false => format!("{cause}; check `{key}`").into(),
+    }
+}
+
+/// A record starts with its operation, which shows the quote and the delimiter.
+fn check_marks(encoding: &Encoding, line: &str) -> Result<(), RecordError> {
+    let (CsvOptions { quote, delimiter, .. }, unstated) = (&encoding.csv, encoding.unstated);
+    let [open, b'I' | b'U' | b'D', close, rest @ ..] = line.as_bytes() else { return Ok(()) };
+    if open != close || !open.is_ascii_punctuation() || rest.is_empty() {
+        Ok(())
+    } else if unstated.quote && quote.as_bytes() != [*open] {
+        Err(doubt("csv.quote", true, "it has another quote".into()))
+    } else if unstated.delimiter && !rest.starts_with(delimiter.as_bytes()) {
+        Err(doubt("csv.delimiter", true, "it has another delimiter".into()))
+    } else {
+        Ok(())
     }
 }
 

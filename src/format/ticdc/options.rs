@@ -22,6 +22,7 @@ pub struct Encoding {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Unstated {
     pub time_zone: bool,
+    pub delimiter: bool,
     pub quote: bool,
     pub null: bool,
     pub binary_encoding_method: bool,

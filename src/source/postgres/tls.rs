@@ -69,6 +69,11 @@ fn roots(authority: Option<&Path>) -> Result<RootCertStore, PostgresError> {
         Some(path) => certificates(path)?,
         None => rustls_native_certs::load_native_certs().certs,
     });
+    if roots.is_empty() {
+        return Err(unusable(
+            "there is no authority to trust; give one as `ca` under [source.tls]",
+        ));
+    }
     Ok(roots)
 }
 

@@ -165,6 +165,7 @@ impl Changefeed {
         let Some(refresh) = &mut self.refresh else { return Ok(()) };
         let Ok(refreshed) = timeout_at(deadline, refresh).await else { return Ok(()) };
         (self.refresh, self.next_look) = (None, Instant::now() + self.rest());
+        let refreshed = refreshed.and_then(|catalog| self.with_checkpoint(catalog));
         let refreshed = refreshed.inspect_err(|_| self.is_listed = false)?;
         if let Some(catalog) = refreshed {
             let redefinitions = catalog.redefinitions();
@@ -181,6 +182,19 @@ impl Changefeed {
             }
         }
         Ok(())
+    }
+
+    /// A batch run must not end well on files of which it can read none.
+    fn with_checkpoint(&self, catalog: Option<Catalog>) -> Result<Option<Catalog>, TicdcError> {
+        match &catalog {
+            Some(Catalog { checkpoint: None, indexes, .. })
+                if !indexes.is_empty() && !self.context.follow =>
+            {
+                let cause = "is missing, though there are data files; check `source.path`".into();
+                Err(TicdcError::Incomplete { file: self.store.location(METADATA), cause })
+            }
+            _ => Ok(catalog),
+        }
     }
 
     fn without_metadata(&self) -> String {

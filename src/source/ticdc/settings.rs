@@ -48,6 +48,7 @@ impl Settings {
         let (stated, usual) = (self.csv.clone(), CsvOptions::default());
         let unstated = Unstated {
             time_zone: self.time_zone.is_none(),
+            delimiter: stated.delimiter.is_none(),
             quote: stated.quote.is_none(),
             null: stated.null.is_none(),
             binary_encoding_method: stated.binary_encoding_method.is_none(),
