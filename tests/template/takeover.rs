@@ -63,7 +63,7 @@ fn take_over(data: &Spanner, shadows: &Spanner, prefix: &str, parameters: &[Stri
     };
     let input = [
         user(10, 1, "stale"),
-        user(50, 1, "tied"),
+        user(50, 1, "newest"),
         user(30, 3, "deleted"),
         user(70, 2, "new"),
         user(80, 4, "author"),

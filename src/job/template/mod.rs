@@ -261,8 +261,8 @@ impl Writer<'_> {
         }
         if parameters.get("sessionFilePath").is_some() {
             self.note(
-                "If the session file has synthetic keys, SET source.start_time: rows that the \
-                 template wrote may be added a second time; see docs/switching.md.",
+                "If the session file has synthetic keys, SET source.start_time: events that the \
+                 template may have applied become dead letters; see docs/switching.md.",
             );
         }
         match parameters.choice("runMode", &["regular", "retryDLQ", "retryAllDLQ"])? {
