@@ -361,10 +361,10 @@ async fn a_row_takes_over_a_key_that_an_earlier_part_of_its_transaction_gave_up(
     let by_name = "CREATE TABLE parents (id INT64, name STRING(9)) PRIMARY KEY (name)";
     let feed = Feed { target: embedded::in_memory(by_name).unwrap(), ..Feed::new() };
     feed.file("parents/1/CDC000001", &["2 >1|a", "2 >2|b", "2 >3|x", "5 2|b>2|c", "5 3|x>3|y"]);
-    feed.run("").await;
+    feed.run("[mapping.tables.parents]\nsource_key = ['name']").await;
     assert_eq!(feed.rows("parents").await, ["1|a", "2|c", "3|y"]);
     feed.file("parents/1/CDC000002", &["5 1|a>1|b", "5 >4|x", "5 2|b>2|c"]);
-    feed.run("").await;
+    feed.run("[mapping.tables.parents]\nsource_key = ['name']").await;
     assert_eq!(feed.rows("parents").await, ["1|b", "2|c", "4|x", "3|y"]);
 }
 
