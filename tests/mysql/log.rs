@@ -40,7 +40,9 @@ fn rows_that_are_logged_in_part_are_read_again(server: &Server) {
 }
 
 fn a_statement_in_place_of_rows_stops_the_job_until_a_recopy(server: &Server) {
-    let job = copied(server);
+    // Every job on a server must doubt such a statement, so this one is not shared.
+    let server = Server::start(server.flavor, &[]);
+    let job = copied(&server);
     job.source.sql("INSERT INTO t VALUES (3, 'c', 3); SET binlog_format = STATEMENT; DELETE FROM t WHERE id = 1");
     for _ in 0..2 {
         assert_says(&job.command(&["run"]).expect(1), &["binlog_format", "spanferry recopy"]);

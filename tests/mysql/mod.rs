@@ -21,14 +21,18 @@ macro_rules! on_both_servers {
     )*};
 }
 
+mod access;
 mod alone;
 mod cascades;
 mod copy;
+mod influences;
 mod keys;
 mod log;
 mod migration;
 mod operations;
+mod restores;
 mod schema_changes;
 pub mod server;
 mod source;
+mod statements;
 mod values;

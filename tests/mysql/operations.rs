@@ -9,7 +9,7 @@ use crate::support::{Project, program, wait_for};
 on_both_servers!(
     bad_settings_a_purged_log_and_an_outage_lose_nothing,
     a_replica_serves_the_copy_and_then_takes_over,
-    a_log_that_leaves_the_database_out_is_refused,
+    a_log_that_leaves_any_database_out_is_refused,
 );
 
 const TABLE: &str =
@@ -58,20 +58,20 @@ fn bad_settings_a_purged_log_and_an_outage_lose_nothing(server: &Server) {
     job.converge("UPDATE t SET v = 9");
 }
 
-fn a_log_that_leaves_the_database_out_is_refused(server: &Server) {
+fn a_log_that_leaves_any_database_out_is_refused(server: &Server) {
     let option = if server.flavor == Flavor::MySql { "binlog-ignore-db" } else { "binlog-do-db" };
     let server = Server::start(server.flavor, &[&format!("--{option}=named")]);
     server.sql(&format!("CREATE DATABASE named; USE named; {TABLE}"));
     let (named, other) =
         (Database { server: &server, name: "named".into() }, server.database(TABLE));
-    let (logged, left_out) = if option == "binlog-do-db" { (named, other) } else { (other, named) };
-    let [logged, left_out] = [logged, left_out].map(Migration::bare);
-    for job in [&logged, &left_out] {
+    for job in [named, other].map(Migration::bare) {
         job.command(&["schema", "--apply"]).expect(0);
-    }
-    assert_says(&logged.command(&["check"]).expect(0), &[option, "TRUNCATE"]);
-    for command in ["check", "run"] {
-        assert_says(&left_out.command(&[command]).expect(2), &[option, "out of the log"]);
+        for command in ["check", "run"] {
+            assert_says(
+                &job.command(&[command]).expect(2),
+                &[option, "out of the log", "TRUNCATE"],
+            );
+        }
     }
 }
 

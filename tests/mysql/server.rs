@@ -89,8 +89,16 @@ impl Server {
     }
 
     pub fn shut_down(&self) {
+        self.end("TERM");
+    }
+
+    pub fn crash(&self) {
+        self.end("KILL");
+    }
+
+    fn end(&self, signal: &str) {
         let process = self.process.lock().unwrap().take().unwrap();
-        process.signal("TERM");
+        process.signal(signal);
         process.wait();
     }
 

@@ -1,43 +1,58 @@
-//! Reads a database's tables from `information_schema`, and their constraints from their DDL, which
-//! is all that MariaDB shows a user who may only `SELECT`.
+//! Reads a database's tables from `information_schema`, and their constraints from their DDL.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::charset::AMBIGUOUS;
+use super::definition::{self, Definition, Reference};
+use super::home::Home;
+use super::influence::Influences;
+use super::revision::Revision;
+use super::scaffold::{self, Scaffold};
 use super::server::{Flavor, Server, first};
-use super::tokens::{Cursor, quote, tokens};
+use super::tokens::quote;
 use super::types;
-use crate::model::{Engine, Fault, KeyPart};
-use crate::source::live::{
-    Action, Catalog, Check, Column, ForeignKey, Index, Kind, Object, Settings, Table,
-};
+use crate::model::{Engine, ErrorClass, Fault, KeyPart};
+use crate::source::live::{Catalog, Column, ForeignKey, Index, Kind, Object, Settings, Table};
+
+/// The engines that keep their own rows, so that the log has every change of them.
+const LOGGED_ENGINES: [&str; 8] =
+    ["InnoDB", "MyISAM", "Aria", "MEMORY", "ARCHIVE", "CSV", "RocksDB", "TokuDB"];
+
+/// A table while it is read.
+#[derive(Default)]
+struct Draft {
+    table: Table,
+    revision: Revision,
+    /// Of each column.
+    charsets: Vec<String>,
+}
 
 pub async fn read(server: &Server, settings: &Settings) -> Result<Catalog, Fault> {
-    let selection = settings.selection()?;
-    let (mut tables, mut objects) = (BTreeMap::new(), Vec::new());
-    let listing = "SELECT table_schema, table_name, table_type, table_rows, data_length \
+    let (selection, home) = (settings.selection()?, Home::of(server).await?);
+    let (mut drafts, mut objects) = (BTreeMap::new(), Vec::new());
+    let listing = "SELECT table_schema, table_name, table_type, table_rows, data_length, engine \
         FROM information_schema.tables WHERE table_schema = DATABASE()";
-    for [schema, name, kind, rows, bytes] in server.table(listing).await? {
+    let listed = server.table::<6>(listing).await?;
+    let names: Vec<_> = listed.iter().map(|[_, name, ..]| name.clone()).collect();
+    let scaffolds = scaffold::find(server, settings, &names).await?;
+    for [schema, name, kind, rows, bytes, engine] in listed {
         if !selection.has(&name) {
             continue;
         }
-        if is_scaffold(&name) && !settings.tables.contains(&name) {
-            let kind =
-                "named like a table of gh-ost or pt-online-schema-change; `tables` can list it";
-            objects.push(Object { kind: kind.to_owned(), name });
+        let other = match (scaffolds.get(&name), kind.as_str()) {
+            (None, "BASE TABLE" | "SYSTEM VERSIONED") => None,
+            (None, _) => Some(kind.to_lowercase()),
+            (Some(Scaffold::Proven), _) => Some("table of an online schema change".to_owned()),
+            (Some(Scaffold::Undecided(_)), _) => Some(
+                "named like a table of gh-ost or pt-online-schema-change; `tables` can list it"
+                    .to_owned(),
+            ),
+        };
+        if let Some(kind) = other {
+            objects.push(Object { kind, name });
             continue;
         }
-        let unsupported = match kind.as_str() {
-            "BASE TABLE" => None,
-            "SYSTEM VERSIONED" => Some(format!(
-                "its log holds history rows too. Run `ALTER TABLE {} DROP SYSTEM VERSIONING`, or list it in `exclude_tables`",
-                quote(&name)
-            )),
-            _ => {
-                objects.push(Object { kind: kind.to_lowercase(), name });
-                continue;
-            }
-        };
         let table = Table {
             engine: Engine::MySql,
             sql_name: quote(&name),
@@ -46,43 +61,92 @@ pub async fn read(server: &Server, settings: &Settings) -> Result<Catalog, Fault
             shard: settings.shard.clone(),
             estimated_rows: rows.parse().ok(),
             estimated_bytes: bytes.parse().ok(),
-            unsupported,
+            unsupported: obstacle(&name, &kind, &engine),
             ..Table::default()
         };
-        tables.insert(name, table);
+        drafts.insert(name, Draft { table, ..Draft::default() });
     }
-    read_columns(server, &mut tables).await?;
-    read_indexes(server, &mut tables).await?;
-    let mut complete = Vec::new();
-    for mut table in tables.into_values().filter(|table| !table.columns.is_empty()) {
-        match server.table(&format!("SHOW CREATE TABLE {}", table.sql_name)).await {
-            Ok(rows) => rows.iter().for_each(|[_, ddl]| read_constraints(ddl, &mut table)),
-            Err(fault) if fault.class() == crate::model::ErrorClass::Unavailable => {
-                return Err(fault);
-            }
-            Err(fault) => table.unsupported = Some(fault.to_string()),
+    read_columns(server, &mut drafts).await?;
+    read_indexes(server, &mut drafts).await?;
+    drafts.retain(|_, draft| !draft.table.columns.is_empty());
+    let names: Vec<_> = drafts.keys().cloned().collect();
+    let (mut catalog, mut revisions) = (Catalog::default(), Vec::new());
+    for (name, mut draft) in drafts {
+        match definition::read(server, &home.table(&name)).await {
+            Ok(definition) => add_constraints(&mut draft.table, definition, &home, &names),
+            Err(fault) if fault.class() == ErrorClass::Unavailable => return Err(fault),
+            Err(fault) => drop(draft.table.unsupported.get_or_insert(fault.to_string())),
         }
-        complete.push(Arc::new(table));
+        draft.note_oddities();
+        catalog.tables.push(Arc::new(draft.table));
+        revisions.push(draft.revision);
+    }
+    let mut influences = Influences::read(server, &home, &catalog).await?;
+    for (table, mut revision) in catalog.tables.iter_mut().map(Arc::make_mut).zip(revisions) {
+        let merges = influences.tables.iter().filter(|it| it.parts.contains(&table.name));
+        revision.merged_into.extend(merges.map(|merge| merge.name.to_string()));
+        table.revision = revision.text();
+        table.unsupported = table.unsupported.take().or(influences.unseen.remove(&table.name));
     }
     objects.extend(read_objects(server).await?);
-    Ok(Catalog { tables: complete, objects })
+    Ok(Catalog { objects, ..catalog })
 }
 
-/// The tables that gh-ost and pt-online-schema-change work in until they swap one in.
-fn is_scaffold(table: &str) -> bool {
-    table.starts_with('_')
-        && ["_gho", "_ghc", "_del", "_new", "_old"].iter().any(|end| table.ends_with(end))
+/// Why a table of that kind and engine cannot be followed.
+fn obstacle(name: &str, kind: &str, engine: &str) -> Option<String> {
+    let name = quote(name);
+    if kind == "SYSTEM VERSIONED" {
+        return Some(format!(
+            "its log holds history rows too. Run `ALTER TABLE {name} DROP SYSTEM VERSIONING`, or \
+             list it in `exclude_tables`"
+        ));
+    }
+    if engine.eq_ignore_ascii_case("MRG_MyISAM") {
+        return Some(
+            "it is a MERGE table, whose rows belong to other tables and change with them. Migrate \
+             those, and list it in `exclude_tables`"
+                .to_owned(),
+        );
+    }
+    (!LOGGED_ENGINES.iter().any(|known| known.eq_ignore_ascii_case(engine))).then(|| {
+        format!(
+            "its engine is `{engine}`, whose rows need not be those that the log gives. Run `ALTER \
+             TABLE {name} ENGINE = InnoDB`, or list it in `exclude_tables`"
+        )
+    })
 }
 
-async fn read_columns(server: &Server, tables: &mut BTreeMap<String, Table>) -> Result<(), Fault> {
+impl Draft {
+    /// Notes the columns that rows are looked up by, where a plain comparison would not do.
+    fn note_oddities(&mut self) {
+        let key = self.table.key_columns();
+        let referring = self.table.foreign_keys.iter().flat_map(|key| &key.columns);
+        for &at in key.iter().chain(referring) {
+            let (Column { name, declared, .. }, charset) =
+                (&self.table.columns[at], &self.charsets[at]);
+            if matches!(types::family(declared), "enum" | "set") {
+                let is_binary = matches!(charset.as_str(), "" | "binary");
+                if is_binary || !types::has_clear_labels(declared) {
+                    self.revision.unnumbered.insert(name.clone(), is_binary);
+                }
+            } else if AMBIGUOUS.contains(&charset.as_str()) {
+                self.revision.ambiguous.insert(name.clone(), charset.clone());
+            }
+        }
+    }
+}
+
+async fn read_columns(server: &Server, drafts: &mut BTreeMap<String, Draft>) -> Result<(), Fault> {
     let is_mariadb = server.flavor().await? == Flavor::MariaDb;
     let sql = "SELECT column_default, table_name, column_name, column_type, is_nullable, extra, \
-        generation_expression, collation_name, character_maximum_length \
+        generation_expression, collation_name, character_maximum_length, character_set_name \
         FROM information_schema.columns WHERE table_schema = DATABASE() ORDER BY ordinal_position";
     for row in server.query(sql).await? {
         let default = row.first().cloned().flatten();
-        let [_, table, name, declared, nullable, extra, generated, collation, length] = first(row);
-        let Some(table) = tables.get_mut(&table) else { continue };
+        let [_, table, name, declared, nullable, extra, generated, collation, length, charset] =
+            first(row);
+        let Some(Draft { table, charsets, .. }) = drafts.get_mut(&table) else { continue };
+        charsets.push(charset);
         if declared.ends_with("*/") {
             table.unsupported = Some(format!(
                 "column `{name}` is `{declared}`, which the log holds in a form of its own. Change \
@@ -110,13 +174,16 @@ async fn read_columns(server: &Server, tables: &mut BTreeMap<String, Table>) -> 
     Ok(())
 }
 
-async fn read_indexes(server: &Server, tables: &mut BTreeMap<String, Table>) -> Result<(), Fault> {
+async fn read_indexes(server: &Server, drafts: &mut BTreeMap<String, Draft>) -> Result<(), Fault> {
     let sql = "SELECT table_name, index_name, non_unique, column_name, collation, sub_part, index_type \
         FROM information_schema.statistics WHERE table_schema = DATABASE() \
         ORDER BY seq_in_index, index_name";
     let is_mariadb = server.flavor().await? == Flavor::MariaDb;
     for [table, name, non_unique, column, order, prefix, method] in server.table(sql).await? {
-        let Some(table) = tables.get_mut(&table) else { continue };
+        let Some(Draft { table, revision, .. }) = drafts.get_mut(&table) else { continue };
+        if let ("PRIMARY", Ok(length)) = (name.as_str(), prefix.parse()) {
+            revision.prefixes.insert(column.clone(), length);
+        }
         let column = table.position(&column);
         let at = table.indexes.iter().position(|index| index.name == name).unwrap_or_else(|| {
             table.indexes.push(Index { name, unique: non_unique == "0", ..Index::default() });
@@ -133,7 +200,7 @@ async fn read_indexes(server: &Server, tables: &mut BTreeMap<String, Table>) -> 
         };
         index.unsupported = index.unsupported.take().or(oddity.map(str::to_owned));
     }
-    for table in tables.values_mut() {
+    for Draft { table, .. } in drafts.values_mut() {
         let identifies = |index: &Index| {
             index.unique
                 && index.unsupported.is_none()
@@ -147,54 +214,21 @@ async fn read_indexes(server: &Server, tables: &mut BTreeMap<String, Table>) -> 
     Ok(())
 }
 
-fn read_constraints(ddl: &str, table: &mut Table) {
-    let tokens = tokens(ddl);
-    let mut header = Cursor(&tokens).after("TABLE").unwrap_or(Cursor(&[]));
-    for mut part in
-        header.table().and_then(|_| header.group()).map(Cursor::list).unwrap_or_default()
-    {
-        let is_constraint = part.take("CONSTRAINT");
-        let name = part.name().unwrap_or_default().to_owned();
-        if is_constraint && part.take("FOREIGN KEY") {
-            table.foreign_keys.extend(foreign_key(name, part, table));
-        } else if let Some(check) = part.after("CHECK").and_then(|mut check| check.group()) {
-            let expression = check.text(ddl).to_owned();
-            // MariaDB's JSON is text with this check.
-            let is_json = !is_constraint && expression == format!("json_valid({})", quote(&name));
-            match table.position(&name).filter(|_| is_json) {
-                Some(column) => table.columns[column].kind = Kind::Json,
-                None => table.checks.push(Check { name, expression }),
-            }
-        }
+fn add_constraints(table: &mut Table, definition: Definition, home: &Home, migrated: &[String]) {
+    table.checks = definition.checks;
+    for column in table.columns.iter_mut().filter(|it| definition.json.contains(&it.name)) {
+        column.kind = Kind::Json;
     }
-}
-
-fn foreign_key(name: String, mut rest: Cursor<'_>, table: &Table) -> Option<ForeignKey> {
-    fn names<'a>(rest: &mut Cursor<'a>) -> Option<Vec<&'a str>> {
-        rest.group()?.list().into_iter().map(|mut part| part.name()).collect()
-    }
-    let position =
-        |name: &str| table.columns.iter().position(|column| column.name.eq_ignore_ascii_case(name));
-    let columns = names(&mut rest)?.into_iter().map(position).collect::<Option<_>>()?;
-    rest.take("REFERENCES");
-    let parent = match rest.table()? {
-        (Some(schema), parent) if schema != table.schema => format!("{schema}.{parent}"),
-        (_, parent) => parent.to_owned(),
+    let position = |name: &String| {
+        table.columns.iter().position(|column| column.name.to_lowercase() == name.to_lowercase())
     };
-    let parent_columns = names(&mut rest)?.into_iter().map(str::to_owned).collect();
-    let action = |on: &str| {
-        let actions = [("CASCADE", Action::Cascade), ("SET NULL", Action::SetNull)];
-        let found = actions.into_iter().find(|(words, _)| rest.has(&format!("ON {on} {words}")));
-        found.map_or(Action::NoAction, |(_, action)| action)
+    let foreign_key = |reference: Reference| {
+        let Reference { name, columns, parent, parent_columns, on_delete, on_update } = reference;
+        let columns = columns.iter().map(position).collect::<Option<_>>()?;
+        let parent = home.parent_name(&parent, migrated);
+        Some(ForeignKey { name, columns, parent, parent_columns, on_delete, on_update })
     };
-    Some(ForeignKey {
-        name,
-        columns,
-        parent,
-        parent_columns,
-        on_delete: action("DELETE"),
-        on_update: action("UPDATE"),
-    })
+    table.foreign_keys = definition.references.into_iter().filter_map(foreign_key).collect();
 }
 
 async fn read_objects(server: &Server) -> Result<Vec<Object>, Fault> {

@@ -13,6 +13,10 @@ use crate::model::{Fault, Value};
 use crate::source::live::LiveError;
 
 const BINARY: u16 = 63;
+/// The character sets that have several codes for some character.
+pub const AMBIGUOUS: [&str; 7] = ["armscii8", "big5", "cp932", "eucjpms", "sjis", "tis620", "ujis"];
+/// A text that can be written in more ways than this is not looked up.
+const MOST_SPELLINGS: usize = 4_096;
 
 pub enum Charset {
     Binary,
@@ -29,16 +33,59 @@ pub enum Charset {
     Gb18030,
 }
 
+/// Every code of each character. The server converts a character to only one of them.
+pub struct Spellings {
+    charset: String,
+    codes: HashMap<char, Vec<u32>>,
+}
+
+impl Spellings {
+    /// A literal for each way to write `text`, unless there are too many.
+    pub fn literals(&self, text: &str) -> Option<Vec<String>> {
+        let mut ways = vec![String::new()];
+        for letter in text.chars() {
+            // No row holds a character that the set lacks.
+            let Some(codes) = self.codes.get(&letter) else { return Some(vec!["NULL".to_owned()]) };
+            (ways.len() * codes.len() <= MOST_SPELLINGS).then_some(())?;
+            let longer =
+                |way: &String| Vec::from_iter(codes.iter().map(|it| format!("{way}{it:02x}")));
+            ways = ways.iter().flat_map(longer).collect();
+        }
+        Some(ways.iter().map(|way| format!("_{} X'{way}'", self.charset)).collect())
+    }
+}
+
 /// The character sets met so far, by collation id.
 pub struct Charsets {
     known: Mutex<HashMap<u16, Arc<Charset>>>,
+    /// By the character set's name.
+    spellings: Mutex<HashMap<String, Arc<Spellings>>>,
     /// With a pool of its own, since those who ask are holding the other's connections.
     server: Server,
 }
 
 impl Charsets {
     pub fn new(server: Server) -> Self {
-        Self { known: Mutex::default(), server }
+        Self { known: Mutex::default(), spellings: Mutex::default(), server }
+    }
+
+    /// `name` is one of [`AMBIGUOUS`].
+    pub async fn spellings(&self, name: &str) -> Result<Arc<Spellings>, Fault> {
+        let mut known = self.spellings.lock().await;
+        if let Some(spellings) = known.get(name) {
+            return Ok(spellings.clone());
+        }
+        let mut codes = HashMap::<_, Vec<_>>::new();
+        if let Charset::Table { characters, .. } = table(&self.server, name).await? {
+            // MySQL also converts a character that half of another follows.
+            let is_whole = |code: u32| code < 256 || !characters.contains_key(&(code >> 8));
+            for (&code, &letter) in characters.iter().filter(|(code, _)| is_whole(**code)) {
+                codes.entry(letter).or_default().push(code);
+            }
+        }
+        let spellings = Arc::new(Spellings { charset: name.to_owned(), codes });
+        known.insert(name.to_owned(), spellings.clone());
+        Ok(spellings)
     }
 
     pub async fn get(&self, collation: u16) -> Result<Arc<Charset>, Fault> {

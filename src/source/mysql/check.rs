@@ -6,7 +6,7 @@ use super::error::GRANT;
 use super::server::{Flavor, Server};
 use crate::model::{ErrorClass, Fault};
 use crate::source::Finding;
-use crate::source::live::Catalog;
+use crate::source::live::{Catalog, LiveError};
 
 /// A log that is kept for less may not outlast a weekend's outage.
 const ADVISED_RETENTION: u32 = 72 * 3_600;
@@ -32,39 +32,46 @@ pub fn retention(variables: &HashMap<String, String>) -> Option<u32> {
         .filter(|_| purges)
 }
 
-/// A server that filters its log would give the job no changes, and no error.
-async fn filters(server: &Server, any_case: bool) -> Result<Option<Finding>, Fault> {
+/// A filter goes by the database that a client is using, so even one that keeps this database's rows
+/// drops its DDL and `TRUNCATE` when they are run from another.
+async fn filters(server: &Server) -> Result<Option<Finding>, Fault> {
     let status = match server.log_status().await {
         // `access` tells of the missing privilege.
         Err(fault) if fault.class() != ErrorClass::Unavailable => Vec::new(),
         status => status?,
     };
-    let Some([_, _, only, ignored]) = status.first() else { return Ok(None) };
-    let database = &server.database;
-    let lists = |names: &str| {
-        names
-            .split(',')
-            .any(|name| name == database || (any_case && name.eq_ignore_ascii_case(database)))
+    let option = match status.first() {
+        Some([_, _, only, _]) if !only.is_empty() => "binlog-do-db",
+        Some([_, _, _, ignored]) if !ignored.is_empty() => "binlog-ignore-db",
+        _ => return Ok(None),
     };
-    // The second list counts only where the first is empty.
-    let (option, is_left_out) = match (only.is_empty(), ignored.is_empty()) {
-        (true, true) => return Ok(None),
-        (true, false) => ("binlog-ignore-db", lists(ignored)),
-        (false, _) => ("binlog-do-db", !lists(only)),
-    };
-    let cause = match is_left_out {
-        true => format!("it keeps the changes of `{database}` out of the log"),
-        false => {
-            "DDL and TRUNCATE are not logged while a client uses a database that it leaves out"
-                .into()
-        }
-    };
-    Ok(Some(finding(
-        is_left_out,
-        option,
-        cause,
-        format!("restart the server without `--{option}`"),
-    )))
+    let cause = format!(
+        "it keeps changes out of the log, among them any DDL or TRUNCATE in `{}` by a client that \
+         uses a database that it leaves out",
+        server.database
+    );
+    Ok(Some(finding(true, option, cause, format!("restart the server without `--{option}`"))))
+}
+
+/// Fails with the problems among `findings`.
+pub fn refuse(server: &Server, findings: Vec<Finding>) -> Result<(), LiveError> {
+    let problems = findings.iter().filter(|found| found.is_problem);
+    let problems: String = problems.map(|found| format!("\n{}", describe(found))).collect();
+    if problems.is_empty() {
+        return Ok(());
+    }
+    Err(LiveError::Settings(format!("{} is not set up to be followed:{problems}", server.url)))
+}
+
+pub fn describe(found: &Finding) -> String {
+    format!("{}: {}; {}", found.place, found.cause, found.remedy)
+}
+
+/// The settings that leave changes out of the log with no trace. The others show in its events.
+pub async fn gaps(server: &Server) -> Result<Vec<Finding>, Fault> {
+    let mut findings = settings(server).await?;
+    findings.retain(|found| !found.place.starts_with("binlog_"));
+    Ok(findings)
 }
 
 pub async fn settings(server: &Server) -> Result<Vec<Finding>, Fault> {
@@ -108,7 +115,7 @@ pub async fn settings(server: &Server) -> Result<Vec<Finding>, Fault> {
         }
     });
     let mut findings: Vec<_> = unmet.collect();
-    findings.extend(filters(server, value("lower_case_table_names") != Some("0")).await?);
+    findings.extend(filters(server).await?);
 
     let name = "binlog_row_value_options";
     if let Some(options) = value(name).filter(|options| !options.is_empty()) {
@@ -158,26 +165,6 @@ pub async fn access(server: &Server, catalog: &Catalog) -> Result<Vec<Finding>, 
         }
     }
     Ok(findings)
-}
-
-/// Cascades are followed from their parent's changes, so the parent must be migrated too.
-pub fn cascades(catalog: &Catalog) -> Vec<Finding> {
-    let keys = catalog
-        .tables
-        .iter()
-        .flat_map(|table| table.foreign_keys.iter().map(move |key| (table, key)));
-    let unseen = keys.filter(|(_, key)| key.acts() && catalog.table(&key.parent).is_none());
-    let unseen = unseen.map(|(table, key)| {
-        let cause = format!(
-            "`{}` cascades from `{}`, which is not migrated, so those changes are not seen",
-            key.name, key.parent
-        );
-        let remedy =
-            "migrate the parent too, or run `spanferry verify --repair` before the cutover"
-                .to_owned();
-        finding(false, &table.name, cause, remedy)
-    });
-    unseen.collect()
 }
 
 /// How many seconds behind each of its primaries the server is, where it knows.

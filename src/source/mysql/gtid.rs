@@ -6,6 +6,9 @@ use std::fmt;
 use super::server::Flavor;
 use crate::source::live::{LiveError, LogPosition};
 
+/// In a position, what stands between its GTIDs and the witness of the log that they were read in.
+pub const BEFORE_WITNESS: &str = " #";
+
 /// The transactions before a position.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Gtids {
@@ -24,8 +27,9 @@ impl Gtids {
         }
     }
 
-    /// Reads either server's spelling.
+    /// Reads either server's spelling, or a position.
     pub fn parse(text: &str) -> Result<Self, LiveError> {
+        let text = text.split_once(BEFORE_WITNESS).map_or(text, |(gtids, _)| gtids);
         let mut gtids = Self::default();
         let parts = text.split(',').map(str::trim).filter(|part| !part.is_empty());
         for part in parts {
@@ -65,6 +69,19 @@ impl Gtids {
             }
             touches
         });
+    }
+
+    /// All but one transaction of MySQL's.
+    pub fn except(&self, uuid: &str, tag: &str, number: u64) -> Self {
+        let mut others = self.clone();
+        if let Some(ranges) = others.sets.get_mut(&(uuid.to_lowercase(), tag.to_lowercase())) {
+            let (below, above) = (number.saturating_sub(1), number.saturating_add(1));
+            let split =
+                |&(first, last): &(u64, u64)| [(first, last.min(below)), (first.max(above), last)];
+            *ranges = ranges.iter().flat_map(split).filter(|(first, last)| first <= last).collect();
+        }
+        others.sets.retain(|_, ranges| !ranges.is_empty());
+        others
     }
 
     pub fn advance(&mut self, domain: u32, server: u32, number: u64) {

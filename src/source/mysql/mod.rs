@@ -3,10 +3,16 @@
 mod catalog;
 mod charset;
 mod check;
+mod definition;
 mod error;
 mod gtid;
+mod home;
+mod influence;
+mod literal;
 mod log;
 mod read;
+mod revision;
+mod scaffold;
 mod select;
 mod server;
 mod tokens;
@@ -25,6 +31,7 @@ use tokio::sync::{mpsc, watch};
 use self::charset::Charsets;
 use self::gtid::Gtids;
 use self::read::Rows;
+use self::select::Select;
 use self::server::{Flavor, Server};
 use super::Finding;
 use super::live::{
@@ -111,23 +118,18 @@ impl Driver for MySql {
     async fn check(&self, catalog: &Catalog) -> Result<Vec<Finding>, Fault> {
         let mut findings = check::settings(&self.server).await?;
         findings.extend(check::access(&self.server, catalog).await?);
-        findings.extend(check::cascades(catalog));
+        findings.extend(scaffold::undecided(&self.server, &self.settings).await?);
         Ok(findings)
     }
 
     async fn start(&self, _catalog: &Catalog) -> Result<LogPosition, Fault> {
-        let problems =
-            check::settings(&self.server).await?.into_iter().filter(|found| found.is_problem);
-        let problems =
-            problems.map(|found| format!("\n{}: {}; {}", found.place, found.cause, found.remedy));
-        let problems: String = problems.collect();
-        if !problems.is_empty() {
-            let message = format!("{} is not set up to be followed:{problems}", self.server.url);
-            return Err(LiveError::Settings(message).into());
-        }
+        let mut findings = check::settings(&self.server).await?;
+        findings.extend(scaffold::undecided(&self.server, &self.settings).await?);
+        check::refuse(&self.server, findings)?;
         let held =
             || LiveError::Unavailable(format!("{} is holding a commit back", self.server.url));
-        Ok(self.visible().await?.ok_or_else(held)?.position())
+        let gtids = self.visible().await?.ok_or_else(held)?;
+        Ok(log::Witness::of_end(&self.server).await?.position(&gtids.position()))
     }
 
     async fn head(&self) -> Result<LogPosition, Fault> {
@@ -161,11 +163,21 @@ impl Driver for MySql {
         events: EventSender,
         _saved: watch::Receiver<LogPosition>,
     ) -> Result<(), Fault> {
-        log::follow(&self.server, &self.charsets, Gtids::parse(&from.0)?, catalog, events).await
+        log::follow(&self.server, &self.charsets, from, catalog, events).await
     }
 
     fn hides_cascades(&self) -> bool {
         true
+    }
+
+    async fn collation_keys(&self, column: &Column, texts: &[&str]) -> Result<Vec<Vec<u8>>, Fault> {
+        let (collation, mut keys) =
+            (column.collation.as_deref().unwrap_or("utf8mb4_bin"), Vec::new());
+        for texts in texts.chunks(VALUES_AT_ONCE) {
+            let weights = self.server.query(&select::weights(collation, texts)).await?.concat();
+            keys.extend(weights.into_iter().map(|it| it.unwrap_or_default().into_bytes()));
+        }
+        Ok(keys)
     }
 
     async fn nth_key(
@@ -174,8 +186,10 @@ impl Driver for MySql {
         range: &KeyRange,
         rows: usize,
     ) -> Result<Option<Row>, Fault> {
-        let key: Vec<_> = table.key.iter().map(|part| &table.columns[part.column]).collect();
-        Ok(self.rows(select::nth_key(table, range, rows)?, &key, usize::MAX).await?.rows.pop())
+        let select = Select::of(table, &self.charsets).await?;
+        let within = select.within(self.reader(), range, rows.max(1)).await?;
+        let key: Vec<_> = select.key().collect();
+        Ok(self.rows(select.nth_key(&within, rows), &key, usize::MAX).await?.rows.pop())
     }
 
     async fn read_page(
@@ -186,8 +200,17 @@ impl Driver for MySql {
         bytes: usize,
     ) -> Result<Page, Fault> {
         let columns: Vec<_> = table.columns.iter().collect();
-        let mut page = self.rows(select::page(table, range, rows.max(1))?, &columns, bytes).await?;
-        page.more |= page.rows.len() >= rows.max(1);
+        let (select, rows) = (Select::of(table, &self.charsets).await?, rows.max(1));
+        let within = select.within(self.reader(), range, rows).await?;
+        let by_keys = || self.rows(select.page_by_keys(&within, rows), &columns, bytes);
+        let mut page = match select.sorts() {
+            true => by_keys().await?,
+            false => match self.rows(select.page(&within, rows), &columns, bytes).await {
+                Err(fault) if error::is_out_of_sort_memory(&fault) => by_keys().await?,
+                page => page?,
+            },
+        };
+        page.more |= page.rows.len() >= rows;
         Ok(page)
     }
 
@@ -198,10 +221,9 @@ impl Driver for MySql {
         values: &[Row],
     ) -> Result<Vec<Row>, Fault> {
         let (all, mut rows): (Vec<_>, _) = (table.columns.iter().collect(), Vec::new());
+        let select = Select::of(table, &self.charsets).await?;
         for values in values.chunks(VALUES_AT_ONCE) {
-            rows.extend(
-                self.rows(select::matching(table, columns, values), &all, usize::MAX).await?.rows,
-            );
+            rows.extend(self.rows(select.matching(columns, values)?, &all, usize::MAX).await?.rows);
         }
         Ok(rows)
     }
@@ -242,10 +264,9 @@ impl Driver for MySql {
     }
 
     async fn warnings(&self, _position: &LogPosition) -> Result<Vec<String>, Fault> {
-        let findings = check::settings(&self.server).await?.into_iter();
-        Ok(findings
-            .map(|found| format!("{}: {}; {}", found.place, found.cause, found.remedy))
-            .collect())
+        let mut findings = check::settings(&self.server).await?;
+        findings.extend(scaffold::undecided(&self.server, &self.settings).await?);
+        Ok(findings.iter().map(check::describe).collect())
     }
 
     async fn retention(&self) -> Result<Option<u32>, Fault> {

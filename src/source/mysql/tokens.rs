@@ -1,5 +1,6 @@
 //! SQL as tokens: enough to read names out of DDL, never to judge whether it is valid.
 
+use std::fmt;
 use std::ops::Range;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -12,13 +13,42 @@ pub enum Token {
     Mark(char),
 }
 
+/// A table, with its database.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Name {
+    pub database: String,
+    pub table: String,
+}
+
+/// As SQL.
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", quote(&self.database), quote(&self.table))
+    }
+}
+
+/// How the session that wrote a statement had it read.
+#[derive(Clone, Copy, Default)]
+pub struct Dialect {
+    pub ansi_quotes: bool,
+    pub no_backslash_escapes: bool,
+    /// MySQL does not run the comments that start with `/*M!`.
+    pub is_mysql: bool,
+}
+
 /// A name, quoted so that it stays one whatever it holds.
 pub fn quote(name: &str) -> String {
     format!("`{}`", name.replace('`', "``"))
 }
 
-/// Comments are left out, except that the server runs those that start with `/*!`.
+/// For SQL that the server wrote.
 pub fn tokens(sql: &str) -> Vec<(Token, Range<usize>)> {
+    tokens_in(sql, Dialect::default())
+}
+
+/// Comments are left out, except that the server runs those that start with `/*!`. Where one is for
+/// a later version, the server logs it without the `!`.
+pub fn tokens_in(sql: &str, dialect: Dialect) -> Vec<(Token, Range<usize>)> {
     let is_word = |letter: char| {
         letter.is_alphanumeric() || matches!(letter, '_' | '$') || !letter.is_ascii()
     };
@@ -26,7 +56,8 @@ pub fn tokens(sql: &str) -> Vec<(Token, Range<usize>)> {
     while let Some(letter) = rest.chars().next() {
         let start = sql.len() - rest.len();
         let mut token = None;
-        if let Some(code) = rest.strip_prefix("/*!").or_else(|| rest.strip_prefix("/*M!")) {
+        let for_mariadb = rest.strip_prefix("/*M!").filter(|_| !dialect.is_mysql);
+        if let Some(code) = rest.strip_prefix("/*!").or(for_mariadb) {
             (rest, in_code_comment) = (code.trim_start_matches(|c: char| c.is_ascii_digit()), true);
         } else if let Some(comment) = rest.strip_prefix("/*") {
             rest = comment.split_once("*/").map_or("", |(_, after)| after);
@@ -37,7 +68,9 @@ pub fn tokens(sql: &str) -> Vec<(Token, Range<usize>)> {
         {
             rest = rest.split_once('\n').map_or("", |(_, after)| after);
         } else if matches!(letter, '`' | '"' | '\'') {
-            let (text, after) = unquote(&rest[1..], letter);
+            let is_name = letter == '`' || (letter == '"' && dialect.ansi_quotes);
+            let (text, after) =
+                unquote(&rest[1..], letter, !is_name && !dialect.no_backslash_escapes);
             (token, rest) =
                 (Some(if letter == '\'' { Token::Text(text) } else { Token::Name(text) }), after);
         } else if is_word(letter) {
@@ -52,11 +85,11 @@ pub fn tokens(sql: &str) -> Vec<(Token, Range<usize>)> {
     found
 }
 
-fn unquote(quoted: &str, quote: char) -> (String, &str) {
+fn unquote(quoted: &str, quote: char, has_escapes: bool) -> (String, &str) {
     let (mut text, mut letters) = (String::new(), quoted.chars());
     while let Some(letter) = letters.next() {
         match letter {
-            '\\' if quote != '`' => text.extend(letters.next().map(|escaped| match escaped {
+            '\\' if has_escapes => text.extend(letters.next().map(|escaped| match escaped {
                 'n' => '\n',
                 'r' => '\r',
                 '0' => '\0',
@@ -115,10 +148,21 @@ impl<'a> Cursor<'a> {
         Some(name)
     }
 
-    /// A table's database, if it is given, and its name.
-    pub fn table(&mut self) -> Option<(Option<&'a str>, &'a str)> {
+    /// The table that comes next, which is in `current` unless its database is given.
+    pub fn table(&mut self, current: &str) -> Option<Name> {
         let first = self.name()?;
-        if self.take(".") { Some((Some(first), self.name()?)) } else { Some((None, first)) }
+        let (database, table) =
+            if self.take(".") { (first, self.name()?) } else { (current, first) };
+        Some(Name { database: database.to_owned(), table: table.to_owned() })
+    }
+
+    /// Moves past one word, name or string.
+    pub fn value(&mut self) -> bool {
+        self.0.split_off_first().is_some_and(|(token, _)| !matches!(token, Token::Mark(_)))
+    }
+
+    pub fn is_empty(self) -> bool {
+        self.0.is_empty()
     }
 
     /// What is within the parentheses that come next.

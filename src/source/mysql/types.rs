@@ -17,6 +17,13 @@ pub fn labels(declared: &str) -> Vec<String> {
     tokens(declared).into_iter().filter_map(label).collect()
 }
 
+/// Whether each label of an `ENUM` or a `SET` tells its number. The catalog shows `?` for a character
+/// that takes four bytes, and an empty label reads as no label does.
+pub fn has_clear_labels(declared: &str) -> bool {
+    let is_unclear = |label: &String| label.is_empty() || label.contains(['?', '\u{fffd}']);
+    !labels(declared).iter().any(is_unclear)
+}
+
 /// `length` is what the catalog gives as the column's most characters or bytes.
 pub fn kind(declared: &str, length: Option<u64>) -> Kind {
     let sizes = declared.split(['(', ')']).nth(1).unwrap_or_default();

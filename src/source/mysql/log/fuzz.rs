@@ -1,16 +1,19 @@
 //! The log's parsers as `fuzz/` calls them, with no server.
 
 use super::input::Input;
+use super::query::Query;
 use super::rows::{self, Form};
-use super::statement::{Scope, classify};
+use super::statement::classify;
 use super::{json, table_map};
 use crate::source::mysql::gtid::Gtids;
 use crate::source::mysql::server::Flavor;
+use crate::source::mysql::tokens::Dialect;
 use crate::source::mysql::types::Cells;
 
-/// Reads the bytes as a JSON value, and as an event's type, a table map and rows.
+/// Reads the bytes as a JSON value, as a statement, and as an event's type, a table map and rows.
 pub fn events(bytes: &[u8]) -> Option<()> {
     let _ = json::write(bytes, &mut String::new());
+    let _ = Query::read(Input(bytes), super::code::QUERY, 0, Flavor::MySql);
     let mut input = Input(bytes);
     let event_type = input.byte()?;
     let flavor = if event_type < 128 { Flavor::MySql } else { Flavor::MariaDb };
@@ -19,6 +22,6 @@ pub fn events(bytes: &[u8]) -> Option<()> {
 }
 
 pub fn text(text: &str) {
-    let _ = classify(text, Scope { migrated: "shop", current: "shop", any_case: true });
+    let _ = classify(text, "shop", Dialect::default());
     let _ = Gtids::parse(text).map(|gtids| gtids.position());
 }

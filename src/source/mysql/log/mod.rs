@@ -1,122 +1,147 @@
 //! Reads the binary log as a replica would.
 
+mod alter;
+mod code;
+mod effects;
 #[cfg(fuzzing)]
 pub mod fuzz;
 mod input;
 mod json;
 mod numbers;
+mod programs;
+mod query;
 mod reader;
 mod rows;
 mod statement;
+mod stream;
 mod table_map;
 mod values;
+mod watchdog;
+mod witness;
 
-use std::time::Duration;
-
-use futures::{FutureExt, StreamExt};
-use mysql_async::binlog::events::Event as Sent;
-use mysql_async::{BinlogStream, BinlogStreamRequest, Conn};
-
-use self::reader::{Reader, State};
+use self::effects::Effects;
+use self::reader::Reader;
+use self::stream::{Start, Stream};
+use self::watchdog::Watchdog;
+pub use self::witness::Witness;
+use self::witness::{Trail, identity_query};
 use super::charset::Charsets;
+use super::check;
+use super::error::is_log_lost;
 use super::gtid::Gtids;
+use super::home::Home;
+use super::influence::Influences;
 use super::server::{Flavor, Server, first};
-use crate::model::Fault;
-use crate::source::live::{Catalog, Event, EventSender, LiveError};
-
-/// An idle server is asked for a heartbeat each second, so a longer silence is a lost connection.
-const LONGEST_SILENCE: Duration = Duration::from_secs(30);
+use super::tokens::quote;
+use crate::model::{ErrorClass, Fault};
+use crate::source::live::{Catalog, Event, EventSender, LiveError, LogPosition};
 
 pub async fn follow(
     server: &Server,
     charsets: &Charsets,
-    from: Gtids,
+    from: &LogPosition,
     catalog: &Catalog,
     events: EventSender,
 ) -> Result<(), Fault> {
-    let flavor = server.flavor().await?;
+    let (flavor, gtids) = (server.flavor().await?, Gtids::parse(&from.0)?);
+    // If this connection outlives the proofs, they were of its server.
     let mut conn = server.connect().await?;
-    let facts = match flavor {
-        Flavor::MySql => "SELECT @@server_uuid, @@GLOBAL.gtid_executed, @@lower_case_table_names",
-        Flavor::MariaDb => "SELECT @@server_id, @@GLOBAL.gtid_binlog_pos, @@lower_case_table_names",
-    };
-    let facts = server.query_on(&mut conn, facts).await?.1.pop().unwrap_or_default();
-    let [identity, head, lower_case] = first(facts);
+    check::refuse(server, check::gaps(server).await?)?;
+    open_memory_tables(server, catalog).await?;
+    let facts = format!("SELECT ({}), ({})", identity_query(flavor), Gtids::head_query(flavor));
+    let [identity, head] =
+        first(server.query_on(&mut conn, &facts).await?.1.pop().unwrap_or_default());
+    let head = Gtids::parse(&head)?;
     // MySQL judges its own transactions better, as it knows of those that it has yet to commit.
-    if !from.suit(flavor) || !Gtids::parse(&head)?.includes(&from.without(&identity)) {
+    if !gtids.suit(flavor) || !head.includes(&gtids.without(&identity)) {
         return Err(LiveError::LogLost(format!(
             "{} lacks transactions that the job has applied: it is at `{head}`, and the job at \
-             `{from}`. If it is a replica, let it catch up",
+             `{gtids}`. If it is a replica, let it catch up",
             server.url
         ))
         .into());
     }
-    let mut stream = open(server, conn, flavor, &from).await?;
-    let (database, any_case) = (server.database.as_str(), lower_case != "0");
-    let mut reader = Reader {
-        catalog,
-        charsets,
-        flavor,
-        database,
-        any_case,
-        gtids: from,
-        state: State::default(),
+    let known = Witness::of_position(from)?;
+    if let Some(witness) = &known {
+        witness.prove(server, &identity, &gtids).await?;
+    }
+    let position = match known.filter(|witness| witness.is_of(&identity)) {
+        Some(_) => from.clone(),
+        None => Witness::of_end(server).await?.position(&gtids.position()),
     };
-    let mut out = vec![Event::Opened { server: identity }];
+
+    let home = Home::of(server).await?;
+    let influences = Influences::read(server, &home, catalog).await?;
+    let is_followed = |table: &str| catalog.table(table).is_some_and(|it| it.unsupported.is_none());
+    if let Some((table, cause)) = influences.unseen.iter().find(|(table, _)| is_followed(table)) {
+        return Err(LiveError::Failed(format!("cannot follow `{table}`: {cause}")).into());
+    }
+    let mut stream = Stream::open(server, conn, Start::After(&gtids)).await?;
+    let mut out = vec![Event::Opened { server: identity.clone() }];
+    // A batch run would end before the server's first heartbeat, and save no witness.
+    if position != *from && gtids.includes(&head) {
+        out.push(Event::Heartbeat { position: position.clone() });
+    }
+    let effects = Effects::new(server, &home, catalog, &influences);
+    let mut reader =
+        Reader::new(effects, charsets, flavor, gtids.clone(), position, Trail::new(identity));
+    let mut watchdog = Watchdog::new();
     loop {
-        reader.read(&next(server, &mut stream).await?, &mut out).await?;
+        let result = match stream.next().await {
+            Ok(sent) => {
+                if code::HEARTBEATS.contains(&sent.header().event_type_raw()) {
+                    watchdog.heartbeat(server, &reader.gtids, sent.header().log_pos()).await?;
+                }
+                reader.read(&sent, &mut out).await?;
+                None
+            }
+            // A crash can cut MariaDB's file short in an event. Opened anew at the last whole
+            // transaction, the log goes on in the next file.
+            Err(fault) if flavor == Flavor::MariaDb && is_cut_short(&fault) => {
+                reader.abandon(&mut out)?;
+                let is_further = reader.gtids != gtids;
+                Some(if is_further { LiveError::Unavailable(cut(server)).into() } else { fault })
+            }
+            Err(fault) => return Err(fault),
+        };
         for event in out.drain(..) {
             if !events.send(event).await {
                 return Ok(());
             }
         }
+        if let Some(fault) = result {
+            return Err(fault);
+        }
     }
+}
+
+fn is_cut_short(fault: &Fault) -> bool {
+    is_log_lost(fault) && fault.to_string().contains("truncated in the middle of event")
+}
+
+fn cut(server: &Server) -> String {
+    format!("a crash has cut a file of the log of {} short", server.url)
+}
+
+/// A restart empties them, but the server logs that only when each is next opened.
+async fn open_memory_tables(server: &Server, catalog: &Catalog) -> Result<(), Fault> {
+    let listing = "SELECT table_name FROM information_schema.tables \
+        WHERE table_schema = DATABASE() AND engine = 'MEMORY'";
+    for [table] in server.table(listing).await? {
+        if catalog.table(&table).is_some() {
+            match server.query(&format!("SELECT 1 FROM {} LIMIT 1", quote(&table))).await {
+                Err(fault) if fault.class() == ErrorClass::Unavailable => return Err(fault),
+                // If it is gone, the log says so.
+                _ => {}
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Opens the log at its end, to see whether this user may.
 pub async fn may_be_read(server: &Server) -> Result<(), Fault> {
-    let flavor = server.flavor().await?;
-    let head = Gtids::parse(&server.value(Gtids::head_query(flavor)).await?)?;
-    let mut stream = open(server, server.connect().await?, flavor, &head).await?;
-    next(server, &mut stream).await.map(drop)
-}
-
-async fn open(
-    server: &Server,
-    mut conn: Conn,
-    flavor: Flavor,
-    from: &Gtids,
-) -> Result<BinlogStream, Fault> {
-    let mut setup =
-        "SET @master_heartbeat_period = 1000000000, @source_heartbeat_period = 1000000000"
-            .to_owned();
-    // The server drops an earlier reader of the same id, so each takes a new one.
-    let mut request = BinlogStreamRequest::new(fastrand::u32(1 << 30..u32::MAX));
-    let position = from.to_string();
-    match flavor {
-        Flavor::MariaDb => {
-            setup +=
-                &format!(", @mariadb_slave_capability = 4, @slave_connect_state = '{position}'")
-        }
-        Flavor::MySql => {
-            let sets =
-                position.split_terminator(',').map(str::parse).collect::<Result<Vec<_>, _>>();
-            let sets = sets.map_err(|error| {
-                LiveError::Failed(format!("bad position `{position}`: {error}"))
-            })?;
-            request = request.with_gtid().with_gtid_set(sets);
-        }
-    }
-    server.query_on(&mut conn, &setup).await?;
-    conn.get_binlog_stream(request).await.map_err(|error| server.fault(error))
-}
-
-async fn next(server: &Server, stream: &mut BinlogStream) -> Result<Sent, Fault> {
-    // Most events have arrived already, and need no timer.
-    let sent = match stream.next().now_or_never() {
-        Some(sent) => sent,
-        None => tokio::time::timeout(LONGEST_SILENCE, stream.next()).await.ok().flatten(),
-    };
-    let silent = || LiveError::Unavailable(format!("{} has stopped sending its log", server.url));
-    sent.ok_or_else(silent)?.map_err(|error| server.fault(error))
+    let head = Gtids::parse(&server.value(Gtids::head_query(server.flavor().await?)).await?)?;
+    let mut stream = Stream::open(server, server.connect().await?, Start::After(&head)).await?;
+    stream.next().await.map(drop)
 }

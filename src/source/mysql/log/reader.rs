@@ -1,38 +1,28 @@
 //! Turns the server's events into transactions.
 
-use std::borrow::Cow;
 use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 
 use mysql_async::binlog::events::{Event as Sent, GtidEvent};
 
+use super::code;
+use super::effects::{Effects, copy_again, unlogged};
 use super::input::Input;
+use super::query::Query;
 use super::rows::{self, Form};
-use super::statement::{Alter, Scope, Statement, classify};
+use super::statement::{Statement, classify};
 use super::table_map::{self, Layout};
 use super::values::uuid;
-use crate::model::{Fault, Timestamp};
-use crate::source::live::{Catalog, Event, LiveError, LogPosition};
-use crate::source::mysql::charset::Charsets;
+use super::witness::Trail;
+use crate::model::{Fault, Op, Shape, Timestamp};
+use crate::source::live::{Event, LiveError, LogPosition};
+use crate::source::mysql::charset::{Charset, Charsets};
+use crate::source::mysql::error::is_log_lost;
 use crate::source::mysql::gtid::Gtids;
+use crate::source::mysql::influence::Influence;
 use crate::source::mysql::server::Flavor;
+use crate::source::mysql::tokens::Name;
 use crate::source::mysql::types::Cells;
-
-/// The numbers of event types, apart from those that hold rows.
-mod code {
-    pub const QUERY: u8 = 2;
-    pub const XID: u8 = 16;
-    pub const EXECUTE_LOAD: u8 = 18;
-    pub const TABLE_MAP: u8 = 19;
-    pub const HEARTBEATS: [u8; 2] = [27, 41];
-    pub const GTIDS: [u8; 2] = [33, 42];
-    pub const XA_PREPARE: u8 = 38;
-    pub const MARIADB_GTID: u8 = 162;
-    pub const COMPRESSED_QUERY: u8 = 165;
-    /// They frame the log, or serve a statement that follows. A compressed transaction's events
-    /// come unpacked after it.
-    pub const WITHOUT_CHANGES: [u8; 19] =
-        [3, 4, 5, 9, 11, 13, 14, 15, 17, 28, 29, 35, 36, 37, 40, 160, 161, 163, 164];
-}
 
 /// The server's mark on an event that a reader need not know.
 const IGNORABLE: u16 = 0x80;
@@ -40,24 +30,29 @@ const IGNORABLE: u16 = 0x80;
 const MOST_HELD_BYTES: usize = 32 << 20;
 
 pub struct Reader<'a> {
-    pub catalog: &'a Catalog,
-    pub charsets: &'a Charsets,
-    pub flavor: Flavor,
-    pub database: &'a str,
-    pub any_case: bool,
+    effects: Effects<'a>,
+    charsets: &'a Charsets,
+    flavor: Flavor,
     /// With the transaction under way.
     pub gtids: Gtids,
-    pub state: State,
-}
-
-#[derive(Default)]
-pub struct State {
-    /// By table id: the event that described it, and its layout if it is migrated.
-    tables: HashMap<u64, (Vec<u8>, Option<Layout>), foldhash::fast::RandomState>,
+    /// After the last whole transaction.
+    position: LogPosition,
+    trail: Trail,
+    /// By table id.
+    tables: HashMap<u64, Mapped<'a>, foldhash::fast::RandomState>,
     transaction: Option<Transaction>,
     /// XA transactions that may yet commit, by their id.
     prepared: HashMap<String, Held>,
     cells: Cells,
+}
+
+/// A table that the log has described.
+struct Mapped<'a> {
+    event: Vec<u8>,
+    is_migrated: bool,
+    influence: Option<&'a Influence>,
+    /// If its rows matter and can be decoded.
+    layout: Option<Layout>,
 }
 
 #[derive(Default)]
@@ -65,31 +60,62 @@ struct Transaction {
     position: LogPosition,
     /// It lasts until a commit, and not for one statement only.
     is_open: bool,
+    /// The migrated tables whose rows it has given.
     touched: BTreeSet<String>,
+    /// Those that are copied again if it commits.
+    unlogged: BTreeSet<String>,
     xa: Option<(String, Held)>,
 }
 
-/// The rows of an XA transaction, which count only once it commits.
+/// The changes of an XA transaction, which count only once it commits.
 #[derive(Default)]
 struct Held {
     events: Vec<Event>,
     bytes: usize,
+    /// The migrated tables that they can change.
     tables: BTreeSet<String>,
+    unlogged: BTreeSet<String>,
 }
 
-impl Reader<'_> {
+impl<'a> Reader<'a> {
+    pub fn new(
+        effects: Effects<'a>,
+        charsets: &'a Charsets,
+        flavor: Flavor,
+        gtids: Gtids,
+        position: LogPosition,
+        trail: Trail,
+    ) -> Self {
+        let (tables, transaction, prepared, cells) = Default::default();
+        Self {
+            effects,
+            charsets,
+            flavor,
+            gtids,
+            position,
+            trail,
+            tables,
+            transaction,
+            prepared,
+            cells,
+        }
+    }
+
     /// Adds what an event means to `out`.
     pub async fn read(&mut self, sent: &Sent, out: &mut Vec<Event>) -> Result<(), Fault> {
         let (header, mut input) = (sent.header(), Input(sent.data()));
         let kind = header.event_type_raw();
+        self.trail.note(sent).ok_or_else(|| self.stop("the log was reset".to_owned()))?;
         let understood = match kind {
             _ if let Some(form) = Form::of(kind) => self.rows(input, form, out)?,
             code::TABLE_MAP => self.table_map(input.0).await?,
-            code::XID => self.state.transaction.is_some().then(|| self.commit(out)),
-            code::QUERY | code::COMPRESSED_QUERY | code::EXECUTE_LOAD => match query(input, kind) {
-                Some((database, sql)) => Some(self.statement(&database, &sql, out)?),
-                None => None,
-            },
+            code::XID => self.transaction.is_some().then(|| self.commit(out)),
+            code::QUERY | code::COMPRESSED_QUERY | code::EXECUTE_LOAD => {
+                match Query::read(input, kind, header.flags_raw(), self.flavor) {
+                    Some(query) => Some(self.statement(&query, out).await?),
+                    None => None,
+                }
+            }
             code::MARIADB_GTID => input.little(8).zip(input.little(4)).zip(input.byte()).and_then(
                 |((number, domain), flags)| {
                     const STANDALONE: u8 = 1;
@@ -112,11 +138,15 @@ impl Reader<'_> {
                 input.byte().map(|is_one_phase| self.prepare(is_one_phase != 0, out))
             }
             _ if code::HEARTBEATS.contains(&kind) => {
-                let is_idle = self.state.transaction.is_none();
-                out.extend(is_idle.then(|| Event::Heartbeat { position: self.gtids.position() }));
+                let is_idle = self.transaction.is_none();
+                out.extend(is_idle.then(|| Event::Heartbeat { position: self.position.clone() }));
                 Some(())
             }
-            _ => (code::WITHOUT_CHANGES.contains(&kind) || header.flags_raw() & IGNORABLE != 0)
+            // MySQL removes what a crash left of a transaction, and MariaDB does not.
+            code::FORMAT if self.flavor == Flavor::MariaDb => Some(self.abandon(out)?),
+            _ => (code::FRAMING.contains(&kind)
+                || code::WITHOUT_CHANGES.contains(&kind)
+                || header.flags_raw() & IGNORABLE != 0)
                 .then_some(()),
         };
         understood.ok_or_else(|| {
@@ -130,64 +160,65 @@ impl Reader<'_> {
 
     /// Gives `None` if the last transaction has not ended, as when its rows could not be unpacked.
     fn begin(&mut self, seconds: u32, out: &mut Vec<Event>) -> Option<&mut Transaction> {
-        self.state.transaction.is_none().then_some(())?;
+        self.transaction.is_none().then_some(())?;
         let (position, time) = (self.gtids.position(), Timestamp::new(seconds.into(), 0));
         out.push(Event::Begin { position: position.clone(), number: None, time });
-        Some(self.state.transaction.insert(Transaction { position, ..Transaction::default() }))
+        Some(self.transaction.insert(Transaction { position, ..Transaction::default() }))
     }
 
     fn commit(&mut self, out: &mut Vec<Event>) {
-        let ended = self.state.transaction.take();
-        out.extend(ended.map(|transaction| Event::Commit { position: transaction.position }));
+        if let Some(transaction) = self.transaction.take() {
+            out.extend(unlogged(transaction.unlogged));
+            self.position = self.trail.witness.position(&transaction.position);
+            out.push(Event::Commit { position: self.position.clone() });
+        }
         // Ids change whenever the server reopens a table, so the old ones would pile up.
-        if self.state.tables.len() > 10_000 {
-            self.state.tables.clear();
+        if self.tables.len() > 10_000 {
+            self.tables.clear();
         }
     }
 
+    /// Ends a transaction that a crash has cut short. The server has rolled it back, and will give
+    /// its GTID to another.
+    pub fn abandon(&mut self, out: &mut Vec<Event>) -> Result<(), LiveError> {
+        if let Some(mut transaction) = self.transaction.take() {
+            self.gtids = Gtids::parse(&self.position.0)?;
+            transaction.unlogged.append(&mut transaction.touched);
+            out.extend(unlogged(transaction.unlogged));
+            out.push(Event::Commit { position: self.position.clone() });
+        }
+        Ok(())
+    }
+
     fn prepare(&mut self, is_one_phase: bool, out: &mut Vec<Event>) {
-        match self.state.transaction.as_mut().and_then(|transaction| transaction.xa.take()) {
-            Some((_, held)) if is_one_phase => held.release(out),
-            Some((xid, held)) => drop(self.state.prepared.insert(xid, held)),
-            None => {}
+        if let Some(transaction) = &mut self.transaction
+            && let Some((xid, mut held)) = transaction.xa.take()
+        {
+            held.unlogged = std::mem::take(&mut transaction.unlogged);
+            if is_one_phase { held.release(out) } else { drop(self.prepared.insert(xid, held)) }
         }
         self.commit(out);
     }
 
-    fn scope<'a>(&'a self, current: &'a str) -> Scope<'a> {
-        Scope { migrated: self.database, current, any_case: self.any_case }
-    }
-
-    /// The table's name as the catalog spells it, if it is there.
-    fn known(&self, name: &str) -> Option<&std::sync::Arc<crate::source::live::Table>> {
-        self.catalog.tables.iter().find(|table| self.scope("").same(&table.name, name))
-    }
-
-    fn names(&self) -> impl Iterator<Item = String> {
-        self.catalog.tables.iter().map(|table| table.name.clone())
-    }
-
-    /// The tables that a garbled name may stand for, or for a column of.
-    fn foreign_names(&self) -> impl Iterator<Item = String> {
-        let tables = self.catalog.tables.iter().filter(|table| {
-            !table.name.is_ascii() || table.columns.iter().any(|column| !column.name.is_ascii())
-        });
-        tables.map(|table| table.name.clone())
-    }
-
     async fn table_map(&mut self, event: &[u8]) -> Result<Option<()>, Fault> {
-        let Some((id, database, name, body)) = table_map::header(event) else { return Ok(None) };
-        if self.state.tables.get(&id).is_none_or(|(known, _)| known != event) {
-            let is_ours = self.scope("").same(&String::from_utf8_lossy(database), self.database);
-            let table = self.known(&String::from_utf8_lossy(name));
-            let layout = match table.filter(|table| is_ours && table.unsupported.is_none()) {
-                Some(table) => {
-                    Some(table_map::layout(body, table, self.flavor, self.charsets).await?)
-                }
-                None => None,
-            };
-            self.state.tables.insert(id, (event.to_vec(), layout));
+        let Some((id, database, table, body)) = table_map::header(event) else { return Ok(None) };
+        if self.tables.get(&id).is_some_and(|known| known.event == event) {
+            return Ok(Some(()));
         }
+        let [database, table] =
+            [database, table].map(|it| String::from_utf8_lossy(it).into_owned());
+        let name = Name { database, table };
+        let migrated = self.effects.migrated(&name).find(|table| table.unsupported.is_none());
+        let influence = self.effects.influences(&name).next();
+        let layout = match migrated.map(Arc::as_ref).or(influence.map(|it| &it.parent)) {
+            Some(table) => match table_map::layout(body, table, self.flavor, self.charsets).await {
+                Err(fault) if migrated.is_none() && is_log_lost(&fault) => None,
+                layout => Some(layout?),
+            },
+            None => None,
+        };
+        let is_migrated = migrated.is_some();
+        self.tables.insert(id, Mapped { event: event.to_vec(), is_migrated, influence, layout });
         Ok(Some(()))
     }
 
@@ -197,19 +228,24 @@ impl Reader<'_> {
         form: Form,
         out: &mut Vec<Event>,
     ) -> Result<Option<()>, Fault> {
-        let State { tables, transaction, cells, .. } = &mut self.state;
-        let (Some((_, layout)), Some(transaction)) =
-            (input.little(6).and_then(|id| tables.get(&id)), transaction)
-        else {
+        let mapped = input.little(6).and_then(|id| self.tables.get(&id));
+        let (Some(mapped), Some(transaction)) = (mapped, &mut self.transaction) else {
             return Ok(None);
         };
-        let Some(layout) = layout else { return Ok(Some(())) };
-        let Some((shape, changes)) = rows::decode(input, form, layout, cells) else {
-            return Ok(None);
-        };
-        let has_key = |shape: &crate::model::Shape| {
-            shape.primary_key.iter().all(|name| shape.columns.contains(name))
-        };
+        let layout = mapped.layout.as_ref().filter(|_| mapped.is_migrated || form.op != Op::Insert);
+        let decoded = layout.and_then(|layout| rows::decode(input, form, layout, &mut self.cells));
+        if let Some(influence) = mapped.influence
+            && let Some(event) =
+                influence.follow(form.op, decoded.as_ref(), &mut transaction.unlogged)
+        {
+            if let Some((_, held)) = &mut transaction.xa {
+                held.tables.extend(influence.dependents.iter().cloned());
+            }
+            transaction.give(event, input.0.len(), out);
+        }
+        let Some(layout) = layout.filter(|_| mapped.is_migrated) else { return Ok(Some(())) };
+        let Some((shape, changes)) = decoded else { return Ok(None) };
+        let has_key = |shape: &Shape| shape.primary_key.iter().all(|it| shape.columns.contains(it));
         if !layout.keyless && has_key(&layout.shape) && !has_key(&shape) {
             let cause = format!(
                 "a client with its own `binlog_row_image` logged a row of `{}` without its key",
@@ -220,30 +256,27 @@ impl Reader<'_> {
         if !transaction.touched.contains(&shape.table) {
             transaction.touched.insert(shape.table.clone());
         }
-        match &mut transaction.xa {
-            Some((_, held)) => {
-                held.tables.insert(shape.table.clone());
-                held.bytes += input.0.len();
-                held.events.push(Event::Rows { shape, changes });
-                if held.bytes > MOST_HELD_BYTES {
-                    held.events.clear();
-                }
-            }
-            None => out.push(Event::Rows { shape, changes }),
+        if let Some((_, held)) = &mut transaction.xa {
+            held.tables.insert(shape.table.clone());
         }
+        transaction.give(Event::Rows { shape, changes }, input.0.len(), out);
         Ok(Some(()))
     }
 
-    fn statement(&mut self, database: &str, sql: &str, out: &mut Vec<Event>) -> Result<(), Fault> {
-        let Some(mut transaction) = self.state.transaction.take() else {
+    async fn statement(&mut self, query: &Query<'_>, out: &mut Vec<Event>) -> Result<(), Fault> {
+        let Some(mut transaction) = self.transaction.take() else {
             return Err(self.stop("the log has a statement without a GTID".to_owned()));
         };
-        match classify(sql, self.scope(database)) {
+        let charset = match query.collation.filter(|_| !query.sql.is_ascii()) {
+            Some(collation) => self.charsets.get(collation).await?,
+            None => Arc::new(Charset::Utf8),
+        };
+        let (sql, at, effects) = (query.text(&charset), &self.gtids, &mut self.effects);
+        match classify(&sql, &query.database, query.dialect) {
             Statement::Begin => transaction.is_open = true,
             Statement::Commit => transaction.is_open = false,
             Statement::Rollback { ends } => {
-                let touched = std::mem::take(&mut transaction.touched);
-                out.extend((!touched.is_empty()).then(|| copy_again(touched)));
+                out.extend(copy_again(std::mem::take(&mut transaction.touched)));
                 transaction.is_open = !ends;
             }
             Statement::XaStart => {
@@ -251,94 +284,61 @@ impl Reader<'_> {
             }
             Statement::XaEnd(xid) => transaction.xa.get_or_insert_default().0 = xid,
             Statement::XaRollback(xid) => {
-                self.state.prepared.remove(&xid);
+                self.prepared.remove(&xid);
                 transaction.is_open = false;
             }
             Statement::XaCommit(xid) => {
-                match self.state.prepared.remove(&xid) {
+                match self.prepared.remove(&xid) {
                     Some(held) => held.release(out),
                     None => {
                         tracing::warn!(
                             "an XA transaction that was prepared before the log was opened has committed, so every table is copied again"
                         );
-                        out.push(copy_again(self.names().collect()));
+                        out.extend(copy_again(effects.everything()));
                     }
                 }
                 transaction.is_open = false;
             }
-            Statement::DropDatabase => out.push(copy_again(self.names().collect())),
-            Statement::Truncate(table) if is_garbled(&table) => {
-                out.push(copy_again(self.foreign_names().collect()));
-            }
-            Statement::Truncate(table) => {
-                out.extend(
-                    self.known(&table).map(|table| Event::Truncate { table: table.name.clone() }),
-                );
-            }
-            Statement::Alter(Alter { rewritten, dropped, begins }) => {
-                let spelled =
-                    |name: String| self.known(&name).map_or(name, |table| table.name.clone());
-                let changed = dropped.iter().flat_map(|(table, column)| [table, column]);
-                let is_unsure = changed.chain(&rewritten).any(|name| is_garbled(name));
-                let rewritten = rewritten.into_iter().map(spelled);
-                let rewritten =
-                    rewritten.chain(self.foreign_names().filter(|_| is_unsure)).collect();
-                let dropped =
-                    dropped.into_iter().map(|(table, column)| (spelled(table), column)).collect();
-                out.push(Event::Altered { statement: sql.to_owned(), rewritten, dropped });
+            Statement::DropDatabase(database) => effects.drop_database(&database, at, out),
+            Statement::Truncate(table) => effects.truncate(&table, query, out),
+            Statement::Alter { alter, begins, query: filling } => {
+                if let Some(write) = filling {
+                    transaction.unlogged.extend(effects.write(write, query, at).await?);
+                }
+                effects.alter(&sql, alter, at, out);
                 transaction.is_open |= begins;
             }
-            Statement::Unlogged => {
-                let cause =
-                    "a client with its own `binlog_format` logged a statement in place of its rows";
-                return Err(self.stop(cause.to_owned()));
+            Statement::Write(write) => {
+                transaction.unlogged.extend(effects.write(write, query, at).await?);
             }
-            Statement::Other { begins } => transaction.is_open |= begins,
+            Statement::Program { replaces } => effects.change_programs(replaces, at, out),
+            Statement::Harmless => {}
         }
-        if !self.state.transaction.insert(transaction).is_open {
+        if !self.transaction.insert(transaction).is_open {
             self.commit(out);
         }
         Ok(())
     }
 }
 
+impl Transaction {
+    fn give(&mut self, rows: Event, bytes: usize, out: &mut Vec<Event>) {
+        let Some((_, held)) = &mut self.xa else { return out.push(rows) };
+        held.bytes += bytes;
+        held.events.push(rows);
+        if held.bytes > MOST_HELD_BYTES {
+            held.events.clear();
+        }
+    }
+}
+
 impl Held {
     fn release(self, out: &mut Vec<Event>) {
+        out.extend(unlogged(self.unlogged));
         if self.bytes > MOST_HELD_BYTES {
-            out.push(copy_again(self.tables))
+            out.extend(copy_again(self.tables))
         } else {
             out.extend(self.events)
         }
     }
-}
-
-/// A statement is logged in its client's character set, which need not be UTF-8.
-fn is_garbled(name: &str) -> bool {
-    name.contains(char::REPLACEMENT_CHARACTER)
-}
-
-fn copy_again(tables: BTreeSet<String>) -> Event {
-    Event::Altered {
-        statement: String::new(),
-        rewritten: tables.into_iter().collect(),
-        dropped: Vec::new(),
-    }
-}
-
-/// The database that a statement ran in, and its text.
-fn query(mut input: Input<'_>, kind: u8) -> Option<(Cow<'_, str>, Cow<'_, str>)> {
-    input.take(8)?;
-    let name_size = input.byte()?.into();
-    input.take(2)?;
-    let variables_size = input.little(2)? as usize;
-    input.take(variables_size + if kind == code::EXECUTE_LOAD { 13 } else { 0 })?;
-    let database = String::from_utf8_lossy(input.take(name_size)?);
-    input.take(1)?;
-    let sql = match kind {
-        code::COMPRESSED_QUERY => {
-            String::from_utf8_lossy(&rows::inflate(input)?).into_owned().into()
-        }
-        _ => String::from_utf8_lossy(input.0),
-    };
-    Some((database, sql))
 }

@@ -14,7 +14,7 @@ use crate::source::mysql::types::Cells;
 /// What an event's type says of its form.
 #[derive(Clone, Copy)]
 pub struct Form {
-    op: Op,
+    pub op: Op,
     has_extra: bool,
     compressed: bool,
     /// Its new rows may hold edits to JSON values in place of the values.

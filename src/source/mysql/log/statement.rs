@@ -1,6 +1,7 @@
-//! What a statement in the log means for the migrated database.
+//! What a statement in the log does. One that is not recognized may have written anything.
 
-use crate::source::mysql::tokens::{Cursor, Token, tokens};
+use super::alter::{self, Alter};
+use crate::source::mysql::tokens::{Cursor, Dialect, Name, Token, tokens_in};
 
 #[derive(Debug, PartialEq)]
 pub enum Statement {
@@ -14,85 +15,63 @@ pub enum Statement {
     XaEnd(String),
     XaCommit(String),
     XaRollback(String),
-    Truncate(String),
-    Alter(Alter),
-    /// The whole database is gone, though its tables may be back by the time the catalog is read.
-    DropDatabase,
-    /// It may have changed rows, which the log does not hold.
-    Unlogged,
-    /// It is about something else. With `begins`, rows follow in the same transaction.
-    Other {
+    Truncate(Name),
+    Alter {
+        alter: Alter,
+        /// Rows follow in the same transaction.
         begins: bool,
+        /// The query that fills a new table, where that is logged in place of its rows.
+        query: Option<Write>,
     },
+    /// Its tables are gone, though they may be back by the time the catalog is read.
+    DropDatabase(String),
+    /// It may have changed rows, which the log does not hold.
+    Write(Write),
+    /// It defines a trigger, a routine or a view. With `replaces`, an earlier one may be gone.
+    Program {
+        replaces: bool,
+    },
+    /// It changes no table.
+    Harmless,
 }
 
-/// DDL, with the tables that it names.
 #[derive(Debug, Default, PartialEq)]
-pub struct Alter {
-    /// Those whose values it is not known to keep.
-    pub rewritten: Vec<String>,
-    pub dropped: Vec<(String, String)>,
-    pub begins: bool,
+pub struct Write {
+    /// The tables that it may write itself; `None` if it does not say.
+    pub targets: Option<Vec<Name>>,
+    /// It has one target, and is sure to write that.
+    pub is_plain: bool,
+    /// Its words and names in lower case, of which some may be functions or views.
+    pub words: Vec<String>,
 }
 
-/// The migrated database, and the one that the statement ran in.
-#[derive(Clone, Copy)]
-pub struct Scope<'a> {
-    pub migrated: &'a str,
-    pub current: &'a str,
-    /// The server compares the names of databases and tables in any case.
-    pub any_case: bool,
-}
-
-impl Scope<'_> {
-    pub fn same(self, one: &str, other: &str) -> bool {
-        one == other || (self.any_case && one.to_lowercase() == other.to_lowercase())
-    }
-
-    /// The table that comes next, if it is in the migrated database.
-    fn table(self, rest: &mut Cursor<'_>) -> Option<String> {
-        let (database, table) = rest.table()?;
-        self.same(database.unwrap_or(self.current), self.migrated).then(|| table.to_owned())
-    }
-
-    fn may_touch(self, all: Cursor<'_>) -> bool {
-        let names_it = |(token, _): &(Token, _)| matches!(token, Token::Word(name) | Token::Name(name) if self.same(name, self.migrated));
-        self.same(self.current, self.migrated) || all.0.iter().any(names_it)
-    }
-}
-
-pub fn classify(sql: &str, scope: Scope<'_>) -> Statement {
+/// `current` is the database that it ran in.
+pub fn classify(sql: &str, current: &str, dialect: Dialect) -> Statement {
     if sql == "BEGIN" {
         return Statement::Begin;
     }
-    let tokens = tokens(sql);
+    let tokens = tokens_in(sql, dialect);
     let mut rest = Cursor(&tokens);
-    if rest.take("SET STATEMENT") {
-        rest = rest.after("FOR").unwrap_or(rest);
+    while rest.take("SET STATEMENT") {
+        let Some(statement) = rest.after("FOR") else { return Statement::Write(Write::default()) };
+        rest = statement;
     }
     let all = rest;
-    let begins = all.has("START TRANSACTION");
-    let other = Statement::Other { begins };
     let xid = |rest: Cursor<'_>| rest.text(sql).to_owned();
-    if rest.take("COMMIT") {
-        Statement::Commit
+    let known = if rest.take("COMMIT") {
+        Some(Statement::Commit)
     } else if rest.take("ROLLBACK") {
-        Statement::Rollback { ends: !rest.take("TO") }
+        Some(Statement::Rollback { ends: !rest.take("TO") })
     } else if rest.take("XA START") {
-        Statement::XaStart
+        Some(Statement::XaStart)
     } else if rest.take("XA END") {
-        Statement::XaEnd(xid(rest))
+        Some(Statement::XaEnd(xid(rest)))
     } else if rest.take("XA COMMIT") {
-        Statement::XaCommit(xid(rest))
+        Some(Statement::XaCommit(xid(rest)))
     } else if rest.take("XA ROLLBACK") {
-        Statement::XaRollback(xid(rest))
+        Some(Statement::XaRollback(xid(rest)))
     } else if rest.take_any(&["TRUNCATE TABLE", "TRUNCATE"]) {
-        scope.table(&mut rest).map_or(other, Statement::Truncate)
-    } else if rest.take_any(&["INSERT", "REPLACE"]) {
-        while rest.take_any(&["LOW_PRIORITY", "HIGH_PRIORITY", "DELAYED", "IGNORE", "INTO"]) {}
-        scope.table(&mut rest).map_or(other, |_| Statement::Unlogged)
-    } else if rest.take_any(&["UPDATE", "DELETE", "LOAD", "WITH", "SELECT", "CALL", "DO"]) {
-        if scope.may_touch(all) { Statement::Unlogged } else { other }
+        rest.table(current).map(Statement::Truncate)
     } else if rest.take_any(&[
         "DROP DATABASE",
         "DROP SCHEMA",
@@ -100,175 +79,119 @@ pub fn classify(sql: &str, scope: Scope<'_>) -> Statement {
         "CREATE OR REPLACE SCHEMA",
     ]) {
         rest.take("IF EXISTS");
-        let is_ours = rest.name().is_some_and(|name| scope.same(name, scope.migrated));
-        if is_ours { Statement::DropDatabase } else { other }
+        rest.name().map(|name| Statement::DropDatabase(name.to_owned()))
+    } else if let Some(alter) = alter::parse(all, current) {
+        let is_create = rest.take("CREATE");
+        let begins = is_create && all.after("START TRANSACTION").is_some_and(Cursor::is_empty);
+        let query = (is_create && all.has("SELECT")).then(|| write(all, Some(Vec::new()), false));
+        Some(Statement::Alter { alter, begins, query })
     } else {
-        definition(rest, scope).map_or(other, |alter| Statement::Alter(Alter { begins, ..alter }))
-    }
-}
-
-fn definition(mut rest: Cursor<'_>, scope: Scope<'_>) -> Option<Alter> {
-    let rewrites = |rewritten: Vec<String>| {
-        (!rewritten.is_empty()).then(|| Alter { rewritten, ..Alter::default() })
+        without_rows(all).or_else(|| dml(all, current).map(Statement::Write))
     };
-    if rest.take("RENAME") && rest.take_any(&["TABLE", "TABLES"]) {
-        rest.take("IF EXISTS");
-        let ends = rest.list().into_iter().flat_map(|pair| [Some(pair), pair.after("TO")]);
-        return rewrites(ends.filter_map(|end| scope.table(&mut end?)).collect());
-    }
-    let is_alter = rest.take("ALTER");
-    (is_alter || rest.take_any(&["CREATE OR REPLACE", "CREATE", "DROP"])).then_some(())?;
-    rest.take("ONLINE");
-    // MariaDB then drops the rows that break a new unique index.
-    let drops_rows = rest.take("IGNORE");
-    while rest.take_any(&["UNIQUE", "FULLTEXT", "SPATIAL", "VECTOR"]) {}
-    if rest.take("INDEX") {
-        return scope.table(&mut rest.after("ON")?).map(|_| Alter::default());
-    }
-    rest.take_any(&["TABLE", "TABLES"]).then_some(())?;
-    if rest.take("IF NOT EXISTS") {
-        return scope.table(&mut rest).map(|_| Alter::default());
-    }
-    rest.take("IF EXISTS");
-    if !is_alter {
-        let is_list = !rest.has("(") && !rest.has("SELECT");
-        let named = if is_list { rest.list() } else { vec![rest] };
-        return rewrites(named.into_iter().filter_map(|mut name| scope.table(&mut name)).collect());
-    }
-
-    let (table, mut alter) = (scope.table(&mut rest), Alter::default());
-    for mut clause in rest.list() {
-        if let Some(column) = dropped_column(clause) {
-            alter.dropped.extend(table.clone().map(|table| (table, column.to_owned())));
-        } else if drops_rows || !keeps_values(clause) {
-            alter.rewritten.extend(table.clone());
-            // These also change what another table holds.
-            let is_rename = !clause.take("RENAME COLUMN")
-                && clause.take_any(&["RENAME TO", "RENAME AS", "RENAME"]);
-            let second = if is_rename { Some(clause) } else { clause.after("TABLE") };
-            alter.rewritten.extend(second.and_then(|mut name| scope.table(&mut name)));
-        }
-    }
-    alter.rewritten.dedup();
-    (table.is_some() || !alter.rewritten.is_empty()).then_some(alter)
+    known.unwrap_or_else(|| Statement::Write(Write::default()))
 }
 
-const NOT_A_COLUMN: [&str; 12] = [
-    "INDEX",
-    "KEY",
-    "UNIQUE",
-    "FULLTEXT",
-    "SPATIAL",
-    "FOREIGN",
-    "CONSTRAINT",
-    "CHECK",
-    "PRIMARY",
-    "PARTITION",
-    "SYSTEM",
-    "PERIOD",
-];
-
-fn dropped_column(mut clause: Cursor<'_>) -> Option<&str> {
-    (clause.take("DROP") && !clause.take_any(&NOT_A_COLUMN)).then_some(())?;
-    clause.take("COLUMN");
-    clause.take("IF EXISTS");
-    clause.name()
+/// Only its first words count: the body of a routine is not run by defining it.
+fn without_rows(mut rest: Cursor<'_>) -> Option<Statement> {
+    const HARMLESS: [&str; 15] = [
+        "GRANT",
+        "REVOKE",
+        "SET PASSWORD",
+        "SET DEFAULT ROLE",
+        "RENAME USER",
+        "FLUSH",
+        "SAVEPOINT",
+        "RELEASE SAVEPOINT",
+        "ANALYZE TABLE",
+        "ANALYZE TABLES",
+        "OPTIMIZE",
+        "INSTALL",
+        "UNINSTALL",
+        "DROP TEMPORARY",
+        "ALTER INSTANCE",
+    ];
+    const PROGRAMS: [&str; 9] = [
+        "DEFINER",
+        "ALGORITHM",
+        "SQL SECURITY",
+        "VIEW",
+        "TRIGGER",
+        "FUNCTION",
+        "AGGREGATE",
+        "PROCEDURE",
+        "PACKAGE",
+    ];
+    const OTHERS: [&str; 13] = [
+        "USER",
+        "ROLE",
+        "EVENT",
+        "DATABASE",
+        "SCHEMA",
+        "SERVER",
+        "TABLESPACE",
+        "UNDO TABLESPACE",
+        "LOGFILE GROUP",
+        "RESOURCE GROUP",
+        "SPATIAL REFERENCE SYSTEM",
+        "LIBRARY",
+        "TEMPORARY",
+    ];
+    if rest.is_empty() || rest.take_any(&HARMLESS) {
+        return Some(Statement::Harmless);
+    }
+    let verb =
+        ["CREATE OR REPLACE", "CREATE", "ALTER", "DROP"].into_iter().find(|it| rest.take(it))?;
+    if rest.take_any(&PROGRAMS) {
+        return Some(Statement::Program { replaces: verb != "CREATE" });
+    }
+    if { rest }.take("TEMPORARY") && rest.has("SELECT") {
+        return Some(Statement::Write(write(rest, Some(Vec::new()), false)));
+    }
+    rest.take_any(&OTHERS).then_some(Statement::Harmless)
 }
 
-/// Whether a clause of `ALTER TABLE` is known to leave every value as it is. A change of the key,
-/// and a new column that has values, show when the catalog is compared.
-fn keeps_values(mut clause: Cursor<'_>) -> bool {
-    if clause.take("ADD") {
-        let fills = |clause: Cursor<'_>| {
-            let has_default = clause.after("DEFAULT").is_some_and(|mut value| !value.take("NULL"));
-            has_default
-                || ["NOT NULL", "AS", "AUTO_INCREMENT", "SERIAL", "VERSIONING"]
-                    .iter()
-                    .any(|words| clause.has(words))
-        };
-        return !fills(clause);
+fn dml(all: Cursor<'_>, current: &str) -> Option<Write> {
+    const MODIFIERS: [&str; 6] =
+        ["LOW_PRIORITY", "HIGH_PRIORITY", "DELAYED", "QUICK", "IGNORE", "INTO"];
+    let mut rest = all;
+    if rest.take_any(&["SELECT", "DO", "WITH"]) {
+        return Some(write(all, None, false));
     }
-    if clause.take("DROP") {
-        // A job that is behind never learns of the foreign key, nor so of the rows that it changed.
-        return !clause.take_any(&["PARTITION", "SYSTEM", "FOREIGN", "CONSTRAINT"]);
+    let verb =
+        ["INSERT", "REPLACE", "LOAD", "UPDATE", "DELETE"].into_iter().find(|it| rest.take(it))?;
+    while rest.take_any(&MODIFIERS) {}
+    let mut tables = match verb {
+        "LOAD" => rest.after("INTO TABLE")?,
+        _ => rest,
+    };
+    let is_single = verb != "DELETE" || tables.take("FROM");
+    let first = tables.table(current);
+    let is_plain = match verb {
+        "UPDATE" | "DELETE" => {
+            let ends = ["SET", "WHERE", "ORDER BY", "LIMIT"];
+            // An alias may come between.
+            let is_end = |mut rest: Cursor<'_>| rest.is_empty() || rest.take_any(&ends);
+            is_single
+                && (is_end(tables) || {
+                    tables.take("AS");
+                    tables.value() && is_end(tables)
+                })
+        }
+        _ => true,
+    };
+    if is_plain {
+        return Some(write(all, Some(vec![first?]), true));
     }
-    clause.0.is_empty()
-        || clause.take_any(&[
-            "ALTER",
-            "ALGORITHM",
-            "LOCK",
-            "FORCE",
-            "COMMENT",
-            "AUTO_INCREMENT",
-            "ROW_FORMAT",
-            "ENGINE = InnoDB",
-            "ENGINE InnoDB",
-            "RENAME INDEX",
-            "RENAME KEY",
-            "DISABLE KEYS",
-            "ENABLE KEYS",
-            "ORDER BY",
-            "DEFAULT",
-            "PARTITION BY",
-            "REMOVE PARTITIONING",
-            "REORGANIZE PARTITION",
-            "COALESCE PARTITION",
-            "ANALYZE PARTITION",
-            "OPTIMIZE PARTITION",
-        ])
+    // Of several tables, any that it names may be written.
+    let starts = (0..rest.0.len()).filter(|&at| at == 0 || rest.0[at - 1].0 != Token::Mark('.'));
+    let named = starts.filter_map(|at| Cursor(&rest.0[at..]).table(current));
+    Some(write(all, Some(named.collect()), false))
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn meaning(sql: &str) -> Statement {
-        classify(sql, Scope { migrated: "shop", current: "shop", any_case: false })
-    }
-
-    #[test]
-    fn only_ddl_that_is_known_to_keep_values_spares_a_copy() {
-        for (sql, rewritten) in [
-            (
-                "ALTER TABLE t ADD COLUMN c INT DEFAULT NULL, ADD INDEX (a, b), ALGORITHM=INPLACE",
-                "",
-            ),
-            ("/* why */ create unique index i on `shop`.`t` (a)", ""),
-            ("/*!40000 ALTER TABLE `t` DISABLE KEYS */", ""),
-            ("CREATE TABLE IF NOT EXISTS t (a INT, b INT)", ""),
-            ("ALTER TABLE t ADD c INT NOT NULL", "t"),
-            ("ALTER TABLE t ADD c TEXT COMMENT 'a, b' DEFAULT 'x'", "t"),
-            ("ALTER TABLE t MODIFY d DECIMAL(5, 1)", "t"),
-            ("ALTER TABLE t DROP FOREIGN KEY f", "t"),
-            ("ALTER IGNORE TABLE t ADD UNIQUE (a)", "t"),
-            ("ALTER TABLE t TRUNCATE PARTITION p0", "t"),
-            ("ALTER TABLE other.t EXCHANGE PARTITION p WITH TABLE u", "u"),
-            ("ALTER TABLE other.t RENAME TO shop.u", "u"),
-            ("RENAME TABLE t TO _t_del, _t_gho TO t", "t _t_del _t_gho t"),
-            ("DROP TABLE IF EXISTS `a``b`,other.c, d /* generated by server */", "a`b d"),
-            ("CREATE OR REPLACE TABLE t (a INT, b INT)", "t"),
-        ] {
-            let Statement::Alter(alter) = meaning(sql) else { panic!("{sql} is no DDL") };
-            assert_eq!(alter.rewritten.join(" "), rewritten, "{sql}");
-        }
-    }
-
-    #[test]
-    fn statements_about_other_things_pass() {
-        for sql in [
-            "TRUNCATE other.t",
-            "ALTER TABLE other.t MODIFY a INT",
-            "REPLACE INTO percona.checksums SELECT 1 FROM t",
-            "CREATE DEFINER=`root`@`%` TRIGGER x AFTER INSERT ON t FOR EACH ROW DELETE FROM u",
-            "DROP DATABASE other",
-            "DROP TEMPORARY TABLE t",
-            "GRANT SELECT ON shop.* TO u",
-            "'unclosed",
-        ] {
-            assert_eq!(meaning(sql), Statement::Other { begins: false }, "{sql}");
-        }
-        assert_eq!(meaning("truncate table `t`"), Statement::Truncate("t".into()));
-        assert_eq!(meaning("DROP SCHEMA IF EXISTS `shop`"), Statement::DropDatabase);
-        assert_eq!(meaning("UPDATE t SET a = 1"), Statement::Unlogged);
-    }
+fn write(all: Cursor<'_>, targets: Option<Vec<Name>>, is_plain: bool) -> Write {
+    let words = all.0.iter().filter_map(|(token, _)| match token {
+        Token::Word(word) | Token::Name(word) => Some(word.to_lowercase()),
+        _ => None,
+    });
+    Write { targets, is_plain, words: words.collect() }
 }
