@@ -1,7 +1,5 @@
 //! `spanferry cleanup`.
 
-use std::io::IsTerminal;
-
 use super::{Exit, terminal};
 use crate::job::cutover::Leftovers;
 use crate::job::pipeline_file::PipelineFile;
@@ -21,36 +19,35 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<Exit, Fault> {
     let file = PipelineFile::load(&args.pipeline).await?;
-    let leftovers = Leftovers::find(&file).await?;
+    let mut leftovers = Leftovers::find(&file).await?;
     let names = leftovers.names.clone();
     if !args.json {
         names.iter().for_each(terminal::print);
     }
+    leftovers.kept.iter().for_each(terminal::tell);
     if !leftovers.was_cut_over && !names.is_empty() {
-        terminal::tell(
-            "The job was not cut over. Without these it can only start over, by `spanferry reset`.",
-        );
+        terminal::tell("The job was not cut over. Without these it cannot go on, or be cut over.");
     }
-    let removes = !names.is_empty() && (args.yes || is_confirmed());
+    let removes = !names.is_empty() && (args.yes || terminal::is_confirmed("Remove these?"));
     if removes {
         leftovers.remove(&file).await?;
     }
+    let failures = &leftovers.failures;
     if args.json {
-        terminal::print_json(&serde_json::json!({"found": names, "removed": removes}));
+        let result = serde_json::json!({"found": names, "removed": removes, "failures": failures});
+        terminal::print_json(&result);
     }
     terminal::tell(match removes {
-        true => "Removed.",
-        false if names.is_empty() => "The job has left nothing to remove.",
-        false => "Nothing was removed; `--yes` removes these.",
+        true if failures.is_empty() => "Removed.",
+        true => "Removed what could be reached.",
+        false if !names.is_empty() => "Nothing was removed; `--yes` removes these.",
+        false if failures.is_empty() => "The job has left nothing to remove.",
+        false => "Nothing was removed.",
     });
-    Ok(Exit::Done)
-}
-
-fn is_confirmed() -> bool {
-    let (input, mut answer) = (std::io::stdin(), String::new());
-    if input.is_terminal() {
-        terminal::tell("Remove these? [y/N]");
-        let _ = input.read_line(&mut answer);
+    for failure in failures {
+        terminal::tell(format_args!(
+            "error: {failure}. Unless it is gone for good, clean up again."
+        ));
     }
-    ["y", "yes"].contains(&answer.trim().to_lowercase().as_str())
+    Ok(if failures.is_empty() { Exit::Done } else { Exit::Failed })
 }

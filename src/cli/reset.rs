@@ -1,25 +1,35 @@
 //! `spanferry reset`.
 
 use super::Exit;
-use super::terminal::tell;
-use crate::job::{self, PipelineFile, Request};
+use super::terminal::{is_confirmed, tell};
+use crate::job::binding::Reset;
+use crate::job::{self, PipelineFile};
 use crate::model::Fault;
-use crate::source::live::Command;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// The pipeline file
     pipeline: String,
+    /// Starts over without asking, even where that can destroy the application's writes
+    #[arg(long, short)]
+    yes: bool,
+    /// Copies a live source again, but leaves the target's rows that it does not have
+    #[arg(long)]
+    keep_rows: bool,
 }
 
-pub async fn run(Args { pipeline }: Args) -> Result<Exit, Fault> {
+pub async fn run(Args { pipeline, yes, keep_rows }: Args) -> Result<Exit, Fault> {
     let file = PipelineFile::load(&pipeline).await?;
-    job::start_over(&file).await?;
+    let reset = Reset::plan(&file, keep_rows).await?;
+    reset.risks.iter().for_each(tell);
+    if !(reset.risks.is_empty() || yes || is_confirmed("Start over all the same?")) {
+        tell("error: the job was not reset; `--yes` accepts that risk");
+        return Ok(Exit::Usage);
+    }
+    reset.carry_out().await?;
     let next = match job::live::settings(&file) {
-        Ok(_) => {
-            job::submit(&file, Request::Source(Command::Reset.to_json())).await?;
-            "copies every table again, and removes the rows that the source no longer has"
-        }
+        Ok(_) if keep_rows => "copies every table again, and removes no row",
+        Ok(_) => "copies every table again, and removes the rows that the source no longer has",
         Err(_) => "reads all of its input again",
     };
     tell(format_args!("The job is reset. The next `spanferry run {pipeline}` {next}."));

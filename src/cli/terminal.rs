@@ -38,6 +38,16 @@ pub fn tell(line: impl Display) {
     let _ = writeln!(std::io::stderr(), "{line}");
 }
 
+/// Asks a person, if there is one at a terminal.
+pub fn is_confirmed(question: &str) -> bool {
+    let (input, mut answer) = (std::io::stdin(), String::new());
+    if input.is_terminal() {
+        tell(format_args!("{question} [y/N]"));
+        let _ = input.read_line(&mut answer);
+    }
+    ["y", "yes"].contains(&answer.trim().to_lowercase().as_str())
+}
+
 /// SIGINT and SIGTERM, from the moment that this is made.
 pub struct Signals {
     #[cfg(unix)]

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::binding::Origin;
 use super::error::JobError;
 use super::stored;
 use crate::dead_letter::{LetterFile, Owner, Tally};
@@ -39,11 +40,24 @@ pub struct Head {
     pub progress: Progress,
     /// What each process did in the last run.
     pub processes: Vec<Share>,
-    /// Set by a cutover.
+    /// Set by a cutover or a cleanup.
     pub sealed: bool,
     /// How many changes had been applied when the job last started over.
     pub applied_before_reset: u64,
     pub saved_at: Timestamp,
+    /// What the position is a position in.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub origins: Vec<Origin>,
+    /// The mark that the job's [record](super::binding) in the target has reached; 0 without one.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub mark: u64,
+    /// A live source has yet to be told to copy every table again.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub owes_copy: bool,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 /// One process's part in a run.
@@ -77,6 +91,13 @@ impl Head {
 
     pub fn owner(&self) -> Owner {
         Owner { job: self.identity.name.clone(), id: self.id, generation: self.generation }
+    }
+
+    /// Until something is read, a mistyped source can simply be mended.
+    pub fn note_origins(&mut self, origins: &[Origin]) {
+        if self.position.is_some() && self.tally.total().read > 0 {
+            origins.clone_into(&mut self.origins);
+        }
     }
 
     pub fn standing(&self, file: &LetterFile) -> Standing {

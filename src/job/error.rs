@@ -1,5 +1,6 @@
 //! What can go wrong with a job as a whole.
 
+use super::binding::BindingError;
 use crate::beam;
 use crate::model::{Classify, ErrorClass};
 
@@ -7,19 +8,16 @@ use crate::model::{Classify, ErrorClass};
 pub enum JobError {
     #[error("a later run of this job has taken over, so this one stops; nothing is lost")]
     Fenced,
-    #[error("this job was cut over, so it applies nothing more; `spanferry reset` starts it over")]
+    #[error(
+        "this job was cut over or cleaned up, so it applies nothing more: the target's rows are \
+         the application's now. To migrate again, give a new job another target"
+    )]
     Sealed,
     #[error(
         "{location} is the checkpoint of a job whose {what} is `{stored}`, not `{given}`. Resuming \
          from it would leave out what it has read: give this job its own `state.path`"
     )]
     OtherJob { location: String, what: &'static str, stored: String, given: String },
-    #[error(
-        "the checkpoint counts {applied} applied changes, but the target has no shadow tables. If \
-         the target was made anew, start over with `spanferry reset`; otherwise restore \
-         `shadow_prefix`"
-    )]
-    TargetReplaced { applied: u64 },
     #[error("{location} cannot be read: {cause}. Restore it, or remove it to read all input again")]
     Unreadable { location: String, cause: serde_json::Error },
     #[error("{location} has format {format}, which this release cannot read; use a newer release")]
@@ -43,6 +41,8 @@ pub enum JobError {
     OtherMapping,
     #[error("`unlogged_cascades` names `{table}`, which {problem}")]
     UnloggedCascade { table: String, problem: &'static str },
+    #[error(transparent)]
+    Binding(#[from] BindingError),
     #[error("{0}")]
     Unsupported(&'static str),
     /// What the running job answered to a request.
@@ -58,7 +58,7 @@ impl Classify for JobError {
     fn class(&self) -> ErrorClass {
         match self {
             Self::OtherJob { .. }
-            | Self::TargetReplaced { .. }
+            | Self::Binding(_)
             | Self::UnsharedLetters { .. }
             | Self::OtherMapping
             | Self::UnloggedCascade { .. }

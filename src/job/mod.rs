@@ -10,6 +10,8 @@
 //! }
 //! ```
 
+#[allow(missing_docs, reason = "only `internal` shows it")]
+pub(crate) mod binding;
 mod breaker;
 pub(crate) mod browse;
 mod canonical;
@@ -54,7 +56,7 @@ pub use run::{Job, RunOptions};
 pub(crate) use status::Status;
 pub use status::{Ledger, LetterCount, Totals};
 pub use step::Event;
-pub(crate) use submit::{start_over, status, submit};
+pub(crate) use submit::{status, submit};
 
 pub use crate::model::{
     Date, ErrorClass, Fault, Op, Reason, Row, RowView, Tag, Timestamp, Value, Values,

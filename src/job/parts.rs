@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use futures::future::{BoxFuture, FutureExt};
 
+use super::binding::{Binder, Origin};
 use super::checkpoint::Identity;
 use super::claims::Claims;
 use super::open;
@@ -50,6 +51,7 @@ pub type OpenSource =
 
 pub struct Parts {
     pub identity: Identity,
+    pub origins: Vec<Origin>,
     pub base: PathBuf,
     pub state: Store,
     pub letters: Folder,
@@ -58,6 +60,8 @@ pub struct Parts {
     pub steps: Vec<Step>,
     /// For a target that has tables.
     pub claims: Option<Claims>,
+    /// For a target that has tables.
+    pub binder: Option<Binder>,
     pub sink: Arc<dyn Sink>,
     /// The mapping's fingerprint.
     pub mapping: u64,
@@ -83,6 +87,7 @@ impl Parts {
         let own = file.clone();
         Ok(Self {
             identity: open::identity(file),
+            origins: Origin::of(file)?,
             base: file.base.clone(),
             state: open::state(file).await?,
             letters: open::letters(file).await?,
@@ -90,6 +95,7 @@ impl Parts {
             fetcher: open::fetcher(file).await?,
             steps: Vec::new(),
             claims: None,
+            binder: None,
             sink,
             mapping: mapping.fingerprint(),
             budget: file.run.memory_mib << 20,

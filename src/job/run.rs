@@ -6,6 +6,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
 
+use super::binding::Binder;
 use super::claims::Claims;
 use super::coordinator::{Mode, Start};
 use super::error::JobError;
@@ -145,9 +146,10 @@ impl Job {
         let (file, mapping) = (&self.file, open::mapping(&self.file).await?);
         let catalog = open::catalog(file, &mapping, target).await?;
         let claims = Some(Claims::new(open::state(file).await?, mapping.clone(), catalog.clone()));
+        let binder = Some(Binder::new(file, mapping.clone(), catalog.clone())?);
         let sink = Arc::new(TableSink::new(file, mapping.clone(), catalog, processes));
         let parts = Parts::around(sink, file, &mapping).await?;
-        Ok(Parts { steps: self.steps.clone(), claims, ..parts })
+        Ok(Parts { steps: self.steps.clone(), claims, binder, ..parts })
     }
 }
 

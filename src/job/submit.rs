@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use super::checkpoint::{Checkpoint, Head};
+use super::checkpoint::Head;
 use super::coordinator::Mode;
 use super::heartbeat::Pulse;
 use super::open;
-use super::pipeline_file::{PipelineFile, SourceSettings};
+use super::pipeline_file::PipelineFile;
 use super::requests::{Inbox, Request};
 use super::run::{Job, RunOptions};
 use super::status::{Ledger, Status};
@@ -57,20 +57,4 @@ impl Job {
         }
         Status::read(&state).await
     }
-}
-
-/// Fences any run, lifts a cutover's seal, and accepts the file's target in place of the
-/// checkpoint's. A source of files forgets what it has read; a live one has to be told itself.
-pub async fn start_over(file: &PipelineFile) -> Result<(), Fault> {
-    let (state, identity) = (open::state(file).await?, open::identity(file));
-    let forgets = matches!(file.source, SourceSettings::Datastream(_) | SourceSettings::Ticdc(_));
-    let admit = |head: &mut Head| {
-        head.sealed = false;
-        head.identity.target.clone_from(&identity.target);
-        head.applied_before_reset = head.tally.total().applied;
-        head.position.take_if(|_| forgets);
-        Ok(())
-    };
-    Checkpoint::claim(&state, &identity, admit).await?;
-    super::claims::forget(&state).await
 }

@@ -145,6 +145,12 @@ impl Design<'_> {
     }
 }
 
+/// The statements that drop one of the job's own tables, with any index that a user gave it.
+pub fn drop_ddl(dialect: Dialect, table: &Table) -> Vec<String> {
+    let indexes = table.indexes.iter().map(|it| format!("DROP INDEX {}", dialect.quote(&it.name)));
+    indexes.chain([format!("DROP TABLE {}", dialect.quote_table(&table.name))]).collect()
+}
+
 fn define(dialect: Dialect, column: &Column) -> String {
     let required = if column.nullable { "" } else { " NOT NULL" };
     format!("{} {}{required}", dialect.quote(&column.name), dialect.spell(&column.kind))

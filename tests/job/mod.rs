@@ -1,8 +1,11 @@
 //! The job as a whole: the apply protocol, checkpoints and dead letters.
 
+mod binding;
+mod binding_live;
 mod letters;
 mod ordered;
 mod protocol;
 mod rig;
 mod running;
+mod shadow_names;
 mod simulation;

@@ -112,7 +112,7 @@ fn a_checkpoint_is_not_taken_for_another_targets() {
         let _ = std::fs::remove_file(project.path(name));
     }
     let refusal = project.run(&["run", "pipeline.toml"]).expect(2).stderr;
-    assert!(refusal.contains("the target has no shadow tables"), "{refusal}");
+    assert!(refusal.contains("the target has no record of this job"), "{refusal}");
 }
 
 #[test]

@@ -7,10 +7,12 @@ use bytes::Bytes;
 use googleapis_tonic_google_spanner_v1::google::rpc;
 use prost::Message;
 use proto::commit_response::MultiplexedSessionRetry;
+use proto::key_range::StartKeyType;
 use proto::transaction_selector::Selector;
 use spanferry::internal::model::{Schema, Timestamp};
 use spanferry::internal::target::spanner::proto;
 use spanferry::internal::target::spanner::wire::{Field, take_field};
+use spanferry::internal::transform::shadow::RECORDS;
 use tonic::{Code, Status};
 
 use super::{DATABASE, Shared, Twist, catalog};
@@ -76,8 +78,12 @@ impl Shared {
             ("BeginTransaction", _) => Ok(vec![self.transaction().encode_to_vec()]),
             ("StreamingRead", _) => {
                 let metadata = Some(catalog::metadata(texts(&request, 5)));
-                Ok(self
-                    .results(&request, proto::PartialResultSet { metadata, ..Default::default() }))
+                let values = match texts(&request, 3).next() {
+                    Some(RECORDS) => self.records(&request).await?,
+                    _ => Vec::new(),
+                };
+                let found = proto::PartialResultSet { metadata, values, ..Default::default() };
+                Ok(self.results(&request, found))
             }
             ("ExecuteStreamingSql", _) => {
                 let sql = texts(&request, 3).next().unwrap_or_default();
@@ -126,6 +132,31 @@ impl Shared {
             *known = Some(Arc::new(self.tables.schema().await.unwrap()));
         }
         known.clone().unwrap()
+    }
+
+    /// The cells of the records whose keys start like the one that is read.
+    async fn records(&self, request: &[u8]) -> Result<Vec<prost_types::Value>, Status> {
+        if self.schema().await.table(RECORDS).is_none() {
+            return Err(Status::not_found(format!("Table not found: {RECORDS}")));
+        }
+        let wanted = first::<proto::KeySet>(request, 6).unwrap_or_default();
+        let starts = wanted.ranges.into_iter().filter_map(|range| match range.start_key_type? {
+            StartKeyType::StartClosed(start) | StartKeyType::StartOpen(start) => Some(start),
+        });
+        let start = starts.chain(wanted.keys).next().unwrap_or_default().values;
+        let records = self.state.lock().unwrap().records.clone();
+        Ok(records.into_iter().filter(|row| row.starts_with(&start)).flatten().collect())
+    }
+
+    fn keep_records(&self, request: &[u8]) {
+        let upserts = fields(request, 4).filter_map(|mutation| fields(mutation, 3).next());
+        for upsert in upserts.filter(|upsert| texts(upsert, 1).next() == Some(RECORDS)) {
+            let records = &mut self.state.lock().unwrap().records;
+            for row in proto::mutation::Write::decode(upsert).unwrap().values {
+                records.retain(|held| held[..3] != row.values[..3]);
+                records.push(row.values);
+            }
+        }
     }
 
     fn issue(&self) -> u64 {
@@ -180,6 +211,7 @@ impl Shared {
             self.state.lock().unwrap().counts.too_large += 1;
             return Err(Status::invalid_argument("The transaction contains too many mutations"));
         }
+        self.keep_records(request);
         if let Some(observer) = &self.behaviour.observer {
             fields(request, 4)
                 .filter_map(|mutation| first(mutation, 3))
@@ -219,7 +251,7 @@ fn count(schema: &Schema, request: &[u8]) -> Result<(usize, usize), Status> {
             (fields(body, 2).flat_map(|keys| fields(keys, 1)).count(), 1 + table.indexes.len())
         };
         mutations += rows * each;
-        data_rows += if name.starts_with("shadow_") { 0 } else { rows };
+        data_rows += if name.starts_with("shadow_") || name == RECORDS { 0 } else { rows };
     }
     Ok((mutations, data_rows))
 }

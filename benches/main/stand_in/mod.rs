@@ -70,6 +70,8 @@ struct State {
     sessions: Vec<String>,
     twists: VecDeque<(&'static str, Twist)>,
     requests: Vec<(String, Bytes)>,
+    /// The only rows that it keeps: a job stops if its record is gone.
+    records: Vec<Vec<prost_types::Value>>,
 }
 
 struct Shared {

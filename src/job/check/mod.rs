@@ -11,6 +11,7 @@ use bytes::Bytes;
 use tokio::time::timeout;
 
 use self::sample::Sample;
+use super::binding::{Binder, BindingError, Origin};
 use super::checkpoint::Head;
 use super::error::JobError;
 use super::pipeline_file::{PipelineError, PipelineFile, SourceSettings, TargetSettings};
@@ -129,7 +130,15 @@ pub async fn check(file: &PipelineFile) -> Vec<Finding> {
         findings.reached("target.path", Ok(probe_folder(folder).map_err(Fault::from)));
     }
     findings.reached("dead_letters.path", letters);
-    findings.reached("state.path", state);
+    if findings.reached("state.path", state).is_some() && schema.is_some() {
+        // A source that does not answer has a finding of its own.
+        if let Ok(Err(fault)) = timeout(PATIENCE, probe_binding(file)).await
+            && (fault.downcast_ref::<BindingError>().is_some()
+                || matches!(fault.downcast_ref(), Some(JobError::Sealed)))
+        {
+            findings.problem("target", fault, "Until then, `run` refuses.");
+        }
+    }
 
     if file.mapping.requires_step {
         let cause =
@@ -207,7 +216,18 @@ async fn probe_state(file: &PipelineFile) -> Result<(), Fault> {
     let state = open::state(file).await?.impatient();
     let Some(head) = Head::read(&state).await? else { return Ok(()) };
     head.check_identity(&open::identity(file), &state)?;
+    Origin::check(&head.origins, &Origin::of(file)?)?;
     if head.sealed { Err(JobError::Sealed.into()) } else { Ok(()) }
+}
+
+/// Whether the target's records let this state run. To open the embedded target would write to it.
+async fn probe_binding(file: &PipelineFile) -> Result<(), Fault> {
+    if !matches!(file.target, TargetSettings::Spanner(_)) || super::status(file).await?.running {
+        return Ok(());
+    }
+    let head = Head::read(&open::state(file).await?).await?;
+    let head = head.unwrap_or_else(|| Head { identity: open::identity(file), ..Head::default() });
+    Binder::open(file).await?.admit(&head).await.map(drop)
 }
 
 /// Tries a folder that the job will write to, and leaves nothing in it.

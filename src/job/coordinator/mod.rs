@@ -17,6 +17,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
 
+use super::binding::{Binding, Origin};
 use super::breaker::Breaker;
 use super::checkpoint::{Checkpoint, Head};
 use super::error::JobError;
@@ -28,6 +29,7 @@ use super::retries::Retries;
 use super::status::Status;
 use crate::beam::{self, BoxError, Epoch, SourceOutput};
 use crate::model::{ErrorClass, Fault, Timestamp};
+use crate::source::live::Command;
 use crate::source::{Context, Slice, Source};
 use crate::transform::catalog::{patiently, wait_out};
 use crate::transform::filing::Filed;
@@ -67,17 +69,14 @@ impl beam::Source for Start {
 
     async fn run(self, out: SourceOutput<Input>) -> Result<(), BoxError> {
         let parts = self.parts.clone();
-        let is_replaced =
-            parts.sink.catalog().is_some_and(|catalog| !catalog.current().has_shadows());
         let admit = |head: &mut Head| {
-            let applied = head.tally.total().applied.saturating_sub(head.applied_before_reset);
-            match head.sealed {
-                true if self.mode != Mode::Errand => Err(JobError::Sealed),
-                false if is_replaced && applied > 0 && head.identity == parts.identity => {
-                    Err(JobError::TargetReplaced { applied })
-                }
-                _ => Ok(()),
+            if head.sealed && self.mode != Mode::Errand {
+                return Err(JobError::Sealed);
             }
+            head.check_identity(&parts.identity, &parts.state)?;
+            Origin::check(&head.origins, &parts.origins)?;
+            head.note_origins(&parts.origins);
+            Ok(())
         };
         let checkpoint = Checkpoint::claim(&parts.state, &parts.identity, admit).await?;
         let status = self.status.subscribe();
@@ -106,6 +105,8 @@ struct Coordinator {
     source: Option<Box<dyn Source>>,
     /// Its head is as of the last report, and so runs ahead of what is saved.
     checkpoint: Checkpoint,
+    /// For a target that keeps a record of the job.
+    binding: Option<Binding>,
     in_flight: VecDeque<epochs::Flight>,
     next_epoch: u64,
     /// How much of the budget is used. It grows for as long as the target keeps up.
@@ -143,6 +144,7 @@ impl Coordinator {
             out,
             source: None,
             checkpoint,
+            binding: None,
             in_flight: VecDeque::new(),
             next_epoch: 0,
             retries: Retries::default(),
@@ -158,21 +160,54 @@ impl Coordinator {
     async fn run(&mut self) -> Result<(), Fault> {
         self.publish();
         self.out.emit(Input::Owner(self.checkpoint.head.owner()), 0).await;
-        if self.mode != Mode::Errand {
-            self.open_source().await?;
+        // A sealed job only answers requests, and has no more business with the target.
+        if !self.checkpoint.head.sealed {
+            match self.stop.clone().run_until_cancelled(self.bind()).await {
+                Some(bound) => bound?,
+                None => return Ok(()),
+            }
+            if self.mode != Mode::Errand {
+                self.open_source().await?;
+            }
+            self.take_up_letters().await?;
         }
-        self.take_up_letters().await?;
         // A source that looks for a cascade's children must find them in the target or waiting.
         self.drain().await?;
         // What was read before the source failed is still finished and saved.
         let ending = self.feed().await?;
         self.drain().await?;
         self.save().await?;
+        let unbound = self.unbind().await;
         ending?;
-        match &mut self.source {
-            Some(source) => source.close().await,
-            None => Ok(()),
+        if let Some(source) = &mut self.source {
+            source.close().await?;
         }
+        unbound
+    }
+
+    async fn bind(&mut self) -> Result<(), Fault> {
+        let Some(binder) = &self.parts.binder else { return Ok(()) };
+        self.binding = Binding::begin(binder, &mut self.checkpoint, &self.parts.state).await?;
+        match &mut self.binding {
+            Some(binding) if self.mode != Mode::Errand => binding.look_first().await,
+            _ => Ok(()),
+        }
+    }
+
+    /// Leaves the target with the last word on the checkpoint and the tables.
+    async fn unbind(&mut self) -> Result<(), Fault> {
+        let (Some(binding), head) = (&mut self.binding, &self.checkpoint.head) else {
+            return Ok(());
+        };
+        let looked = match self.mode == Mode::Errand || head.sealed {
+            true => Ok(()),
+            false => binding.look_last(self.stop.is_cancelled()).await,
+        };
+        // `cleanup` may be dropping a sealed job's record already, and the seal says enough.
+        if !head.sealed {
+            binding.try_confirm(head).await?;
+        }
+        looked
     }
 
     async fn open_source(&mut self) -> Result<(), Fault> {
@@ -190,7 +225,13 @@ impl Coordinator {
         };
         let opening = patiently(|| (self.parts.open_source)(context.clone()));
         if let Some(source) = self.stop.run_until_cancelled(opening).await {
-            self.source = Some(self.parts.sink.watch(source?));
+            let mut source = self.parts.sink.watch(source?);
+            if self.checkpoint.head.owes_copy {
+                source.command(Command::Reset.to_json()).await?;
+                // The next checkpoint has the position that shows it.
+                self.checkpoint.head.owes_copy = false;
+            }
+            self.source = Some(source);
         }
         Ok(())
     }
@@ -200,12 +241,18 @@ impl Coordinator {
         let mut failures = 0;
         while !self.stop.is_cancelled() {
             self.collect(Duration::ZERO).await?;
+            if let Some(binding) = self.binding.as_mut().filter(|_| self.mode != Mode::Errand)
+                && binding.watch(&self.checkpoint.head).await?
+            {
+                self.serving.expect_request();
+            }
             self.serve().await?;
             if self.checkpoint.head.sealed
                 || (self.mode == Mode::Errand && !self.serving.awaits_source())
             {
                 break;
             }
+
             self.make_room().await?;
             let slice = match (&mut self.source, self.breaker.tripped) {
                 (_, Some(letters)) if self.mode != Mode::Follow => {

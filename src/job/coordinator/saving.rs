@@ -53,7 +53,18 @@ impl Coordinator {
     /// Saves what has been reported, unless that ends inside a transaction of the source.
     pub(super) async fn save(&mut self) -> Result<(), Fault> {
         if self.source.as_ref().is_none_or(|source| source.at_boundary()) {
-            self.save_head().await?;
+            let is_awaited = self.source.as_ref().is_some_and(|source| source.awaits_save());
+            let mark = self.checkpoint.head.mark;
+            self.save_head(is_awaited).await?;
+            let head = &self.checkpoint.head;
+            match self.binding.as_mut().filter(|_| !head.sealed) {
+                Some(binding) if is_awaited => binding.confirm(head).await?,
+                // While there is work, the next checkpoint's record does that.
+                Some(binding) if head.mark == mark && self.in_flight.is_empty() => {
+                    binding.try_confirm(head).await?;
+                }
+                _ => {}
+            }
             self.remove_retired().await?;
             if let Some(source) = &mut self.source {
                 match source.saved().await {
@@ -70,7 +81,7 @@ impl Coordinator {
         Ok(())
     }
 
-    async fn save_head(&mut self) -> Result<(), Fault> {
+    async fn save_head(&mut self, is_awaited: bool) -> Result<(), Fault> {
         let head = &mut self.checkpoint.head;
         let total = head.tally.total();
         if total.read != total.accounted() {
@@ -90,6 +101,11 @@ impl Coordinator {
             };
             self.saving.is_changed |= position != head.position;
             (head.position, head.progress) = (position, source.progress());
+            head.note_origins(&self.parts.origins);
+        }
+        if let Some(binding) = &mut self.binding {
+            let must_prove = is_awaited || self.serving.has_answers();
+            self.saving.is_changed |= binding.cover(head, must_prove).await?;
         }
         if let Some(epoch) = self.saving.unsaved.take() {
             let stamp = Stamp { owner: head.owner(), epoch };

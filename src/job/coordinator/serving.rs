@@ -6,7 +6,7 @@ use super::Coordinator;
 use super::letters::Treatment;
 use crate::job::error::JobError;
 use crate::job::requests::{Inbox, Request};
-use crate::model::Fault;
+use crate::model::{Fault, Tag};
 
 const BETWEEN_LOOKS: Duration = Duration::from_secs(1);
 
@@ -22,6 +22,14 @@ pub struct Serving {
 impl Serving {
     pub fn awaits_source(&self) -> bool {
         !self.catching_up.is_empty()
+    }
+
+    pub fn expect_request(&mut self) {
+        self.looked_at = None;
+    }
+
+    pub fn has_answers(&self) -> bool {
+        !self.done.is_empty()
     }
 
     pub fn caught_up(&mut self) {
@@ -40,7 +48,7 @@ impl Coordinator {
             !self.serving.done.contains(name) && !self.serving.catching_up.contains(name)
         });
         for (name, request) in requests {
-            let catches_up = matches!(request, Request::CatchUp(_));
+            let catches_up = matches!(request, Request::CatchUp(_)) || self.asks_source(&request);
             match self.carry_out(request).await? {
                 Ok(()) if catches_up => self.serving.catching_up.push(name),
                 Ok(()) => self.serving.done.push(name),
@@ -54,12 +62,30 @@ impl Coordinator {
         Ok(())
     }
 
+    /// A live source's letter may be about a row that a cascade has removed since, unlogged.
+    fn asks_source(&self, request: &Request) -> bool {
+        matches!(request, Request::Replay { .. }) && self.parts.fetcher.is_some()
+    }
+
     /// The inner error is the request's own, and leaves the job running.
     async fn carry_out(&mut self, request: Request) -> Result<Result<(), Fault>, Fault> {
-        if request.needs_source() && self.checkpoint.head.sealed {
+        let head = &self.checkpoint.head;
+        let may_write = match request {
+            Request::Seal => false,
+            // Waiting letters that it does not choose are tried again.
+            Request::Discard(_) => head.tally.total().letters(Tag::Retry) > 0,
+            _ => true,
+        };
+        if may_write && head.sealed {
             return Ok(Err(JobError::Sealed.into()));
         }
-        if request.needs_source()
+        if let (Request::Source(_) | Request::CatchUp(Some(_)), Some(binding)) =
+            (&request, &self.binding)
+            && let Err(fault) = binding.refuse_shared().await
+        {
+            return Ok(Err(fault));
+        }
+        if (request.needs_source() || self.asks_source(&request))
             && self.source.is_none()
             && let Err(fault) = self.open_source().await
         {

@@ -1,93 +1,131 @@
 //! Removes what a job made for its own use.
+//!
+//! Either side may be gone by then, and that must not keep the other from being cleaned: a slot
+//! that stays fills the source's disk.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::{RECEIPT, has_receipt};
-use crate::job::pipeline_file::{PipelineFile, SourceSettings};
-use crate::job::{Request, live, open, status, submit};
-use crate::model::{Fault, Schema};
+use crate::job::binding::{Binder, Remains};
+use crate::job::checkpoint::{Checkpoint, Head};
+use crate::job::error::JobError;
+use crate::job::pipeline_file::PipelineFile;
+use crate::job::{live, open, status};
+use crate::model::Fault;
 use crate::source::live::{Driver, LiveError};
-use crate::target::Target;
 use crate::transform::catalog::patiently;
 use crate::transform::shadow;
+
+/// A side that does not answer for this long counts as gone.
+const PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct Leftovers {
     /// For people.
     pub names: Vec<String>,
+    /// What stays on purpose, and why.
+    pub kept: Vec<String>,
+    /// What could not be looked at or removed, and why.
+    pub failures: Vec<String>,
     pub was_cut_over: bool,
-    drivers: Vec<Arc<dyn Driver>>,
-    drops: Option<(Arc<dyn Target>, Vec<String>)>,
+    drivers: Vec<(String, Arc<dyn Driver>)>,
+    target: Option<(Binder, Remains)>,
 }
 
 impl Leftovers {
     pub async fn find(file: &PipelineFile) -> Result<Self, Fault> {
-        let status = status(file).await?;
-        let was_cut_over = status.sealed && has_receipt(file).await?;
+        let state = open::state(file).await?;
+        let head = Head::read(&state).await?;
+        if let Some(head) = &head {
+            head.check_identity(&open::identity(file), &state)?;
+        }
+        let was_cut_over = head.as_ref().is_some_and(|it| it.sealed) && has_receipt(file).await?;
         let mut found = Self { was_cut_over, ..Self::default() };
         // The checkpoint knows the tables that had changes; a live source also knows its empty ones.
-        let mut tables: Vec<_> = status.ledger.tables.into_keys().collect();
-        if matches!(file.source, SourceSettings::MySql(_) | SourceSettings::Postgres(_)) {
-            for (settings, driver) in live::drivers(file)? {
-                tables
-                    .extend(driver.catalog().await?.tables.iter().map(|table| table.name.clone()));
-                let shard =
-                    settings.shard.map(|shard| format!(" of shard {shard}")).unwrap_or_default();
-                let names = driver.leftovers().await?;
-                found.drivers.extend((!names.is_empty()).then_some(driver));
-                found.names.extend(names.into_iter().map(|name| name + &shard));
+        let mut tables = Vec::new();
+        let drivers = if live::settings(file).is_ok() { live::drivers(file)? } else { Vec::new() };
+        for (settings, driver) in drivers {
+            let shard = settings.shard.map(|it| format!(" of shard {it}")).unwrap_or_default();
+            let side = format!("the source{shard}");
+            let Some(names) = found.reach(&side, driver.leftovers()).await else { continue };
+            if let Some(catalog) = found.reach(&side, driver.catalog()).await {
+                tables.extend(catalog.tables.iter().map(|table| table.name.clone()));
             }
+            found.drivers.extend((!names.is_empty()).then_some((side, driver)));
+            found.names.extend(names.into_iter().map(|name| name + &shard));
         }
-        if open::table_settings(file).is_some_and(|settings| settings.create_shadow_tables) {
-            let target = open::target(file).await?;
-            let schema = target.schema().await?;
-            let shadows = shadows(file, &schema, &tables).await?;
-            found.names.extend(shadows.iter().map(|name| format!("shadow table {name}")));
-            let drop = |name: &String| format!("DROP TABLE {}", schema.dialect.quote_table(name));
-            found.drops =
-                (!shadows.is_empty()).then(|| (target, shadows.iter().map(drop).collect()));
+        if open::table_settings(file).is_none() {
+            return Ok(found);
         }
+        let Some(binder) = found.reach("the target", Binder::open(file)).await else {
+            return Ok(found);
+        };
+        let remains = binder.remains(head.as_ref(), &tables).await?;
+        let (records, shadows): (Vec<_>, Vec<_>) =
+            remains.tables.iter().partition(|table| table.name == shadow::RECORDS);
+        found.names.extend(shadows.iter().map(|table| format!("shadow table {}", table.name)));
+        if !records.is_empty() {
+            found.names.push(format!("table {}", shadow::RECORDS));
+        } else if remains.is_open {
+            found.names.push(format!("the job's claim in {}", shadow::RECORDS));
+        }
+        if !remains.users.is_empty() {
+            found.kept.push(format!(
+                "The shadow tables stay for the jobs that still use them: {}. The last one to be \
+                 cleaned up removes them.",
+                remains.users.join(", ")
+            ));
+        } else if remains.keeps_record {
+            found.kept.push(format!(
+                "The table {} stays, so that no run of these files overwrites the application's \
+                 rows. Drop it once they are gone.",
+                shadow::RECORDS
+            ));
+        }
+        found.target = Some((binder, remains));
         Ok(found)
     }
 
-    pub async fn remove(self, file: &PipelineFile) -> Result<(), Fault> {
+    async fn reach<T>(
+        &mut self,
+        side: &str,
+        call: impl Future<Output = Result<T, Fault>>,
+    ) -> Option<T> {
+        let cause = match tokio::time::timeout(PATIENCE, call).await {
+            Ok(Ok(value)) => return Some(value),
+            Ok(Err(fault)) => fault.to_string(),
+            Err(_) => "it does not answer".to_owned(),
+        };
+        self.failures.push(format!("{side} was not cleaned up: {cause}"));
+        None
+    }
+
+    pub async fn remove(&mut self, file: &PipelineFile) -> Result<(), Fault> {
         if !self.was_cut_over {
             if status(file).await?.running {
                 let message =
                     "the job is running, and needs all of these; stop it or cut it over first";
                 return Err(LiveError::Settings(message.into()).into());
             }
-            open::state(file).await?.delete(RECEIPT).await?;
+            let state = open::state(file).await?;
+            state.delete(RECEIPT).await?;
             // Without its shadow tables, a later run could move rows backwards.
-            submit(file, Request::Seal).await?;
+            let seal = |head: &mut Head| {
+                head.sealed = true;
+                Ok::<_, JobError>(())
+            };
+            Checkpoint::claim(&state, &open::identity(file), seal).await?;
         }
-        for driver in &self.drivers {
-            driver.remove_leftovers().await?;
+        for (side, driver) in std::mem::take(&mut self.drivers) {
+            self.reach(&side, driver.remove_leftovers()).await;
         }
-        match &self.drops {
-            Some((target, statements)) => patiently(|| target.alter(statements)).await,
-            None => Ok(()),
-        }
+        let Some((binder, remains)) = &self.target else { return Ok(()) };
+        binder.seal(remains).await?;
+        let (target, dialect) =
+            (&binder.catalog().target, binder.catalog().current().whole.dialect);
+        let drops = remains.tables.iter().flat_map(|table| shadow::drop_ddl(dialect, table));
+        let drops: Vec<_> = drops.collect();
+        if drops.is_empty() { Ok(()) } else { patiently(|| target.alter(&drops)).await }
     }
-}
-
-/// The shadows of these source tables, and the table of floors unless another job shares it.
-async fn shadows(
-    file: &PipelineFile,
-    schema: &Schema,
-    tables: &[String],
-) -> Result<Vec<String>, Fault> {
-    let mapping = open::mapping(file).await?;
-    let prefix = open::guarding(file, &mapping, schema)?.prefix;
-    let shadow_of =
-        |name: &str| schema.table(&shadow::name(&prefix, name)).map(|it| it.name.clone());
-    let tables = tables.iter().filter_map(|table| mapping.find_table(table, schema));
-    let mut own: Vec<_> = tables.filter_map(|table| shadow_of(&table.name)).collect();
-    own.sort_unstable();
-    own.dedup();
-    if schema.tables().iter().filter_map(|table| shadow_of(&table.name)).all(|it| own.contains(&it))
-    {
-        own.extend(shadow_of(&shadow::floors().name));
-    }
-    Ok(own)
 }

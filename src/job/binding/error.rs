@@ -1,0 +1,102 @@
+//! How a state and a target can fail to belong together.
+
+use crate::model::{Classify, ErrorClass};
+
+#[derive(Debug, thiserror::Error)]
+pub enum BindingError {
+    #[error(
+        "the target has seen a later checkpoint than {0}, so that is an older copy. Use the newest \
+         `state.path`, or start over with `spanferry reset`"
+    )]
+    OlderState(String),
+    #[error(
+        "the target lacks changes that the checkpoint counts as applied, as after it is restored \
+         from a backup. Unless the application has moved to it, `spanferry reset` fills it again"
+    )]
+    OlderTarget,
+    #[error(
+        "the target has no record of this job in `spanferry_jobs`: it was made anew or restored, \
+         or another job took its tables over. Unless the application has moved to it, \
+         `spanferry reset` fills it again"
+    )]
+    NoRecord,
+    #[error(
+        "the checkpoint counts applied changes, but the target has no shadow table for `{0}`. \
+         Restore `shadow_prefix` if that has changed; if the target was made anew, `spanferry \
+         reset` fills it again"
+    )]
+    NoShadow(String),
+    #[error(
+        "the job `{0}` has run from another `state.path` since, so this one is out of date. Use \
+         that one; if it is another job, give it its own `name`"
+    )]
+    OtherState(String),
+    #[error(
+        "the checkpoint is that of a job that reads {stored}, not {given}. If that is the same \
+         source in a new place, `spanferry reset` reads it again; otherwise give this job its own \
+         `name` and `state.path`"
+    )]
+    OtherSource { stored: String, given: String },
+    #[error(
+        "the job `{job}` was cut over or cleaned up, so the rows of the target's `{table}` are the \
+         application's now, and this job would overwrite them. Give it another target"
+    )]
+    Ended { job: String, table: String },
+    #[error(
+        "the target's `{0}` holds rows that no record in `spanferry_jobs` explains, and a first \
+         copy would leave those that the source lacks. If the application uses this target, give \
+         the job another. If they are another shard's, run that job first. If they are left from \
+         an earlier run, `spanferry reset` copies again and deletes them; with `--keep-rows` it \
+         leaves them"
+    )]
+    Unexplained(String),
+    #[error(
+        "the job `{job}` writes the target's `{table}` too, and no shard column tells whose a row \
+         is, so removing what this source lacks would delete that job's rows. `spanferry reset \
+         --keep-rows` copies again and deletes nothing"
+    )]
+    Shared { job: String, table: String },
+    #[error(
+        "the target's `{0}` has lost rows that no job deleted, as when a table is emptied or made \
+         anew. Unless the application has moved to it, `spanferry reset` fills it again"
+    )]
+    RowsLost(String),
+    #[error(
+        "the shadow table of `{0}` is gone or was emptied, so an old change could overwrite a new \
+         one. Restore `shadow_prefix` if that has changed; otherwise `spanferry reset` reads all \
+         input again"
+    )]
+    ShadowLost(String),
+    #[error("the target's `{0}` was emptied or made anew during the run; run again to copy it")]
+    CopyDue(String),
+    #[error(
+        "the target no longer has the table `{0}`; create it with `spanferry schema --apply`, and \
+         the next run copies it"
+    )]
+    TableGone(String),
+    #[error(
+        "`{0}` would drop every change as applied already, and `create_shadow_tables` is off. \
+         Delete its rows, then reset the job"
+    )]
+    StaleShadow(String),
+    #[error("only a record can explain the rows, and `create_shadow_tables` is off. Run:\n{0};")]
+    NoTable(String),
+    #[error(
+        "{0} was removed or replaced during the run. Put it back, or fill the new one by \
+         `spanferry reset`"
+    )]
+    FileReplaced(String),
+    #[error("`--keep-rows` is for a live source and a target with tables; others delete no row")]
+    NothingToKeep,
+    #[error("the row `{job}` of the target's `spanferry_jobs` cannot be read: {cause}")]
+    Unreadable { job: String, cause: String },
+}
+
+impl Classify for BindingError {
+    fn class(&self) -> ErrorClass {
+        match self {
+            Self::CopyDue(_) | Self::Unreadable { .. } => ErrorClass::Failed,
+            _ => ErrorClass::Usage,
+        }
+    }
+}

@@ -1,0 +1,259 @@
+//! A source of files, its state and the embedded target, when they come apart.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use spanferry::internal::model::{Mutation, Row, Value};
+use spanferry::internal::target::{Target, embedded};
+
+use super::rig::{PIPELINE, deliver, scan};
+use super::running::{NOTE, NOTES, follow, project, status};
+use crate::support::{Finished, Project, block_on, show, wait_for};
+
+const LINES: &str = "CREATE TABLE lines (id INT64 NOT NULL, line INT64 NOT NULL)
+    PRIMARY KEY (id, line), INTERLEAVE IN PARENT notes ON DELETE CASCADE;";
+
+pub fn call(project: &Project, words: &str) -> Finished {
+    let mut words: Vec<_> = words.split(' ').collect();
+    words.push("pipeline.toml");
+    project.run(&words)
+}
+
+fn target(project: &Project) -> Arc<dyn Target> {
+    let settings = toml::from_str("path = 'shop.db'\nschema = 'schema.sql'").unwrap();
+    block_on(embedded::open(&settings, project.folder())).unwrap()
+}
+
+pub fn rows(project: &Project, table: &str) -> Vec<String> {
+    show(&block_on(scan(target(project).as_ref(), table)))
+}
+
+pub fn tables(project: &Project) -> Vec<String> {
+    let schema = block_on(target(project).schema()).unwrap();
+    let mut names: Vec<_> = schema.tables().iter().map(|table| table.name.clone()).collect();
+    names.sort();
+    names
+}
+
+pub fn alter(project: &Project, statement: &str) {
+    block_on(target(project).alter(&[statement.to_owned()])).unwrap();
+}
+
+fn empty(project: &Project, table: &str) {
+    let target = target(project);
+    block_on(async {
+        let (schema, rows) = (target.schema().await.unwrap(), scan(target.as_ref(), table).await);
+        let table = schema.table(table).unwrap();
+        let keys = rows.iter().map(|row| row.view().split_at(table.key.len()).0).collect();
+        target.begin().commit(&[Mutation::Delete { table, keys }]).await.unwrap();
+    });
+}
+
+pub fn copy(from: &Path, to: &Path) {
+    let _ = std::fs::remove_dir_all(to);
+    let copied = std::process::Command::new("cp").arg("-R").args([from, to]).status();
+    assert!(copied.unwrap().success());
+}
+
+fn remove_target(project: &Project) {
+    for name in ["shop.db", "shop.db-wal", "shop.db-shm"] {
+        let _ = std::fs::remove_file(project.path(name));
+    }
+}
+
+fn migrated() -> Project {
+    let project = project(NOTES, "");
+    deliver(&project, NOTE, [(1, "1|a"), (2, "2|b")]);
+    call(&project, "run").expect(0);
+    project
+}
+
+#[test]
+fn a_state_from_earlier_in_the_same_run_is_refused_however_often_it_is_tried() {
+    let project = migrated();
+    let job = follow(&project, 2);
+    copy(&project.path("state"), &project.path("backup"));
+    deliver(&project, NOTE, [(3, "3|c")]);
+    wait_for("the change", || status(&project)["read"] == 3);
+    job.signal("TERM");
+    job.wait();
+    copy(&project.path("backup"), &project.path("state"));
+    for _ in 0..3 {
+        call(&project, "run").expect(2).says("that is an older copy");
+    }
+    call(&project, "reset").expect(0);
+    call(&project, "run").expect(0);
+    assert_eq!(rows(&project, "notes"), ["1|a", "2|b", "3|c"]);
+}
+
+#[test]
+fn of_two_states_only_the_later_goes_on() {
+    let project = migrated();
+    project.write("other.toml", PIPELINE.replace("'state'", "'other'"));
+    project.run(&["run", "other.toml"]).expect(0);
+    call(&project, "run").expect(2).says("from another `state.path`");
+    call(&project, "cleanup --yes").expect(2).says("from another `state.path`");
+    project.run(&["run", "other.toml"]).expect(0);
+}
+
+#[test]
+fn a_target_from_a_backup_is_refused_even_after_a_kill() {
+    let project = migrated();
+    let job = follow(&project, 2);
+    let backup = rusqlite::Connection::open(project.path("shop.db")).unwrap();
+    backup.execute("VACUUM INTO ?1", [project.path("backup.db").to_str()]).unwrap();
+    drop(backup);
+    deliver(&project, NOTE, [(3, "2|new")]);
+    wait_for("the change", || status(&project)["read"] == 3);
+    job.signal("KILL");
+    job.wait();
+    remove_target(&project);
+    std::fs::rename(project.path("backup.db"), project.path("shop.db")).unwrap();
+    call(&project, "run").expect(2).says("the target lacks changes");
+    call(&project, "reset").expect(0);
+    call(&project, "run").expect(0);
+    assert_eq!(rows(&project, "notes"), ["1|a", "2|new"]);
+}
+
+#[test]
+fn a_running_job_stops_when_its_target_is_removed() {
+    let project = migrated();
+    let job = follow(&project, 2);
+    deliver(&project, NOTE, [(3, "3|c")]);
+    wait_for("the change", || status(&project)["read"] == 3);
+    remove_target(&project);
+    assert_eq!(job.wait().code(), Some(2), "{}", job.output());
+    assert!(job.output().contains("was removed or replaced"), "{}", job.output());
+}
+
+#[test]
+fn an_emptied_table_is_noticed_with_or_without_the_state_and_filled_again_by_a_reset() {
+    for loses_state in [false, true] {
+        let project = project(&format!("{NOTES}{LINES}"), "");
+        deliver(&project, NOTE, [(1, "1|a"), (2, "2|b")]);
+        deliver(&project, "lines(id|line)", [(3, "1|7")]);
+        call(&project, "run").expect(0);
+        empty(&project, "notes");
+        if loses_state {
+            std::fs::remove_dir_all(project.path("state")).unwrap();
+        }
+        call(&project, "run").expect(2).says("has lost rows that no job deleted");
+        call(&project, "reset").expect(0);
+        call(&project, "run").expect(0);
+        assert_eq!(rows(&project, "notes"), ["1|a", "2|b"]);
+        assert_eq!(rows(&project, "lines"), ["1|7"]);
+    }
+}
+
+#[test]
+fn rows_that_another_job_or_its_cascade_deleted_raise_no_alarm() {
+    let project = project(&format!("{NOTES}{LINES}"), "mapping.unlogged_cascades = ['lines']");
+    deliver(&project, NOTE, [(1, "1|a")]);
+    deliver(&project, "lines(id|line)", [(2, "1|7")]);
+    call(&project, "run").expect(0);
+    let other = std::fs::read_to_string(project.path("pipeline.toml")).unwrap();
+    project.write("other.toml", other.replace("'state'", "'other'").replace("'shop'", "'other'"));
+    deliver(&project, NOTE, [(-3, "1|a")]);
+    project.run(&["run", "other.toml"]).expect(0);
+    assert_eq!(rows(&project, "lines"), [""; 0]);
+    call(&project, "run").expect(0);
+}
+
+#[test]
+fn a_dropped_shadow_table_is_noticed() {
+    let project = migrated();
+    alter(&project, "DROP TABLE shadow_notes");
+    deliver(&project, NOTE, [(1, "2|old")]);
+    call(&project, "run").expect(2).says("the shadow table of `notes` is gone");
+    call(&project, "reset").expect(0);
+    call(&project, "run").expect(0);
+    assert_eq!(rows(&project, "notes"), ["1|a", "2|b"]);
+}
+
+#[test]
+fn another_folder_is_refused_but_the_job_may_move() {
+    let project = migrated();
+    std::fs::create_dir(project.path("elsewhere")).unwrap();
+    project.write("other.toml", PIPELINE.replace("'input'", "'elsewhere'"));
+    project.run(&["run", "other.toml"]).expect(2).says("a job that reads");
+    project.run(&["reset", "other.toml"]).expect(2).says("stay in the target");
+
+    let moved = Project::new();
+    copy(project.folder(), &moved.path("job"));
+    moved.run(&["run", "job/pipeline.toml"]).expect(0);
+}
+
+#[test]
+fn shadow_tables_stay_until_the_last_job_is_cleaned_up() {
+    let project = migrated();
+    let west = PIPELINE.replace("'state'", "'west'").replace("'shop'", "'west'");
+    project.write("west.toml", west);
+    project.run(&["run", "west.toml"]).expect(0);
+    call(&project, "cleanup --yes").expect(0).says("still use them: west");
+    deliver(&project, NOTE, [(1, "2|old")]);
+    project.run(&["run", "west.toml"]).expect(0);
+    assert_eq!(rows(&project, "notes"), ["1|a", "2|b"]);
+    project.run(&["cleanup", "west.toml", "--yes"]).expect(0);
+    assert_eq!(tables(&project), ["notes", "spanferry_jobs"]);
+    call(&project, "cleanup").expect(0).says("nothing to remove");
+}
+
+#[test]
+fn after_a_cleanup_nothing_writes_unasked() {
+    let project = migrated();
+    deliver(&project, NOTE, [(3, "3|long")]);
+    call(&project, "run").expect(3);
+    call(&project, "cleanup --yes").expect(0);
+    call(&project, "run").expect(1).says("applies nothing more");
+    call(&project, "dlq replay").expect(1).says("applies nothing more");
+    call(&project, "reset").expect(2).says("the application may have written");
+    call(&project, "dlq discard").expect(0);
+    std::fs::remove_dir_all(project.path("state")).unwrap();
+    call(&project, "run").expect(2).says("are the application's now");
+    call(&project, "reset").expect(2).says("the application may have written");
+    call(&project, "reset --yes").expect(0);
+    call(&project, "run").expect(3);
+}
+
+#[test]
+fn a_checkpoint_from_before_records_carries_on_if_its_shadow_tables_are_there() {
+    for keeps_shadows in [true, false] {
+        let project = migrated();
+        let checkpoint = std::fs::read(project.path("state/checkpoint.json")).unwrap();
+        let mut head: serde_json::Value = serde_json::from_slice(&checkpoint).unwrap();
+        head.as_object_mut().unwrap().retain(|name, _| name != "mark" && name != "origins");
+        project.write("state/checkpoint.json", head.to_string());
+        alter(&project, "DROP TABLE spanferry_jobs");
+        if keeps_shadows {
+            assert_eq!(call(&project, "run --json").expect(0).json()["read"], 2);
+            assert_eq!(tables(&project), ["notes", "shadow_notes", "spanferry_jobs"]);
+        } else {
+            alter(&project, "DROP TABLE shadow_notes");
+            call(&project, "run").expect(2).says("no shadow table for `notes`");
+        }
+    }
+}
+
+#[test]
+fn the_golden_records_are_understood_and_later_ones_refused() {
+    let project = migrated();
+    let put = |content: &str| {
+        let target = target(&project);
+        let schema = block_on(target.schema()).unwrap();
+        let table = schema.table("spanferry_jobs").unwrap();
+        let columns = ["kind", "job", "table_name", "content"].map(str::to_owned);
+        let rows: Vec<_> =
+            content.lines().map(|line| Row::of(line.splitn(4, '|').map(Value::Text))).collect();
+        let rows = rows.iter().map(Row::view).collect();
+        block_on(target.begin().commit(&[Mutation::Upsert { table, columns: &columns, rows }]))
+            .unwrap();
+    };
+    empty(&project, "spanferry_jobs");
+    std::fs::remove_dir_all(project.path("state")).unwrap();
+    let golden = include_str!("../golden/records-1.txt");
+    // Its sample has the row 9, which the table lacks.
+    put(golden);
+    call(&project, "run").expect(2).says("`notes` has lost rows");
+    put(&golden.replace("\"format\":1", "\"format\":2"));
+    call(&project, "run").expect(1).says("has format 2");
+}
