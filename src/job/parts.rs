@@ -84,6 +84,7 @@ impl Parts {
         file: &PipelineFile,
         mapping: &Mapping,
     ) -> Result<Self, Fault> {
+        file.restrict_earlier_files();
         let own = file.clone();
         Ok(Self {
             identity: open::identity(file),

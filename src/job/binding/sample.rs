@@ -78,7 +78,8 @@ pub async fn look(
     look = Reader { catalog, tables: &tables }.look(names, samples).await?;
     for table in look.losses.keys() {
         // A shadow that cannot be told from another table is not lost.
-        shadow::place(&catalog.guarding.prefix, &tables.whole, table).map_err(CatalogError::from)?;
+        shadow::place(&catalog.guarding.prefix, &tables.whole, table)
+            .map_err(CatalogError::from)?;
     }
     if look.losses.values().any(|loss| *loss == Loss::Rows) {
         // A target without SQL has no row deletion policy either.
