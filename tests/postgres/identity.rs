@@ -84,3 +84,28 @@ fn a_wider_key_of_the_target_strands_no_row_when_full_identity_is_taken_away() {
     it.source.execute(&format!("{default} UPDATE t SET p = 3; DELETE FROM t WHERE id = 2"));
     it.wait_until_same(ALL);
 }
+
+#[test]
+#[ignore = "needs PostgreSQL and the Spanner emulator"]
+fn a_key_that_is_dropped_or_replaced_loses_no_row() {
+    let it = Migration::new(
+        "CREATE TABLE t (id int PRIMARY KEY, n int NOT NULL); ALTER TABLE t REPLICA IDENTITY FULL;
+         INSERT INTO t VALUES (1, 1)",
+    );
+    it.run();
+    it.source.execute("REINDEX TABLE CONCURRENTLY t");
+    assert_eq!(it.run()["read"], 1);
+    it.source.execute(
+        "ALTER TABLE t DROP CONSTRAINT t_pkey; INSERT INTO t VALUES (1, 2); DELETE FROM t WHERE n = 2;
+         ALTER TABLE t ADD PRIMARY KEY (id), REPLICA IDENTITY DEFAULT",
+    );
+    it.run();
+    it.assert_same(ALL);
+    it.source.execute(
+        "ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (n); INSERT INTO t VALUES (1, 2)",
+    );
+    let paused = it.call("run").expect(1).says("DROP TABLE");
+    it.target.alter(paused.stderr.split_once("adapt the mapping:").unwrap().1);
+    it.run();
+    it.assert_same("SELECT * FROM t ORDER BY n");
+}

@@ -124,7 +124,8 @@ pub async fn refuse_untold_keys(file: &PipelineFile, target: &Schema) -> Result<
 }
 
 /// The tables whose rows could move to another key of the target without the log saying from where.
-/// That is no problem if the source has the target's key too, as after a change of replica identity.
+/// That is a problem of a target's key that is wider than the source's. Any other follows from a change
+/// of the source's key or replica identity, which the job deals with.
 pub async fn untold_keys(
     file: &PipelineFile,
     mapping: &Mapping,
@@ -153,7 +154,8 @@ pub async fn untold_keys(
                     let columns = BTreeSet::from_iter(index.parts.iter().map(|part| part.column));
                     index.unique && index.unsupported.is_none() && columns.iter().eq(&sources)
                 };
-                let is_problem = !table.indexes.iter().any(is_unique);
+                let is_wider = told.iter().all(|column| sources.contains(column));
+                let is_problem = is_wider && !table.indexes.iter().any(is_unique);
                 let place = format!("table {}", table.name);
                 findings.push(Finding { is_problem, place, cause, remedy });
             }

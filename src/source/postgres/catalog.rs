@@ -50,6 +50,8 @@ struct Leaf {
 #[derive(Deserialize)]
 struct FoundIndex {
     name: String,
+    /// Its constraint's, if it has one.
+    oid: u32,
     primary: bool,
     unique: bool,
     immediate: bool,
@@ -222,6 +224,7 @@ impl FoundTable {
             placing: placing.iter().map(|column| column.name.clone()).collect(),
             columns: self.columns.iter().map(FoundColumn::stored).collect(),
             numbered: Some(self.numbered),
+            key: key.map(|key| key.oid),
             schema_membership: self.schema_membership.clone(),
             full_identity: self.leaves.iter().all(|leaf| leaf.full_identity),
             membership: self.membership,

@@ -33,6 +33,9 @@ pub struct Revision {
     /// How many columns it has had, dropped ones included.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub numbered: Option<i16>,
+    /// The OID of its key's constraint or index. While it had none, a key may have named two rows.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub key: Option<u32>,
     /// The columns outside its key that the target's key is made from.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub placing: Vec<String>,
@@ -153,6 +156,7 @@ pub fn is_rewritten(old_table: &Table, new_table: &Table) -> bool {
         || (old.membership.is_some() && old.membership != new.membership)
         || (old.publication.is_some() && old.publication != new.publication)
         || (old.schema_membership.is_some() && old.schema_membership != new.schema_membership)
+        || (old.key.is_some() && old.key != new.key)
         || old.unpadded != new.unpadded
         || (is_moved && !may_move)
         || has_namesakes
@@ -171,7 +175,7 @@ mod tests {
         let revision = Revision::of(&Table { revision: golden.into(), ..Table::default() });
         assert_eq!((revision.oid, revision.columns[0].written), (7, 700));
         assert_eq!(revision.encode(), golden);
-        let golden = r#"{"format":1,"oid":7,"partitioned":false,"files":{},"columns":[{"number":1,"type_oid":23,"written":700,"names":["ok"],"layout":1,"expression":2}],"membership":null,"schema_membership":"9/10","numbered":3,"placing":["a"],"unpadded":["b"],"watched":null}"#;
+        let golden = r#"{"format":1,"oid":7,"partitioned":false,"files":{},"columns":[{"number":1,"type_oid":23,"written":700,"names":["ok"],"layout":1,"expression":2}],"membership":null,"schema_membership":"9/10","numbered":3,"key":11,"placing":["a"],"unpadded":["b"],"watched":null}"#;
         let revision = Revision::of(&Table { revision: golden.into(), ..Table::default() });
         assert_eq!(revision.encode(), golden);
     }

@@ -130,6 +130,10 @@ SELECT
     coalesce((
         SELECT json_agg(json_build_object(
             'name', x.relname,
+            -- REINDEX CONCURRENTLY keeps the constraint.
+            'oid', coalesce((
+                SELECT min(oid::int8) FROM pg_constraint
+                WHERE conrelid = c.oid AND conindid = x.oid AND contype IN ('p', 'u')), x.oid::int8),
             'primary', i.indisprimary,
             'unique', i.indisunique,
             'immediate', i.indimmediate,
