@@ -22,7 +22,8 @@ fn the_bytes_arrive_and_follow_every_change() {
     assert_eq!(it.target.rows("SELECT body FROM later"), ["YWJj"]);
     it.call("verify").expect(0);
     it.source.execute("SELECT lo_unlink(pages[1]) FROM t");
-    assert_eq!(it.call("run --json").expect(3).json()["severe"], 1);
+    it.call("run").expect(3);
+    it.project.run(&["dlq", "show", "pipeline.toml"]).says("the large object is gone");
 }
 
 #[test]
