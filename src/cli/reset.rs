@@ -13,7 +13,8 @@ pub struct Args {
     /// Starts over without asking, even where that can destroy the application's writes
     #[arg(long, short)]
     yes: bool,
-    /// Copies a live source again, but leaves the target's rows that it does not have
+    /// Leaves the target's rows that a live source does not have; with files, leaves out the rows
+    /// that you deleted in the target
     #[arg(long)]
     keep_rows: bool,
 }
@@ -30,6 +31,9 @@ pub async fn run(Args { pipeline, yes, keep_rows }: Args) -> Result<Exit, Fault>
     let next = match job::live::settings(&file) {
         Ok(_) if keep_rows => "copies every table again, and removes no row",
         Ok(_) => "copies every table again, and removes the rows that the source no longer has",
+        Err(_) if keep_rows => {
+            "reads all of its input again, and leaves out the rows that you deleted"
+        }
         Err(_) => "reads all of its input again",
     };
     tell(format_args!("The job is reset. The next `spanferry run {pipeline}` {next}."));

@@ -3,6 +3,8 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use serde_json::json;
+use spanferry::internal::format::ticdc::{Ddl, Edit, Encoding, SchemaFile, layout};
 use spanferry::internal::model::{Mutation, Row, Value};
 use spanferry::internal::target::{Target, embedded};
 
@@ -143,6 +145,74 @@ fn an_emptied_table_is_noticed_with_or_without_the_state_and_filled_again_by_a_r
         assert_eq!(rows(&project, "notes"), ["1|a", "2|b"]);
         assert_eq!(rows(&project, "lines"), ["1|7"]);
     }
+}
+
+#[test]
+fn rows_that_were_deleted_on_purpose_can_stay_deleted() {
+    let project = migrated();
+    empty(&project, "notes");
+    call(&project, "run").expect(2).says("reset --keep-rows");
+    call(&project, "reset --keep-rows").expect(0);
+    deliver(&project, NOTE, [(3, "3|c")]);
+    call(&project, "run").expect(0);
+    assert_eq!(rows(&project, "notes"), ["3|c"]);
+}
+
+#[test]
+fn a_keyless_table_may_be_emptied_as_its_letters_say() {
+    let ddl = "CREATE TABLE notes (synth STRING(50) NOT NULL, text STRING(3)) PRIMARY KEY (synth);";
+    let project = project(ddl, "mapping.tables.notes.synthetic_key = 'synth'");
+    let backfill = |day: u32| {
+        let time = format!("2025-01-0{day}T00:00:00Z");
+        let event = json!({
+            "uuid": day.to_string(), "source_timestamp": time, "read_timestamp": time,
+            "read_method": "mysql-backfill-fulldump",
+            "source_metadata": {
+                "database": "shop", "table": "notes", "primary_keys": [], "change_type": "INSERT",
+                "log_file": "", "log_position": 0,
+            },
+            "payload": {"text": "a"},
+        });
+        project.write(&format!("input/{day}.jsonl"), format!("{event}\n"));
+        call(&project, "run")
+    };
+    backfill(1).expect(0);
+    backfill(2).expect(3);
+    call(&project, "dlq discard").expect(0);
+    empty(&project, "notes");
+    backfill(3).expect(0);
+    assert_eq!(rows(&project, "notes").len(), 1);
+}
+
+#[test]
+fn a_dropped_partition_may_be_deleted_by_hand() {
+    let project = project(NOTES, "");
+    let configure = |skipped: &str| {
+        let source = format!(
+            "kind = 'ticdc', protocol = 'canal-json', wait_seconds = 0, skip_ddl = [{skipped}]"
+        );
+        project.write("pipeline.toml", PIPELINE.replace("kind = 'datastream'", &source));
+    };
+    let table = crate::ticdc::table("notes", &["id int", "text varchar(3)"]);
+    for (version, ddl, query) in
+        [(1, Ddl::NONE, ""), (5, Ddl::DROP_PARTITION, "ALTER TABLE notes DROP PARTITION old")]
+    {
+        let file = SchemaFile { table: table.clone(), version, query: query.into(), ddl };
+        project.write(&format!("input/{}", file.name().path()), file.render());
+    }
+    let edit = Edit { before: None, after: Some(crate::ticdc::cells("1|a")), is_partial: false };
+    let mut lines = Vec::new();
+    Encoding::default().write(&table, &edit, 2, &mut lines);
+    project.write("input/shop/notes/1/CDC000001.json", lines);
+    project.write("input/shop/notes/1/meta/CDC.index", "CDC000001.json\n");
+    project.write("input/metadata", layout::metadata(100));
+    configure("");
+    assert_ne!(call(&project, "run").code, 0);
+    assert_eq!(rows(&project, "notes"), ["1|a"]);
+    empty(&project, "notes");
+    configure("5");
+    call(&project, "run").expect(0);
+    assert_eq!(rows(&project, "notes"), [""; 0]);
 }
 
 #[test]

@@ -58,7 +58,8 @@ pub enum BindingError {
     Shared { job: String, table: String },
     #[error(
         "the target's `{0}` has lost rows that no job deleted, as when a table is emptied or made \
-         anew. Unless the application has moved to it, `spanferry reset` fills it again"
+         anew. Unless the application has moved to it, `spanferry reset` fills it again; if you \
+         deleted them on purpose, `spanferry reset --keep-rows` goes on without them"
     )]
     RowsLost(String),
     #[error(
@@ -86,7 +87,7 @@ pub enum BindingError {
          `spanferry reset`"
     )]
     FileReplaced(String),
-    #[error("`--keep-rows` is for a live source and a target with tables; others delete no row")]
+    #[error("`--keep-rows` is for a target with tables")]
     NothingToKeep,
     #[error("the row `{job}` of the target's `spanferry_jobs` cannot be read: {cause}")]
     Unreadable { job: String, cause: String },

@@ -28,9 +28,9 @@ use self::record::{Edit, Record, Records};
 pub use self::reset::Reset;
 pub use self::running::Binding;
 use super::checkpoint::Head;
-use super::pipeline_file::{PipelineFile, TargetSettings};
+use super::pipeline_file::{PipelineFile, SourceSettings, TargetSettings};
 use super::{live, open};
-use crate::model::{Fault, Row, Table, Type, Value};
+use crate::model::{Fault, Reason, Row, Table, Type, Value};
 use crate::source::live::saved_positions;
 use crate::target::Lookup;
 use crate::transform::catalog::{Catalog, patiently};
@@ -120,6 +120,18 @@ impl Binder {
             .collect()
     }
 
+    /// The tables with letters whose remedy may be to delete rows by hand.
+    fn mended_by_hand(&self, head: &Head) -> BTreeSet<String> {
+        let schema = &self.catalog.current().schema;
+        let asks = |(_, reason, count)| {
+            count > 0 && matches!(reason, Reason::KeyWaits | Reason::MayRepeat)
+        };
+        let tables = head.tally.tables.iter().filter(|(_, counts)| counts.groups().any(asks));
+        tables
+            .filter_map(|(name, _)| Some(self.mapping.find_table(name, schema)?.name.clone()))
+            .collect()
+    }
+
     /// Asks the source. One of files has none.
     async fn holdings(&self) -> Result<Vec<Holding>, Fault> {
         let mut holdings = Vec::new();
@@ -194,6 +206,10 @@ impl Binder {
             saved: head.mark,
             lineage: if self.is_live() { origin::lineage(head.position.as_ref()) } else { 0 },
             sealed: head.sealed,
+            skip_ddl: match &self.file.source {
+                SourceSettings::Ticdc(own) => own.skip_ddl.iter().copied().collect(),
+                _ => BTreeSet::new(),
+            },
         };
         for earlier in earlier {
             record.tables.extend(earlier.tables.iter().cloned());

@@ -57,6 +57,9 @@ pub struct Record {
     pub lineage: u32,
     /// It was cut over or cleaned up.
     pub sealed: bool,
+    /// TiCDC's schema changes that the user has made in the target by hand.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub skip_ddl: BTreeSet<u64>,
 }
 
 /// By [`key`].

@@ -30,10 +30,11 @@ pub struct Reset {
 }
 
 impl Reset {
-    /// Changes nothing. With `keeps_rows`, a live source is copied as if for the first time.
+    /// Changes nothing. With `keeps_rows`, a live source is copied as if for the first time, and
+    /// files bring back no row that was deleted in the target.
     pub async fn plan(file: &PipelineFile, keeps_rows: bool) -> Result<Self, Fault> {
         let has_tables = open::table_settings(file).is_some();
-        if keeps_rows && !(has_tables && live::settings(file).is_ok()) {
+        if keeps_rows && !has_tables {
             return Err(BindingError::NothingToKeep.into());
         }
         let identity = open::identity(file);
@@ -142,7 +143,8 @@ impl Reset {
         head: &Head,
         records: &Records,
     ) -> Result<(), Fault> {
-        let mut emptied = binder.emptied(records).await?;
+        let mut emptied =
+            if self.keeps_rows { BTreeSet::new() } else { binder.emptied(records).await? };
         let went_back = records.get(&record::key(head)).map_or(0, |own| own.mark) < head.mark;
         if went_back && open::keeps_shadows_apart(&self.file) {
             emptied.extend(self.tables.iter().cloned());

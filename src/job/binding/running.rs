@@ -96,13 +96,21 @@ impl Binding {
             edit.remove(catalog, &admission.replaces).await?;
             edit.put(&job, &record);
             let seen = records.get(&job);
+            let mut samples = match seen {
+                Some(_) => record::samples(catalog, &job).await?,
+                None => Samples::new(),
+            };
+            // Rows that the job had the user delete are no loss.
+            let skips_more = seen.is_some_and(|seen| !record.skip_ddl.is_subset(&seen.skip_ddl));
+            let mended = binder.mended_by_hand(&checkpoint.head);
+            for (table, sample) in &mut samples {
+                if skips_more || (mended.contains(table) && !binder.is_live()) {
+                    sample.forget_rows();
+                    edit.put_sample(&job, table, sample);
+                }
+            }
             let accept = |held: Option<&Record>| held == seen || held == Some(&record);
             if patiently(|| edit.commit(catalog, &job, accept)).await? {
-                let samples = if seen.is_some() {
-                    record::samples(catalog, &job).await?
-                } else {
-                    Samples::new()
-                };
                 return Ok(Some(Self {
                     binder: binder.clone(),
                     state: state.clone(),

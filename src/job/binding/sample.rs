@@ -39,6 +39,13 @@ pub struct Sample {
     shadowed: Option<Row>,
 }
 
+impl Sample {
+    /// The next look takes the table's rows as they are.
+    pub fn forget_rows(&mut self) {
+        self.rows.clear();
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct Seen {
     table: String,
