@@ -77,6 +77,18 @@ fn a_backfill_that_is_ahead_of_the_log_waits_for_it() {
 }
 
 #[test]
+fn a_backfill_between_two_late_changes_does_not_let_the_older_win() {
+    let (older, newer) = (old(10).at_lsn(1).read_at(31), new(12).at_lsn(2).read_at(31));
+    let events = [older, newer, backfilled(30, note("new")).at_lsn(0)];
+    for order in [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]] {
+        let mut history = History::new(NOTES, "");
+        let letters = order.map(|at| history.run(&[&events[at]]));
+        assert_eq!(letters[2], NONE, "{order:?}");
+        assert_eq!(history.rows("notes"), ["1|new"], "{order:?}");
+    }
+}
+
+#[test]
 fn a_file_orders_the_changes_of_one_position_and_repeats_are_superseded() {
     let (first, last, delete) = (old(1), new(1), logged("DELETE", 1, note("old")));
     for (file, left) in [

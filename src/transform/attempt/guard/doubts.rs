@@ -6,7 +6,7 @@
 use std::cmp::Ordering;
 use std::collections::HashSet;
 
-use crate::model::{Doubt, Feed, Layout, Reason, Row, RowView, VersionKind};
+use crate::model::{Doubt, Feed, Layout, Reason, Row, RowView, Version, VersionKind};
 use crate::target::{Lookup, TargetError, Transaction};
 use crate::transform::attempt::{Action, Attempt, Map, Slot, distinct};
 use crate::transform::collapse::Stack;
@@ -16,6 +16,8 @@ use crate::transform::relations::Link;
 use crate::transform::shadow::Held;
 
 const ANOTHER: &str = "another change of this row";
+/// Datastream is taken to read a logged change within this many seconds.
+const LONGEST_LAG: u64 = 3_600;
 
 /// What must be known of a slot's row before the slot may go ahead.
 pub(super) enum Question<'a> {
@@ -25,6 +27,8 @@ pub(super) enum Question<'a> {
     Tie,
     /// This change and the shadow's are a backfill and a logged change, in either order.
     Race(&'a Entry),
+    /// It is a backfill that may only repeat the shadow's logged change.
+    Echo,
     /// It inserts a row, so the target must have none; or, if `may_agree`, none that differs.
     Vacant { may_agree: bool },
     /// It updates a row that has no known key, so the target must have that row.
@@ -72,6 +76,9 @@ pub(super) fn question<'a>(slot: &Slot<'a>, held: &Held) -> Option<Question<'a>>
     let (mut question, is_stale) = match against_held(newest) {
         (_, Some(Doubt::Backfill)) => (Some(Question::Race(newest)), false),
         (_, Some(doubt)) => return refuse(refusal(doubt, ANOTHER)),
+        (Ordering::Greater, None) if held.is_some_and(|held| may_echo(stack, held)) => {
+            (Some(Question::Echo), false)
+        }
         (order, None) => (order.is_eq().then_some(Question::Tie), order.is_lt()),
     };
     let mut tied = Vec::new();
@@ -95,6 +102,16 @@ pub(super) fn question<'a>(slot: &Slot<'a>, held: &Held) -> Option<Question<'a>>
         }
     }
     if tied.is_empty() || come_before(&tied, stack) { question } else { refuse(tie()) }
+}
+
+/// Any logged change that was read after a backfill began replaces that backfill's row. So a backfill
+/// that changes nothing must leave the log's position in the shadow, which keeps older ones out.
+fn may_echo(stack: &Stack, held: &Version) -> bool {
+    let own = stack.newest.version();
+    !held.is_backfill()
+        && stack.entries().all(|entry| entry.version().is_backfill())
+        && own.lineage == held.lineage
+        && own.seconds().zip(held.seconds()).is_some_and(|(a, b)| a.abs_diff(b) <= LONGEST_LAG)
 }
 
 /// Whether changes that share the newest's position are known to precede it.
@@ -152,6 +169,12 @@ impl<'a> Attempt<'a> {
                 Question::Race(entry) if row.is_none() && !entry.version().is_backfill() => None,
                 Question::Race(entry) => {
                     (!agrees(entry)).then(|| refusal(Doubt::Backfill, ANOTHER))
+                }
+                Question::Echo => {
+                    if agrees(newest) {
+                        self.slots[slot].action = Action::Keep;
+                    }
+                    None
                 }
                 Question::Vacant { may_agree } => {
                     (row.is_some() && !(may_agree && agrees(newest))).then(super::keys::taken)
