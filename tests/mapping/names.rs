@@ -88,6 +88,23 @@ fn a_session_file_renames_drops_and_shards() {
 }
 
 #[test]
+fn text_that_a_session_file_declares_is_not_read_as_hex() {
+    let typed = |name: &str, kind: &str| json!({"Name": name, "Type": {"Name": kind}});
+    let columns = json!({"c1": typed("id", "varchar"), "c2": typed("body", "text"), "c3": typed("raw", "blob")});
+    let tables = json!({"t1": {"Name": "t", "ColDefs": columns}});
+    let session = json!({"SrcSchema": tables, "SpSchema": tables}).to_string();
+    let names = ["id", "body", "raw"];
+    for (rules, written) in [("[]", "0x6162|0x6162|0xab"), ("['hex']", "0xab|0xab|0xab")] {
+        let settings = format!("session_file = 's.json'\nrules = {rules}");
+        let target = table("t", 1, &names.map(|name| (name, Type::Bytes(None))));
+        let mut rig = rig(&settings, &[("s.json", &session)], vec![target]);
+        let put =
+            rig.run(&shape("t", &names, &["id"]), change(Op::Insert, &[Value::Text("ab"); 3]));
+        assert_eq!(put, format!("t(id,body,raw) put {written}"));
+    }
+}
+
+#[test]
 fn a_synthetic_key_is_the_same_on_every_read() {
     let tables = vec![texts("notes", &["synth_id", "body"])];
     let mut rig = rig("session_file = 's.json'", &[("s.json", &session())], tables);

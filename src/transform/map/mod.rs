@@ -164,7 +164,10 @@ impl Mapping {
                     .session
                     .is_some_and(|session| session.times.iter().any(|it| it == known_as));
             let rules = if is_time { rules.with(&[Rule::TimeMicros]) } else { rules };
-            let (rules, key_rules) = (rules.with(given), rules.lossless().with(given));
+            let is_text =
+                route.session.is_some_and(|session| session.texts.iter().any(|it| it == known_as));
+            let [rules, key_rules] = [rules.with(given), rules.lossless().with(given)]
+                .map(|rules| if is_text { rules.for_text() } else { rules });
             Projected { name: spanner_name(name), source, rules, key_rules }
         };
 

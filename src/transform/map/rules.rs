@@ -91,6 +91,11 @@ impl Rules {
         }
     }
 
+    /// For a column that is known to be text: it stands for its UTF-8, unless a rule says otherwise.
+    pub(super) fn for_text(self) -> Self {
+        if self.0 & Self::SPELLINGS.0 == 0 { self.with(&[Rule::Utf8]) } else { self }
+    }
+
     /// Whether they may give two values one.
     pub fn may_lose(self) -> bool {
         self.0 & !Self::LOSSLESS.0 & !Self::of(&[Rule::Exact]).0 != 0

@@ -14,6 +14,8 @@ pub struct SessionTable {
     pub columns: HashMap<String, Option<String>>,
     /// The source's columns of the type `TIME`.
     pub times: Vec<String>,
+    /// The source's columns that hold text.
+    pub texts: Vec<String>,
     pub synthetic_key: Option<String>,
     pub shard_column: Option<String>,
 }
@@ -57,12 +59,25 @@ impl FileTable {
         Some(self.col_defs.as_ref()?.get(id)?.name.clone())
     }
 
+    /// The columns whose type has such a name, in lower case.
+    fn columns_of(&self, is_wanted: fn(&str) -> bool) -> Vec<String> {
+        let columns = self.col_defs.iter().flat_map(BTreeMap::values);
+        let wanted = columns.filter(|column| {
+            column.r#type["Name"].as_str().is_some_and(|kind| is_wanted(&kind.to_lowercase()))
+        });
+        wanted.map(|column| column.name.clone()).collect()
+    }
+
     /// The column that an entry refers to, which must exist.
     fn referred(&self, id: Option<&String>) -> Result<Option<String>, String> {
         let missing = |id| format!("table `{}` refers to a column `{id}` that it lacks", self.name);
         let id = id.filter(|id| !id.is_empty());
         id.map(|id| self.column(id).ok_or_else(|| missing(id))).transpose()
     }
+}
+
+fn is_text(kind: &str) -> bool {
+    kind.contains("char") || kind.ends_with("text") || kind.ends_with("clob") || kind == "enum"
 }
 
 impl Session {
@@ -73,10 +88,9 @@ impl Session {
         let synthetic_keys = file.synthetic_p_keys.unwrap_or_default();
         let mut tables = BTreeMap::<_, Vec<_>>::new();
         for (id, source) in file.src_schema {
-            let columns = source.col_defs.iter().flat_map(BTreeMap::values);
-            let times = columns.filter(|column| column.r#type["Name"] == "time");
             let mut table = SessionTable {
-                times: times.map(|column| column.name.clone()).collect(),
+                times: source.columns_of(|kind| kind == "time"),
+                texts: source.columns_of(is_text),
                 schema: source.schema.unwrap_or_default(),
                 target: None,
                 columns: HashMap::new(),
