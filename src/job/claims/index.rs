@@ -53,6 +53,7 @@ impl Claims {
         let (name, on) = (dialect.quote(&name), dialect.quote_table(&table.name));
         let statement = format!("CREATE INDEX {name} ON {on} ({})", columns.join(", "));
         if guarding.create {
+            tracing::info!("changes wait until this has finished: {statement}");
             // Another process may be making it too, so only the schema says whether this worked.
             _ = self.catalog.target.alter(std::slice::from_ref(&statement)).await;
             let tables = self.catalog.read_after(Instant::now()).await?;

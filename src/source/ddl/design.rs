@@ -119,7 +119,8 @@ impl<'a> Design<'a> {
         let source = &self.placement.source;
         let kept = source.key.iter().filter(|part| self.position_of(part.column).is_some());
         if kept.clone().count() < source.key.len() {
-            let message = "The mapping drops part of the key, so rows may overwrite each other:";
+            let message = "The mapping drops part of the key, so its changes become dead letters \
+                unless the rest is unique in the source, or `source_key` names it:";
             notes.add(message, &source.name);
         }
         let mut key = self.place(kept.copied()).unwrap_or_default();
