@@ -3,7 +3,8 @@
 use serde_json::json;
 
 use super::job::{EMBEDDED, event, outcomes, pipeline, project, rows};
-use crate::support::Project;
+use crate::postgres::{Database, Migration};
+use crate::support::{Project, Spanner};
 
 const DDL: &str = "CREATE TABLE t (id INT64, name STRING(9)) PRIMARY KEY (id);
     CREATE TABLE other (id INT64, name STRING(9)) PRIMARY KEY (id)";
@@ -61,6 +62,18 @@ fn names_that_fold_together_and_second_streams_stop_the_job() {
     let renamed = "path = 'input'\nstream_name = 'projects/1/locations/l/streams/shop'";
     project.write("p.toml", pipeline(EMBEDDED, "").replace("path = 'input'", renamed));
     assert_eq!(outcomes(&project, RUN, 0), [2, 0, 0, 0, 0]);
+}
+
+#[test]
+#[ignore = "needs PostgreSQL and the Spanner emulator"]
+fn live_tables_whose_names_fold_together_never_both_arrive() {
+    let source = Database::create(
+        r#"CREATE TABLE t (id int PRIMARY KEY, name text); INSERT INTO t VALUES (1, 'a');
+           CREATE TABLE "T" (id int PRIMARY KEY, name text); INSERT INTO "T" VALUES (2, 'b')"#,
+    );
+    let it = Migration::between(source, Spanner::create(DDL));
+    it.call("run").expect(2).says("would overwrite them");
+    assert!(it.target.rows("SELECT id FROM t").len() < 2);
 }
 
 #[test]
