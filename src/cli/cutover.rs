@@ -17,6 +17,9 @@ pub struct Args {
     /// Makes every check that needs no stopped writers, and leaves the job as it is
     #[arg(long)]
     dry_run: bool,
+    /// Accepts a target that lacks unique indexes or foreign keys which `schema` would give it
+    #[arg(long)]
+    allow_schema_differences: bool,
     /// Gives up, and unfreezes, this long after the freeze: 90, 90s or 5m
     #[arg(long, default_value = "60s", value_parser = duration)]
     timeout: Duration,
@@ -30,10 +33,17 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<Exit, Fault> {
     let file = PipelineFile::load(&args.pipeline).await?;
-    let Args { dry_run, timeout, quiet_for: quiet, .. } = args;
+    let Args { dry_run, allow_schema_differences, timeout, quiet_for: quiet, .. } = args;
     // A signal must not leave the source frozen.
     let (stop, mut signals) = (CancellationToken::new(), terminal::Signals::new());
-    let options = Options { dry_run, timeout, quiet, stop: stop.clone(), progress: progress_bar() };
+    let options = Options {
+        dry_run,
+        allow_schema_differences,
+        timeout,
+        quiet,
+        stop: stop.clone(),
+        progress: progress_bar(),
+    };
     tokio::spawn(async move {
         signals.next().await;
         stop.cancel();

@@ -1,23 +1,10 @@
 //! `verify`.
 
-use serde_json::{Value as Json, json};
+use serde_json::json;
 
-use super::{SHOP, while_written};
+use super::{SHOP, named, while_written};
 use crate::postgres::{Database, Migration};
 use crate::support::{Spanner, wait_for};
-
-/// Each mismatch as `table kind key`.
-fn named(report: &Json) -> Vec<String> {
-    let text = |value: &Json| value.as_str().unwrap().to_owned();
-    let of_table = |table: &Json| -> Vec<String> {
-        let name = |it: &Json| [&table["table"], &it["kind"], &it["key"]].map(text).join(" ");
-        table["listed"].as_array().unwrap().iter().map(name).collect()
-    };
-    let mut names: Vec<_> =
-        report["tables"].as_array().unwrap().iter().flat_map(of_table).collect();
-    names.sort();
-    names
-}
 
 #[test]
 #[ignore = "needs PostgreSQL and the Spanner emulator"]
@@ -133,22 +120,63 @@ fn a_key_that_is_parsed_is_not_taken_for_an_extra_row() {
     assert_eq!(it.target.rows("SELECT id FROM t"), ["1"]);
 }
 
-/// Two rows share one in the target, and each of them finds it there.
+/// Each of them finds the row that it wants there.
 #[test]
 #[ignore = "needs PostgreSQL and the Spanner emulator"]
-fn totals_catch_what_the_rows_do_not() {
-    let it = Migration::with(
-        "CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (5);
-         CREATE TABLE u (id int PRIMARY KEY); INSERT INTO u VALUES (5)",
-        "[mapping.tables.u]\nrename = 't'",
+fn two_rows_that_become_one_are_a_mismatch() {
+    let source = Database::create(
+        "CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (5), (6);
+         CREATE TABLE u (id int PRIMARY KEY); INSERT INTO u VALUES (5), (7);
+         CREATE TABLE parsed (id text PRIMARY KEY); INSERT INTO parsed VALUES ('7'), ('007'), ('08');
+         CREATE TABLE narrow (a int, b int, PRIMARY KEY (a, b)); INSERT INTO narrow VALUES (1, 1), (1, 2);
+         CREATE TABLE cut (a int, b int, PRIMARY KEY (a, b)); INSERT INTO cut VALUES (1, 1), (1, 2)",
+    );
+    let target = Spanner::create(
+        "CREATE TABLE t (id INT64) PRIMARY KEY (id); CREATE TABLE parsed (id INT64) PRIMARY KEY (id);
+         CREATE TABLE narrow (a INT64, b INT64) PRIMARY KEY (a); CREATE TABLE cut (a INT64) PRIMARY KEY (a)",
+    );
+    for rows in [
+        "t (id) VALUES (5), (6), (7)",
+        "parsed (id) VALUES (7), (8)",
+        "narrow (a, b) VALUES (1, 2)",
+        "cut (a) VALUES (1)",
+    ] {
+        target.execute(&format!("INSERT INTO {rows}"));
+    }
+    let it = Migration::between(source, target);
+    it.configure(
+        "postgres",
+        "[mapping.tables.u]\nrename = 't'\n[mapping.tables.cut]\ndrop_columns = ['b']",
+    );
+    let found = it
+        .call("verify --json --no-totals")
+        .expect(3)
+        .says("id=5 of `t` and id=5 of `u` both become");
+    assert_eq!(
+        named(&found.json()),
+        ["cut different a=1", "narrow different a=1", "parsed different id=7", "t different id=5"]
+    );
+}
+
+/// The index is searched in another order than it was built in, as after a change of collation.
+#[test]
+#[ignore = "needs PostgreSQL and the Spanner emulator"]
+fn a_row_that_is_not_found_by_its_key_is_neither_extra_nor_equal() {
+    let it = Migration::new(
+        "CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t SELECT generate_series(1, 9)",
     );
     it.run();
-    let report = it.call("verify --json").expect(3).json();
-    assert_eq!(report["mismatches"], 0);
-    assert_eq!(
-        report["tables"][0]["totals"],
-        json!([{"name": "rows", "source": "2", "target": "1"}, {"name": "sum of id", "source": "10", "target": "5"}])
-    );
+    it.source.execute(&format!(
+        "ALTER DATABASE {} SET enable_seqscan = off;
+         UPDATE pg_index SET indoption = '3' WHERE indexrelid = 't_pkey'::regclass",
+        it.source.name
+    ));
+    assert_eq!(it.source.execute("SELECT id FROM t WHERE id = 2"), [""; 0]);
+    it.call("verify --repair").expect(3).says("does not find it by that key");
+    assert_eq!(it.target.rows("SELECT COUNT(*) FROM t"), ["9"]);
+    it.target.execute("DELETE FROM t WHERE true");
+    it.call("verify --no-totals").expect(3).says("does not find it by that key");
+    it.call("cutover").expect(3).says("`t` was not compared");
 }
 
 #[test]

@@ -27,12 +27,13 @@ fn it_drains_fences_and_cleans_up() {
     wait_for("a checkpoint", || it.call("status --json").json()["read"] == 200);
     it.call("verify").expect(0);
     it.source.execute("UPDATE people SET visits = 3 WHERE id < 4");
+    it.wait_until_same(PEOPLE);
     let trial = it.call("cutover --dry-run --json").expect(0).json();
-    assert_eq!((&trial["cut_over"], &trial["rechecked"]), (&false.into(), &3.into()));
+    assert_eq!((&trial["cut_over"], &trial["rechecked"]), (&false.into(), &0.into()));
     it.call("cleanup --yes").expect(2).says("the job is running");
 
     let outcome = it.call("cutover --json").expect(0).json();
-    assert_eq!((&outcome["cut_over"], &outcome["rechecked"]), (&true.into(), &4.into()));
+    assert_eq!((&outcome["cut_over"], &outcome["rechecked"]), (&true.into(), &1.into()));
     assert_eq!(
         outcome["sequences"][0],
         "ALTER TABLE `people` ALTER COLUMN `id` ALTER IDENTITY SET SKIP RANGE 1, 4294967346"
@@ -97,12 +98,13 @@ fn a_signal_or_a_failed_freeze_unfreezes() {
 
 #[test]
 #[ignore = "needs PostgreSQL and the Spanner emulator"]
-fn a_row_that_changed_since_the_verification_is_compared_again() {
+fn no_earlier_verification_is_trusted() {
     let it = Migration::new(SHOP);
     it.run();
     it.call("verify").expect(0);
-    it.source.execute("UPDATE people SET visits = 1 WHERE id = 5");
-    it.run();
+    for name in ["latest", "unfinished"] {
+        it.project.write(&format!("state/verify/{name}.json"), "left by another release");
+    }
     it.target.execute("UPDATE people SET visits = 2 WHERE id = 5");
     it.call("cutover").expect(3).says("different id=5: visits");
     it.call("verify --repair").expect(0);
@@ -122,7 +124,8 @@ fn letters_stand_in_the_way_and_a_named_sequence_is_moved() {
     let it = Migration::between(source, target);
     it.call("cutover").expect(3).says("has never run");
     it.call("run").expect(3);
-    it.source.execute("UPDATE t SET word = 'ok'");
+    it.target.alter("ALTER TABLE t ALTER COLUMN word STRING(MAX)");
+    it.target.execute("INSERT INTO t (id, word) VALUES (7, 'long')");
     it.call("cutover").expect(3).says("1 severe letters remain");
     it.project.run(&["dlq", "discard", "pipeline.toml", "--reason", "value_too_long"]).expect(0);
     it.call("cutover --quiet-for 0").expect(0);
@@ -150,7 +153,7 @@ fn a_job_that_was_only_cleaned_up_is_not_called_cut_over() {
     it.run();
     assert_eq!(it.call("cutover --quiet-for 0 --json").expect(0).json()["earlier"], false);
     it.call("cutover").expect(0).says("nothing was compared");
-    it.call("reset").expect(0);
+    it.call("reset --yes").expect(0);
     it.run();
     it.call("cleanup --yes").expect(0).says("was not cut over");
     it.call("cutover").expect(1).says("cleaned up without a cutover");
@@ -183,16 +186,14 @@ fn the_freeze_compares_only_the_changed_rows_of_filtered_and_remapped_shards() {
     assert_eq!([&report["mismatches"], &people["extra"], &people["different"]], [2, 1, 1]);
     it.call("verify --repair").expect(0);
     it.call("verify").expect(0);
-    let before =
-        it.call("cutover --dry-run --json").expect(0).json()["rechecked"].as_u64().unwrap();
-    assert_eq!(it.call("cutover --quiet-for 0 --json").expect(0).json()["rechecked"], before + 4);
+    assert_eq!(it.call("cutover --quiet-for 0 --json").expect(0).json()["rechecked"], 4);
     let counts = "SELECT shard, COUNT(*), MAX(id) FROM people GROUP BY shard ORDER BY shard";
     assert_eq!(it.target.rows(counts), ["east|50|50", "west|50|51"]);
 }
 
 #[test]
 #[ignore = "needs PostgreSQL and the Spanner emulator"]
-fn a_row_that_moved_without_its_old_key_in_the_log_is_foreseen_and_found() {
+fn a_row_that_moved_without_its_old_key_in_the_log_is_foreseen_and_mended() {
     let it = Migration::between(
         Database::create(
             "CREATE TABLE t (id int PRIMARY KEY, p int NOT NULL); INSERT INTO t VALUES (1, 1)",
@@ -206,10 +207,37 @@ fn a_row_that_moved_without_its_old_key_in_the_log_is_foreseen_and_found() {
     it.run();
     it.call("verify").expect(0);
     it.source.execute("ALTER TABLE t REPLICA IDENTITY DEFAULT; UPDATE t SET p = 2");
-    it.call("cutover --quiet-for 0").expect(3).says("extra p=1, id=1");
-    it.target.execute("DELETE FROM t WHERE p = 1");
+    it.call("cutover --dry-run").expect(0);
+    assert_eq!(it.target.rows("SELECT p, id FROM t"), ["2|1"]);
     it.source.execute(&format!("{remedy}; UPDATE t SET p = 3"));
     it.call("check").expect(0);
     it.call("cutover --quiet-for 0").expect(0);
     assert_eq!(it.target.rows("SELECT p, id FROM t"), ["3|1"]);
+}
+
+#[test]
+#[ignore = "needs PostgreSQL and the Spanner emulator"]
+fn the_target_must_have_the_sources_rules_by_any_name() {
+    let source = Database::create(
+        "CREATE TABLE p (id int PRIMARY KEY, login text UNIQUE, n int); CREATE INDEX ON p (n);
+         CREATE TABLE c (id int REFERENCES p, line int, PRIMARY KEY (id, line));
+         CREATE TABLE d (id int PRIMARY KEY, p int REFERENCES p); INSERT INTO p VALUES (1)",
+    );
+    let target = Spanner::create(
+        "CREATE TABLE p (id INT64, login STRING(MAX), n INT64) PRIMARY KEY (id);
+         CREATE INDEX p_login_key ON p (login);
+         CREATE TABLE c (id INT64, line INT64) PRIMARY KEY (id, line), INTERLEAVE IN PARENT p;
+         CREATE TABLE d (id INT64, p INT64) PRIMARY KEY (id)",
+    );
+    let it = Migration::between(source, target);
+    it.run();
+    it.call("cutover")
+        .expect(3)
+        .says("lacks a foreign key from `d` (p) to `p`, a unique index on `p` (login);");
+    it.call("cutover --dry-run --allow-schema-differences").expect(0);
+    it.target.alter(
+        "CREATE UNIQUE NULL_FILTERED INDEX own ON p (login);
+         ALTER TABLE d ADD CONSTRAINT also_own FOREIGN KEY (p) REFERENCES p (id)",
+    );
+    it.call("cutover --quiet-for 0").expect(0);
 }

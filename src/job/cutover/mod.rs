@@ -1,20 +1,26 @@
 //! Proves that the target equals a source whose writers have stopped, and ends the job.
 //!
-//! All whose cost follows the size of the data is done while the writers still run. Once they
-//! stop, only the rows that the log names from then on are left to compare.
+//! Every table is verified afresh while the writers still run. From before that begins, a tracker
+//! learns of each row that changes: from the source's log, by the source's foreign keys, and from
+//! the job's own commits. So each row is compared at least once after its last change, and when the
+//! writers have stopped only the latest changes are left to compare.
 
-mod cascades;
 mod changed;
+mod children;
 mod cleanup;
+mod fitness;
+mod links;
 mod listener;
 mod sequences;
+mod spellings;
+mod tracker;
 mod watch;
 mod witness;
 mod writers;
 
-use std::collections::BTreeSet;
 use std::path::Path;
 use std::process::Stdio;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use indicatif::ProgressBar;
@@ -25,19 +31,23 @@ pub use cleanup::Leftovers;
 pub use witness::witnessed;
 
 use super::pipeline_file::PipelineFile;
-use super::verify::balance::Balance;
-use super::verify::pair::Member;
-use super::verify::proof::{Proof, Proofs};
 use super::verify::sides::Sides;
 use super::verify::{self, TableReport};
 use super::{Request, open, status, stored, submit};
 use crate::model::{Fault, Timestamp};
 use crate::source::live::LiveError;
 use changed::Changed;
-use listener::Listener;
+use links::Links;
 use sequences::Sequences;
+use tracker::Tracker;
+use watch::Watch;
+use writers::Writers;
 
-const PAUSE: Duration = Duration::from_millis(100);
+/// InnoDB renews its list of transactions only once that has gone unread for 100 ms.
+const PAUSE: Duration = Duration::from_millis(120);
+/// Changed rows are compared before the freeze until that takes less than this, or so many times.
+const SHORT_ROUND: Duration = Duration::from_secs(3);
+const MOST_ROUNDS: usize = 4;
 /// Under `state.path`. It tells a cutover's fence from that of a `cleanup` without one.
 const RECEIPT: &str = "verify/cutover.json";
 
@@ -45,6 +55,8 @@ const RECEIPT: &str = "verify/cutover.json";
 pub struct Options {
     /// Neither stops the writers nor waits for them, alters no sequence and leaves the job alone.
     pub dry_run: bool,
+    /// Accepts a target that lacks unique indexes or foreign keys which `schema` would give it.
+    pub allow_schema_differences: bool,
     /// The most that it takes from the freeze on.
     pub timeout: Duration,
     /// How long the source must go unwritten for its writers to count as stopped.
@@ -86,12 +98,12 @@ impl From<Fault> for Halt {
 }
 
 struct Cutover<'a> {
-    sides: Sides,
+    sides: &'a Sides,
     options: &'a Options,
-    balance: Balance,
-    changed: Changed,
-    sequences: Sequences,
-    is_frozen: bool,
+    tracker: Tracker<'a>,
+    sequences: &'a mut Sequences,
+    /// How many commits the job had made when the verification ended.
+    commits: u64,
     /// What it is waiting for, in case it runs out of time.
     waiting: String,
 }
@@ -102,34 +114,28 @@ pub async fn cutover(file: &PipelineFile, options: &Options) -> Result<Outcome, 
         if has_receipt(file).await? {
             return Ok(Outcome { cut_over: true, earlier: true, ..Outcome::default() });
         }
-        let message = "the job was cleaned up without a cutover; `spanferry reset` starts it over";
+        let message = "the job was cleaned up without a cutover, so nothing proved the target, and it \
+            applies nothing more; `spanferry verify` compares it with the source";
         return Err(LiveError::Failed(message.into()).into());
     }
     if !standing.running && standing.position.is_some() {
         submit(file, Request::CatchUp(None)).await?;
     }
-    let sides = Sides { runs_job: true, ..Sides::open(file).await? };
+    let sides = Sides::open(file, true).await?;
     if standing.position.is_none() {
         let obstacle = Some("the job has never run; start it with `spanferry run`".into());
         return Ok(Outcome { obstacle, ..Outcome::default() });
     }
-    let (sequences, balance) = (Sequences::find(&sides).await?, Balance::open().await?);
-    let (changed, waiting) = (Changed::default(), String::new());
-    let mut cutover =
-        Cutover { sides, options, balance, changed, sequences, is_frozen: false, waiting };
+    let (mut changed, mut sequences) = (Changed::default(), Sequences::find(&sides).await?);
     let mut outcome = Outcome::default();
-    match cutover.run(&mut outcome).await {
+    match run(&sides, options, &mut changed, &mut sequences, &mut outcome).await {
         Ok(()) => outcome.cut_over = !options.dry_run,
         Err(Halt::Obstacle(obstacle)) => outcome.obstacle = Some(obstacle),
         Err(Halt::Fault(fault)) => return Err(fault),
     }
-    for table in cutover.changed.differing.keys() {
-        Proofs::withdraw(&cutover.sides.state, table).await?;
-    }
-    let report = verify::Report::of(&file.name, cutover.changed.differing.into_values().collect());
+    let report = verify::Report::of(&file.name, changed.differing.into_values().collect());
     (outcome.mismatches, outcome.tables) = (report.mismatches, report.tables);
-    (outcome.rechecked, outcome.sequences) =
-        (cutover.changed.compared, cutover.sequences.statements);
+    (outcome.rechecked, outcome.sequences) = (changed.compared, sequences.statements);
     Ok(outcome)
 }
 
@@ -137,18 +143,58 @@ async fn has_receipt(file: &PipelineFile) -> Result<bool, Fault> {
     Ok(open::state(file).await?.read(RECEIPT).await?.is_some())
 }
 
-impl Cutover<'_> {
-    async fn run(&mut self, outcome: &mut Outcome) -> Result<(), Halt> {
-        let Options { stop, timeout, dry_run, .. } = self.options;
-        let interrupted =
-            || Halt::Fault(LiveError::Failed("the cutover was interrupted".into()).into());
-        let mut listener =
-            stop.run_until_cancelled(self.prepare()).await.ok_or_else(interrupted)??;
-        if *dry_run {
-            return Ok(());
+async fn run(
+    sides: &Sides,
+    options: &Options,
+    changed: &mut Changed,
+    sequences: &mut Sequences,
+    outcome: &mut Outcome,
+) -> Result<(), Halt> {
+    options.stop.run_until_cancelled(admit(sides, options)).await.ok_or_else(interrupted)??;
+    let links = Arc::new(Links::of(sides));
+    let watch = Watch::begin(&sides.state, links.referred_columns(sides)).await?;
+    let preparing = async {
+        let (tracker, waiting) =
+            (Tracker::start(sides, links, &watch, changed).await?, String::new());
+        let mut cutover = Cutover { sides, options, tracker, sequences, commits: 0, waiting };
+        cutover.prepare().await.map(|()| cutover)
+    };
+    let result = match options.stop.run_until_cancelled(preparing).await {
+        Some(Ok(mut cutover)) if !options.dry_run => cutover.freeze(outcome).await,
+        Some(result) => result.map(drop),
+        None => Err(interrupted()),
+    };
+    // A request that stays behind lapses by itself.
+    if let Err(fault) = watch.end().await {
+        tracing::warn!("{fault}");
+    }
+    result
+}
+
+/// What can be refused before any row is read.
+async fn admit(sides: &Sides, options: &Options) -> Result<(), Halt> {
+    Writers::default().find(sides).await?;
+    fitness::require_every_table(sides).await?;
+    if !options.allow_schema_differences {
+        fitness::require_rules(sides).await?;
+    }
+    for pair in sides.pairs.values().flatten() {
+        if !sides.await_copy(pair).await? {
+            return Err(Halt::Obstacle(format!("the job is still copying `{}`", pair.table.name)));
         }
-        let (file, frozen) = (self.sides.file.clone(), Instant::now());
-        let proving = tokio::time::timeout(*timeout, self.prove(&mut listener));
+    }
+    Ok(())
+}
+
+fn interrupted() -> Halt {
+    Halt::Fault(LiveError::Failed("the cutover was interrupted".into()).into())
+}
+
+impl Cutover<'_> {
+    async fn freeze(&mut self, outcome: &mut Outcome) -> Result<(), Halt> {
+        let Options { stop, timeout, .. } = self.options;
+        let (file, frozen) = (&self.sides.file, Instant::now());
+        let proving = tokio::time::timeout(*timeout, self.prove());
         let mut result = match stop.run_until_cancelled(proving).await {
             Some(Ok(result)) => result,
             Some(Err(_)) => Err(Halt::Obstacle(format!("after {timeout:?}, {}", self.waiting))),
@@ -173,71 +219,57 @@ impl Cutover<'_> {
     }
 
     /// While the writers still run.
-    async fn prepare(&mut self) -> Result<Listener, Halt> {
-        let proofs = self.verify_unproven().await?;
-        let mut listener = Listener::start(&self.sides).await?;
-        self.sides.catch_up().await?;
-        // The log will not name the rows that the job has yet to copy into these.
-        let unlogged = self.sides.unsettled().await?.into_iter().filter_map(|(shard, table)| {
-            let (pair, _) = self.sides.member(&shard, &table)?;
-            (!pair.is_logged()).then(|| pair.table.name.clone())
-        });
-        let unlogged: Vec<_> = unlogged.collect();
-        tracing::info!("comparing the rows that have changed since they were verified");
-        for (name, pair) in &self.sides.pairs {
-            if let Ok(pair) = pair
-                && !self.sides.await_copy(pair).await?
-            {
-                return Err(Halt::Obstacle(format!("the job is still copying `{name}`")));
-            }
-            match (pair, proofs.tables.get(name)) {
-                (Ok(pair), Some(proof))
-                    if pair.is_keyed() && !pair.members.iter().any(Member::may_strand_rows) =>
-                {
-                    self.changed
-                        .compare_since(&self.sides, pair, proof.since, &mut self.balance)
-                        .await?;
-                }
-                _ => drop(self.changed.whole.insert(name.clone())),
-            }
-        }
-        self.compare_changed().await?;
+    async fn prepare(&mut self) -> Result<(), Halt> {
+        tracing::info!("verifying every table");
+        self.verify(Vec::from_iter(self.sides.pairs.keys().cloned()), true).await?;
+        self.commits = status(&self.sides.file).await?.ledger.commits;
+        tracing::info!("comparing the rows that have changed meanwhile");
+        self.tracker.hear_catalog().await?;
+        self.tracker.catch_up().await?;
+        self.compare_whole().await?;
         self.require_no_letters(false).await?;
-        self.sequences.advance(&self.sides, true, self.options.dry_run).await?;
-        self.changed.hear(&self.sides, listener.writes().await?);
-        self.sides.catch_up().await?;
-        self.compare_changed().await?;
-        self.changed.whole.extend(unlogged);
-        if writers::find(&self.sides).await?.are_hidden {
-            tracing::warn!(
-                "the source does not show open transactions to this user, so end them when you \
-                 stop the writers; or grant SELECT on performance_schema, or PROCESS"
-            );
+        self.sequences.advance(self.sides, true, self.options.dry_run).await?;
+        // A table that must be compared whole yet again is being written, and is left to the freeze.
+        for _ in 0..MOST_ROUNDS {
+            let began = Instant::now();
+            self.tracker.catch_up().await?;
+            self.require_no_difference()?;
+            if began.elapsed() < SHORT_ROUND {
+                break;
+            }
         }
-        Ok(listener)
+        Ok(())
     }
 
     /// From the freeze on.
-    async fn prove(&mut self, listener: &mut Listener) -> Result<(), Halt> {
-        self.is_frozen = true;
+    async fn prove(&mut self) -> Result<(), Halt> {
         if let Some(command) = &self.sides.file.cutover.freeze {
             self.waiting = "the freeze command has not ended".into();
             call("freeze", command, &self.sides.file.base).await?;
         }
         self.waiting = "the job has not applied the rest of the log; see `spanferry status`".into();
-        self.changed.hear(&self.sides, listener.writes().await?);
+        let mut writers = Writers::default();
+        writers.find(self.sides).await?;
+        self.tracker.hear_log().await?;
+        self.tracker.hear_catalog().await?;
         loop {
-            let quiet_until = tokio::time::Instant::now() + self.options.quiet;
+            let quiet_until = tokio::time::Instant::now() + self.options.quiet.max(PAUSE);
             let is_settled = self.drain().await?;
             if is_settled {
-                self.compare_changed().await?;
-                self.sequences.advance(&self.sides, false, false).await?;
+                self.tracker.hear_job().await?;
+                self.tracker.compare_rows().await?;
+                self.compare_whole().await?;
+                self.sequences.advance(self.sides, false, false).await?;
+                fitness::require_same_target(self.sides).await?;
             }
-            tokio::time::sleep_until(quiet_until.max(tokio::time::Instant::now())).await;
-            let mut written = writers::find(&self.sides).await?.open;
-            written.extend(self.changed.hear(&self.sides, listener.writes().await?));
-            written.extend(self.rewritten().await?);
-            if written.is_empty() && is_settled && self.changed.is_empty() {
+            tokio::time::sleep_until(quiet_until).await;
+            // In this order, a transaction that commits in between is heard.
+            let mut written = writers.find(self.sides).await?;
+            written.extend(self.tracker.hear_log().await?);
+            written.extend(self.tracker.hear_catalog().await?);
+            self.tracker.hear_job().await?;
+            if written.is_empty() && is_settled && self.tracker.changed.is_empty() {
+                self.require_notes().await?;
                 return self.require_no_letters(true).await;
             }
             if !written.is_empty() {
@@ -245,60 +277,42 @@ impl Cutover<'_> {
                 self.waiting =
                     format!("the source is still being written ({tables}); stop its writers");
             }
-            tokio::time::sleep(PAUSE).await;
         }
     }
 
-    /// Verifies each table that has no clean verification under today's definitions.
-    async fn verify_unproven(&mut self) -> Result<Proofs, Halt> {
-        let latest = Proofs::latest(&self.sides.state).await?;
-        let unproven = self.sides.pairs.iter().filter(|(name, pair)| {
-            // One from before the job's first run says nothing of its copy.
-            let holds = |proof: &&Proof| proof.report.is_equal() && proof.since != (0, 0);
-            let proof = latest.tables.get(*name).filter(holds);
-            pair.as_ref()
-                .ok()
-                .zip(proof)
-                .is_none_or(|(pair, it)| it.fingerprint != pair.fingerprint())
-        });
-        let unproven: Vec<_> = unproven.map(|(name, _)| name.clone()).collect();
-        if !unproven.is_empty() {
-            tracing::info!("verifying {}", unproven.join(", "));
-            self.verify(&unproven, false).await?;
-        }
-        Ok(Proofs::latest(&self.sides.state).await?)
-    }
-
-    /// `again` is for tables that were verified, and have changed in ways that name no rows.
-    async fn verify(&mut self, tables: &[String], again: bool) -> Result<(), Halt> {
-        let progress = self.options.progress.clone();
-        let options = verify::Options {
-            tables: Vec::new(),
-            repair: false,
-            totals: !again,
-            restart: again,
-            progress,
+    /// Compares these tables from the start. What kept changing is left to be compared again.
+    async fn verify(&mut self, tables: Vec<String>, totals: bool) -> Result<(), Halt> {
+        let (sides, progress) = (self.sides, self.options.progress.clone());
+        let options =
+            verify::Options { tables: Vec::new(), repair: false, totals, restart: true, progress };
+        let ended = CancellationToken::new();
+        let verifying = async {
+            let _ending = ended.drop_guard_ref();
+            verify::compare(sides, &tables, &options).await
         };
-        for (table, report) in verify::compare(&self.sides, tables, &options).await? {
-            // Before the freeze, the log names the rows that kept changing if it names any.
-            let is_named = !self.is_frozen
-                && matches!(self.sides.pairs.get(&table), Some(Ok(pair)) if !pair.is_numbered());
-            if !report.is_equal() {
-                self.changed.differing.insert(table, report);
-            } else if report.changing > 0 && again && !is_named {
-                self.changed.whole.insert(table);
+        let (mut compared, ()) = tokio::try_join!(verifying, self.tracker.keep_up(&ended))?;
+        let changed = &mut *self.tracker.changed;
+        for (table, report) in compared.reports {
+            match sides.pairs.get(&table) {
+                Some(Ok(pair)) if report.is_equal() => {
+                    changed.add(pair, compared.changing.remove(&table).unwrap_or_default());
+                    changed
+                        .whole
+                        .extend((pair.is_numbered() && report.changing > 0).then_some(table));
+                }
+                _ => drop(changed.differing.insert(table, report)),
             }
         }
         self.require_no_difference()
     }
 
-    async fn compare_changed(&mut self) -> Result<(), Halt> {
-        self.changed.compare_heard(&self.sides, &mut self.balance).await?;
-        let whole = Vec::from_iter(std::mem::take(&mut self.changed.whole));
-        if !whole.is_empty() {
-            self.verify(&whole, true).await?;
+    /// Compares the tables that have changed in ways that name no rows.
+    async fn compare_whole(&mut self) -> Result<(), Halt> {
+        self.require_no_difference()?;
+        match Vec::from_iter(std::mem::take(&mut self.tracker.changed.whole)) {
+            whole if whole.is_empty() => Ok(()),
+            whole => self.verify(whole, false).await,
         }
-        self.require_no_difference()
     }
 
     /// Says whether the job has nothing left to do.
@@ -311,45 +325,31 @@ impl Cutover<'_> {
         Ok(unsettled.is_empty())
     }
 
-    /// The tables whose rows have changed unlogged since this was last asked.
-    async fn rewritten(&mut self) -> Result<BTreeSet<String>, Fault> {
-        let mut writes = listener::Writes::default();
-        for shard in &mut self.sides.shards {
-            let catalog = shard.driver.catalog().await?;
-            let shapes = |of: &crate::source::live::Catalog| {
-                Vec::from_iter(of.tables.iter().map(|it| it.shape()))
-            };
-            if shapes(&catalog) != shapes(&shard.catalog) {
-                return Err(listener::interrupted());
+    fn require_no_difference(&self) -> Result<(), Halt> {
+        let differing = &self.tracker.changed.differing;
+        let unproven = differing.values().find_map(|it| Some((&it.table, it.error.as_ref()?)));
+        Err(Halt::Obstacle(match unproven {
+            Some((table, cause)) => format!("`{table}` was not compared: {cause}"),
+            None if differing.is_empty() => return Ok(()),
+            None => {
+                "the target does not equal the source; mend it with `spanferry verify --repair`"
+                    .into()
             }
-            for (old, new) in shard.catalog.tables.iter().zip(&catalog.tables) {
-                if shard.driver.rewritten(old, new) {
-                    let table = (shard.name.clone(), new.name.clone());
-                    writes.tables.insert(table, listener::Written::Unknown);
-                }
-            }
-            shard.catalog = catalog;
-        }
-        Ok(self.changed.hear(&self.sides, writes))
+        }))
     }
 
-    fn require_no_difference(&self) -> Result<(), Halt> {
-        if self.changed.differing.is_empty() {
+    async fn require_notes(&self) -> Result<(), Halt> {
+        if self.tracker.notes > 0 || status(&self.sides.file).await?.ledger.commits == self.commits
+        {
             return Ok(());
         }
-        let remedy =
-            "the target does not equal the source; mend it with `spanferry verify --repair`";
-        Err(Halt::Obstacle(remedy.into()))
+        let obstacle = "the job does not tell which rows it writes; restart it with this release";
+        Err(Halt::Obstacle(obstacle.into()))
     }
 
     /// While the source is written, changes may wait for a moment.
     async fn require_no_letters(&self, is_final: bool) -> Result<(), Halt> {
-        let ledger = status(&self.sides.file).await?.ledger;
-        let mut pairs = self.sides.pairs.values().flatten();
-        if pairs.any(|pair| pair.dropped_in(&ledger) != pair.dropped) {
-            return Err(Halt::Obstacle("letters were discarded meanwhile; start again".into()));
-        }
-        let totals = ledger.totals;
+        let totals = status(&self.sides.file).await?.ledger.totals;
         if totals.severe == 0 && (totals.retry == 0 || !(is_final || self.options.dry_run)) {
             return Ok(());
         }

@@ -5,10 +5,12 @@
 //! The cutover notices that by the object's generation, so no clock decides whether a proof holds.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
+use tokio::task::JoinSet;
 
 use crate::job::stored;
 use crate::model::{Fault, Row};
@@ -40,12 +42,9 @@ pub struct Touched {
     /// The rows that it writes or deletes, and those that the target's cascades reach.
     #[serde(with = "cells::many")]
     pub keys: Vec<Row>,
-    /// What the requested columns held in the rows that go.
+    /// What the requested columns held, in the rows that go and those where they change.
     #[serde(with = "cells::many")]
-    pub deleted: Vec<Row>,
-    /// The same, in the rows where they change.
-    #[serde(with = "cells::many")]
-    pub replaced: Vec<Row>,
+    pub released: Vec<Row>,
 }
 
 impl Request {
@@ -56,8 +55,9 @@ impl Request {
 
 pub struct Watch {
     state: Store,
-    request: Request,
-    generation: Mutex<Generation>,
+    pub request: Request,
+    generation: Arc<Mutex<Generation>>,
+    renewing: JoinSet<Result<(), Fault>>,
 }
 
 impl Watch {
@@ -68,21 +68,11 @@ impl Watch {
     ) -> Result<Self, Fault> {
         clear(state).await?;
         let request = Request { id: format!("{:016x}", fastrand::u64(..)), tables };
-        let generation = swap(state, &request, None).await?;
+        let generation = Arc::new(Mutex::new(swap(state, &request, None).await?));
+        let mut renewing = JoinSet::new();
+        renewing.spawn(renew(state.clone(), request.clone(), generation.clone()));
         tokio::time::sleep(FRESH).await;
-        Ok(Self { state: state.clone(), request, generation: Mutex::new(generation) })
-    }
-
-    /// Renews the request for as long as it is polled, and ends only if that fails.
-    pub async fn renew(&self) -> Fault {
-        loop {
-            tokio::time::sleep(RENEW_EVERY).await;
-            let mut generation = self.generation.lock().await;
-            match swap(&self.state, &self.request, Some(*generation)).await {
-                Ok(renewed) => *generation = renewed,
-                Err(fault) => return fault,
-            }
-        }
+        Ok(Self { state: state.clone(), request, generation, renewing })
     }
 
     /// Hands over the notes that were left since the last call, and says how many there were.
@@ -99,7 +89,8 @@ impl Watch {
         }
     }
 
-    pub async fn end(self) -> Result<(), Fault> {
+    pub async fn end(mut self) -> Result<(), Fault> {
+        self.renewing.shutdown().await;
         match stored::read::<Request>(&self.state, REQUEST).await? {
             Some((request, _)) if request.id != self.request.id => Ok(()),
             _ => Ok(clear(&self.state).await?),
@@ -114,6 +105,18 @@ pub async fn clear(state: &Store) -> Result<(), StoreError> {
         state.delete(&object.name).await?;
     }
     Ok(())
+}
+
+async fn renew(
+    state: Store,
+    request: Request,
+    generation: Arc<Mutex<Generation>>,
+) -> Result<(), Fault> {
+    loop {
+        tokio::time::sleep(RENEW_EVERY).await;
+        let mut generation = generation.lock().await;
+        *generation = swap(&state, &request, Some(*generation)).await?;
+    }
 }
 
 async fn swap(

@@ -130,7 +130,7 @@ impl Asked {
                 Mutation::Upsert { table, columns, rows } => {
                     let replaced = self.replaced(transaction, table, columns, rows).await?;
                     if let Some(touched) = note.tables.get_mut(&table.name) {
-                        touched.replaced.extend(replaced);
+                        touched.released.extend(replaced);
                     }
                 }
                 Mutation::Delete { table, keys } => {
@@ -197,7 +197,7 @@ impl Asked {
                 let touched = note.tables.entry(table.name.clone()).or_default();
                 touched.keys.extend(rows.iter().map(key_of));
                 let deleted = rows.iter().filter(|_| !requested.is_empty());
-                touched.deleted.extend(deleted.map(|row| row.view().pick(&requested)));
+                touched.released.extend(deleted.map(|row| row.view().pick(&requested)));
             }
             for (link, places) in links {
                 let values = rows.iter().map(|row| row.view().pick(&places));

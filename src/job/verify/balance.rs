@@ -85,6 +85,14 @@ impl Balance {
         Ok(lock(&self.books).left.clone().into_iter().collect())
     }
 
+    /// The same, and retracts it.
+    pub async fn clear(&mut self) -> Result<Entries, Fault> {
+        let left = self.left().await?;
+        let retracted = left.iter().map(|(entry, count)| (entry.clone(), -count));
+        self.add(Reading::Known(retracted.collect())).await?;
+        Ok(left)
+    }
+
     /// How many entries have not cancelled so far.
     pub fn size(&self) -> usize {
         lock(&self.books).left.len()

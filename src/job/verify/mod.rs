@@ -1,9 +1,10 @@
 //! Compares a live source with its target, row by row, while both are being written.
 
 pub(super) mod balance;
+pub(super) mod lookups;
 mod page;
 pub(super) mod pair;
-pub(super) mod proof;
+mod proof;
 pub(super) mod reading;
 pub(super) mod recheck;
 mod report;
@@ -25,6 +26,7 @@ use crate::source::live::{Command, LiveError};
 use crate::store::Store;
 use page::Page;
 use proof::Proofs;
+use reading::Suspect;
 use sides::Sides;
 use walk::Walk;
 
@@ -43,22 +45,29 @@ pub struct Options {
     pub progress: ProgressBar,
 }
 
+/// What a comparison found, by the target's table.
+pub(super) struct Compared {
+    pub reports: BTreeMap<String, TableReport>,
+    /// The rows that never held still, where they have keys.
+    pub changing: BTreeMap<String, Vec<Suspect>>,
+}
+
 pub async fn verify(file: &PipelineFile, options: &Options) -> Result<Report, Fault> {
-    let mut sides = Sides::open(file).await?;
+    let mut sides = Sides::open(file, false).await?;
     let tables = select(&sides, &options.tables)?;
-    let mut found = compare(&sides, &tables, options).await?;
+    let mut found = compare(&sides, &tables, options).await?.reports;
     let before: u64 = found.values().map(TableReport::mismatches).sum();
     if options.repair && before > 0 {
         let mended = repair(&sides, &found).await?;
         // The first run of a job makes the shadow tables.
-        sides = Sides { runs_job: true, ..Sides::open(file).await? };
+        sides = Sides::open(file, true).await?;
         sides.catch_up().await?;
         for pair in mended.iter().filter_map(|table| sides.pairs.get(table)).flatten() {
             while !sides.await_settled(pair).await? && sides.is_copying(pair).await? {
                 tracing::info!("waiting for the job to copy {} again", pair.table.name);
             }
         }
-        found.extend(compare(&sides, &mended, options).await?);
+        found.extend(compare(&sides, &mended, options).await?.reports);
     }
     let mut report = Report::of(&file.name, found.into_values().collect());
     report.repaired = before.saturating_sub(report.mismatches);
@@ -73,14 +82,15 @@ pub async fn publish(report: &Report, folder: &Store) -> Result<[String; 2], Fau
     Ok(names.map(|name| folder.location(name)))
 }
 
-/// Compares these tables of the target, and keeps the results for `cutover`.
+/// Compares these tables of the target.
 pub(super) async fn compare(
     sides: &Sides,
     tables: &[String],
     options: &Options,
-) -> Result<BTreeMap<String, TableReport>, Fault> {
-    let mut earlier = Proofs::unfinished(&sides.state).await?;
-    earlier.tables.retain(|table, _| !options.restart && tables.contains(table));
+) -> Result<Compared, Fault> {
+    let mut earlier =
+        if options.restart { Proofs::default() } else { Proofs::unfinished(&sides.state).await? };
+    earlier.tables.retain(|table, _| tables.contains(table));
     if !earlier.tables.is_empty() {
         tracing::info!("going on from a verification that was cut short");
     }
@@ -93,8 +103,9 @@ pub(super) async fn compare(
         walk.table(name, pair).await?;
     }
     options.progress.finish_and_clear();
-    walk.proofs.save_finished(&sides.state).await?;
-    Ok(walk.proofs.tables.into_iter().map(|(name, proof)| (name, proof.report)).collect())
+    Proofs::forget(&sides.state).await?;
+    let reports = walk.proofs.tables.into_iter().map(|(name, it)| (name, it.report)).collect();
+    Ok(Compared { reports, changing: walk.changing })
 }
 
 /// The target's names for the tables that a user named.

@@ -1,11 +1,13 @@
 //! A target table, and the source tables that the mapping sends to it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
+use super::lookups::Trust;
+use super::report::shown;
 use crate::job::Ledger;
 use crate::job::canonical::{self, digest};
 use crate::job::mirror::source_value;
@@ -30,6 +32,9 @@ const LOSSY: [Rule; 8] = [
     Rule::InvalidToNull,
 ];
 
+/// Several texts spell the same bytes under these.
+const DECODING: [Rule; 3] = [Rule::Hex, Rule::Base64, Rule::ElseUtf8];
+
 pub struct Pair {
     pub target: Arc<dyn Target>,
     pub schema: Arc<Schema>,
@@ -40,6 +45,7 @@ pub struct Pair {
     pub members: Vec<Member>,
     /// What [`Pair::dropped_in`] gave when the command began.
     pub dropped: u64,
+    pub trust: Trust,
 }
 
 pub struct Member {
@@ -108,7 +114,12 @@ impl Pair {
                 .key_in_target()
                 .is_some_and(|key| key.iter().all(|&at| self.is_exact(member, at)))
         };
-        !self.is_numbered() && self.members.iter().all(is_traceable)
+        !self.is_numbered() && !self.trust.needs_scans() && self.members.iter().all(is_traceable)
+    }
+
+    /// Whether the target's key alone says that, so that no other row of a member can claim it.
+    pub fn is_traced_by_key(&self) -> bool {
+        self.is_keyed() && self.identifying_columns() == self.plan().key_len
     }
 
     /// Whether only one value of the source becomes each value of this column. Were `'01'` to become
@@ -123,10 +134,11 @@ impl Pair {
         let source =
             planned.projected.source.position().and_then(|at| member.table.columns.get(at));
         let is_parsed = source.is_some_and(|source| {
-            let is_text = matches!(
-                self.table.columns[planned.position].kind,
-                Type::String(_) | Type::Bytes(_)
-            );
+            let is_text = match self.table.columns[planned.position].kind {
+                Type::String(_) => true,
+                Type::Bytes(_) => DECODING.iter().all(|&rule| !rules.has(rule)),
+                _ => false,
+            };
             matches!(source.kind, Kind::Text { .. }) && source.declared != "uuid" && !is_text
         });
         !is_parsed && LOSSY.iter().all(|&rule| !rules.has(rule))
@@ -186,17 +198,6 @@ impl Pair {
         places.map(|at| at + 1).fold(self.plan().key_len, usize::max)
     }
 
-    /// Where a shadow row has the lineage, the transaction and the row of its version.
-    pub fn version_columns(&self) -> Option<(&model::Table, [usize; 3])> {
-        let shadow = self.shadow.as_ref()?;
-        let key = shadow.key_columns();
-        let find = |name: &str| {
-            let is_it = |at: &usize| shadow.columns[*at].name.trim_start_matches("shadow_") == name;
-            (0..shadow.columns.len()).filter(|at| !key.contains(at)).find(is_it)
-        };
-        Some((shadow, [find("log_lineage")?, find("log_transaction")?, find("log_row")?]))
-    }
-
     pub fn key_of<'a>(&self, row: &'a Row) -> RowView<'a> {
         row.view().split_at(self.plan().key_len).0
     }
@@ -249,24 +250,34 @@ impl Pair {
         Ok(expected)
     }
 
-    /// The target's keys for those of these rows that exist, reading as little as can be.
-    pub async fn read_source_keys(&self, origins: &[Origin]) -> Result<Vec<Row>, Fault> {
-        let needs_row = |it: &Member| it.plan.projection.has_filter() || !it.is_placed_by_key();
-        if self.members.iter().any(needs_row) {
-            let expected = self.read_source(origins).await?;
-            return Ok(expected.into_iter().filter_map(|it| it.key).collect());
-        }
-        let mut found = Vec::new();
+    /// Those of these rows that a look-up finds in the source.
+    pub async fn existing(&self, origins: &[Origin]) -> Result<HashSet<Origin>, Fault> {
+        let mut found = HashSet::new();
         for (index, member) in self.members.iter().enumerate() {
             let keys = keys_in(origins, index);
             if !keys.is_empty() {
                 let narrow = live::narrowed(&member.table, &member.table.key_columns());
                 let columns = narrow.key_columns();
                 let keys = patiently(|| member.driver.read_where(&narrow, &columns, &keys)).await?;
-                found.extend(self.place(index, &keys).into_iter().filter_map(|it| it.key));
+                found.extend(keys.into_iter().map(|key| Origin { member: index, key }));
             }
         }
         Ok(found)
+    }
+
+    /// The target's key for each of these rows that exists, reading as little as can be.
+    pub async fn read_source_keys(
+        &self,
+        origins: &[Origin],
+    ) -> Result<HashMap<Origin, Row>, Fault> {
+        let needs_row = |it: &Member| it.plan.projection.has_filter() || !it.is_placed_by_key();
+        let placed = if self.members.iter().any(needs_row) {
+            self.read_source(origins).await?
+        } else {
+            let found = Vec::from_iter(self.existing(origins).await?);
+            (0..self.members.len()).flat_map(|at| self.place(at, &keys_in(&found, at))).collect()
+        };
+        Ok(placed.into_iter().filter_map(|it| Some((it.origin, it.key?))).collect())
     }
 
     /// Where these keys of a member go, as far as they alone tell.
@@ -278,7 +289,20 @@ impl Pair {
             let value = |column| value(column).map_or(Value::Null, |at| key.view().get(at));
             Row::of((0..table.columns.len()).map(value))
         };
-        self.convert(index, Op::Delete, keys.iter().map(widen).collect()).0
+        self.place_rows(index, keys.iter().map(widen).collect())
+    }
+
+    /// Where these rows of a member go, for those whose key can be converted.
+    pub fn place_rows(&self, index: usize, rows: Vec<Row>) -> Vec<Expected> {
+        if rows.is_empty() { Vec::new() } else { self.convert(index, Op::Delete, rows).0 }
+    }
+
+    /// A row of the source, for people.
+    pub fn show(&self, origin: &Origin) -> String {
+        let Member { table, plan, .. } = &self.members[origin.member];
+        let shard = table.shard.as_ref().map(|it| format!(" in shard {it}")).unwrap_or_default();
+        let key = shown(&plan.projection.shape.primary_key, origin.key.view());
+        format!("{key} of `{}`{shard}", table.name)
     }
 
     /// The target's rows that have these keys, in the canonical form, by key.

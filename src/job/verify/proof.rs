@@ -1,4 +1,4 @@
-//! What verifications leave under `state.path`: one that is under way, and each table's latest.
+//! A verification that is under way, as it is saved under `state.path`.
 
 use std::collections::BTreeMap;
 
@@ -6,23 +6,19 @@ use serde::{Deserialize, Serialize};
 
 use super::report::TableReport;
 use crate::job::stored;
-use crate::model::{Fault, Row};
+use crate::model::{Fault, Row, Timestamp};
 use crate::source::live::cells;
 use crate::store::Store;
 
-const LATEST: &str = "verify/latest.json";
 const UNFINISHED: &str = "verify/unfinished.json";
-
-/// A lineage, and a transaction in it.
-pub type Mark = (u32, u64);
+/// What was compared before a longer break says too little of today's rows.
+const LONGEST_BREAK_SECONDS: i64 = 3_600;
 
 /// One table's verification.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Proof {
     /// Of the tables' definitions and the mapping.
     pub fingerprint: String,
-    /// Whatever the job wrote after it began has at least this version.
-    pub since: Mark,
     /// What is still to be compared; `None` once it has finished.
     pub next: Option<Stage>,
     pub report: TableReport,
@@ -57,36 +53,20 @@ pub struct Proofs {
 }
 
 impl Proofs {
-    pub async fn latest(state: &Store) -> Result<Self, Fault> {
-        Self::read(state, LATEST).await
-    }
-
     pub async fn unfinished(state: &Store) -> Result<Self, Fault> {
-        Self::read(state, UNFINISHED).await
+        let age = |saved: Timestamp| Timestamp::now().seconds() - saved.seconds();
+        if state.find(UNFINISHED).await?.is_none_or(|it| age(it.modified) > LONGEST_BREAK_SECONDS) {
+            return Ok(Self::default());
+        }
+        Ok(stored::read(state, UNFINISHED).await?.map(|(proofs, _)| proofs).unwrap_or_default())
     }
 
-    pub async fn save_unfinished(&self, state: &Store) -> Result<(), Fault> {
+    pub async fn save(&self, state: &Store) -> Result<(), Fault> {
         Ok(state.write(UNFINISHED, stored::encode(self)).await?)
     }
 
-    /// Makes these the latest of their tables. `cutover` needs only the counts.
-    pub async fn save_finished(&self, state: &Store) -> Result<(), Fault> {
-        let mut latest = Self::latest(state).await?;
-        latest.tables.extend(self.tables.clone());
-        latest.tables.values_mut().for_each(|proof| proof.report.listed.clear());
-        state.write(LATEST, stored::encode(&latest)).await?;
+    pub async fn forget(state: &Store) -> Result<(), Fault> {
         Ok(state.delete(UNFINISHED).await?)
-    }
-
-    /// Makes `cutover` verify the table again.
-    pub async fn withdraw(state: &Store, table: &str) -> Result<(), Fault> {
-        let mut latest = Self::latest(state).await?;
-        latest.tables.remove(table);
-        Ok(state.write(LATEST, stored::encode(&latest)).await?)
-    }
-
-    async fn read(state: &Store, name: &str) -> Result<Self, Fault> {
-        Ok(stored::read(state, name).await?.map(|(proofs, _)| proofs).unwrap_or_default())
     }
 }
 
@@ -96,9 +76,13 @@ mod tests {
 
     #[test]
     fn the_stored_form_is_stable() {
-        let golden = include_str!("../../../tests/verify/proofs-1.json").trim_end();
+        let golden = include_str!("../../../tests/verify/proofs-1.json");
         let proofs: Proofs = stored::decode(golden.as_bytes(), String::new()).unwrap();
         assert_eq!(proofs.tables["t"].report.missing, 1);
-        assert_eq!(stored::encode(&proofs), golden.as_bytes());
+        // `since` is optional in this format, and nothing reads it.
+        let mut wanted: serde_json::Value = serde_json::from_str(golden).unwrap();
+        wanted["tables"]["t"].as_object_mut().unwrap().remove("since").unwrap();
+        let written: serde_json::Value = serde_json::from_slice(&stored::encode(&proofs)).unwrap();
+        assert_eq!(written, wanted);
     }
 }

@@ -1,12 +1,12 @@
 //! The reads that feed the balance: a source row counts +1, and a target row -1.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::pair::{Origin, Pair};
-
+use super::lookups::find_again;
+use super::pair::{Expected, Origin, Pair};
 use crate::job::canonical::digest;
 use crate::model::{Fault, Row};
 use crate::source::live::KeyRange;
@@ -38,7 +38,7 @@ pub type Entries = Vec<(Entry, i64)>;
 pub enum Reading {
     /// A range of a member's keys, and the target's rows for them.
     Range { pair: Arc<Pair>, member: usize, range: KeyRange },
-    /// Rows of the target, of which those count that the source does not have.
+    /// Rows of the target, of which those count that not just one row of the source becomes.
     Strays { pair: Arc<Pair>, rows: Vec<Row> },
     /// Entries that are known already, or retracted.
     Known(Entries),
@@ -61,26 +61,35 @@ async fn read_range(
     mut range: KeyRange,
 ) -> Result<(Entries, u64), Fault> {
     let member = &pair.members[index];
+    let key = member.table.key_columns();
     let (mut entries, mut count) = (Vec::new(), 0);
+    let origin_of = |row: &Row| Origin { member: index, key: row.view().pick(&key) };
     loop {
         // Rows that were added since the range was cut make it longer.
-        let limit = 2 * super::ROWS_PER_READING;
-        let page = patiently(|| member.driver.read_page(&member.table, &range, limit, PAGE_BYTES));
-        let page = page.await?;
-        range.after = page.rows.last().map(|row| row.view().pick(&member.table.key_columns()));
+        let (rest, limit) = (range.clone(), 2 * super::ROWS_PER_READING);
+        let read =
+            || patiently(|| member.driver.read_page(&member.table, &rest, limit, PAGE_BYTES));
+        let page = read().await?;
+        range.after = page.rows.last().map(|row| origin_of(row).key);
         count += page.rows.len() as u64;
         let expected = pair.expect(index, page.rows);
         let keys: Vec<_> = expected.iter().filter_map(|it| Some(it.key.as_ref()?.view())).collect();
         let held = pair.read_target(&keys).await?;
+        let (mut claimed, mut differing) = (HashSet::new(), Vec::new());
         for expected in expected {
             let (wanted, held) =
                 (expected.digest(), expected.key.as_ref().and_then(|key| held.get(key)));
+            // A row of the target cancels one row of the source, and no more.
+            let held = held.map(|row| digest(row.view()));
+            let held = held.filter(|&held| held != wanted || claimed.insert(held));
+            differing.extend((held != Some(wanted)).then(|| expected.origin.clone()));
             let row = Suspect { key: expected.key, origin: Some(expected.origin) };
-            entries.extend(
-                held.map(|held| (Entry { row: row.clone(), digest: digest(held.view()) }, -1)),
-            );
+            entries.extend(held.map(|digest| (Entry { row: row.clone(), digest }, -1)));
             entries.push((Entry { row, digest: wanted }, 1));
         }
+        // These will be looked up, and one that is not found then counts as deleted.
+        let again = || async { Ok(read().await?.rows.iter().map(origin_of).collect()) };
+        find_again(pair, differing, again).await?;
         if !page.more {
             return Ok((entries, count));
         }
@@ -90,8 +99,20 @@ async fn read_range(
 async fn find_strays(pair: &Pair, rows: &[Row]) -> Result<Entries, Fault> {
     let origins: Vec<_> = rows.iter().flat_map(|row| pair.origins_of(row)).collect();
     let known = pair.read_source_keys(&origins).await?;
-    let known: HashSet<_> = known.iter().map(Row::view).collect();
-    let strays = rows.iter().map(|row| pair.key_of(row)).filter(|key| !known.contains(key));
-    let entry = |key| Entry { row: Suspect { key: Some(key), origin: None }, digest: 0 };
-    Ok(strays.map(|key| (entry(key.to_row()), -1)).collect())
+    let mut claims = HashMap::<_, Vec<_>>::new();
+    known.iter().for_each(|(origin, key)| claims.entry(key.view()).or_default().push(origin));
+    let keys = rows.iter().map(|row| pair.key_of(row));
+    let mut strays: Vec<_> =
+        keys.filter(|key| !claims.contains_key(key)).map(|it| it.to_row()).collect();
+
+    // Of several rows that claim one key, any that differs from the target's was met in its range.
+    let rivals = claims.into_values().filter(|claims| claims.len() > 1).flatten().cloned();
+    let mut forms = HashMap::<_, HashSet<_>>::new();
+    for rival in pair.read_source(&Vec::from_iter(rivals)).await? {
+        let (digest, Expected { key, .. }) = (rival.digest(), rival);
+        forms.entry(key).or_default().insert(digest);
+    }
+    strays.extend(forms.into_iter().filter_map(|(key, forms)| key.filter(|_| forms.len() == 1)));
+    let entry = |key| (Entry { row: Suspect { key: Some(key), origin: None }, digest: 0 }, -1);
+    Ok(strays.into_iter().map(entry).collect())
 }

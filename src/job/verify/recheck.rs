@@ -7,11 +7,11 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::balance::Balance;
+use super::lookups::trace;
 use super::pair::{Expected, Origin, Pair};
 use super::reading::{Entries, Entry, Reading, Suspect};
 use super::report::{Difference, Kind, Mismatch, Reread, shown};
 use super::sides::Sides;
-use super::whole;
 use crate::job::canonical::digest;
 use crate::model::{Fault, Row, RowView};
 
@@ -22,6 +22,8 @@ const ROWS_PER_LOOK: usize = 256;
 #[derive(Default)]
 pub struct Verdict {
     pub mismatches: Vec<Mismatch>,
+    /// Rows of the target that no look-up found in the source; see [`judge_strays`].
+    pub strays: Vec<(Suspect, Mismatch)>,
     /// The rows that never held still.
     pub changing: Vec<Suspect>,
     /// Some of those did hold still, while the job had yet to mend or copy rows of their table.
@@ -47,7 +49,7 @@ pub async fn recheck(sides: &Sides, pair: &Pair, balance: &mut Balance) -> Resul
         let mut entries: Entries = left.into_iter().map(|(entry, count)| (entry, -count)).collect();
         // A table that the log lacks has had its time, and will not settle while it is written.
         let is_hopeless = verdict.is_undecided && !pair.is_logged();
-        if suspects.is_empty() || look > LOOKS || is_hopeless {
+        if suspects.is_empty() || look > LOOKS || is_hopeless || pair.trust.failure().is_some() {
             verdict.is_undecided &= !suspects.is_empty();
             verdict.changing = suspects;
             balance.add(Reading::Known(entries)).await?;
@@ -72,7 +74,12 @@ pub async fn recheck(sides: &Sides, pair: &Pair, balance: &mut Balance) -> Resul
         }
         let (sure, unsure): (Vec<_>, Vec<_>) =
             sightings.into_iter().partition(|it| !is_followed || (is_final && held_still(it)));
-        verdict.mismatches.extend(sure.into_iter().map(|(_, sighting)| sighting.mismatch));
+        for (row, Sighting { mismatch, .. }) in sure {
+            match mismatch.kind {
+                Kind::Extra if pair.is_keyed() => verdict.strays.push((row, mismatch)),
+                _ => verdict.mismatches.push(mismatch),
+            }
+        }
         earlier = unsure.into_iter().map(|(row, it)| (row, (it.sides, it.versions[0]))).collect();
         for (row, &([source, target], _)) in &earlier {
             let entry = |digest, count| Some((Entry { row: row.clone(), digest: digest? }, count));
@@ -83,12 +90,26 @@ pub async fn recheck(sides: &Sides, pair: &Pair, balance: &mut Balance) -> Resul
     Ok(verdict)
 }
 
+/// Scans the source once for these rows of the target. Those that it does not have are extra.
+pub async fn judge_strays(pair: &Pair, strays: Vec<(Suspect, Mismatch)>) -> Result<Verdict, Fault> {
+    let traced = trace(pair, keys_of(strays.iter().map(|(row, _)| row))).await?;
+    let is_traced = |row: &Suspect| row.key.as_ref().is_some_and(|key| traced.contains_key(key));
+    let (met, extra): (Vec<_>, Vec<_>) = strays.into_iter().partition(|(row, _)| is_traced(row));
+    let changing: Vec<_> = met.into_iter().map(|(row, _)| row).collect();
+    // Either they were inserted meanwhile, or their keys in the target do not lead to them.
+    if sight(pair, &changing).await?.iter().any(|(_, it)| it.mismatch.kind == Kind::Extra) {
+        pair.trust.withdraw();
+    }
+    let mismatches = extra.into_iter().map(|(_, mismatch)| mismatch).collect();
+    Ok(Verdict { mismatches, changing, ..Verdict::default() })
+}
+
 /// Those of the suspects that differ now, whatever the cause.
 pub async fn differing(pair: &Pair, suspects: &[Suspect]) -> Result<Vec<Suspect>, Fault> {
     Ok(sight(pair, suspects).await?.into_iter().map(|(row, _)| row).collect())
 }
 
-fn keys_of<'a>(suspects: impl IntoIterator<Item = &'a Suspect>) -> Vec<RowView<'a>> {
+pub fn keys_of<'a>(suspects: impl IntoIterator<Item = &'a Suspect>) -> Vec<RowView<'a>> {
     suspects.into_iter().filter_map(|it| Some(it.key.as_ref()?.view())).collect()
 }
 
@@ -107,9 +128,7 @@ async fn sight_with_versions(
 }
 
 async fn sight(pair: &Pair, suspects: &[Suspect]) -> Result<Vec<(Suspect, Sighting)>, Fault> {
-    let is_keyed = pair.is_keyed();
-    let untraced = keys_of(suspects.iter().filter(|it| !is_keyed && it.origin.is_none()));
-    let traced = whole::trace(pair, untraced).await?;
+    let traced = trace(pair, if pair.is_keyed() { Vec::new() } else { keys_of(suspects) }).await?;
     let mut sightings = Vec::new();
     for suspects in suspects.chunks(ROWS_PER_LOOK) {
         let traced = suspects.iter().filter_map(|it| traced.get(it.key.as_ref()?)).flatten();
@@ -127,7 +146,14 @@ async fn look_at(
 ) -> Result<Vec<(Suspect, Sighting)>, Fault> {
     let held = pair.read_target(&keys_of(suspects)).await?;
     origins.extend(held.values().flat_map(|row| pair.origins_of(row)));
-    let expected = pair.read_source(&origins).await?;
+    if pair.is_traced_by_key() {
+        let keys = suspects.iter().filter_map(|it| it.key.as_ref());
+        origins.extend(keys.flat_map(|key| pair.origins_of(key)));
+    }
+    let mut expected = pair.read_source(&origins).await?;
+    // Two spellings of one key may each have found its row.
+    expected.sort_by(|one, other| one.origin.cmp(&other.origin));
+    expected.dedup_by(|one, other| one.origin == other.origin && one.row == other.row);
 
     let sight = |suspect: &Suspect| {
         let held = suspect.key.as_ref().and_then(|key| held.get(key));
@@ -135,18 +161,29 @@ async fn look_at(
             it.key == suspect.key
                 && (it.key.is_some() || suspect.origin.as_ref() == Some(&it.origin))
         };
-        // Several rows of the source may claim one key.
-        let mut claims = expected.iter().filter(is_it).peekable();
-        let is_claimed = claims.peek().is_some();
-        let unmet = claims.find(|it| held.is_none() || it.row.as_ref().ok() != held);
-        if unmet.is_none() && (is_claimed || held.is_none()) {
-            return None;
-        }
-        let sides = [unmet.map(Expected::digest), held.map(|row| digest(row.view()))];
-        let mismatch = describe(pair, unmet, held);
+        let claims: Vec<_> = expected.iter().filter(is_it).collect();
+        let mismatch = match claims[..] {
+            [] if held.is_none() => return None,
+            [claim] if held.is_some() && claim.row.as_ref().ok() == held => return None,
+            [one, other, ..] => collision(pair, [one, other], held),
+            _ => describe(pair, claims.first().copied(), held),
+        };
+        let wanted = claims.iter().map(|it| it.digest()).reduce(u128::wrapping_add);
+        let sides = [wanted, held.map(|row| digest(row.view()))];
         Some((suspect.clone(), Sighting { sides, versions: [None; 2], mismatch }))
     };
     Ok(suspects.iter().filter_map(sight).collect())
+}
+
+/// No write can mend it, so nothing is read again.
+fn collision(pair: &Pair, claims: [&Expected; 2], held: Option<&Row>) -> Mismatch {
+    let [one, other] = claims.map(|it| pair.show(&it.origin));
+    let cause = format!(
+        "the source's rows {one} and {other} both become this one; give the target a key that \
+         tells them apart"
+    );
+    let unmet = claims[usize::from(claims[0].row.as_ref().ok() == held)];
+    Mismatch { cause: Some(cause), rereads: Vec::new(), ..describe(pair, Some(unmet), held) }
 }
 
 fn describe(pair: &Pair, expected: Option<&Expected>, held: Option<&Row>) -> Mismatch {

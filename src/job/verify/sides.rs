@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::lookups::Trust;
 use super::pair::{Member, Pair};
 use crate::job::pipeline_file::{PipelineFile, SourceSettings, TargetSettings};
 use crate::job::{Ledger, Request, Status, Totals, live, open, submit};
-use crate::model::{Fault, Refusal, Schema};
+use crate::model::{Engine, Fault, Refusal, Schema};
 use crate::source::live::{self as source, Catalog, Driver, LiveError, Outlines, Saved};
 use crate::store::Store;
 use crate::target::Target;
@@ -28,10 +29,15 @@ pub struct Sides {
     pub shards: Vec<Shard>,
     /// By the target's name: the table, or why it cannot be compared.
     pub pairs: BTreeMap<String, Result<Arc<Pair>, String>>,
+    pub target: Arc<dyn Target>,
+    pub schema: Arc<Schema>,
+    pub mapping: Arc<Mapping>,
     /// The target works out sums in Spanner's SQL.
     pub target_has_sql: bool,
     /// Where the job is not running, it is run to catch up.
     pub runs_job: bool,
+    /// Two such runs at once would fence each other.
+    errand: tokio::sync::Mutex<()>,
 }
 
 pub struct Shard {
@@ -50,7 +56,7 @@ struct Destination {
 }
 
 impl Sides {
-    pub async fn open(file: &PipelineFile) -> Result<Self, Fault> {
+    pub async fn open(file: &PipelineFile, runs_job: bool) -> Result<Self, Fault> {
         let mut beside = file.clone();
         if let SourceSettings::MySql(own) | SourceSettings::Postgres(own) = &mut beside.source {
             // A replica may be behind the target, which would look like a difference.
@@ -58,16 +64,19 @@ impl Sides {
             own.shards.iter_mut().for_each(|shard| shard.copy_url = None);
             (own.max_replica_lag_seconds, own.replicas) = (None, Vec::new());
         }
-        let mut shards = Vec::new();
-        for (settings, driver) in live::drivers(&beside)? {
-            shards.push(Shard { name: settings.shard, catalog: driver.catalog().await?, driver });
-        }
+        live::settings(file)?;
         let (mapping, target) = (open::mapping(file).await?, open::target(file).await?);
         let schema = Arc::new(target.schema().await?);
+        let mut shards = Vec::new();
+        for (settings, driver) in live::drivers_for(&beside, &mapping, &schema)? {
+            shards.push(Shard { name: settings.shard, catalog: driver.catalog().await?, driver });
+        }
         let shadow_prefix = open::guarding(file, &mapping, &schema)?.prefix;
         let state = open::state(file).await?;
         let ledger = Status::read(&state).await?.ledger;
-        let pairs = Destination { target, schema, mapping, shadow_prefix, ledger }.pairs(&shards);
+        let destination = Destination { target, schema, mapping, shadow_prefix, ledger };
+        let pairs = destination.pairs(&shards);
+        let Destination { target, schema, mapping, .. } = destination;
         if pairs.is_empty() {
             let message =
                 "the source has no table that [source] and [mapping] keep and its user may see";
@@ -77,10 +86,21 @@ impl Sides {
             pairs,
             shards,
             state,
+            target,
+            schema,
+            mapping,
             target_has_sql: matches!(file.target, TargetSettings::Spanner(_)),
-            runs_job: false,
+            runs_job,
+            errand: Default::default(),
             file: file.clone(),
         })
+    }
+
+    pub fn engine(&self) -> Engine {
+        match self.file.source {
+            SourceSettings::Postgres(_) => Engine::Postgres,
+            _ => Engine::MySql,
+        }
     }
 
     /// What the last checkpoint says of each shard, and whether the job is running.
@@ -112,7 +132,7 @@ impl Sides {
     /// Waits until the job has applied all that the source has committed so far. False if the job
     /// is not running, so that the target stays as it is.
     pub async fn catch_up(&self) -> Result<bool, Fault> {
-        let mut heads = Vec::new();
+        let (_errand, mut heads) = (self.errand.lock().await, Vec::new());
         let (mut last, mut since) = (Vec::new(), Instant::now());
         loop {
             let (saved, is_running) = self.checkpoint().await?;
@@ -151,8 +171,16 @@ impl Sides {
         Ok(is_running && standings(&saved, pair).any(copies))
     }
 
-    /// Waits a while for a copy of the table to end, and says whether there is none now.
+    /// Waits a while for a copy of the table to end, and says whether there is none now. A table
+    /// without a key is copied again after each change, so only its first copy counts.
     pub async fn await_copy(&self, pair: &Pair) -> Result<bool, Fault> {
+        let (saved, _) = self.checkpoint().await?;
+        let is_first = |(saved, table): (&Saved, &String)| {
+            saved.copies.iter().any(|copy| copy.table == *table && !copy.again)
+        };
+        if pair.is_numbered() && !standings(&saved, pair).any(is_first) {
+            return Ok(true);
+        }
         let started = Instant::now();
         while self.is_copying(pair).await? {
             if !pause(started).await {
@@ -173,7 +201,7 @@ impl Sides {
         Ok(true)
     }
 
-    async fn is_settled(&self, pair: &Pair) -> Result<bool, Fault> {
+    pub async fn is_settled(&self, pair: &Pair) -> Result<bool, Fault> {
         Ok(self.unsettled().await?.iter().all(|(shard, table)| {
             pair.members.iter().all(|it| (&it.table.shard, &it.table.name) != (shard, table))
         }))
@@ -210,7 +238,7 @@ impl Sides {
 }
 
 /// Pauses between two looks at a table, and says whether it is still worth another.
-async fn pause(started: Instant) -> bool {
+pub async fn pause(started: Instant) -> bool {
     tokio::time::sleep(10 * POLL).await;
     started.elapsed() < LONGEST_UNREST
 }
@@ -264,10 +292,11 @@ impl Destination {
             target: self.target.clone(),
             schema: self.schema.clone(),
             mapping: self.mapping.clone(),
-            shadow: self.schema.table(&shadow::name(&self.shadow_prefix, &table.name)).cloned(),
+            shadow: shadow::find(&self.shadow_prefix, &self.schema, &table.name).cloned(),
             table,
             members,
             dropped: 0,
+            trust: Trust::default(),
         };
         Ok(Arc::new(Pair { dropped: pair.dropped_in(&self.ledger), ..pair }))
     }

@@ -20,6 +20,9 @@ const MEASURES_PER_QUERY: usize = 200;
 /// A sum is held in units of the ninth decimal, as `NUMERIC` is.
 const SCALE: usize = 9;
 
+/// The name of the total that counts rows.
+pub const ROWS: &str = "rows";
+
 /// One figure, as each side's SQL spells it. `{}` stands for the column.
 #[derive(Clone, Copy)]
 struct Measure {
@@ -59,6 +62,7 @@ pub async fn compare(sides: &Sides, pair: &Pair) -> Result<Option<Vec<Total>>, F
         let last = readings.last();
         match readings.iter().rev().take_while(|&reading| Some(reading) == last).count() {
             STEADY.. => return Ok(readings.pop().map(|(totals, _)| totals)),
+            2.. if pair.is_numbered() && !sides.is_settled(pair).await? => break,
             2.. if !sides.await_settled(pair).await? => break,
             _ => {}
         }
@@ -132,7 +136,7 @@ async fn read_some(
 
     let totals =
         wanted.iter().zip(source).zip(target).filter_map(|(((at, measure), source), target)| {
-            let name = at.map_or("rows".into(), |at| format!("{} of {}", measure.name, names[at]));
+            let name = at.map_or(ROWS.into(), |at| format!("{} of {}", measure.name, names[at]));
             Some(Total { name, source: spelled(source?), target: spelled(target?) })
         });
     Ok(totals.collect())
@@ -160,6 +164,10 @@ fn measures(pair: &Pair, member: &Member, planned: &Planned, sums: bool) -> Vec<
     let Some(column) = column else { return Vec::new() };
     let is =
         |names: &[&str]| names.contains(&column.declared.split('(').next().unwrap_or_default());
+    // The driver gives a large object's bytes, where the server sees its number.
+    if column.declared.starts_with("large object") {
+        return Vec::new();
+    }
     let (is_mysql, is_google) =
         (member.table.engine != Engine::Postgres, pair.schema.dialect == Dialect::GoogleSql);
     let measure = |name, source, target| Some(Measure { name, source, target });
@@ -185,12 +193,16 @@ fn measures(pair: &Pair, member: &Member, planned: &Planned, sums: bool) -> Vec<
                 "longtext",
             ]) && !column.declared.ends_with(']') =>
         {
-            // In a database of the encoding SQL_ASCII, `char_length` counts bytes.
-            let source = match is_mysql {
-                true => "SUM(CHAR_LENGTH({}))",
-                false => "SUM(length(convert_to({}, 'UTF8'), 'UTF8'))",
+            // In a database of the encoding SQL_ASCII, `char_length` counts bytes. Text that refers
+            // to a `char(n)` arrives without trailing spaces.
+            let (source, target) = match is_mysql {
+                true => ("SUM(CHAR_LENGTH({}))", "SUM(LENGTH({}))"),
+                false => (
+                    "SUM(length(convert_to(rtrim({}), 'UTF8'), 'UTF8'))",
+                    "SUM(LENGTH(RTRIM({}, ' ')))",
+                ),
             };
-            measure("characters", source, "SUM(LENGTH({}))")
+            measure("characters", source, target)
         }
         (Kind::Bytes { .. }, Type::Bytes(_))
             if is(&[

@@ -1,5 +1,6 @@
 //! Takes each table through its stages, and saves how far it has come.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -8,11 +9,12 @@ use indicatif::ProgressBar;
 use super::balance::Balance;
 use super::pair::Pair;
 use super::proof::{Proof, Proofs, Stage};
-use super::reading::Reading;
-use super::recheck::recheck;
+use super::reading::{Reading, Suspect};
+use super::recheck::{Verdict, judge_strays, recheck};
 use super::report::{Mismatch, TableReport};
 use super::sides::Sides;
-use super::{ROWS_PER_READING, totals, whole};
+use super::whole::{self, Finding};
+use super::{ROWS_PER_READING, totals};
 use crate::model::Fault;
 use crate::source::live::KeyRange;
 use crate::transform::catalog::patiently;
@@ -21,15 +23,23 @@ use crate::transform::catalog::patiently;
 const MOST_LISTED: usize = 20_000;
 /// So many entries may wait for a second look.
 const MOST_UNCANCELLED: usize = 20_000;
+/// So many rows that may be extra share one scan of the source.
+const MOST_STRAYS: usize = 100_000;
 const SAVE_EVERY: Duration = Duration::from_secs(1);
 /// A second look waits for the job, so on a busy source saves are further apart.
 const RECHECK_EVERY: Duration = Duration::from_secs(15);
 const LOG_EVERY: Duration = Duration::from_secs(30);
+const STILL_COPYING: &str = "the job is still copying it";
 const OVERFLOW: &str = "verify/overflow/";
 
 pub struct Walk<'a> {
     sides: &'a Sides,
     pub proofs: Proofs,
+    /// The rows that never held still, by table.
+    pub changing: BTreeMap<String, Vec<Suspect>>,
+    strays: Vec<(Suspect, Mismatch)>,
+    /// How many of the table's changes the job had read when this walk began to page through it.
+    read_before: Option<u64>,
     with_totals: bool,
     progress: &'a ProgressBar,
     balance: Balance,
@@ -46,7 +56,18 @@ impl<'a> Walk<'a> {
         progress: &'a ProgressBar,
     ) -> Result<Self, Fault> {
         let (balance, now) = (Balance::open().await?, Instant::now());
-        Ok(Self { sides, proofs, with_totals, progress, balance, saved: now, logged: now })
+        Ok(Self {
+            sides,
+            proofs,
+            changing: BTreeMap::new(),
+            strays: Vec::new(),
+            read_before: None,
+            with_totals,
+            progress,
+            balance,
+            saved: now,
+            logged: now,
+        })
     }
 
     pub async fn table(
@@ -57,43 +78,56 @@ impl<'a> Walk<'a> {
         self.progress.set_message(name.to_owned());
         let earlier = self.proofs.tables.remove(name);
         let proof = match pair {
-            Ok(pair) if !self.sides.await_copy(pair).await? => {
-                not_compared(name, "the job is still copying it")
-            }
-            Ok(pair) => {
-                let mut proof = match earlier.filter(|it| it.fingerprint == pair.fingerprint()) {
-                    Some(earlier) => earlier,
-                    None => self.begin(pair).await?,
-                };
-                self.progress.inc(proof.report.rows);
-                while let Some(stage) = proof.next.take() {
-                    self.step(pair, stage, &mut proof).await?;
-                    self.save_if_due(pair, &mut proof).await?;
-                }
-                proof
-            }
+            Ok(pair) if !self.sides.await_copy(pair).await? => not_compared(name, STILL_COPYING),
+            Ok(pair) => self.finish(pair, earlier).await?,
             Err(cause) => not_compared(name, cause),
         };
         self.proofs.tables.insert(name.to_owned(), proof);
         Ok(())
     }
 
+    async fn finish(&mut self, pair: &Arc<Pair>, earlier: Option<Proof>) -> Result<Proof, Fault> {
+        self.read_before = None;
+        let mut proof = match earlier.filter(|it| it.fingerprint == pair.fingerprint()) {
+            Some(earlier) => earlier,
+            None => self.begin(pair).await?,
+        };
+        if matches!(proof.next, Some(Stage::Share { .. })) {
+            pair.trust.withdraw();
+        }
+        self.progress.inc(proof.report.rows);
+        while let Some(stage) = proof.next.take() {
+            let was_keyed = pair.is_keyed();
+            self.step(pair, stage, &mut proof).await?;
+            self.save_if_due(pair, &mut proof, was_keyed).await?;
+            if is_void(pair, was_keyed) {
+                self.balance.clear().await?;
+                self.balance.take_rows();
+                self.strays.clear();
+                self.changing.remove(&pair.table.name);
+                proof = match pair.trust.failure() {
+                    Some(cause) => not_compared(&pair.table.name, cause),
+                    None => self.begin(pair).await?,
+                };
+            }
+        }
+        Ok(proof)
+    }
+
     async fn begin(&mut self, pair: &Pair) -> Result<Proof, Fault> {
-        let (saved, _) = self.sides.checkpoint().await?;
-        let since = saved.iter().map(|it| (it.mark.lineage, it.mark.transaction)).min();
         for old in self.sides.state.list(&overflow_folder(pair)).await? {
             self.sides.state.delete(&old.name).await?;
         }
         let mut report = TableReport::new(&pair.table.name);
         let next = if pair.is_keyed() {
+            self.read_before = Some(self.sides.totals(pair).await?.read);
             Stage::Source { member: 0, after: None }
         } else {
             let of;
             (report.rows, of) = whole::measure(pair).await?;
             Stage::Share { number: 0, of }
         };
-        let (fingerprint, since) = (pair.fingerprint(), since.unwrap_or_default());
-        Ok(Proof { fingerprint, since, next: Some(next), report })
+        Ok(Proof { fingerprint: pair.fingerprint(), next: Some(next), report })
     }
 
     /// Does a little, and leaves in the proof what comes next.
@@ -130,12 +164,13 @@ impl<'a> Walk<'a> {
                 if !pair.is_numbered() {
                     whole::weigh(pair, share, &mut self.balance).await?;
                     self.settle(pair, &mut proof.report).await?;
-                } else if let Some(mismatches) =
-                    whole::compare(self.sides, pair, share, &mut self.balance).await?
-                {
-                    self.record(pair, mismatches, &mut proof.report).await?;
                 } else {
-                    proof.report.changing += proof.report.rows.div_ceil(of).max(1);
+                    let report = &mut proof.report;
+                    match whole::compare(self.sides, pair, share, &mut self.balance).await? {
+                        Finding::Mismatches(found) => self.record(pair, found, report).await?,
+                        Finding::Changing => report.changing += report.rows.div_ceil(of).max(1),
+                        Finding::Copying => report.error = Some(STILL_COPYING.into()),
+                    }
                 }
                 Some(if number + 1 < of {
                     Stage::Share { number: number + 1, of }
@@ -145,9 +180,12 @@ impl<'a> Walk<'a> {
             }
             Stage::Totals => {
                 self.settle(pair, &mut proof.report).await?;
-                if self.with_totals && proof.report.mismatches() == 0 {
-                    proof.report.totals =
-                        totals::compare(self.sides, pair).await?.unwrap_or_default();
+                self.settle_strays(pair, &mut proof.report).await?;
+                let report = &mut proof.report;
+                let is_restless = pair.is_numbered() && report.changing > 0;
+                if self.with_totals && report.is_equal() && !is_restless {
+                    report.totals = totals::compare(self.sides, pair).await?.unwrap_or_default();
+                    self.check_pages(pair, report).await?;
                 }
                 None
             }
@@ -156,16 +194,39 @@ impl<'a> Walk<'a> {
         Ok(())
     }
 
+    /// A table that nobody wrote must have as many rows as its pages gave. If not, they follow
+    /// another order than its keys compare in, and it is read whole instead.
+    async fn check_pages(&self, pair: &Pair, report: &TableReport) -> Result<(), Fault> {
+        let counted = report.totals.iter().find(|total| total.name == totals::ROWS);
+        if pair.is_keyed() && counted.is_some_and(|it| it.source != report.rows.to_string()) {
+            self.sides.catch_up().await?;
+            if self.read_before == Some(self.sides.totals(pair).await?.read) {
+                pair.trust.withdraw();
+            }
+        }
+        Ok(())
+    }
+
     /// A saved stage must have no row before it that is still to be judged.
-    async fn save_if_due(&mut self, pair: &Pair, proof: &mut Proof) -> Result<(), Fault> {
+    async fn save_if_due(
+        &mut self,
+        pair: &Pair,
+        proof: &mut Proof,
+        was_keyed: bool,
+    ) -> Result<(), Fault> {
         let (size, waited) = (self.balance.size(), self.saved.elapsed());
         if size < MOST_UNCANCELLED && waited < if size == 0 { SAVE_EVERY } else { RECHECK_EVERY } {
             return Ok(());
         }
         self.settle(pair, &mut proof.report).await?;
-        self.proofs.tables.insert(pair.table.name.clone(), proof.clone());
-        self.proofs.save_unfinished(&self.sides.state).await?;
-        self.proofs.tables.remove(&pair.table.name);
+        if self.strays.len() >= MOST_STRAYS {
+            self.settle_strays(pair, &mut proof.report).await?;
+        }
+        if self.strays.is_empty() && !is_void(pair, was_keyed) {
+            self.proofs.tables.insert(pair.table.name.clone(), proof.clone());
+            self.proofs.save(&self.sides.state).await?;
+            self.proofs.tables.remove(&pair.table.name);
+        }
         self.saved = Instant::now();
         if self.logged.elapsed() > LOG_EVERY {
             tracing::info!("verifying {}: {} rows so far", pair.table.name, proof.report.rows);
@@ -176,7 +237,23 @@ impl<'a> Walk<'a> {
 
     async fn settle(&mut self, pair: &Pair, report: &mut TableReport) -> Result<(), Fault> {
         let verdict = recheck(self.sides, pair, &mut self.balance).await?;
+        self.take(pair, verdict, report).await
+    }
+
+    async fn settle_strays(&mut self, pair: &Pair, report: &mut TableReport) -> Result<(), Fault> {
+        let verdict = judge_strays(pair, std::mem::take(&mut self.strays)).await?;
+        self.take(pair, verdict, report).await
+    }
+
+    async fn take(
+        &mut self,
+        pair: &Pair,
+        verdict: Verdict,
+        report: &mut TableReport,
+    ) -> Result<(), Fault> {
         report.changing += verdict.changing.len() as u64;
+        self.changing.entry(pair.table.name.clone()).or_default().extend(verdict.changing);
+        self.strays.extend(verdict.strays);
         if verdict.is_undecided && pair.is_logged() {
             report.error = Some("the job kept copying or mending its rows".into());
         }
@@ -213,6 +290,11 @@ impl<'a> Walk<'a> {
     }
 }
 
+/// Whether what was found of the table so far rests on keys that have since proved unsound.
+fn is_void(pair: &Pair, was_keyed: bool) -> bool {
+    pair.trust.failure().is_some() || was_keyed != pair.is_keyed()
+}
+
 fn overflow_folder(pair: &Pair) -> String {
     let name =
         percent_encoding::utf8_percent_encode(&pair.table.name, percent_encoding::NON_ALPHANUMERIC);
@@ -221,5 +303,5 @@ fn overflow_folder(pair: &Pair) -> String {
 
 fn not_compared(table: &str, cause: &str) -> Proof {
     let report = TableReport { error: Some(cause.to_owned()), ..TableReport::new(table) };
-    Proof { fingerprint: String::new(), since: (0, 0), next: None, report }
+    Proof { fingerprint: String::new(), next: None, report }
 }

@@ -1,21 +1,31 @@
 //! Tables whose rows cannot be looked up on the other side, such as those without a key. Both
 //! sides are read whole, once for each share of the rows that fits in memory.
 
-use std::collections::{HashMap, HashSet};
+use std::time::Instant;
 
 use super::ROWS_PER_READING;
 use super::balance::Balance;
-use super::pair::{Expected, Origin, Pair};
+use super::pair::{Expected, Pair};
 use super::reading::{Entries, Entry, Reading, Suspect};
 use super::report::{Kind, Mismatch, shown};
-use super::sides::Sides;
+use super::sides::{Sides, pause};
 use crate::job::canonical::digest;
 use crate::model::{Fault, Row, RowView, Value};
 use crate::transform::catalog::patiently;
 
 const ROWS_PER_SHARE: u64 = 200_000;
-/// A table that has changed during each of so many readings is left to `cutover`.
-const ATTEMPTS: usize = 4;
+/// A table that has changed between looks so many times is left to `cutover`.
+const CHANGES: usize = 2;
+/// However long they take, so many looks are given to a table.
+const LOOKS: usize = 4;
+
+pub enum Finding {
+    Mismatches(Vec<Mismatch>),
+    /// It never held still.
+    Changing,
+    /// The job's copy of it did not end.
+    Copying,
+}
 
 #[derive(Clone, Copy)]
 pub struct Share {
@@ -41,55 +51,36 @@ pub async fn weigh(pair: &Pair, share: Share, balance: &mut Balance) -> Result<(
     read_target(pair, share, balance).await
 }
 
-/// Searches the whole source for the rows that go to these keys of the target.
-pub async fn trace(
-    pair: &Pair,
-    keys: Vec<RowView<'_>>,
-) -> Result<HashMap<Row, Vec<Origin>>, Fault> {
-    let (keys, mut found) = (HashSet::<_>::from_iter(keys), HashMap::<_, Vec<_>>::new());
-    for (index, member) in pair.members.iter().enumerate().filter(|_| !keys.is_empty()) {
-        let (sender, mut receiver) = tokio::sync::mpsc::channel::<Vec<Row>>(1);
-        let searching = async {
-            while let Some(rows) = receiver.recv().await {
-                for Expected { origin, key, .. } in pair.expect(index, rows) {
-                    if let Some(key) = key.filter(|key| keys.contains(&key.view())) {
-                        found.entry(key).or_default().push(origin);
-                    }
-                }
-            }
-            Ok(())
-        };
-        tokio::try_join!(member.driver.read_all(&member.table, sender), searching)?;
-    }
-    Ok(found)
-}
-
-/// The mismatches in one share of a table whose rows are known only by their contents; `None` if
-/// it never held still.
+/// Compares one share of a table whose rows are known only by their contents.
+///
+/// The job copies such a table again some seconds after each change, so under writes it never
+/// settles. It is waited for only as long as the source's rows stay the same.
 pub async fn compare(
     sides: &Sides,
     pair: &Pair,
     share: Share,
     balance: &mut Balance,
-) -> Result<Option<Vec<Mismatch>>, Fault> {
-    let mut earlier = None;
-    for _ in 0..ATTEMPTS {
+) -> Result<Finding, Fault> {
+    let (started, mut looks, mut changes, mut is_copying) = (Instant::now(), 0, 0, true);
+    let (mut last_source, mut earlier) = (None, None);
+    loop {
         let source = read_source(pair, share, balance).await?;
         let is_followed = sides.catch_up().await?;
-        if is_followed && earlier.is_some() && !sides.await_settled(pair).await? {
-            break;
-        }
+        let is_settled = looks > 0 && sides.is_settled(pair).await?;
         read_target(pair, share, balance).await?;
-        let left = balance.left().await?;
-        let retracted = left.iter().map(|(entry, count)| (entry.clone(), -count));
-        balance.add(Reading::Known(retracted.collect())).await?;
-        let now = (source, left, sides.totals(pair).await?.read);
-        if now.1.is_empty() || !is_followed || earlier.as_ref() == Some(&now) {
-            return Ok(Some(describe(now.1)));
+        let now = (source, balance.clear().await?, sides.totals(pair).await?.read);
+        if now.1.is_empty() || !is_followed || (is_settled && earlier.as_ref() == Some(&now)) {
+            return Ok(Finding::Mismatches(describe(now.1)));
         }
-        earlier = Some(now);
+        changes += usize::from(last_source.replace(source).is_some_and(|last| last != source));
+        is_copying &= sides.is_copying(pair).await?;
+        (earlier, looks) = (Some(now), looks + 1);
+        if changes == CHANGES {
+            return Ok(Finding::Changing);
+        } else if !pause(started).await && looks >= LOOKS {
+            return Ok(if is_copying { Finding::Copying } else { Finding::Changing });
+        }
     }
-    Ok(None)
 }
 
 /// Gives the sum of the entries' digests.

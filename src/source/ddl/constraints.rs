@@ -3,7 +3,7 @@
 use std::mem::discriminant;
 
 use super::types::is_indexable;
-use super::{Design, Names, Notes, Options, Phase, Statement};
+use super::{Design, Names, Notes, Options, Phase, Rule, Statement};
 use crate::model::{Dialect, KeyPart, OnDelete};
 use crate::source::live::{Action, ForeignKey, Index};
 
@@ -17,6 +17,7 @@ pub struct Link {
     name: String,
     /// From `FOREIGN KEY` on.
     definition: String,
+    rule: Rule,
 }
 
 pub fn indexes(
@@ -36,7 +37,8 @@ pub fn indexes(
             Ok(parts) => {
                 let name = names.claim(design.name(), &index.name, notes);
                 let sql = create_index(design, &name, index.unique, &parts, dialect);
-                statements.push(design.statement(Phase::Indexes, &name, sql));
+                let rule = index.unique.then(|| Rule::Unique { columns: design.names(&parts) });
+                statements.push(Statement { rule, ..design.statement(Phase::Indexes, &name, sql) });
             }
             Err(cause) => {
                 let kind = if index.unique { "unique index" } else { "index" };
@@ -129,7 +131,17 @@ pub fn links(designs: &mut [Design<'_>], options: &Options, notes: &mut Notes) -
                 parent.list(&reference.parent_columns, dialect),
                 if cascades { " ON DELETE CASCADE" } else { "" },
             );
-            links.push(Link { table: design.name().into(), name: key.name.clone(), definition });
+            let rule = Rule::Reference {
+                columns: design.names(&reference.columns),
+                parent: parent.name().into(),
+                parent_columns: parent.names(&reference.parent_columns),
+            };
+            links.push(Link {
+                table: design.name().into(),
+                name: key.name.clone(),
+                definition,
+                rule,
+            });
         }
     }
     for (position, design) in designs.iter_mut().enumerate() {
@@ -228,6 +240,7 @@ impl Link {
         let name = names.claim(&self.table, &self.name, notes);
         let (table, constraint) = (dialect.quote_table(&self.table), dialect.quote(&name));
         let sql = format!("ALTER TABLE {table} ADD CONSTRAINT {constraint} {}", self.definition);
-        Statement { phase: Phase::Constraints, table: self.table.clone(), creates: name, sql }
+        let (table, rule) = (self.table.clone(), Some(self.rule.clone()));
+        Statement { phase: Phase::Constraints, table, creates: name, sql, rule }
     }
 }

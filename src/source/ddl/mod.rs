@@ -18,7 +18,7 @@ pub use notes::{Note, Notes};
 pub use types::{fits_numeric, key_type, spanner_type};
 
 use super::live::{Object, Table};
-use crate::model::{Dialect, Schema};
+use crate::model::{Dialect, KeyPart, Schema};
 use design::Design;
 use names::Names;
 
@@ -83,6 +83,15 @@ pub struct Statement {
     pub creates: String,
     /// Without a closing semicolon.
     pub sql: String,
+    #[serde(skip)]
+    pub rule: Option<Rule>,
+}
+
+/// What a statement makes its table enforce, by the target's names.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Rule {
+    Unique { columns: Vec<String> },
+    Reference { columns: Vec<String>, parent: String, parent_columns: Vec<String> },
 }
 
 #[derive(Clone, Debug, Default)]
@@ -141,8 +150,18 @@ impl Script {
 }
 
 impl Design<'_> {
+    fn names(&self, parts: &[KeyPart]) -> Vec<String> {
+        parts.iter().map(|part| self.columns[part.column].name.clone()).collect()
+    }
+
     fn statement(&self, phase: Phase, creates: &str, sql: String) -> Statement {
-        Statement { phase, table: self.name().to_owned(), creates: creates.to_owned(), sql }
+        Statement {
+            phase,
+            table: self.name().to_owned(),
+            creates: creates.to_owned(),
+            sql,
+            rule: None,
+        }
     }
 }
 

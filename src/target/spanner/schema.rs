@@ -180,6 +180,14 @@ impl Catalog {
             self.positions.insert(name.clone(), self.tables.len());
             self.tables.push(Table { name, interleave, ..Table::default() });
         }
+        // A parent is named without its schema, which may be the default one and not its child's.
+        for interleave in self.tables.iter_mut().filter_map(|table| table.interleave.as_mut()) {
+            if !self.positions.contains_key(&interleave.parent)
+                && let Some((_, bare)) = interleave.parent.split_once('.')
+            {
+                interleave.parent = bare.to_owned();
+            }
+        }
     }
 
     fn add_columns(&mut self, columns: &View) {
