@@ -52,3 +52,13 @@ fn a_following_job_drops_the_letter_by_itself() {
     job.source.execute("UPDATE notes SET body = 'ok'");
     wait_for("it to go", || job.call("status --json").json()["severe"] == 0);
 }
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn a_letter_stays_when_the_other_row_of_its_key_changes() {
+    let job = narrow("('b', 'x')");
+    job.configure("postgres", "[mapping.tables.notes]\ncomputed = { id = 'id.lowerAscii()' }");
+    job.run();
+    assert_ne!(severe(&job, "INSERT INTO notes VALUES ('a', 'one'), ('A', 'two')"), 0);
+    assert_ne!(severe(&job, "UPDATE notes SET body = 'new' WHERE id = 'a'"), 0);
+}

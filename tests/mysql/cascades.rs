@@ -202,6 +202,47 @@ fn a_cascade_through_rows_that_were_never_copied_is_found() {
 
 #[test]
 #[ignore = "needs MySQL"]
+fn a_sweep_keeps_a_row_with_null_in_the_targets_key() {
+    let job = Migration::bare(MYSQL.database(
+        "CREATE TABLE a (id INT PRIMARY KEY);
+         CREATE TABLE b (id INT PRIMARY KEY, a INT, FOREIGN KEY (a) REFERENCES a (id) ON DELETE CASCADE);
+         CREATE TABLE c (id INT PRIMARY KEY, b INT, FOREIGN KEY (b) REFERENCES b (id) ON DELETE CASCADE);
+         INSERT INTO a VALUES (1), (2); INSERT INTO b VALUES (1, 1), (2, 2);
+         INSERT INTO c VALUES (1, 1), (2, 2), (3, NULL)",
+    ));
+    job.target.alter(
+        "CREATE TABLE a (id INT64) PRIMARY KEY (id); CREATE TABLE b (id INT64, a INT64) PRIMARY KEY (id);
+         CREATE TABLE c (id INT64, b INT64) PRIMARY KEY (b, id)",
+    );
+    // A cascade through a table that is being copied has all of `c` read again.
+    job.configure("throttle_query = \"SELECT COUNT(*) FROM a WHERE id = 1\"");
+    let running = job.follow();
+    wait_for("the throttle", || {
+        job.status()["progress"]["warnings"].to_string().contains("throttle_query")
+    });
+    job.source.sql("INSERT INTO c VALUES (8, NULL), (9, 1); DELETE FROM a WHERE id = 1");
+    job.wait_until_equal(&running);
+    drop(running);
+    job.converge("");
+}
+
+#[test]
+#[ignore = "needs MySQL"]
+fn a_run_ends_though_a_row_that_moved_within_a_tree_is_a_letter() {
+    let job = Migration::bare(MYSQL.database(
+        "CREATE TABLE tree (id INT PRIMARY KEY, parent INT, body TEXT,
+             FOREIGN KEY (parent) REFERENCES tree (id) ON DELETE CASCADE);
+         INSERT INTO tree VALUES (1, NULL, 'a'), (2, NULL, 'b'), (3, 1, 'c'), (4, 3, 'd')",
+    ));
+    job.target.alter("CREATE TABLE tree (id INT64, parent INT64, body STRING(3)) PRIMARY KEY (id)");
+    job.converge("");
+    job.source.sql("UPDATE tree SET parent = 2, body = 'long' WHERE id = 3");
+    job.command(&["run"]).expect(3);
+    job.converge("UPDATE tree SET body = 'c' WHERE id = 3");
+}
+
+#[test]
+#[ignore = "needs MySQL"]
 fn a_cycle_of_foreign_keys_is_copied_and_renumbered() {
     let job = Migration::new(
         &MYSQL,

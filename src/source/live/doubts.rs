@@ -128,8 +128,17 @@ impl Doubts {
 
     /// Gives up the round under way, and keeps only some doubts. No slice may be in flight.
     pub fn retain(&mut self, keep: impl Fn(&Doubt) -> bool) {
-        self.queue.extend(self.round.take().into_iter().flat_map(|round| round.doubts));
-        self.queue.retain(keep);
+        if let Some(Round { mut doubts, reread, .. }) = self.round.take() {
+            // The rows that it has given are gone from the target, and lead to no children again.
+            if let Some((doubt, reread)) = doubts.front_mut().zip(reread) {
+                let Answer { sequels, journal, .. } = reread.break_off();
+                doubt.then = sequels;
+                self.spent.extend(journal);
+            }
+            self.queue.extend(doubts);
+        }
+        let dropped: Vec<_> = self.queue.extract_if(.., |doubt| !keep(doubt)).collect();
+        self.queue.extend(dropped.into_iter().flat_map(|doubt| doubt.then).filter(keep));
     }
 
     /// The doubts that follow from those whose slices have finished, and how far the log must be

@@ -22,6 +22,8 @@ pub struct Reread {
     shape: Arc<Shape>,
     place: Arc<str>,
     keys: Vec<Row>,
+    /// How many columns at the end of the key are in the target's key only.
+    placing: usize,
     /// For a keyless table, whose keys are deleted unread: the version to do that in.
     surplus: Option<Version>,
     /// The digests of rows that need not be given again.
@@ -60,7 +62,7 @@ impl Reread {
         place: String,
     ) -> Result<Self, Fault> {
         let Some(table) = catalog.table(&doubt.table) else { return Ok(Self::default()) };
-        let mut table = table.clone();
+        let (mut table, own_key) = (table.clone(), table.key.len());
         if matches!(doubt.about, About::Below { .. }) && !table.key.is_empty() {
             // A row that has moved to another key of the target is gone from the old one.
             let more = site.context.mirror.key_sources(&Arc::new(table.shape()));
@@ -69,8 +71,8 @@ impl Reread {
             let more = more.into_iter().map(|column| KeyPart { column, descending: false });
             Arc::make_mut(&mut table).key.extend(more);
         }
-        let shape = Arc::new(table.shape());
-        let mut reread = Self { table, shape, place: place.into(), ..Self::default() };
+        let (shape, placing) = (Arc::new(table.shape()), table.key.len() - own_key);
+        let mut reread = Self { table, shape, placing, place: place.into(), ..Self::default() };
         (reread.depth, reread.further) = (doubt.cascade_depth(), doubt.then.clone());
         match &doubt.about {
             About::Keys(keys) => reread.keys.clone_from(keys),
@@ -224,6 +226,11 @@ impl Reread {
         Ok(Some(Answer { sequels, journal: std::mem::take(&mut self.journaled.1), head }))
     }
 
+    /// What follows from the rows that were given so far.
+    pub fn break_off(self) -> Answer {
+        Answer { sequels: self.further, journal: self.journaled.1, head: None }
+    }
+
     async fn read(
         &mut self,
         site: &Site,
@@ -236,7 +243,14 @@ impl Reread {
         let key = self.shape.positions(&self.shape.primary_key).unwrap_or_default();
         let rows = match self.surplus {
             Some(_) => Vec::new(),
-            None => site.driver.read_where(&self.table, &key, keys).await?,
+            None if self.placing == 0 => site.driver.read_where(&self.table, &key, keys).await?,
+            // The other columns may be NULL, which matches no row.
+            None => {
+                let own = &key[..key.len() - self.placing];
+                let values = keys.iter().map(|key| key.view().split_at(own.len()).0.to_row());
+                let values = distinct(&values.collect::<Vec<_>>());
+                site.driver.read_where(&self.table, own, &values).await?
+            }
         };
         let plain = |values: &Row| comparable(&self.table, &key, values.view());
         let found: HashSet<_> = rows.iter().map(|row| plain(&row.view().pick(&key))).collect();

@@ -14,7 +14,7 @@ use crate::job::checkpoint::Standing;
 use crate::job::coordinator::Coordinator;
 use crate::job::coordinator::epochs::Flight;
 use crate::job::messages::Input;
-use crate::model::{Change, Fault, Op, Row, Shape, Tag, Value, Version, VersionKind};
+use crate::model::{Change, Fault, Op, Reason, Row, Shape, Tag, Value, Version, VersionKind};
 use crate::source::Newest;
 use crate::transform::repair::Signal;
 
@@ -114,6 +114,10 @@ impl Coordinator {
     ) -> Result<(), Fault> {
         let (mut reader, mut by_shape) = (flat::Reader::default(), HashMap::<_, Vec<_>>::new());
         for (line, letter) in letters.into_iter().enumerate() {
+            // The newer version of its key may be that of the other row.
+            if letter.refusal.reason == Reason::KeysMeet {
+                continue;
+            }
             let Ok((shape, change)) = letter.reopen(&mut reader) else { continue };
             if change.version.kind() == VersionKind::Log {
                 by_shape.entry(shape).or_default().push(((file, line), change));

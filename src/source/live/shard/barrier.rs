@@ -113,10 +113,12 @@ impl Shard {
         let is_due = !self.plans.stale.is_empty()
             && match self.site.context.follow {
                 true => self.barrier.keyless_copied.is_none_or(|at| at.elapsed() > KEYLESS_REST),
-                // A cascade that is still being traced may reach more of them.
+                // The few rounds must not be spent while a table has to sit them out, or while a
+                // cascade that is still being traced may reach more tables.
                 false => {
                     self.barrier.keyless_rounds < KEYLESS_ROUNDS
                         && self.has_passed_goals()
+                        && !self.copier.is_busy()
                         && !self.doubts.is_busy(&self.site, &self.scanner.mark.position)
                 }
             };

@@ -154,6 +154,8 @@ impl Shard {
         if doubts.is_empty() {
             return false;
         }
+        // Only the log ends a rest. In a cycle of foreign keys, a re-read would end its own for ever.
+        self.cascades.below(&logged.table).for_each(|table| _ = self.doubted.remove(&table));
         let scanned = &self.scanner.mark.position;
         let is_late = self.goals.iter().all(|goal| self.site.driver.reaches(scanned, goal));
         doubts.into_iter().for_each(|doubt| self.put_in_doubt(Doubt { is_late, ..doubt }));

@@ -323,7 +323,6 @@ impl Shard {
     fn put_in_doubt(&mut self, doubt: Doubt) {
         let Some(outline) = self.outlines.get(&doubt.table) else { return };
         if let About::Children(children) = &doubt.about {
-            self.doubted.remove(&doubt.table);
             // The target does not hold the table's rows as they were, so none leads to its children.
             if outline.keyless || self.plans.recopy.contains(&doubt.table) {
                 self.plans.stale.extend(self.cascades.below(&doubt.table));

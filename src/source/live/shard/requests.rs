@@ -11,7 +11,7 @@ use crate::source::live::reread::digest;
 use crate::source::live::{Command, LiveError};
 
 /// A waiting row that was read again is left alone for this long, or its new letter would bring it
-/// back at once. A cascade into its table ends the rest.
+/// back at once. A logged change that may cascade into its table ends the rest.
 const DOUBT_REST: Duration = Duration::from_secs(600);
 
 impl Shard {
