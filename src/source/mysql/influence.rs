@@ -233,7 +233,7 @@ fn if_acts(action: Action, columns: &[String]) -> Vec<String> {
 }
 
 /// A table, and the migrated tables that its cascades reach.
-fn descendants(catalog: &Catalog, table: &str) -> BTreeSet<String> {
+pub fn descendants(catalog: &Catalog, table: &str) -> BTreeSet<String> {
     let (mut found, mut next) = (BTreeSet::new(), vec![table]);
     while let Some(parent) = next.pop() {
         if found.insert(parent.to_owned()) {

@@ -11,7 +11,7 @@ use crate::model::Fault;
 use crate::source::live::{Catalog, Event, LiveError, Table};
 use crate::source::mysql::gtid::Gtids;
 use crate::source::mysql::home::{Home, is_garbled};
-use crate::source::mysql::influence::{Influence, Influences};
+use crate::source::mysql::influence::{self, Influence, Influences};
 use crate::source::mysql::server::Server;
 use crate::source::mysql::tokens::Name;
 
@@ -57,6 +57,11 @@ impl<'a> Effects<'a> {
     /// The migrated tables that may change when that table does.
     fn reached(&self, name: &Name) -> impl Iterator<Item = String> {
         self.migrated(name).map(|table| table.name.clone()).chain(self.dependents(name))
+    }
+
+    /// A migrated table, and those that it cascades into.
+    pub fn descendants(&self, table: &str) -> BTreeSet<String> {
+        influence::descendants(self.catalog, table)
     }
 
     pub fn everything(&self) -> BTreeSet<String> {

@@ -256,8 +256,10 @@ impl<'a> Reader<'a> {
         if !transaction.touched.contains(&shape.table) {
             transaction.touched.insert(shape.table.clone());
         }
-        if let Some((_, held)) = &mut transaction.xa {
-            held.tables.insert(shape.table.clone());
+        if let Some((_, held)) = &mut transaction.xa
+            && !held.tables.contains(&shape.table)
+        {
+            held.tables.extend(self.effects.descendants(&shape.table));
         }
         transaction.give(Event::Rows { shape, changes }, input.0.len(), out);
         Ok(Some(()))
