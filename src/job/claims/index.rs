@@ -11,6 +11,7 @@ use tokio::sync::Mutex;
 
 use super::Claims;
 use crate::model::{Batch, Fault, Shape, Table};
+use crate::transform::catalog::CatalogError;
 use crate::transform::convert::Plan;
 use crate::transform::map::MAX_PLANS;
 use crate::transform::shadow;
@@ -36,8 +37,7 @@ impl Claims {
         };
         let (tables, guarding) =
             (self.catalog.guarded(change.version.kind()).await?, &self.catalog.guarding);
-        let Some(table) = tables.whole.table(&shadow::name(&guarding.prefix, &plan.layout.table))
-        else {
+        let Some(table) = shadow::find(&guarding.prefix, &tables.whole, &plan.layout.table) else {
             return Ok(());
         };
         let key = table.key_columns();
@@ -47,7 +47,9 @@ impl Claims {
             return Ok(());
         }
         let dialect = tables.schema.dialect;
-        let name = shadow::name(&guarding.prefix, &format!("{}_by_source", plan.layout.table));
+        let name = format!("{}_by_source", plan.layout.table);
+        let name =
+            shadow::place(&guarding.prefix, &tables.whole, &name).map_err(CatalogError::from)?;
         let columns: Vec<_> =
             wanted.iter().map(|&at| dialect.quote(&table.columns[at].name)).collect();
         let (name, on) = (dialect.quote(&name), dialect.quote_table(&table.name));

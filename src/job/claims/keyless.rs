@@ -219,7 +219,7 @@ impl Claims {
         if let Some(saved) = saved {
             return Ok(saved);
         }
-        let shadow = tables.whole.table(&shadow::name(&self.catalog.guarding.prefix, &table.name));
+        let shadow = shadow::find(&self.catalog.guarding.prefix, &tables.whole, &table.name);
         let mut newest = None;
         if let Some((shadow, time)) = shadow.and_then(|it| Some((it, it.position("timestamp")?))) {
             let (columns, mut after) = ([shadow.key_columns(), vec![time]].concat(), None::<Row>);

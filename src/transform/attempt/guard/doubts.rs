@@ -104,8 +104,8 @@ pub(super) fn question<'a>(slot: &Slot<'a>, held: &Held) -> Option<Question<'a>>
     if tied.is_empty() || come_before(&tied, stack) { question } else { refuse(tie()) }
 }
 
-/// Any logged change that was read after a backfill began replaces that backfill's row. So a backfill
-/// that changes nothing must leave the log's position in the shadow, which keeps older ones out.
+/// Any logged change that was read after a backfill began replaces that backfill's row. So a
+/// backfill that changes nothing leaves the log's position in the shadow, to keep older ones out.
 fn may_echo(stack: &Stack, held: &Version) -> bool {
     let own = stack.newest.version();
     !held.is_backfill()
