@@ -115,8 +115,12 @@ fn a_key_that_is_parsed_is_not_taken_for_an_extra_row() {
         Database::create("CREATE TABLE t (id text PRIMARY KEY); INSERT INTO t VALUES ('01')");
     let it =
         Migration::between(source, Spanner::create("CREATE TABLE t (id INT64) PRIMARY KEY (id)"));
+    it.configure("postgres", "[mapping.tables.t]\ncolumn_rules = { id = ['any_spelling'] }");
     it.run();
     assert_eq!(it.call("verify --json --repair").expect(0).json()["repaired"], 0);
+    // Without the rule the source's row has no key, and may be this one.
+    it.configure("postgres", "");
+    it.call("verify --repair").expect(3);
     assert_eq!(it.target.rows("SELECT id FROM t"), ["1"]);
 }
 
@@ -146,7 +150,9 @@ fn two_rows_that_become_one_are_a_mismatch() {
     let it = Migration::between(source, target);
     it.configure(
         "postgres",
-        "[mapping.tables.u]\nrename = 't'\n[mapping.tables.cut]\ndrop_columns = ['b']",
+        "[mapping.tables.u]\nrename = 't'\n[mapping.tables.parsed]\ncolumn_rules = { id = ['any_spelling'] }
+         [mapping.tables.narrow]\nsource_key = ['a']
+         [mapping.tables.cut]\nsource_key = ['a']\ndrop_columns = ['b']",
     );
     let found = it
         .call("verify --json --no-totals")

@@ -50,7 +50,8 @@ fn a_new_row_that_takes_the_place_of_another_is_found() {
         Database::create("CREATE TABLE t (id text PRIMARY KEY); INSERT INTO t VALUES ('7')"),
         Spanner::create("CREATE TABLE t (id INT64) PRIMARY KEY (id)"),
     );
-    it.configure("postgres", HELD);
+    let rule = "[mapping.tables.t]\ncolumn_rules = { id = ['any_spelling'] }";
+    it.configure("postgres", &format!("{HELD}{rule}"));
     it.run();
     let insert = || drop(it.source.execute("INSERT INTO t VALUES ('007')"));
     in_the_freeze(&it.project, insert).expect(3).says("both become this one");

@@ -27,6 +27,7 @@ use crate::store::Store;
 use page::Page;
 use proof::Proofs;
 use reading::Suspect;
+use report::Kind;
 use sides::Sides;
 use walk::Walk;
 
@@ -142,9 +143,13 @@ async fn repair(
     for (name, report) in found.iter().filter(|(_, report)| report.mismatches() > 0) {
         let Some(Ok(pair)) = sides.pairs.get(name) else { continue };
         mended.push(name.clone());
+        // A row of the source whose key cannot be converted may be any of those that seem extra.
+        let is_unplaced = |it: &Mismatch| it.kind == Kind::Missing && it.cause.is_some();
+        let keeps_extras = !pair.is_keyed() && report.listed.iter().any(is_unplaced);
+        let mendable = || report.listed.iter().filter(|it| !keeps_extras || it.kind != Kind::Extra);
         for (index, member) in pair.members.iter().enumerate() {
             let table = &member.table;
-            let rereads = report.listed.iter().flat_map(|mismatch| &mismatch.rereads);
+            let rereads = mendable().flat_map(|mismatch| &mismatch.rereads);
             let own = rereads.filter(|reread| reread.member == index);
             let keys: Vec<Row> = own.filter_map(|reread| reread.key.clone()).collect();
             // A new copy ends in a sweep, which must trace the target's keys back to the source's.
