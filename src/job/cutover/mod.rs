@@ -215,7 +215,11 @@ impl Cutover<'_> {
     async fn fence(&self) -> Result<(), Fault> {
         let receipt = serde_json::json!({"proven": Timestamp::now().to_string()});
         self.sides.state.write(RECEIPT, stored::encode(&receipt)).await?;
-        submit(&self.sides.file, Request::Seal).await.map(drop)
+        match submit(&self.sides.file, Request::Seal).await {
+            // The seal is saved, so the writers must not be let back in.
+            Err(_) if status(&self.sides.file).await.is_ok_and(|it| it.sealed) => Ok(()),
+            result => result.map(drop),
+        }
     }
 
     /// While the writers still run.

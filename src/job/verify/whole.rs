@@ -62,7 +62,7 @@ pub async fn compare(
     balance: &mut Balance,
 ) -> Result<Finding, Fault> {
     let (started, mut looks, mut changes, mut is_copying) = (Instant::now(), 0, 0, true);
-    let (mut last_source, mut earlier) = (None, None);
+    let (mut last_source, mut earlier, mut is_stuck) = (None, None, true);
     loop {
         let source = read_source(pair, share, balance).await?;
         let is_followed = sides.catch_up().await?;
@@ -74,11 +74,13 @@ pub async fn compare(
         }
         changes += usize::from(last_source.replace(source).is_some_and(|last| last != source));
         is_copying &= sides.is_copying(pair).await?;
+        // A difference that nothing has moved is not one of timing.
+        is_stuck &= earlier.as_ref().is_none_or(|earlier| *earlier == now);
         (earlier, looks) = (Some(now), looks + 1);
         if changes == CHANGES {
             return Ok(Finding::Changing);
         } else if !pause(started).await && looks >= LOOKS {
-            return Ok(if is_copying { Finding::Copying } else { Finding::Changing });
+            return Ok(if is_copying || is_stuck { Finding::Copying } else { Finding::Changing });
         }
     }
 }
