@@ -1,6 +1,7 @@
 //! What happens between `schema` and a job's first position.
 
-use crate::postgres::Migration;
+use crate::postgres::{Database, Migration};
+use crate::support::Spanner;
 
 #[test]
 #[ignore = "needs PostgreSQL"]
@@ -13,4 +14,16 @@ fn what_was_added_before_the_first_run_is_added_to_the_target() {
     job.run();
     assert_eq!(job.target.rows("SELECT id, body FROM notes"), ["1|one"]);
     assert_eq!(job.target.rows("SELECT id FROM later"), ["2"]);
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn a_target_keyed_by_a_partial_unique_index_is_refused() {
+    let source = Database::create(
+        "CREATE TABLE users (id int PRIMARY KEY, login text NOT NULL, gone bool);
+         CREATE UNIQUE INDEX living ON users (login) WHERE NOT gone;
+         INSERT INTO users VALUES (1, 'ann', true), (2, 'ann', false)",
+    );
+    let target = "CREATE TABLE users (id INT64, login STRING(MAX), gone BOOL) PRIMARY KEY (login)";
+    Migration::between(source, Spanner::create(target)).call("run").expect(2).says("`living`");
 }

@@ -155,3 +155,17 @@ async fn a_truncate_takes_no_rows_of_a_table_that_shares_its_target() {
     assert!(error.contains("holds the rows of shop.parents too"), "{error}");
     assert_eq!(feed.rows("parents").await, ["1|a"]);
 }
+
+#[tokio::test]
+async fn a_dropped_table_leaves_no_rows_and_a_dropped_database_stops_the_job() {
+    let feed = filled();
+    feed.run("").await;
+    assert_eq!(feed.rows("parents").await, ["1|a"]);
+    feed.state(definition("parents"), 5, Ddl::DROP_TABLE, "DROP TABLE parents");
+    feed.run("").await;
+    assert_eq!(feed.rows("parents").await, [""; 0]);
+
+    let feed = filled();
+    feed.state(table("", &[]), 5, Ddl::DROP_DATABASE, "DROP DATABASE shop");
+    assert!(feed.failure().await.contains("DROP DATABASE shop"));
+}

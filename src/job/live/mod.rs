@@ -107,9 +107,11 @@ pub fn key_sources(mapping: &Mapping, target: &Schema, table: &Arc<Shape>) -> Op
     Some(all.clone().filter(is_read).collect())
 }
 
-/// A job does not start with the problems among [`untold_keys`], which only PostgreSQL can have.
+/// A job does not start with the problems among [`untold_keys`].
 pub async fn refuse_untold_keys(file: &PipelineFile, target: &Schema) -> Result<(), Fault> {
-    let SourceSettings::Postgres(_) = file.source else { return Ok(()) };
+    if settings(file).is_err() {
+        return Ok(());
+    }
     let mapping = Mapping::load(&file.mapping, &file.base).await?;
     match patiently(|| untold_keys(file, &mapping, target))
         .await?
@@ -125,7 +127,8 @@ pub async fn refuse_untold_keys(file: &PipelineFile, target: &Schema) -> Result<
 
 /// The tables whose rows could move to another key of the target without the log saying from where.
 /// That is a problem of a target's key that is wider than the source's. Any other follows from a change
-/// of the source's key or replica identity, which the job deals with.
+/// of the source's key or replica identity, which the job deals with. Also the tables whose rows could
+/// meet, as the target's key is unique in the source only for some rows.
 pub async fn untold_keys(
     file: &PipelineFile,
     mapping: &Mapping,
@@ -134,6 +137,7 @@ pub async fn untold_keys(
     let mut findings = Vec::new();
     for (_, driver) in drivers(file)? {
         for table in driver.catalog().await?.tables.iter().filter(|table| !table.key.is_empty()) {
+            findings.extend(partly_unique_key(table, mapping, target));
             let Some(remedy) = driver.to_log_old_rows(table) else { continue };
             let projection = mapping.project(&Arc::new(table.shape())).ok().flatten();
             let Some(plan) = projection.and_then(|it| Plan::new(&it, target).ok()) else {
@@ -162,4 +166,26 @@ pub async fn untold_keys(
         }
     }
     Ok(findings)
+}
+
+/// A shape lists the columns of every unique index, also of one with a condition or an expression.
+fn partly_unique_key(table: &live::Table, mapping: &Mapping, target: &Schema) -> Option<Finding> {
+    let is_partial = |index: &Index| index.unique && index.unsupported.is_some();
+    let partial = table.indexes.iter().find(|index| is_partial(index))?;
+    let plan = |table: &live::Table| {
+        Some(Plan::new(&mapping.project(&Arc::new(table.shape())).ok()??, target))
+    };
+    plan(table)?.ok()?;
+    let mut plain = table.clone();
+    plain.indexes.retain(|index| !is_partial(index));
+    let refusal = plan(&plain)?.err()?;
+    Some(Finding {
+        is_problem: true,
+        place: format!("table {}", table.name),
+        cause: format!("{}; `{}` is no plain unique index", refusal.message, partial.name),
+        remedy:
+            "Give the target the source's key, or list columns that are unique in every row in \
+                 the table's `source_key`"
+                .into(),
+    })
 }

@@ -17,8 +17,6 @@ pub struct Barrier {
     pub definition: Arc<Definition>,
     /// Set while its table is still to be emptied.
     sweep: Option<Sweep>,
-    /// What a person should know of it.
-    pub warning: Option<String>,
 }
 
 struct Sweep {
@@ -32,13 +30,9 @@ struct Sweep {
 impl Barrier {
     pub fn new(definition: Arc<Definition>, effect: Effect) -> Result<Self, TicdcError> {
         let Definition { file, table, .. } = &*definition;
-        let (sweep, warning) = match effect {
-            Effect::None => (None, None),
-            Effect::Empties => (Some(Sweep::of(table)), None),
-            // They stay until another table takes the name.
-            Effect::Abandons => {
-                (None, Some(format!("the source ran `{}`; the target keeps the rows", file.query)))
-            }
+        let sweep = match effect {
+            Effect::None => None,
+            Effect::Empties => Some(Sweep::of(table)),
             Effect::Unlisted(remedy) => {
                 let statement = match &*file.query {
                     "" => "a new definition without its statement".to_owned(),
@@ -48,7 +42,7 @@ impl Barrier {
                 return Err(TicdcError::UnlistedRows { table, statement, version, remedy });
             }
         };
-        Ok(Self { definition, sweep, warning })
+        Ok(Self { definition, sweep })
     }
 
     /// Adds the next page of deletes to the draft. Says whether nothing is left to do.

@@ -15,8 +15,6 @@ use crate::source::Mirror;
 
 pub enum Effect {
     None,
-    /// The table is gone from the source, and the target keeps its rows.
-    Abandons,
     Empties,
     /// It may have changed rows. Each text ends the sentence of [`super::TicdcError::UnlistedRows`].
     Unlisted(String),
@@ -54,7 +52,8 @@ impl<'a> History<'a> {
         let SchemaFile { table, ddl, .. } = self.file;
         let unlisted = || Effect::Unlisted(SAME_CHANGE.into());
         match *ddl {
-            Ddl::DROP_TABLE | Ddl::DROP_DATABASE => Effect::Abandons,
+            Ddl::DROP_DATABASE if self.takes_rows_of(&table.database) => unlisted(),
+            Ddl::DROP_DATABASE => Effect::None,
             // The other table of an exchange changes too.
             Ddl::EXCHANGE_PARTITION => unlisted(),
             _ if table.name.is_empty() && (ddl.keeps_rows() || self.file.query.is_empty()) => {
@@ -80,6 +79,16 @@ impl<'a> History<'a> {
 
     fn of_table(&self, table: &Table) -> impl Iterator<Item = &'a SchemaFile> {
         self.earlier.iter().copied().filter(move |other| other.table.is_named_as(table))
+    }
+
+    /// Whether the target may hold rows of this database.
+    fn takes_rows_of(&self, database: &str) -> bool {
+        let mut tables = self.earlier.iter().map(|file| &file.table);
+        tables.any(|table| {
+            is_same_name(&table.database, database)
+                && !table.name.is_empty()
+                && self.destination(table).is_some()
+        })
     }
 
     /// Whether the target may hold rows under this name.
@@ -146,7 +155,10 @@ impl<'a> History<'a> {
         let is_free = !self.was_used(new) || returns.is_some_and(|first| first.is_named_as(new));
         match (&from, &to) {
             (None, None) => Effect::None,
-            (Some(_), None) => Effect::Abandons,
+            (Some(_), None) if self.has_no_rows(&old) => Effect::None,
+            (Some(_), None) => {
+                Effect::Unlisted(format!("delete the rows of {} in the target", old.name))
+            }
             _ if is_free && (from == to || self.has_no_rows(&old)) => Effect::None,
             _ if is_free => Effect::Unlisted(format!(
                 "map both names to one table with `rename` under [mapping.tables]; or else move the \

@@ -47,7 +47,6 @@ const GATHERING: Duration = Duration::from_millis(100);
 /// The time between two looks at `metadata`, or at a file that is not complete.
 const LOCAL_REST: Duration = Duration::from_millis(200);
 const BUCKET_REST: Duration = Duration::from_secs(2);
-const MOST_WARNINGS: usize = 20;
 
 #[derive(Default, Serialize, Deserialize)]
 struct Position {
@@ -116,7 +115,6 @@ pub async fn open(settings: &Settings, context: Context) -> Result<Box<dyn Sourc
         is_inside: false,
         is_drained: false,
         reloads_schema: false,
-        warnings: VecDeque::new(),
     }))
 }
 
@@ -148,7 +146,6 @@ struct Changefeed {
     position: Position,
     finished_ts: u64,
     is_inside: bool,
-    warnings: VecDeque<String>,
 }
 
 impl Changefeed {
@@ -262,11 +259,6 @@ impl Changefeed {
         let Some(barrier) = &mut self.barrier else { return Ok(()) };
         if barrier.advance(&*self.context.mirror, draft).await? {
             self.step.statements.push(barrier.definition.path.clone());
-            if let Some(warning) = barrier.warning.take() {
-                tracing::warn!("{warning}");
-                self.warnings.push_front(warning);
-                self.warnings.truncate(MOST_WARNINGS);
-            }
             (self.barrier, self.reloads_schema) = (None, true);
         }
         Ok(())
@@ -365,7 +357,7 @@ impl Source for Changefeed {
         Progress {
             lag_seconds: lag,
             position: (self.finished_ts > 0).then(|| format!("commit ts {}", self.finished_ts)),
-            warnings: waiting.chain(unstarted).chain(self.warnings.iter().cloned()).collect(),
+            warnings: waiting.chain(unstarted).collect(),
             ..Progress::default()
         }
     }

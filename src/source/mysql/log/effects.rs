@@ -107,7 +107,10 @@ impl<'a> Effects<'a> {
             self.migrated(table).map(|table| (table.name.clone(), column.clone()))
         });
         let (rewritten, dropped) = (rewritten.into_iter().collect(), dropped.collect());
-        out.push(Event::Altered { statement: sql.to_owned(), rewritten, dropped });
+        // The statement goes into the checkpoint, and a remote table's address may hold a password.
+        let has_address = sql.contains("://") && sql.to_lowercase().contains("connection");
+        let statement = if has_address { String::new() } else { sql.to_owned() };
+        out.push(Event::Altered { statement, rewritten, dropped });
     }
 
     /// If it `removes` one that was gone when they were read, earlier statements may have run it.
