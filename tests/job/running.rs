@@ -127,7 +127,7 @@ fn a_lost_checkpoint_removes_no_letter_and_a_broken_one_stops_the_job() {
     std::fs::remove_dir_all(project.path("state")).unwrap();
     std::fs::remove_dir_all(project.path("input")).unwrap();
     deliver(&project, NOTE, [(2, "2|ok")]);
-    project.run(&["run", "pipeline.toml"]);
+    assert_eq!(project.run(&["run", "pipeline.toml", "--json"]).expect(3).json()["severe"], 1);
     assert_eq!(project.run(&["dlq", "show", "pipeline.toml"]).stdout.lines().count(), 1);
 }
 

@@ -34,6 +34,7 @@ async fn only_a_statement_that_is_known_to_keep_values_is_passed() {
         (5, "ADD n INT DEFAULT 7", wider, false),
         (5, "ADD n INT DEFAULT (7)", wider, false),
         (5, "ADD n INT NOT NULL", wider, false),
+        (5, "ADD n INT GENERATED ALWAYS AS (id + 1) VIRTUAL", wider, false),
         (5, "ADD n INT /*!80000 DEFAULT 7 */", wider, false),
         (5, "ADD COLUMN (n INT DEFAULT 7)", wider, false),
         (61, "DROP name, ADD name VARCHAR(9)", &[NAME], false),
@@ -168,4 +169,15 @@ async fn a_dropped_table_leaves_no_rows_and_a_dropped_database_stops_the_job() {
     let feed = filled();
     feed.state(table("", &[]), 5, Ddl::DROP_DATABASE, "DROP DATABASE shop");
     assert!(feed.failure().await.contains("DROP DATABASE shop"));
+}
+
+#[tokio::test]
+async fn a_table_that_is_made_again_starts_empty_though_its_old_files_have_expired() {
+    let feed = filled();
+    feed.run("").await;
+    std::fs::remove_dir_all(feed.project.path("feed/shop/parents")).unwrap();
+    feed.state(definition("parents"), 5, Ddl::CREATE_TABLE, "CREATE TABLE parents (id INT)");
+    feed.file("parents/5/CDC000001", &["6 >2|b"]);
+    feed.run("").await;
+    assert_eq!(feed.rows("parents").await, ["2|b"]);
 }

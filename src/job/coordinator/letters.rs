@@ -26,7 +26,7 @@ pub enum Treatment {
 
 impl Coordinator {
     /// Removes the files that the checkpoint does not cover, tries the waiting changes again, and
-    /// takes over the letters of Google's template.
+    /// takes over the letters of Google's template and of a lost checkpoint.
     pub(super) async fn take_up_letters(&mut self) -> Result<(), Fault> {
         let mut files = Vec::new();
         let folder = &self.parts.letters;
@@ -37,9 +37,9 @@ impl Coordinator {
         {
             match (self.checkpoint.head.standing(&file), file.tag) {
                 (Standing::Void, _) => self.checkpoint.head.retired.push(file.name),
-                (Standing::Live | Standing::Orphan, Tag::Retry) | (Standing::Template, _) => {
-                    files.push(file)
-                }
+                (Standing::Live | Standing::Orphan, Tag::Retry)
+                | (Standing::Orphan, Tag::Severe)
+                | (Standing::Template, _) => files.push(file),
                 _ => {}
             }
         }

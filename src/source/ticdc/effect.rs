@@ -93,13 +93,22 @@ impl<'a> History<'a> {
 
     /// Whether the target may hold rows under this name.
     fn was_used(&self, table: &Table) -> bool {
-        self.earlier.iter().any(|other| match other.ddl {
-            Ddl::DROP_DATABASE => is_same_name(&other.table.database, &table.database),
-            _ => {
-                other.table.is_named_as(table)
-                    || renamed_from(other).is_some_and(|old| old.is_named_as(table))
+        // The schema files of rows that were read may have expired since.
+        let is_older = |index: &&str| match index.split('/').collect::<Vec<_>>()[..] {
+            [database, name, version, ..] => {
+                Table::new(database, name, Vec::new()).is_named_as(table)
+                    && version.parse().is_ok_and(|version: u64| version < self.file.version)
             }
-        })
+            _ => false,
+        };
+        self.streams.iter().any(is_older)
+            || self.earlier.iter().any(|other| match other.ddl {
+                Ddl::DROP_DATABASE => is_same_name(&other.table.database, &table.database),
+                _ => {
+                    other.table.is_named_as(table)
+                        || renamed_from(other).is_some_and(|old| old.is_named_as(table))
+                }
+            })
     }
 
     /// Whether it was made within the changefeed's time, and no row of it has been written since.

@@ -51,7 +51,8 @@ const HARMLESS: [&str; 17] = [
     "SHARD_ROW_ID_BITS",
 ];
 /// Any of these gives a new column a value in the rows that are there.
-const FILLING: [&str; 6] = ["AUTO_INCREMENT", "AUTO_RANDOM", "NOT", "PRIMARY", "SERIAL", "STORED"];
+const FILLING: [&str; 7] =
+    ["AS", "AUTO_INCREMENT", "AUTO_RANDOM", "NOT", "PRIMARY", "SERIAL", "STORED"];
 
 pub struct Statement(Vec<Token>);
 
