@@ -81,6 +81,11 @@ pub trait Mirror: Send + Sync {
         Some(table.table.to_lowercase())
     }
 
+    /// Whether the mapping keeps some of its rows, or all, out of the target.
+    fn leaves_out_rows(&self, _table: &Arc<Shape>) -> bool {
+        false
+    }
+
     /// The table's columns that the target's key is made from; `None` if it has no such table.
     fn key_sources(&self, _table: &Arc<Shape>) -> Option<Vec<usize>> {
         None

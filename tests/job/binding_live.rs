@@ -86,6 +86,8 @@ fn shards_share_a_table_and_sweep_none_of_each_others_rows() {
     it.call("recopy notes").expect(2).says("the job `west` writes");
     it.call("reset").expect(2).says("Its rows are deleted");
     it.run();
+    it.source.execute("TRUNCATE notes");
+    it.call("run").expect(1).says("the rows of another job");
     assert_eq!(it.target.rows(ALL), ["1|0", "2|0", "7|0"]);
 }
 

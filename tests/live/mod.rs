@@ -3,5 +3,6 @@
 #![cfg(feature = "postgres")]
 
 mod cascades;
+mod deploys;
 mod letters;
 mod start;

@@ -296,3 +296,17 @@ fn random_cascades_converge_through_a_slow_copy_and_kills(server: &Server) {
         job.converge("");
     }
 }
+
+#[test]
+#[ignore = "needs MySQL"]
+fn a_cascade_passes_through_rows_that_the_mapping_leaves_out() {
+    for mapping in ["[mapping]\ndrop_tables = ['b']", "[mapping.tables.b]\nfilter = 'a != 1'"] {
+        let job = Migration::bare(MYSQL.database(&chain(2)));
+        job.configure(mapping);
+        job.command(&["schema", "--apply", "--phase", "tables"]).expect(0);
+        job.run();
+        job.source.sql("DELETE FROM a WHERE id = 1");
+        job.run();
+        assert_eq!(job.target.rows("SELECT id FROM c"), ["2"], "{mapping}");
+    }
+}

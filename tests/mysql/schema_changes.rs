@@ -12,6 +12,7 @@ on_both_servers!(
     a_database_that_is_dropped_and_made_again_keeps_no_old_row,
     a_statement_in_another_character_set_finds_its_table,
     a_dropped_foreign_key_hides_no_cascade_and_takes_no_child,
+    a_key_that_was_dropped_for_a_while_loses_no_row,
 );
 
 const TABLE: &str = "CREATE TABLE t (id INT PRIMARY KEY, name VARCHAR(4), d DECIMAL(5, 2));
@@ -218,4 +219,16 @@ fn an_indexed_column_loses_its_index_before_it_changes_type() {
     assert!(printed_ddl(&paused).starts_with("DROP INDEX `by_d`;"), "{}", paused.stderr);
     job.target.alter(printed_ddl(&paused));
     job.converge("");
+}
+
+fn a_key_that_was_dropped_for_a_while_loses_no_row(server: &Server) {
+    let table = "CREATE TABLE t (a INT NOT NULL, n INT, UNIQUE KEY ua (a))";
+    let job = Migration::new(server, &format!("{table}; INSERT INTO t VALUES (1, 1), (2, 2)"));
+    job.converge("");
+    for drop in ["ALTER TABLE t DROP INDEX ua", "DROP INDEX ua ON t"] {
+        job.converge(&format!(
+            "{drop}; INSERT INTO t VALUES (1, 9); DELETE FROM t WHERE n = 9;
+             ALTER TABLE t ADD UNIQUE KEY ua (a)"
+        ));
+    }
 }

@@ -24,6 +24,7 @@ use std::sync::Arc;
 
 pub use self::error::BindingError;
 pub use self::origin::Origin;
+pub use self::record::has_other_source;
 use self::record::{Edit, Record, Records};
 pub use self::reset::Reset;
 pub use self::running::Binding;

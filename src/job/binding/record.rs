@@ -142,6 +142,14 @@ pub async fn read(catalog: &Catalog) -> Result<Option<Records>, Fault> {
     }
 }
 
+/// Whether another job fills the table from another source than this job's.
+pub async fn has_other_source(catalog: &Catalog, job: &str, table: &str) -> Result<bool, Fault> {
+    let records = read(catalog).await?.unwrap_or_default();
+    let (own, others): (Vec<_>, Vec<_>) = records.into_values().partition(|it| it.name == job);
+    let is_apart = |other: &Record| own.iter().all(|own| own.places != other.places);
+    Ok(others.iter().any(|other| other.tables.contains(table) && is_apart(other)))
+}
+
 pub async fn samples(catalog: &Catalog, job: &str) -> Result<Samples, Fault> {
     let start = [SAMPLE, job];
     let rows = patiently(|| rows(catalog, &start)).await?;

@@ -7,7 +7,7 @@ use std::time::Instant;
 use super::{TableMirror, View};
 use crate::job::{live, schema};
 use crate::model::{Dialect, Fault, Schema, Shape, Table, Type};
-use crate::source::ddl::{Options, key_type, spanner_type};
+use crate::source::ddl::{Options, Phase, key_type, spanner_type};
 use crate::source::live::{self as source, Catalog, LiveError, SchemaChanges};
 use crate::source::{Mirror, SchemaChange};
 use crate::transform::map::{Projection, Rule};
@@ -166,9 +166,10 @@ impl TableMirror {
                     *name == after.table || Some(name) == after.named_table.as_ref()
                 };
                 let own = script.statements.iter().filter(|statement| is_own(&statement.table));
-                // Its foreign keys may refer to other new tables, so all of those come with it.
+                // A table that is made again gets no foreign keys, as its parents may have yet to
+                // change too. Those of a new table may refer to other new ones, which come with it.
                 let statements: Vec<_> = if table.is_some() {
-                    own.collect()
+                    own.filter(|statement| statement.phase != Phase::Constraints).collect()
                 } else {
                     script
                         .statements

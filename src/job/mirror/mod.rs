@@ -10,9 +10,9 @@ use async_trait::async_trait;
 
 use self::view::View;
 pub(super) use self::view::{Matcher, source_value};
-use super::PipelineFile;
 use super::canonical::{self, digest};
 use super::retries::WaitingRows;
+use super::{PipelineFile, binding};
 use crate::model::{
     Batch, Change, Fault, Mutation, Op, Reason, Row, RowView, Shape, Version, VersionKind,
     WriteKind, Writes,
@@ -77,6 +77,10 @@ impl TableMirror {
             "has no shard column to tell this shard's rows by"
         } else if self.is_shared(&view.table().name) {
             "holds the rows of other tables too"
+        } else if !view.has_shard()
+            && binding::has_other_source(&self.catalog, &self.file.name, &view.table().name).await?
+        {
+            "holds the rows of another job too"
         } else {
             return Ok(Some(view));
         };
@@ -198,6 +202,10 @@ impl Mirror for TableMirror {
         let (projection, schema) = (projection?, &self.catalog.current().schema);
         let found = projection.position_in(schema).map(|at| &schema.tables()[at].name);
         Some(found.or(projection.named_table.as_ref()).unwrap_or(&projection.table).to_lowercase())
+    }
+
+    fn leaves_out_rows(&self, table: &Arc<Shape>) -> bool {
+        self.mapping.project(table).is_ok_and(|it| it.is_none_or(|it| it.has_filter()))
     }
 
     fn key_sources(&self, table: &Arc<Shape>) -> Option<Vec<usize>> {

@@ -40,6 +40,8 @@ pub struct Table {
     /// What identifies a row: the primary key, or else a unique index without NULLs. If empty, the
     /// table is keyless.
     pub key: Vec<KeyPart>,
+    /// MySQL: whether `key` is a unique index, which DDL can drop and add without a trace.
+    pub is_keyed_by_index: bool,
     /// Every index but the one that `key` is.
     pub indexes: Vec<Index>,
     pub foreign_keys: Vec<ForeignKey>,

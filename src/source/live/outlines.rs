@@ -91,7 +91,7 @@ impl Outline {
     /// The columns of the foreign keys that are not among `kept`.
     fn released(&self, kept: &[Reference]) -> Vec<Vec<String>> {
         let is_gone = |old: &&Reference| {
-            kept.iter().all(|new| (&new.columns, &new.parent) != (&old.columns, &old.parent))
+            kept.iter().all(|new| Reference { acts: old.acts, ..new.clone() } != **old)
         };
         self.references.iter().filter(is_gone).map(|old| old.columns.clone()).collect()
     }

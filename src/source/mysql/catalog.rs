@@ -209,6 +209,7 @@ async fn read_indexes(server: &Server, drafts: &mut BTreeMap<String, Draft>) -> 
         let primary = table.indexes.iter().position(|index| index.name == "PRIMARY");
         if let Some(at) = primary.or_else(|| table.indexes.iter().position(identifies)) {
             table.key = table.indexes.remove(at).parts;
+            table.is_keyed_by_index = primary.is_none();
         }
     }
     Ok(())

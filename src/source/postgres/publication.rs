@@ -25,6 +25,8 @@ struct Found {
     listed: BTreeSet<u32>,
     /// Those of which it publishes only some rows or columns.
     narrowed: BTreeSet<u32>,
+    /// Those of which it publishes only a partition, as when a table has become one.
+    partial: BTreeSet<u32>,
 }
 
 /// What stands between the publication and the tables.
@@ -71,7 +73,7 @@ impl Postgres {
                     format!("it publishes only some rows or columns of {}", table.name),
                     format!("{drop}; ALTER PUBLICATION {name} ADD TABLE {}", table.sql_name),
                 )),
-                None if among(|found| &found.members) => {}
+                None if among(|found| &found.members) && !among(|found| &found.partial) => {}
                 None => {
                     wanted.push(table.sql_name.clone());
                     gap.added.push(revision.oid);
@@ -180,10 +182,11 @@ impl Postgres {
                 ARRAY(SELECT prrelid::int8 FROM pg_publication_rel WHERE prpubid = p.oid) AS listed,
                 ARRAY(SELECT prrelid::int8 FROM pg_publication_rel r WHERE prpubid = p.oid
                       AND coalesce(to_json(r)->>'prqual', to_json(r)->>'prattrs') IS NOT NULL
-                      UNION SELECT pg_partition_root(relid)::oid::int8
+                ) AS narrowed,
+                ARRAY(SELECT pg_partition_root(relid)::oid::int8
                       FROM pg_get_publication_tables(p.pubname::text)
                       WHERE p.pubviaroot AND pg_partition_root(relid)::oid <> relid
-                ) AS narrowed
+                ) AS partial
              FROM pg_publication p WHERE pubname = {}",
             sql::literal(&self.publication.name)
         );

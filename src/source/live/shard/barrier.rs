@@ -281,6 +281,8 @@ impl Shard {
         let selection = self.site.settings.selection()?;
         let mut differences = self.outlines.differences(catalog, &*self.site.driver);
         differences.retain(|it| !it.after.columns.is_empty() || selection.has(&it.after.table));
+        // A new table may refer to a new column of an old one.
+        differences.sort_by_key(|it| (it.after.columns.is_empty(), it.before.is_none()));
         // Foreign keys go first, since the target drops no table or column that one needs.
         for difference in &differences {
             let Some(before) = &difference.before else { continue };

@@ -324,8 +324,17 @@ impl Shard {
         let Some(outline) = self.outlines.get(&doubt.table) else { return };
         if let About::Children(children) = &doubt.about {
             // The target does not hold the table's rows as they were, so none leads to its children.
-            if outline.keyless || self.plans.recopy.contains(&doubt.table) {
-                self.plans.stale.extend(self.cascades.below(&doubt.table));
+            let mirror = &self.site.context.mirror;
+            let is_left_out = children.effect == Some(Effect::Deleted)
+                && self.cascades.passes_through(&doubt.table)
+                && mirror.leaves_out_rows(&outline.shape);
+            if outline.keyless || is_left_out || self.plans.recopy.contains(&doubt.table) {
+                let is_written = |table: &String| {
+                    self.outlines
+                        .get(table)
+                        .is_some_and(|it| mirror.destination(&it.shape).is_some())
+                };
+                self.plans.stale.extend(self.cascades.below(&doubt.table).filter(is_written));
             } else if let Some(copy) = self.copier.state_of(&doubt.table) {
                 copy.cascaded |= children.effect != Some(Effect::Updated);
             }

@@ -10,6 +10,8 @@ pub struct Alter {
     pub rewritten: Vec<Name>,
     /// Columns, each after its table.
     pub dropped: Vec<(Name, String)>,
+    /// Whether it drops an index. If that is a table's key, rows may share a key until it is back.
+    pub drops_index: bool,
 }
 
 impl Alter {
@@ -44,7 +46,13 @@ pub fn parse(mut rest: Cursor<'_>, current: &str) -> Option<Alter> {
     rest.take("ONLINE");
     while rest.take_any(&["UNIQUE", "FULLTEXT", "SPATIAL", "VECTOR"]) {}
     if rest.take("INDEX") {
-        return rest.after("ON")?.table(current).map(Alter::keeping);
+        let table = rest.after("ON")?.table(current)?;
+        return Some(match verb {
+            "DROP" | "CREATE OR REPLACE" if drops_primary_key(rest) => {
+                Alter::rewriting(vec![table])
+            }
+            _ => Alter { drops_index: verb != "CREATE", ..Alter::keeping(table) },
+        });
     }
     rest.take_any(&["TABLE", "TABLES", "SEQUENCE"]).then_some(())?;
     let may_exist = rest.take("IF NOT EXISTS");
@@ -73,8 +81,15 @@ fn clauses(table: Name, mut rest: Cursor<'_>, drops_rows: bool, current: &str) -
     }
     rest.take("NOWAIT");
     let mut alter = Alter::keeping(table.clone());
-    alter.rewritten.extend(drops_rows.then(|| table.clone()));
+    // MariaDB fills a new column with a default that another clause of the statement sets.
+    let fills = rest.has("SET DEFAULT") && rest.list().into_iter().any(|mut it| it.take("ADD"));
+    alter.rewritten.extend((drops_rows || fills).then(|| table.clone()));
     for mut clause in rest.list() {
+        let mut index = clause;
+        if index.take_any(&["DROP INDEX", "DROP KEY"]) {
+            alter.drops_index = true;
+            alter.rewritten.extend(drops_primary_key(index).then(|| table.clone()));
+        }
         if let Some(column) = dropped_column(clause) {
             alter.dropped.push((table.clone(), column.to_owned()));
         } else if keeps_values(clause).is_none() {
@@ -91,6 +106,12 @@ fn clauses(table: Name, mut rest: Cursor<'_>, drops_rows: bool, current: &str) -
     }
     alter.rewritten.dedup();
     Some(alter)
+}
+
+/// `index` starts at the name of an index that is dropped.
+fn drops_primary_key(mut index: Cursor<'_>) -> bool {
+    index.take("IF EXISTS");
+    index.name().is_some_and(|name| name.eq_ignore_ascii_case("PRIMARY"))
 }
 
 fn dropped_column(mut clause: Cursor<'_>) -> Option<&str> {
@@ -158,14 +179,8 @@ fn keeps_values(mut clause: Cursor<'_>) -> Option<()> {
 
 /// Options of a table need no commas between them.
 fn harmless_option(rest: &mut Cursor<'_>) -> Option<()> {
-    const BARE: [&str; 6] = [
-        "FORCE",
-        "DISABLE KEYS",
-        "ENABLE KEYS",
-        "DROP PRIMARY KEY",
-        "ENGINE = InnoDB",
-        "ENGINE InnoDB",
-    ];
+    const BARE: [&str; 5] =
+        ["FORCE", "DISABLE KEYS", "ENABLE KEYS", "ENGINE = InnoDB", "ENGINE InnoDB"];
     const WITH_VALUE: [&str; 14] = [
         "ALGORITHM",
         "LOCK",

@@ -87,7 +87,9 @@ impl<'a> Effects<'a> {
     }
 
     pub fn alter(&mut self, sql: &str, alter: Alter, at: &Gtids, out: &mut Vec<Event>) {
-        let Alter { named, rewritten, dropped } = alter;
+        let Alter { named, mut rewritten, dropped, drops_index } = alter;
+        let may_lose_key = |name: &&Name| self.migrated(name).any(|it| it.is_keyed_by_index);
+        rewritten.extend(named.iter().filter(|_| drops_index).filter(may_lose_key).cloned());
         // A table takes its triggers with it.
         let was_written =
             |(_, tables): &(_, HashSet<_>)| rewritten.iter().any(|it| tables.contains(it));
