@@ -21,11 +21,18 @@ pub fn against(entry: &Entry, held: &Version) -> Weight {
 /// Two changes.
 #[inline]
 pub fn between(one: &Entry, other: &Entry) -> Weight {
-    match against(one, other.version()) {
-        (order, doubt) if follows(other, one.version(), (order.reverse(), doubt)) => {
-            (Ordering::Less, None)
-        }
-        weight => weight,
+    let (order, doubt) = one.version().weigh(other.version());
+    // One log is read in its own order.
+    let is_after = |entry: &Entry, rival: &Entry, order: Ordering| {
+        follows(entry, rival.version(), (order, doubt))
+            && (rival.version().is_backfill() || read_at(entry) >= read_at(rival))
+    };
+    if is_after(one, other, order) {
+        (Ordering::Greater, None)
+    } else if is_after(other, one, order.reverse()) {
+        (Ordering::Less, None)
+    } else {
+        (order, doubt)
     }
 }
 
@@ -48,12 +55,15 @@ fn follows(entry: &Entry, other: &Version, (order, doubt): Weight) -> bool {
         Some(Doubt::Log) => false,
         None => order.is_lt() && other.is_backfill() && own.lineage == other.lineage,
     };
-    is_open
-        && !own.is_backfill()
-        && matches!(
-            entry.detail("read_timestamp"),
-            Some(Value::Timestamp(read)) if Some(read.seconds()) >= other.seconds()
-        )
+    is_open && !own.is_backfill() && read_at(entry).is_some_and(|it| Some(it) >= other.seconds())
+}
+
+/// In whole seconds, which is all that a letter keeps.
+fn read_at(entry: &Entry) -> Option<i64> {
+    match entry.detail("read_timestamp") {
+        Some(Value::Timestamp(read)) => Some(read.seconds()),
+        _ => None,
+    }
 }
 
 /// Of the changes that share the newest position, puts on top the one that its file has last. An

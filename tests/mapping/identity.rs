@@ -154,3 +154,29 @@ fn an_event_without_a_uuid_is_known_by_its_position_and_values() {
         ["2 severe keys_meet notes"]
     );
 }
+
+#[test]
+fn a_delete_does_not_hide_another_row_under_its_key() {
+    let ddl = NOTES.replace("INT64", "NUMERIC");
+    let row = |kind, second, id: &str| logged(kind, second, json!({"id": id, "body": id}));
+    let (one, other) = (row("INSERT", 1, "1.1"), row("INSERT", 3, "1.10"));
+    let letters = History::new(&ddl, "").run(&[&one, &other, &row("DELETE", 4, "1.10")]);
+    assert_eq!(letters, ["3 severe keys_meet notes"]);
+
+    let mut in_turn = History::new(&ddl, "");
+    assert_eq!(in_turn.run(&[&one, &row("DELETE", 2, "1.1"), &other]), NONE);
+    assert_eq!(in_turn.rows("notes"), ["1.1|1.10"]);
+}
+
+#[test]
+fn a_row_that_is_inserted_while_the_backfill_runs_goes_in_once() {
+    let copy = keyless(backfilled(1, body("b")));
+    let [insert, other] = ["b", "c"].map(|text| keyless(logged("INSERT", 5, body(text))));
+    let start = keyless(backfilled(1, body("a")));
+    for order in [[&start, &copy, &insert], [&start, &insert, &copy], [&insert, &start, &copy]] {
+        let mut history = History::new(KEYLESS, SYNTHETIC);
+        history.run(&order);
+        assert_eq!(history.run(&[&other]), ["1 severe may_repeat notes"]);
+        assert_eq!(history.rows("notes").len(), 3);
+    }
+}

@@ -1,9 +1,14 @@
 //! Which of two changes of a row wins, where the log and the clock do not plainly agree.
 
 use serde_json::json;
+use spanferry::internal::format::ticdc::{Ddl, Edit, Encoding, SchemaFile, layout};
+use spanferry::internal::model::{Mutation, Row, Value};
+use spanferry::internal::target::embedded;
 
 use super::history::{DAY, Event, History, NONE, NOTES, arrivals, backfilled, logged, note};
 use super::job::{EMBEDDED, outcomes, pipeline, project, rows};
+use crate::support::{Project, block_on};
+use crate::ticdc::{cells, table};
 
 fn old(second: i64) -> Event {
     logged("INSERT", second, note("old"))
@@ -123,4 +128,83 @@ fn listing_the_restart_and_replaying_applies_the_later_change() {
     project.write("p.toml", pipeline(EMBEDDED, "").replace("path = 'input'", restarts));
     assert_eq!(outcomes(&project, &["dlq", "replay", "p.toml"], 0), [1, 1, 0, 0, 0]);
     assert_eq!(rows(&project, "target.db", "notes"), ["1|new"]);
+}
+
+#[test]
+fn a_change_that_ties_with_a_delete_does_not_bring_the_row_back() {
+    let delete = logged("DELETE", 1, note("old"));
+    let update = logged("UPDATE", 1, note("new"));
+    let cases = [
+        (old(1), delete.clone()),
+        (old(1).at_lsn(9), delete.clone().at_lsn(9)),
+        (update.clone().at_lsn(9), delete.clone().at_lsn(9)),
+        (update.at_scn(9), delete.at_scn(9)),
+    ];
+    for (write, delete) in cases {
+        let mut history = History::new(NOTES, "");
+        assert_eq!(history.run(&[&write, &delete]), NONE);
+        assert_eq!(history.run(&[&write]), ["1 severe order_unknown notes"]);
+        assert_eq!(history.rows("notes"), NONE);
+    }
+}
+
+#[test]
+fn a_file_that_tells_that_the_insert_followed_the_delete_brings_the_row_back() {
+    let (mut history, delete) = (History::new(NOTES, ""), logged("DELETE", 1, note("gone")));
+    history.run(&[&delete]);
+    assert_eq!(history.run(&[&delete, &old(1)]), NONE);
+    assert_eq!(history.rows("notes"), ["1|old"]);
+}
+
+#[test]
+fn a_later_position_that_was_read_first_is_of_another_log() {
+    let before = old(1).with("log_position", 900_000).read_at(201);
+    let after = new(120).with("log_position", 200).read_at(220);
+    for file in [[&before, &after], [&after, &before]] {
+        assert_eq!(History::new(NOTES, "").run(&file), ["2 severe order_unknown notes"]);
+    }
+}
+
+#[test]
+fn a_new_mapping_is_a_letter_until_the_table_is_emptied_and_read_again() {
+    let project = project(NOTES, "tables.notes.drop_columns = ['body']", &[old(1).0.to_string()]);
+    project.run(&["run", "p.toml"]).expect(0);
+    project.write("p.toml", pipeline(EMBEDDED, ""));
+    project.run(&["reset", "p.toml", "--yes"]).expect(0);
+    project.run(&["run", "p.toml"]).expect(3);
+
+    block_on(async {
+        let settings = toml::from_str("path = 'target.db'\nschema = 'schema.sql'").unwrap();
+        let target = embedded::open(&settings, project.folder()).await.unwrap();
+        let (schema, key) = (target.schema().await.unwrap(), Row::of([Value::Int(1)]));
+        let (table, keys) = (schema.table("notes").unwrap(), vec![key.view()]);
+        target.begin().commit(&[Mutation::Delete { table, keys }]).await.unwrap();
+    });
+    project.run(&["reset", "p.toml", "--yes"]).expect(0);
+    project.run(&["run", "p.toml"]);
+    project.run(&["dlq", "replay", "p.toml"]).expect(0);
+    assert_eq!(rows(&project, "target.db", "notes"), ["1|old"]);
+}
+
+#[test]
+fn a_changefeed_that_is_read_again_mends_the_rows_of_an_old_mapping() {
+    let (project, table) = (Project::new(), table("notes", &["id int", "body varchar(9)"]));
+    let (edit, mut data) = (Edit { after: Some(cells("1|a")), ..Edit::default() }, Vec::new());
+    Encoding::default().write(&table, &edit, 2, &mut data);
+    let schema = SchemaFile { table, version: 1, query: String::new(), ddl: Ddl::NONE };
+    project.write(&format!("input/{}", schema.name().path()), schema.render());
+    project.write("input/shop/notes/1/CDC000001.json", data);
+    project.write("input/shop/notes/1/meta/CDC.index", "CDC000001.json\n");
+    project.write("input/metadata", layout::metadata(100));
+    project.write("schema.sql", NOTES);
+    let source = "'ticdc'\nprotocol = 'canal-json'\nwait_seconds = 0";
+    let file = |mapping: &str| pipeline(EMBEDDED, mapping).replace("'datastream'", source);
+
+    project.write("p.toml", file("tables.notes.drop_columns = ['body']"));
+    project.run(&["run", "p.toml"]).expect(0);
+    assert_eq!(rows(&project, "target.db", "notes"), ["1|NULL"]);
+    project.write("p.toml", file(""));
+    project.run(&["reset", "p.toml", "--yes"]).expect(0);
+    project.run(&["run", "p.toml"]).expect(0);
+    assert_eq!(rows(&project, "target.db", "notes"), ["1|a"]);
 }

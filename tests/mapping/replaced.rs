@@ -1,8 +1,9 @@
 //! MySQL deletes a parent, logs nothing of its children, and inserts the parent again.
 
-use serde_json::json;
+use serde_json::{Value as Json, json};
 
-use super::history::{Event, History, NONE, NOTES, logged, note};
+use super::history::{DAY, Event, History, NONE, NOTES, backfilled, logged, note};
+use super::job::{project, rows};
 
 const LINES: &str = "
 CREATE TABLE lines (id INT64 NOT NULL, line INT64 NOT NULL) PRIMARY KEY (id, line),
@@ -94,4 +95,38 @@ fn a_move_that_comes_after_its_row_was_removed_with_children_is_a_letter() {
     history.run(&[&parent("INSERT", 1), &other, &tag("INSERT", 2, 1), &vote(3)]);
     assert_eq!(history.run(&[&parent("DELETE", 5)]), NONE);
     assert_eq!(history.run(&[&tag("UPDATE-INSERT", 4, 2)]), ["1 retry cascade_waits tags"]);
+}
+
+#[test]
+fn discarding_the_delete_that_waits_keeps_the_new_row() {
+    let lines = |events: [Event; 2]| events.map(|event| format!("{}\n", event.0));
+    let first = lines([parent("INSERT", 1), line("INSERT", 2)]);
+    let project = project(&format!("{NOTES}{LINES}"), "", &first);
+    project.run(&["run", "p.toml"]).expect(0);
+    let replace = lines([parent("DELETE", 4), logged("INSERT", 5, note("b"))]);
+    project.write("input/later.jsonl", replace.concat());
+    project.run(&["run", "p.toml"]).expect(3);
+    let shown = project.run(&["dlq", "show", "p.toml"]).stdout;
+    assert!(shown.contains("the letter of the DELETE, and no other"), "{shown}");
+    let mut letters = shown.lines().map(|it| serde_json::from_str::<Json>(it).unwrap());
+    let delete = letters.find(|it| it["message"]["_metadata_change_type"] == "DELETE").unwrap();
+    project.run(&["dlq", "discard", "p.toml", "--id", delete["id"].as_str().unwrap()]);
+    project.run(&["run", "p.toml"]).expect(0);
+    assert_eq!(rows(&project, "target.db", "notes"), ["1|b"]);
+    assert_eq!(rows(&project, "target.db", "lines"), ["1|1"]);
+}
+
+#[test]
+fn a_child_does_not_pass_to_the_row_that_takes_its_parents_old_key() {
+    let mut history = History::new(&format!("{NOTES}{TAGS}"), "unlogged_cascades = ['tags']");
+    history.run(&[&parent("INSERT", 1), &tag("INSERT", 2, 1)]);
+    let moved = logged("UPDATE-INSERT", 4, json!({"id": 2, "body": "a"}));
+    let heir = logged("INSERT", 5, note("b"));
+    let letters = history.run(&[&parent("UPDATE-DELETE", 4), &moved, &heir]);
+    assert!(letters.iter().any(|it| it.ends_with("retry cascade_waits notes")), "{letters:?}");
+
+    let followed = backfilled(DAY, json!({"tag": 1, "id": 2})).of("tags", &["tag"]);
+    assert_eq!(history.run(&[&followed]), NONE);
+    assert_eq!(history.rows("notes"), ["1|b", "2|a"]);
+    assert_eq!(history.rows("tags"), ["1|2"]);
 }

@@ -1,12 +1,12 @@
 //! Keeps a row that has no key from going in twice.
 //!
 //! A synthetic key comes from the event, so the guard knows an event that comes again, but not a
-//! second event about the same row. There is one in a second backfill, in a backfill that began
-//! after the row's logged insert, and where something else wrote the row under a key of its own.
+//! second event about the same row. There is one in a second backfill, in a backfill that ran
+//! during or after the row's logged insert, and where something else wrote the row under a key of its own.
 //! A table's history, under `state.path`, says which events may be such. It is saved before they go
 //! on, so of two that tell of one row, the later to arrive becomes a letter.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
@@ -26,7 +26,7 @@ use crate::transform::shadow;
 
 /// A backfill's rows are stamped within this many seconds of each other.
 const ONE_BACKFILL: i64 = 60;
-/// How many logged rows are remembered while no backfill has come.
+/// How many rows are remembered of the log, and how many of the backfill.
 const MOST_EARLY: usize = 1_000;
 const PAGE: usize = 20_000;
 
@@ -47,10 +47,23 @@ struct History {
 struct Source {
     /// The first and last time of its one backfill.
     backfill: Option<(i64, i64)>,
-    /// When rows were logged that arrived before any backfill, by the hash of their values.
+    /// When rows were logged that the backfill may yet bring, by the hash of their values.
     early: BTreeMap<String, i64>,
     /// The first time of those that `early` had no room for.
     forgotten_from: Option<i64>,
+    /// The hashes of the backfill's rows. Once it is full, any row may be among them.
+    #[serde(default)]
+    copied: BTreeSet<String>,
+}
+
+impl Source {
+    fn note_logged(&mut self, hash: impl Fn() -> String, seconds: i64) {
+        let first = match self.early.len() < MOST_EARLY {
+            true => self.early.entry(hash()).or_insert(seconds),
+            false => self.forgotten_from.get_or_insert(seconds),
+        };
+        *first = seconds.min(*first);
+    }
 }
 
 impl History {
@@ -66,28 +79,37 @@ impl History {
         let hash = || format!("{:016x}", xxh3_64(spell_row(&change.row).as_bytes()));
         match source.backfill {
             Some((_, last)) if !is_backfill => {
-                return (seconds <= last).then_some("it was logged before the table's backfill");
+                if seconds <= last {
+                    return Some("it was logged before the table's backfill");
+                }
+                if seconds <= last.saturating_add(ONE_BACKFILL) {
+                    if source.copied.len() >= MOST_EARLY || source.copied.contains(&hash()) {
+                        return Some("it was logged while the table's backfill may have run");
+                    }
+                    source.note_logged(hash, seconds);
+                }
             }
-            None if !is_backfill && source.early.len() < MOST_EARLY => {
-                let first = source.early.entry(hash()).or_insert(seconds);
-                *first = seconds.min(*first);
-            }
-            None if !is_backfill => {
-                source.forgotten_from =
-                    Some(source.forgotten_from.map_or(seconds, |it| it.min(seconds)));
-            }
+            None if !is_backfill => source.note_logged(hash, seconds),
             known => {
                 let (first, last) = known.unwrap_or((seconds, seconds));
                 if seconds < first.saturating_sub(ONE_BACKFILL)
                     || seconds > last.saturating_add(ONE_BACKFILL)
                 {
-                    return Some("it is from a second backfill");
+                    return Some(
+                        "it is from a second backfill, or from a long one whose files came out of \
+                         order, which a replay mends",
+                    );
                 }
                 source.backfill = Some((first.min(seconds), last.max(seconds)));
                 let logged =
                     if source.early.is_empty() { None } else { source.early.get(&hash()).copied() };
-                if logged.into_iter().chain(source.forgotten_from).any(|logged| logged <= seconds) {
-                    return Some("the log told of inserts from before this backfill");
+                if logged.is_some_and(|logged| logged <= seconds.saturating_add(ONE_BACKFILL))
+                    || source.forgotten_from.is_some_and(|logged| logged <= seconds)
+                {
+                    return Some("the log told of inserts that this backfill may have seen");
+                }
+                if source.copied.len() < MOST_EARLY {
+                    source.copied.insert(hash());
                 }
             }
         }

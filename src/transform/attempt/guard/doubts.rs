@@ -6,7 +6,7 @@
 use std::cmp::Ordering;
 use std::collections::HashSet;
 
-use crate::model::{Doubt, Feed, Layout, Reason, Row, RowView, Version, VersionKind};
+use crate::model::{Doubt, Feed, Layout, Op, Reason, Row, RowView, Version, VersionKind};
 use crate::target::{Lookup, TargetError, Transaction};
 use crate::transform::attempt::{Action, Attempt, Map, Slot, distinct};
 use crate::transform::collapse::Stack;
@@ -57,7 +57,9 @@ pub(super) fn refusal(doubt: Doubt, other: &str) -> (Reason, String) {
 
 fn tie() -> (Reason, String) {
     let message = "another change leaves this row different, at the same position or in the same \
-        backfill, and nothing tells which came last; or something else wrote the row in the target";
+        backfill, and nothing tells which came last; or the row was written by something else, or \
+        under another mapping. To apply a new mapping, backfill the table, or empty it and \
+        `reset`; then run and replay";
     (Reason::OrderUnknown, message.into())
 }
 
@@ -127,6 +129,16 @@ fn come_before(tied: &[&Entry], Stack { newest, .. }: &Stack) -> bool {
             .all(|entry| entry.change().moves_key || placed.contains(&order::event(entry)))
 }
 
+/// Whether the stack's upsert comes after any delete that has its version.
+fn follows_its_delete(Stack { newest, older }: &Stack) -> bool {
+    let version = newest.version();
+    // MySQL gives all the rows of an update one position, and one may take the key that another left.
+    let may_shift = version.kind() == VersionKind::MySql && newest.change().op == Op::Update;
+    may_shift
+        || version.is_backfill()
+        || older.iter().any(|entry| entry.is_delete() && entry.version() == version)
+}
+
 impl<'a> Attempt<'a> {
     /// Reads the rows that the questions are about, and decides their slots.
     pub(super) async fn answer(
@@ -144,7 +156,9 @@ impl<'a> Attempt<'a> {
         let key_columns = self.relations(table).key.len();
         let rows: Map<RowView<'_>, RowView<'_>> =
             rows.iter().map(|row| (row.view().split_at(key_columns).0, row.view())).collect();
-        let may_have_cascaded = self.relations(table).parents.iter().any(Link::removes_children);
+        let parents = &self.relations(table).parents;
+        let may_have_cascaded = parents.iter().any(Link::removes_children);
+        let may_be_buried = parents.iter().any(|link| link.unlogged);
         for (slot, question) in questions {
             let stack = self.slots[slot].stack;
             let (newest, row) = (&stack.newest, rows.get(&stack.key()).copied());
@@ -156,15 +170,20 @@ impl<'a> Attempt<'a> {
             let objection = match question {
                 Question::Refuse(reason, message) => Some((reason, message)),
                 Question::Tie if agrees(newest) || newest.change().moves_key => None,
-                Question::Tie if row.is_some() => (kind != VersionKind::Log).then(tie),
-                // An insert follows a delete of its own version. The shadow does not say which of
-                // the two it holds, but the row's absence does, unless a cascade took it.
-                Question::Tie => {
-                    if kind != VersionKind::MySql || !may_have_cascaded {
-                        self.slots[slot].action = Action::Upsert;
-                    }
+                // TiCDC gives a row's net change, so no other upsert has its version. A row that
+                // differs was written under other settings.
+                Question::Tie if kind == VersionKind::Log => {
+                    self.slots[slot].action = Action::Upsert;
                     None
                 }
+                Question::Tie if row.is_some() => Some(tie()),
+                // The row is gone: a cascade took it, or a delete of this very version.
+                Question::Tie if kind == VersionKind::MySql && may_have_cascaded => None,
+                Question::Tie if follows_its_delete(stack) => {
+                    self.slots[slot].action = Action::Upsert;
+                    None
+                }
+                Question::Tie => (!may_be_buried).then(tie),
                 // Only a cascade removes a backfill's row and leaves its shadow.
                 Question::Race(entry) if row.is_none() && !entry.version().is_backfill() => None,
                 Question::Race(entry) => {
@@ -197,10 +216,7 @@ impl<'a> Attempt<'a> {
     ) -> Result<(Layout, Vec<Row>), TargetError> {
         let (definition, key) = (self.table(table), &self.relations(table).key);
         let entries = stacks.iter().flat_map(|stack| stack.entries());
-        let layouts: HashSet<&Layout> = entries
-            .filter(|entry| entry.version().kind() != VersionKind::Log)
-            .map(|entry| &*entry.header().layout)
-            .collect();
+        let layouts: HashSet<&Layout> = entries.map(|entry| &*entry.header().layout).collect();
         let is_given = |at: &usize| {
             let name = &definition.columns[*at].name;
             !key.contains(at) && layouts.iter().any(|layout| layout.columns.contains(name))

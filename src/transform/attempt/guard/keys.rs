@@ -38,15 +38,17 @@ pub(super) fn unfound() -> (Reason, String) {
 pub(super) fn question<'a>(slot: &Slot<'a>, held: &Held) -> Option<Question<'a>> {
     let (stack, held) = (slot.stack, held.version.as_ref());
     let (newest, header) = (&stack.newest, stack.newest.header());
-    if header.identity.proof == Proof::Distinct || stack.entries().any(Entry::is_delete) {
+    if header.identity.proof == Proof::Distinct {
         return None;
     }
-    if holds_two_rows(stack) {
+    let has_delete = stack.entries().any(Entry::is_delete);
+    let meets = if has_delete { hides_a_row(stack, held) } else { holds_two_rows(stack) };
+    if meets {
         let message = "two rows of the source get this key in the target";
         return Some(Question::Refuse(Reason::KeysMeet, message.into()));
     }
     // A live source's copies and re-reads are inserts too.
-    if slot.action != Action::Upsert || header.shape.feed == Feed::Live {
+    if has_delete || slot.action != Action::Upsert || header.shape.feed == Feed::Live {
         return None;
     }
     let is_fresh = |entry: &&Entry| held.is_none_or(|held| order::replaces(entry, held));
@@ -76,26 +78,53 @@ fn is_near(one: &Version, other: &Version) -> bool {
     one.seconds().zip(other.seconds()).is_some_and(|(a, b)| a.abs_diff(b) <= ONE_BACKFILL)
 }
 
+/// Whether the changes are of different rows of the source, whose key is in these columns.
+fn are_two_rows(one: &Entry, other: &Entry, key: &[usize]) -> bool {
+    if one.header().identity != other.header().identity {
+        return false;
+    }
+    let [one, other] = [one, other].map(|entry| entry.change().row.view().pick(key));
+    // Avro and JSON give one value in different types.
+    one != other
+        && one.iter().zip(other.iter()).any(|(a, b)| discriminant(&a) == discriminant(&b) && a != b)
+}
+
+fn moves(entry: &Entry, key: &[usize]) -> bool {
+    let (change, of) = (entry.change(), |row: &Row| row.view().pick(key));
+    change.before.as_ref().is_some_and(|before| of(before) != of(&change.row))
+}
+
+/// Whether the newest change would supersede another row of the source, which no delete has ended.
+fn hides_a_row(stack: &Stack, held: Option<&Version>) -> bool {
+    let (newest, header) = (&stack.newest, stack.newest.header());
+    let Proof::Converted(key) = &header.identity.proof else { return false };
+    let is_ended = |entry: &Entry| {
+        stack.entries().any(|delete| {
+            delete.is_delete()
+                && order::between(delete, entry).0.is_ge()
+                && !are_two_rows(delete, entry, key)
+        })
+    };
+    let is_hidden = |entry: &Entry| {
+        !entry.is_delete()
+            && are_two_rows(entry, newest, key)
+            && held.is_none_or(|held| order::replaces(entry, held))
+            && !is_ended(entry)
+    };
+    header.shape.feed != Feed::Live
+        && stack.older.iter().any(is_hidden)
+        && !stack
+            .entries()
+            .any(|entry| entry.header().identity == header.identity && moves(entry, key))
+}
+
 /// For a stack that has no delete.
 fn holds_two_rows(Stack { newest, older }: &Stack) -> bool {
     match &newest.header().identity.proof {
         Proof::Distinct => false,
         Proof::Converted(key) => {
-            let of = |row: &Row| row.view().pick(key);
-            // Avro and JSON give one value in different types.
-            let differ = |one: &Row, other: &Row| {
-                let mut pairs = one.iter().zip(other.iter());
-                one != other && pairs.any(|(a, b)| discriminant(&a) == discriminant(&b) && a != b)
-            };
-            let moves = |entry: &Entry| {
-                let change = entry.change();
-                change.before.as_ref().is_some_and(|before| of(before) != of(&change.row))
-            };
-            let is_alike = |entry: &&Entry| entry.header().identity == newest.header().identity;
-            let mut alike = older.iter().filter(is_alike);
-            alike.any(|entry| differ(&of(&entry.change().row), &of(&newest.change().row)))
-                && !moves(newest)
-                && !older.iter().any(moves)
+            older.iter().any(|entry| are_two_rows(entry, newest, key))
+                && !older.iter().chain([newest]).any(|entry| moves(entry, key))
         }
         Proof::Keyless => older.iter().any(|entry| {
             entry.version() == newest.version()

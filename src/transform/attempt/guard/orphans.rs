@@ -3,7 +3,8 @@
 //! MySQL logs no cascade, so such a child may be gone in the source, or be there still, as when only
 //! the target has the constraint. Its own change may also be on its way. So whichever of the two
 //! arrives last waits: the delete finds the children in the target, and a child finds the delete in
-//! its parent's shadow. Children in `unlogged_cascades` are known to be gone, and never wait here.
+//! its parent's shadow. Children in `unlogged_cascades` are known to be gone, and never wait here,
+//! unless the parent only changed its key and may have taken them along.
 
 use std::collections::HashSet;
 
@@ -12,6 +13,7 @@ use crate::model::{Feed, Op, Reason, Row, Version, VersionKind};
 use crate::target::{Lookup, TargetError, Transaction};
 use crate::transform::attempt::needs::Need;
 use crate::transform::attempt::{Action, Attempt, Slot, distinct};
+use crate::transform::collapse::Stack;
 use crate::transform::entry::Entry;
 use crate::transform::order;
 use crate::transform::relations::{Link, Relations};
@@ -55,6 +57,33 @@ fn hidden_delete<'s>(slot: &'s Slot<'_>) -> Option<&'s Version> {
     let deletes = slot.stack.entries().filter(|entry| entry.change().op == Op::Delete);
     let noted = slot.extra.as_ref().and_then(|extra| extra.deleted.as_ref());
     deletes.map(Entry::version).chain(noted).max_by(|one, other| one.compare(other))
+}
+
+/// The first of the stack's deletes that a child of this version has lived to see.
+fn next_delete<'s>(stack: &'s Stack, child: Option<&Version>) -> Option<&'s Entry> {
+    let deletes = stack.entries().filter(|entry| {
+        entry.change().op == Op::Delete
+            && child.is_none_or(|child| child.compare(entry.version()).is_lt())
+    });
+    deletes.min_by(|one, other| one.version().compare(other.version()))
+}
+
+/// The letter of a row that is back over an older `child`.
+fn outlived(child: &str, has_moved: bool, has_delete: bool) -> String {
+    if has_moved {
+        return format!(
+            "the row that had this key got another, and {child} may have followed it unlogged; \
+             backfill that table, and delete the child in the target if the source has none such"
+        );
+    }
+    let otherwise = match has_delete {
+        true => "discard the letter of the DELETE, and no other",
+        false => "backfill it",
+    };
+    format!(
+        "the row was deleted and is back, but {child} is from before; {REMEDY}, and if the source \
+         keeps it, {otherwise}"
+    )
 }
 
 impl<'a> Attempt<'a> {
@@ -196,7 +225,8 @@ impl<'a> Attempt<'a> {
             let Some(values) = values else { continue };
             for key in self.read_children(*slot, link, children.get(values)) {
                 let is_newer = |version: &Version| version.compare(deleted).is_ge();
-                if held.get(key).and_then(|held| held.version.as_ref()).is_some_and(is_newer) {
+                let version = held.get(key).and_then(|held| held.version.as_ref());
+                if version.is_some_and(is_newer) {
                     newer.push((*slot, deleted.clone(), key.clone()));
                     continue;
                 }
@@ -211,13 +241,11 @@ impl<'a> Attempt<'a> {
                         || own.values(child_table, &link.columns).is_some_and(|new| new != *values)
                 };
                 let by = renewed.or(changing.filter(leaves));
-                if !link.unlogged && by != Some(*slot) {
-                    let message = format!(
-                        "the row was deleted and is back, but `{}` ({}) is from before; {REMEDY}, and \
-                         if the source keeps it, discard the delete",
-                        child_table.name,
-                        key.view()
-                    );
+                let delete = next_delete(self.slots[*slot].stack, version);
+                let has_moved = link.to_key && delete.is_some_and(|it| it.change().moves_key);
+                if (!link.unlogged || has_moved) && by != Some(*slot) {
+                    let child = format!("`{}` ({})", child_table.name, key.view());
+                    let message = outlived(&child, has_moved, delete.is_some());
                     let need = Need::met_by(
                         by,
                         self.token(link.child, key.view()),
