@@ -31,9 +31,7 @@ pub async fn run(Args { pipeline, yes, keep_rows }: Args) -> Result<Exit, Fault>
     let next = match job::live::settings(&file) {
         Ok(_) if keep_rows => "copies every table again, and removes no row",
         Ok(_) => "copies every table again, and removes the rows that the source no longer has",
-        Err(_) if keep_rows => {
-            "reads all of its input again, and leaves out the rows that you deleted"
-        }
+        Err(_) if keep_rows => "goes on without the rows that you deleted",
         Err(_) => "reads all of its input again",
     };
     tell(format_args!("The job is reset. The next `spanferry run {pipeline}` {next}."));

@@ -17,7 +17,7 @@ use super::plan::Commit;
 use super::refusal;
 use super::shadow::Held;
 use crate::dead_letter::Tally;
-use crate::model::{Fault, Refusal, Tag, Timestamp};
+use crate::model::{Fault, Feed, Reason, Refusal, Tag, Timestamp};
 use crate::target::{RefusalCode, TargetError};
 
 /// So many aborts in a row mean contention that fewer transactions would ease.
@@ -217,12 +217,14 @@ impl Committed {
                 Fate::Blocked { block, held } => (Outcome::Blocked(block.into()), Some(held)),
                 Fate::Refused(refusal) => (Outcome::Severe(*refusal), Some(Box::default())),
             };
+            let behind = behind_delete(&outcome, &newest, &older);
             for entry in older {
                 let follows = held.as_ref().is_some_and(|held| still_matters(&entry, held));
-                conclude(entry, if follows { outcome.clone() } else { Outcome::Superseded });
+                let own = behind.as_ref().filter(|_| !entry.is_delete()).unwrap_or(&outcome);
+                conclude(entry, if follows { own.clone() } else { Outcome::Superseded });
             }
             rows += u64::from(matches!(outcome, Outcome::Applied));
-            conclude(newest, outcome);
+            conclude(newest, behind.unwrap_or(outcome));
         }
         counter.flush();
         let commit = attempted.committed_at.map(|at| (at, took));
@@ -256,6 +258,23 @@ impl Committed {
         run.stacks.push(Stack::of(stack.older)?);
         Some(commit)
     }
+}
+
+/// The outcome of the upserts of a row that is back while its delete waits. Their reason is another,
+/// so that whoever discards such deletes keeps the rows' new values.
+#[inline]
+fn behind_delete(outcome: &Outcome, newest: &Entry, older: &[Entry]) -> Option<Outcome> {
+    let Outcome::Blocked(block) = outcome else { return None };
+    let is_behind = block.refusal.reason == Reason::CascadeWaits
+        && newest.header().shape.feed == Feed::Datastream
+        && !newest.is_delete()
+        && older.iter().any(Entry::is_delete);
+    is_behind.then(|| {
+        let message =
+            format!("keep this letter, which follows its row's delete: {}", block.refusal.message);
+        let refusal = Refusal::new(Reason::OrderWaits, message);
+        Outcome::Blocked(Arc::new(Block { refusal, wants: block.wants.clone() }))
+    })
 }
 
 /// Even a superseded delete may have children to remove.

@@ -1,6 +1,6 @@
 //! MySQL deletes a parent, logs nothing of its children, and inserts the parent again.
 
-use serde_json::{Value as Json, json};
+use serde_json::json;
 
 use super::history::{DAY, Event, History, NONE, NOTES, backfilled, logged, note};
 use super::job::{project, rows};
@@ -108,9 +108,7 @@ fn discarding_the_delete_that_waits_keeps_the_new_row() {
     project.run(&["run", "p.toml"]).expect(3);
     let shown = project.run(&["dlq", "show", "p.toml"]).stdout;
     assert!(shown.contains("the letter of the DELETE, and no other"), "{shown}");
-    let mut letters = shown.lines().map(|it| serde_json::from_str::<Json>(it).unwrap());
-    let delete = letters.find(|it| it["message"]["_metadata_change_type"] == "DELETE").unwrap();
-    project.run(&["dlq", "discard", "p.toml", "--id", delete["id"].as_str().unwrap()]);
+    project.run(&["dlq", "discard", "p.toml", "--reason", "cascade_waits"]);
     project.run(&["run", "p.toml"]).expect(0);
     assert_eq!(rows(&project, "target.db", "notes"), ["1|b"]);
     assert_eq!(rows(&project, "target.db", "lines"), ["1|1"]);

@@ -31,7 +31,7 @@ pub struct Reset {
 
 impl Reset {
     /// Changes nothing. With `keeps_rows`, a live source is copied as if for the first time, and
-    /// files bring back no row that was deleted in the target.
+    /// files are not read again, so they bring back no row that was deleted in the target.
     pub async fn plan(file: &PipelineFile, keeps_rows: bool) -> Result<Self, Fault> {
         let has_tables = open::table_settings(file).is_some();
         if keeps_rows && !has_tables {
@@ -176,11 +176,12 @@ impl Reset {
         let lineage = replaced.clone().map(|record| record.lineage).max().unwrap_or(0);
         let admit = |head: &mut Head| {
             head.identity.target.clone_from(&identity.target);
+            let goes_on = self.keeps_rows && Origin::check(&head.origins, &origins).is_ok();
             head.origins.clear();
             head.applied_before_reset = head.tally.total().applied;
             (head.sealed, head.owes_copy) = (false, is_live && !self.keeps_rows);
             let lineage = lineage.max(origin::lineage(head.position.as_ref()));
-            head.position.take_if(|_| !is_live || self.keeps_rows);
+            head.position.take_if(|_| if is_live { self.keeps_rows } else { !goes_on });
             if is_live {
                 origin::outrank(&mut head.position, &origins, lineage);
             }
