@@ -46,7 +46,7 @@ fn copy() {
     let url = Database::create(&events(ROWS)).url("postgres") + "?sslmode=disable";
     let settings =
         Settings { url: SecretUrl::new(&url), job: "bench".into(), ..Settings::default() };
-    let driver = postgres::driver(&settings, Path::new("")).unwrap();
+    let driver = postgres::driver(&settings, Path::new(""), None).unwrap();
     let mut dump = Command::new(program("pg_dump"));
     compare("copy", "pg_dump", dump.args(["--data-only", "--table=events", &url]), || {
         let state = tempfile::tempdir().unwrap();
