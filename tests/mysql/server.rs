@@ -50,7 +50,8 @@ impl Server {
         let basic = |name: &str| {
             let mut command = Command::new(program(name));
             command.arg("--no-defaults").arg(format!("--datadir={}/data", folder.path().display()));
-            command.args(small);
+            // A server that starts deletes the temporary tables that it finds, another's too.
+            command.args(small).arg(format!("--tmpdir={}", folder.path().display()));
             command
         };
         let (mut install, mut command) = match flavor {

@@ -111,8 +111,9 @@ fn what_a_cascade_leaves_behind_is_found_at_any_depth() {
 #[test]
 #[ignore = "needs MySQL and the Spanner emulator"]
 fn a_table_that_is_passed_over_stands_in_the_way() {
-    let source = MYSQL.database("CREATE TABLE t (id INT PRIMARY KEY); CREATE TABLE _t_old LIKE t");
+    let source = MYSQL.database("CREATE TABLE t (id INT PRIMARY KEY)");
     let (project, _target) = copied(&watcher(&source), "");
+    source.sql("CREATE TABLE _t_old LIKE t");
     cut_over(&project, "--dry-run").expect(3).says("passes over the source's `_t_old`");
     let file = std::fs::read_to_string(project.path("pipeline.toml")).unwrap();
     project.write("pipeline.toml", file + "exclude_tables = ['_t_old']");
