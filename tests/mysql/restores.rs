@@ -69,6 +69,10 @@ fn a_restored_or_reset_log_is_lost_and_a_purged_one_is_not(server: &Server) {
     server.shut_down();
     std::fs::remove_dir_all(&data).unwrap();
     std::fs::rename(&backup, &data).unwrap();
+    // `started` has read nothing, so it knows its file only by the second in which that was created.
+    let now = || std::time::UNIX_EPOCH.elapsed().unwrap().as_secs();
+    let stopped = now();
+    wait_for("the next second", || now() > stopped);
     server.launch();
     for count in [1, 9] {
         write(&database, count);
