@@ -79,14 +79,14 @@ fn what_a_cascade_leaves_behind_is_found_at_any_depth() {
         refers("node", "tree (id)"),
     ));
     let (project, target) = copied(&watcher(&source), HELD);
-    let _job = project.start(&["run", "pipeline.toml", "--follow"]);
-    wait_for("the job", || {
-        project.run(&["status", "pipeline.toml", "--json"]).json()["running"] == true
-    });
+    // The run ends before anything is planted, or its own search for children could find it.
+    let apply = |statements: &str| {
+        source.sql(statements);
+        project.run(&["run", "pipeline.toml"]).expect(0);
+        assert!(target.rows("SELECT id FROM tree").is_empty());
+    };
     let outcome = in_the_freeze(&project, || {
-        source.sql("DELETE FROM posts WHERE id = 2; DELETE FROM users WHERE login = 'ops'");
-        project.run(&["verify", "pipeline.toml", "--table", "users"]).expect(0);
-        wait_for("the cascade", || target.rows("SELECT id FROM tree WHERE id = 4").is_empty());
+        apply("DELETE FROM posts WHERE id = 2; DELETE FROM users WHERE login = 'ops'");
         target.execute("INSERT INTO posts (id, code, login) VALUES (7, 17, 'Ops')");
         target.execute(
             "INSERT INTO tree (id, code, up) VALUES (8, 17, NULL), (9, NULL, 8), (10, NULL, 4)",
@@ -100,9 +100,7 @@ fn what_a_cascade_leaves_behind_is_found_at_any_depth() {
     project.run(&["verify", "pipeline.toml", "--repair"]).expect(0);
     source.sql("INSERT INTO posts VALUES (3, 13, 'web'); INSERT INTO tree VALUES (5, 13, NULL)");
     let outcome = in_the_freeze(&project, || {
-        source.sql("DELETE FROM users");
-        wait_for("the cascade", || target.rows("SELECT id FROM tree").is_empty());
-        project.run(&["verify", "pipeline.toml"]).expect(0);
+        apply("DELETE FROM users");
         target.execute("INSERT INTO bag (node, synth_id) VALUES (5, 1)");
     });
     assert_eq!(named(&outcome.expect(3).json()), ["bag extra node=5"]);
