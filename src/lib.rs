@@ -6,17 +6,26 @@
 pub mod beam;
 #[doc(hidden)]
 pub mod cli;
+mod config;
+mod connect;
 #[cfg(feature = "server")]
 mod control;
+mod db;
 mod dead_letter;
 mod format;
 #[warn(missing_docs)]
+mod io;
+#[warn(missing_docs)]
 pub mod job;
+mod mapping;
 mod model;
+mod ops;
+mod retry;
+mod run;
+mod schema;
+mod sink;
 mod source;
 mod store;
-mod target;
-mod transform;
 
 /// The layers under [`job`], for this crate's tests, benchmarks and fuzz targets. They are no part
 /// of the public API, and change between releases.
@@ -27,11 +36,11 @@ pub mod internal {
     }
     #[cfg(feature = "server")]
     expose!(control);
-    pub mod job {
-        pub use crate::job::open::*;
-        pub use crate::job::parts::Parts;
-        pub use crate::job::run::execute;
-        pub use crate::job::storage::StorageSink;
+    pub mod run {
+        pub use crate::connect::*;
+        pub use crate::run::job::execute;
+        pub use crate::run::parts::Parts;
+        pub use crate::sink::storage::StorageSink;
     }
-    expose!(dead_letter, format, model, source, store, target, transform);
+    expose!(db, dead_letter, format, mapping, model, schema, sink, source, store);
 }

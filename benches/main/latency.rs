@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use prost_types::value::Kind;
-use spanferry::internal::target::spanner::proto::mutation::Write;
+use spanferry::internal::db::spanner::proto::mutation::Write;
 
 use crate::mysql::server::{Flavor, Server};
 use crate::spanner::stand_in::{Behaviour, StandIn};

@@ -10,12 +10,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use serde_json::Value as Json;
+use spanferry::internal::db::driver::{Driver, Settings};
+use spanferry::internal::db::embedded;
+use spanferry::internal::mapping::convert::Converter;
+use spanferry::internal::mapping::{Mapper, Mapping};
 use spanferry::internal::model::{Batch, Schema};
-use spanferry::internal::source::live::{self, Driver, Settings};
-use spanferry::internal::source::{Fetcher, Work};
-use spanferry::internal::target::embedded;
-use spanferry::internal::transform::convert::Converter;
-use spanferry::internal::transform::map::{Mapper, Mapping};
+use spanferry::internal::source::{Fetcher, Work, live};
 
 /// A debug build only shows that the benchmark works.
 pub const ROWS: u32 = if cfg!(debug_assertions) { 5_000 } else { 500_000 };

@@ -11,8 +11,8 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Instant;
 
-use spanferry::internal::source::live::{SecretUrl, Settings};
-use spanferry::internal::source::postgres;
+use spanferry::internal::db::driver::{SecretUrl, Settings};
+use spanferry::internal::db::postgres;
 
 use self::migration::Migration;
 use self::server::Database;

@@ -10,8 +10,9 @@ use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use spanferry::internal::db::spanner;
+use spanferry::internal::db::target::Lookup;
 use spanferry::internal::model::{Mutation, Row, Value};
-use spanferry::internal::target::{Lookup, spanner};
 
 use self::stand_in::{Behaviour, StandIn};
 

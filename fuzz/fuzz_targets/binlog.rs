@@ -1,6 +1,6 @@
 #![no_main]
 
-use spanferry::internal::source::mysql::fuzz;
+use spanferry::internal::db::mysql::fuzz;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let _ = fuzz::events(bytes);

@@ -1,5 +1,5 @@
 #![no_main]
 
-use spanferry::internal::target::embedded;
+use spanferry::internal::db::embedded;
 
 libfuzzer_sys::fuzz_target!(|ddl: &str| drop(embedded::in_memory(ddl)));

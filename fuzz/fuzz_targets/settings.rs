@@ -4,7 +4,7 @@
 
 use std::sync::LazyLock;
 
-use spanferry::internal::transform::map::{Mapping, Settings};
+use spanferry::internal::mapping::{Mapping, Settings};
 use spanferry::job::PipelineFile;
 use tokio::runtime::Runtime;
 

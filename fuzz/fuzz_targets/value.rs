@@ -2,9 +2,9 @@
 
 #![no_main]
 
+use spanferry::internal::mapping::convert::{Cast, Scratch};
+use spanferry::internal::mapping::{Rule, Rules};
 use spanferry::internal::model::{Column, Dialect, RowBuilder, Shape, Type, Value};
-use spanferry::internal::transform::convert::{Cast, Scratch};
-use spanferry::internal::transform::map::{Rule, Rules};
 
 const LENIENT: Rules = Rules::of(&[
     Rule::Round,

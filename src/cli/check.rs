@@ -2,10 +2,9 @@
 
 use super::summary::printable;
 use super::{Exit, terminal};
-use crate::job::check::{check, unreadable};
-use crate::job::pipeline_file::PipelineFile;
-use crate::model::Fault;
-use crate::source::Finding;
+use crate::config::PipelineFile;
+use crate::model::{Fault, Finding};
+use crate::ops::check::{check, unreadable};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

@@ -1,9 +1,9 @@
 //! `spanferry cleanup`.
 
 use super::{Exit, terminal};
-use crate::job::cutover::Leftovers;
-use crate::job::pipeline_file::PipelineFile;
+use crate::config::PipelineFile;
 use crate::model::Fault;
+use crate::ops::cleanup::Leftovers;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

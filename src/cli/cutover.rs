@@ -6,9 +6,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::verify::{print_table, progress_bar};
 use super::{Exit, terminal};
-use crate::job::cutover::{Options, cutover};
-use crate::job::pipeline_file::PipelineFile;
+use crate::config::PipelineFile;
 use crate::model::Fault;
+use crate::ops::cutover::{Options, cutover};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

@@ -2,9 +2,11 @@
 
 use std::path::PathBuf;
 
-use super::{Exit, run::run_file, terminal};
-use crate::job::{RunOptions, demo};
+use super::run::run_file;
+use super::{Exit, terminal};
 use crate::model::Fault;
+use crate::ops::demo;
+use crate::run::RunOptions;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

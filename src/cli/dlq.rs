@@ -11,9 +11,11 @@ use serde_json::value::RawValue;
 use super::Exit;
 use super::summary::{self, printable, table_name};
 use super::terminal::{print, print_json, tell};
+use crate::config::PipelineFile;
 use crate::dead_letter::{Filter, Letter};
-use crate::job::{self, Job, PipelineFile, Request, browse};
 use crate::model::{Fault, Reason, Tag};
+use crate::ops::browse;
+use crate::run::{self, Job, Request};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -108,7 +110,7 @@ pub async fn run(Args { action }: Args) -> Result<Exit, Fault> {
         }
         Action::Discard(_) => {
             let filter = choice.filter(&[Tag::Severe], &[Tag::Retry, Tag::Severe]);
-            job::submit(&file, Request::Discard(filter)).await?
+            run::submit(&file, Request::Discard(filter)).await?
         }
     };
     Ok(summary::conclude(&status.ledger, &choice.pipeline, choice.json.then_some(&status.ledger)))

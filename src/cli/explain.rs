@@ -1,8 +1,9 @@
 //! `spanferry explain`.
 
 use super::{Exit, terminal};
-use crate::job::{PipelineFile, explain};
+use crate::config::PipelineFile;
 use crate::model::Fault;
+use crate::ops::explain;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

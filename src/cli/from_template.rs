@@ -1,7 +1,7 @@
 //! `spanferry from-template`.
 
 use super::{Exit, terminal};
-use crate::job::template::{Parameters, translate};
+use crate::config::template::{Parameters, translate};
 use crate::model::Fault;
 
 #[derive(Debug, clap::Args)]

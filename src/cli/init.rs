@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use super::{Exit, terminal};
-use crate::job::pipeline_file::{job_name_like, quote};
+use crate::config::{job_name_like, quote};
 use crate::model::Fault;
 
 #[derive(Debug, clap::Args)]

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use indicatif::{HumanCount, ProgressBar, ProgressStyle};
 use tokio::sync::watch;
 
-use crate::job::{Status, Totals};
+use crate::run::{Status, Totals};
 
 const BETWEEN_LINES: Duration = Duration::from_secs(10);
 const BETWEEN_FRAMES: Duration = Duration::from_millis(150);

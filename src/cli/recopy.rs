@@ -2,8 +2,9 @@
 
 use super::terminal::{print_json, tell};
 use super::{Exit, summary};
-use crate::job::{self, PipelineFile, Request};
+use crate::config::PipelineFile;
 use crate::model::Fault;
+use crate::run::{self, Request};
 use crate::source::live::Command;
 
 #[derive(Debug, clap::Args)]
@@ -23,10 +24,10 @@ pub struct Args {
 
 pub async fn run(Args { pipeline, tables, json, .. }: Args) -> Result<Exit, Fault> {
     let file = PipelineFile::load(&pipeline).await?;
-    job::live::settings(&file)?;
+    crate::connect::live::settings(&file)?;
     let command = Command::Recopy { tables }.to_json();
-    if job::status(&file).await?.running {
-        let status = job::submit(&file, Request::Source(command)).await?;
+    if run::status(&file).await?.running {
+        let status = run::submit(&file, Request::Source(command)).await?;
         tell(format_args!(
             "The running job has taken it on; `spanferry status {pipeline}` shows the copy."
         ));
@@ -35,6 +36,6 @@ pub async fn run(Args { pipeline, tables, json, .. }: Args) -> Result<Exit, Faul
         }
         return Ok(Exit::Done);
     }
-    let status = job::submit(&file, Request::CatchUp(Some(command))).await?;
+    let status = run::submit(&file, Request::CatchUp(Some(command))).await?;
     Ok(summary::conclude(&status.ledger, &pipeline, json.then_some(&status.ledger)))
 }

@@ -2,9 +2,9 @@
 
 use super::Exit;
 use super::terminal::{is_confirmed, tell};
-use crate::job::binding::Reset;
-use crate::job::{self, PipelineFile};
+use crate::config::PipelineFile;
 use crate::model::Fault;
+use crate::run::binding::Reset;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -28,7 +28,7 @@ pub async fn run(Args { pipeline, yes, keep_rows }: Args) -> Result<Exit, Fault>
         return Ok(Exit::Usage);
     }
     reset.carry_out().await?;
-    let next = match job::live::settings(&file) {
+    let next = match crate::connect::live::settings(&file) {
         Ok(_) if keep_rows => "copies every table again, and removes no row",
         Ok(_) => "copies every table again, and removes the rows that the source no longer has",
         Err(_) if keep_rows => "goes on without the rows that you deleted",

@@ -4,11 +4,12 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Exit, progress, summary, terminal};
 use crate::beam::ErrorKind;
-use crate::job::error::JobError;
-use crate::job::pipeline_file::TargetSettings;
-use crate::job::supervisor::{self, Role};
-use crate::job::{self, Job, PipelineFile, RunOptions, open};
+use crate::config::{PipelineFile, TargetSettings};
+use crate::connect;
 use crate::model::Fault;
+use crate::run::error::JobError;
+use crate::run::supervisor::{self, Role};
+use crate::run::{self, Job, RunOptions};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -70,7 +71,7 @@ async fn run_in_cluster(
     // The settings have the variables' values, and show no password.
     let settings = (&file.source, &file.target, &file.dead_letters, &file.state, args.follow);
     let fingerprint =
-        format!("{} {} {settings:?}", file.text, open::mapping(&file).await?.fingerprint());
+        format!("{} {} {settings:?}", file.text, connect::mapping(&file).await?.fingerprint());
     let cluster =
         match supervisor::enter(args.hosts.clone(), process, &fingerprint, options.stop.clone())
             .await?
@@ -90,7 +91,7 @@ async fn run_in_cluster(
             // Starting again would take the job back from the run that has replaced this one.
             let own = options.status.borrow().generation;
             if own > 0
-                && let Some(saved) = options.stop.run_until_cancelled(job::status(job.file())).await
+                && let Some(saved) = options.stop.run_until_cancelled(run::status(job.file())).await
                 && saved?.generation > own
             {
                 return Err(JobError::Fenced.into());
@@ -100,7 +101,7 @@ async fn run_in_cluster(
         Err(fault) => Err(fault),
         Ok(ledger) => {
             // Only process 0 keeps the ledger.
-            let ledger = if process == 0 { ledger } else { job::status(job.file()).await?.ledger };
+            let ledger = if process == 0 { ledger } else { run::status(job.file()).await?.ledger };
             Ok(summary::conclude(&ledger, &args.pipeline, args.json.then_some(&ledger)))
         }
     }

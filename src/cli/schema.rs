@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use super::{Exit, terminal};
-use crate::job::pipeline_file::PipelineFile;
-use crate::job::{live, open, schema};
+use crate::config::PipelineFile;
+use crate::connect::{self, live};
+use crate::db::driver::LiveError;
+use crate::mapping::Mapping;
 use crate::model::{Dialect, Fault, Schema};
-use crate::source::ddl::{Options, Phase};
-use crate::source::live::LiveError;
-use crate::transform::map::Mapping;
+use crate::schema::ddl::{Options, Phase};
+use crate::schema::wanted;
 
 /// Printing DDL is useful before the target exists, so it is not waited for.
 const TARGET_PATIENCE: Duration = Duration::from_secs(15);
@@ -45,7 +46,7 @@ pub async fn run(args: Args) -> Result<Exit, Fault> {
     let file = PipelineFile::load(&args.pipeline).await?;
     let mapping = Mapping::load(&file.mapping, &file.base).await?;
     let drivers = live::drivers(&file)?;
-    let target = if args.apply { Some(open::target(&file).await?) } else { None };
+    let target = if args.apply { Some(connect::target(&file).await?) } else { None };
     let existing = match (&target, args.dialect) {
         (Some(target), _) => target.schema().await?,
         (None, Some(DialectName::GoogleSql)) => Schema::new(Dialect::GoogleSql, Vec::new()),
@@ -58,7 +59,7 @@ pub async fn run(args: Args) -> Result<Exit, Fault> {
     let mut catalogs = Vec::new();
     for (_, driver) in &drivers {
         let catalog = driver.catalog().await?;
-        options.wide.extend(schema::wide_columns(&**driver, &catalog).await?);
+        options.wide.extend(wanted::wide_columns(&**driver, &catalog).await?);
         catalogs.push(catalog);
     }
     let Some(catalog) = catalogs.first().filter(|catalog| !catalog.tables.is_empty()) else {
@@ -66,7 +67,7 @@ pub async fn run(args: Args) -> Result<Exit, Fault> {
         return Err(LiveError::Settings(message.into()).into());
     };
 
-    let script = schema::script(catalog, &mapping, &existing, &options)?;
+    let script = wanted::script(catalog, &mapping, &existing, &options)?;
     let mut statements: Vec<_> = match target {
         Some(_) => script.missing_from(&existing).collect(),
         None => script.statements.iter().collect(),
@@ -89,7 +90,7 @@ pub async fn run(args: Args) -> Result<Exit, Fault> {
 }
 
 async fn schema_if_reachable(file: &PipelineFile) -> Schema {
-    let reading = async { Ok::<_, Fault>(open::target(file).await?.schema().await?) };
+    let reading = async { Ok::<_, Fault>(connect::target(file).await?.schema().await?) };
     let cause = match tokio::time::timeout(TARGET_PATIENCE, reading).await {
         Ok(Ok(schema)) => return schema,
         Ok(Err(fault)) => fault.to_string(),

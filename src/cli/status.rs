@@ -4,8 +4,9 @@ use indicatif::HumanCount;
 
 use super::terminal::print;
 use super::{Exit, summary};
-use crate::job::{self, PipelineFile, Status};
+use crate::config::PipelineFile;
 use crate::model::Fault;
+use crate::run::{self, Status};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -18,7 +19,7 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<Exit, Fault> {
     let file = PipelineFile::load(&args.pipeline).await?;
-    let status = job::status(&file).await?;
+    let status = run::status(&file).await?;
     if !args.json {
         describe(&file.name, &status);
         if status.saved_at.is_none() {

@@ -6,8 +6,8 @@ use indicatif::{HumanCount, HumanDuration};
 use serde::Serialize;
 
 use super::{Exit, terminal};
-use crate::job::{Ledger, LetterCount, Totals};
 use crate::model::Tag;
+use crate::run::{Ledger, LetterCount, Totals};
 use crate::source::TableProgress;
 
 /// Shows the summary, or prints `json` in its place, and gives the exit status that goes with it.

@@ -3,10 +3,11 @@
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::{Exit, terminal};
-use crate::job::pipeline_file::PipelineFile;
-use crate::job::verify::{self, Mismatch, Options, TableReport};
-use crate::job::{state, status};
+use crate::config::PipelineFile;
+use crate::connect::state;
 use crate::model::Fault;
+use crate::ops::verify::{self, Mismatch, Options, TableReport};
+use crate::run::status;
 use crate::store::Store;
 
 const ROWS_PER_TABLE: usize = 20;

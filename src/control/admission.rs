@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 use super::error::ControlError;
 use super::registry::Jobs;
 use super::secrets::{Secrets, passwords};
-use crate::job::pipeline_file::{SourceSettings, TargetSettings};
-use crate::job::{PipelineError, PipelineFile, check};
-use crate::source::Finding;
+use crate::config::{PipelineError, PipelineFile, SourceSettings, TargetSettings};
+use crate::model::Finding;
+use crate::ops::check;
 use crate::store::Boundary;
 
 /// What submitted pipelines are read with.

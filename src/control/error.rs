@@ -1,7 +1,6 @@
 //! Why the server, or its client, did not do what was asked.
 
-use crate::model::{Classify, ErrorClass, Fault};
-use crate::source::Finding;
+use crate::model::{Classify, ErrorClass, Fault, Finding};
 use crate::store::StoreError;
 
 #[derive(Debug, thiserror::Error)]

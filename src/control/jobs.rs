@@ -10,7 +10,8 @@ use super::admission::examine;
 use super::error::ControlError;
 use super::registry::{self, Entry, Wanted};
 use super::runner::{Run, Runner};
-use crate::job::{self, PipelineFile, Status};
+use crate::config::PipelineFile;
+use crate::run::{self, Status};
 
 /// One job's unreachable store must not hold up the list of all.
 const STATUS_PATIENCE: Duration = Duration::from_secs(5);
@@ -71,7 +72,7 @@ impl Jobs {
 
     pub async fn show(&self, name: &str) -> Result<Shown, ControlError> {
         let status = match self.file(name) {
-            Ok(file) => match tokio::time::timeout(STATUS_PATIENCE, job::status(&file)).await {
+            Ok(file) => match tokio::time::timeout(STATUS_PATIENCE, run::status(&file)).await {
                 Ok(status) => status.map_err(|fault| fault.to_string()),
                 Err(_) => Err("its state.path does not answer".to_owned()),
             },

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use super::jobs::Shown;
-use crate::job::Status;
-use crate::job::metrics::Metrics;
+use crate::run::Status;
+use crate::run::metrics::Metrics;
 
 /// A metric's name without `spanferry_`, its type and its help.
 type Family = (&'static str, &'static str, &'static str);

@@ -19,9 +19,11 @@ use super::error::ControlError;
 use super::jobs::Jobs;
 use super::metrics;
 use super::registry::{Role, Wanted};
+use crate::config::PipelineFile;
 use crate::dead_letter::Filter;
-use crate::job::{Job, PipelineFile, browse};
 use crate::model::{Reason, Tag};
+use crate::ops::browse;
+use crate::run::Job;
 
 const MAX_BODY_BYTES: usize = 256 << 10;
 const BODY_PATIENCE: Duration = Duration::from_secs(30);

@@ -7,7 +7,7 @@
 use percent_encoding::percent_decode_str;
 use serde_json::Value as Json;
 
-use crate::source::live::SecretUrl;
+use crate::db::driver::SecretUrl;
 
 /// A shorter part of a value would be found in ordinary words.
 const SHORTEST_PART: usize = 4;

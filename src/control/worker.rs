@@ -8,9 +8,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::admission::Environment;
 use super::error::ControlError;
-use crate::job::error::JobError;
-use crate::job::{Job, RunOptions, supervisor};
 use crate::model::{ErrorClass, Fault};
+use crate::run::error::JobError;
+use crate::run::{Job, RunOptions, supervisor};
 
 #[derive(Serialize, Deserialize)]
 pub struct Order {

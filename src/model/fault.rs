@@ -1,6 +1,6 @@
 //! Errors of the system, as opposed to outcomes of a change.
 
-use std::{error::Error, fmt, sync::Arc, time::Duration};
+use std::{error::Error, fmt, sync::Arc};
 
 /// What an error means for the job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,13 +35,6 @@ impl Fault {
     /// The module's own error, if it is an `E`.
     pub(crate) fn downcast_ref<E: Error + 'static>(&self) -> Option<&E> {
         self.cause.downcast_ref()
-    }
-
-    /// How long to wait after the `attempt`th failure in a row, counted from 0. The jitter keeps
-    /// writers that failed together from returning together.
-    pub(crate) fn backoff(attempt: u32) -> Duration {
-        let ceiling = (50_u64 << attempt.min(8)).min(10_000);
-        Duration::from_millis(fastrand::u64(ceiling / 2..=ceiling))
     }
 }
 

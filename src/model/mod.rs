@@ -2,6 +2,7 @@
 
 mod change;
 mod fault;
+mod finding;
 mod outcome;
 mod packed;
 mod row;
@@ -13,6 +14,7 @@ mod write;
 
 pub use change::{Batch, Change, Engine, Feed, Op, Original, Redelivery, Shape};
 pub use fault::{Classify, ErrorClass, Fault};
+pub use finding::Finding;
 pub use outcome::{Reason, Refusal, Rejected, Tag};
 pub(crate) use packed::RowArena;
 pub(crate) use row::{Cell, RowList};
@@ -22,5 +24,5 @@ pub use schema::{
 };
 pub use time::{Date, Timestamp};
 pub use value::Value;
-pub use version::{Doubt, Position, Version, VersionKind, lsn_text};
+pub use version::{Ambiguity, Position, Version, VersionKind, lsn_text};
 pub use write::{Identity, Layout, Mutation, Part, Proof, Write, WriteHeader, WriteKind, Writes};

@@ -3,7 +3,7 @@
 //! Datastream gives a position and a time, and neither is enough. Positions start anew after a
 //! failover, and a backfill has none; clocks are set back, and MySQL stamps a statement when it
 //! starts but logs it when it commits. So the position decides while the clock roughly agrees, the
-//! clock decides once nothing but a new log explains it, and what lies between is a [`Doubt`].
+//! clock decides once nothing but a new log explains it, and what lies between is a [`Ambiguity`].
 
 use std::cmp::Ordering;
 
@@ -21,7 +21,7 @@ const WORST_CLOCK: i64 = 86_400;
 
 /// Why the order of two versions cannot be told from them alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Doubt {
+pub enum Ambiguity {
     /// The later position has the earlier time: a long statement, a clock that was set back, or a
     /// log that started anew.
     Clock,
@@ -148,7 +148,7 @@ impl Version {
     }
 
     /// The order, which under a doubt is only the log's.
-    pub fn weigh(&self, other: &Self) -> (Ordering, Option<Doubt>) {
+    pub fn weigh(&self, other: &Self) -> (Ordering, Option<Ambiguity>) {
         use Position::{Log, MySql, Oracle, Postgres};
         if self.lineage != other.lineage || self.kind() != other.kind() {
             return ((self.lineage, self.kind()).cmp(&(other.lineage, other.kind())), None);
@@ -196,18 +196,18 @@ pub fn lsn_text(lsn: u64) -> String {
 
 /// `ahead` is how many seconds the first change is stamped after the second, here and below. The
 /// clock ordinarily runs against the log by up to `slack`.
-fn by_position(position: Ordering, ahead: i64, slack: i64) -> (Ordering, Option<Doubt>) {
+fn by_position(position: Ordering, ahead: i64, slack: i64) -> (Ordering, Option<Ambiguity>) {
     let (clock, apart) = (ahead.cmp(&0), ahead.saturating_abs());
     if position.is_eq() || apart > WORST_CLOCK {
         (clock, None)
     } else {
-        (position, (position != clock && apart > slack).then_some(Doubt::Clock))
+        (position, (position != clock && apart > slack).then_some(Ambiguity::Clock))
     }
 }
 
 /// A backfill against a logged change. Where they race the log wins, since it goes on to tell
 /// whatever the backfill saw after that change.
-fn weigh_backfill(kind: VersionKind, ahead: i64) -> (Ordering, Option<Doubt>) {
+fn weigh_backfill(kind: VersionKind, ahead: i64) -> (Ordering, Option<Ambiguity>) {
     // PostgreSQL stamps a change when it commits.
     let (race, sure) = match kind {
         VersionKind::Postgres => (CLOCK_SKEW, CLOCK_SKEW),
@@ -215,11 +215,11 @@ fn weigh_backfill(kind: VersionKind, ahead: i64) -> (Ordering, Option<Doubt>) {
     };
     match ahead > sure {
         true => (Ordering::Greater, None),
-        false => (Ordering::Less, (ahead > race).then_some(Doubt::Backfill)),
+        false => (Ordering::Less, (ahead > race).then_some(Ambiguity::Backfill)),
     }
 }
 
-fn weigh_log_files(one: &str, other: &str, ahead: i64) -> (Ordering, Option<Doubt>) {
+fn weigh_log_files(one: &str, other: &str, ahead: i64) -> (Ordering, Option<Ambiguity>) {
     fn numbered(file: &str) -> (&str, u64) {
         let name = file.trim_end_matches(|letter: char| letter.is_ascii_digit());
         (name, file[name.len()..].parse().unwrap_or(0))
@@ -227,14 +227,14 @@ fn weigh_log_files(one: &str, other: &str, ahead: i64) -> (Ordering, Option<Doub
     let (one, other, clock) = (numbered(one), numbered(other), ahead.cmp(&0));
     let position = one.cmp(&other);
     if one.0 != other.0 {
-        (clock.then(position), clock.is_eq().then_some(Doubt::Log))
+        (clock.then(position), clock.is_eq().then_some(Ambiguity::Log))
     } else if one.1.abs_diff(other.1) <= 1 {
         by_position(position, ahead, LOCK_WAIT)
     } else if ahead.saturating_abs() > LONGEST_TRANSACTION {
         (clock, None)
     } else {
         // No ordinary wait lasts while whole files are written.
-        (position, (clock == position.reverse()).then_some(Doubt::Log))
+        (position, (clock == position.reverse()).then_some(Ambiguity::Log))
     }
 }
 

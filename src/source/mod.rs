@@ -4,26 +4,21 @@
 //! an epoch. The heavy part of a slice, decoding or fetching, is [`Work`] for any worker.
 
 pub mod datastream;
-pub mod ddl;
 pub mod live;
-mod mirror;
-#[cfg(feature = "mysql")]
-pub mod mysql;
-#[cfg(feature = "postgres")]
-pub mod postgres;
 mod retention;
 pub mod ticdc;
+mod view;
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-pub use mirror::{KeyPage, Mirror, Newest, SchemaChange};
 pub use retention::Retention;
+pub use view::{KeyPage, Mirror, Newest, SchemaChange};
 
 use crate::format::Chunk;
-use crate::model::{Batch, Fault, Row, Shape, Timestamp};
+use crate::model::{Batch, Fault, Finding, Row, Shape, Timestamp};
 use crate::store::Store;
 
 /// A share of a slice, for any worker of any process.
@@ -191,17 +186,6 @@ pub trait Source: Send {
 #[async_trait]
 pub trait Fetcher: Send + Sync {
     async fn fetch(&self, task: &[u8]) -> Result<Fetched, Fault>;
-}
-
-/// Something that `check` found.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct Finding {
-    /// Whether it keeps the job from running correctly; otherwise it is a warning.
-    pub is_problem: bool,
-    /// The setting, table or column that it is about.
-    pub place: String,
-    pub cause: String,
-    pub remedy: String,
 }
 
 /// What a source can tell `check`, without writing anything.

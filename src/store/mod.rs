@@ -7,6 +7,7 @@ mod local;
 pub mod private;
 mod task;
 mod text;
+pub mod versioned;
 
 use std::{fmt, ops::Range, path::Path, sync::Arc};
 
@@ -20,7 +21,8 @@ pub use gcs::emulator_url;
 pub use task::Task;
 pub use text::{decode_text, read_text};
 
-use crate::model::{Fault, Timestamp};
+use crate::model::Timestamp;
+use crate::retry::Backoff;
 
 /// Tells one content of an object from the next. Only equality means anything.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -245,7 +247,7 @@ impl Store {
     where
         F: Future<Output = Result<T, StoreError>>,
     {
-        let mut failures = 0;
+        let mut backoff = Backoff::default();
         loop {
             match attempt().await {
                 Err(error @ StoreError::Unavailable { .. }) if self.patient => {
@@ -253,8 +255,7 @@ impl Store {
                 }
                 result => return result,
             }
-            tokio::time::sleep(Fault::backoff(failures)).await;
-            failures = failures.saturating_add(1);
+            tokio::time::sleep(backoff.pause()).await;
         }
     }
 }

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use serde::{Deserialize, Serialize};
 use spanferry::beam::*;
-use spanferry::internal::job as open;
+use spanferry::internal::run as open;
 use spanferry::job::io::*;
 use spanferry::job::{PipelineFile, Value};
 

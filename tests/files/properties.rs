@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use spanferry::internal::format::datastream::{Cut, Cutter, Plans, Step};
+use spanferry::internal::format::ticdc::layout::SchemaName;
 use spanferry::internal::format::ticdc::{
-    Column, Encoding, Protocol, RecordReader, SchemaFile, Table, layout::SchemaName,
+    Column, Encoding, Protocol, RecordReader, SchemaFile, Table,
 };
 use spanferry::internal::format::{Chunk, Content, Decoded, Decoder, flat};
 use spanferry::internal::model::{Change, Engine, Shape};

@@ -5,7 +5,8 @@ use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use serde_json::Value as Json;
-use spanferry::internal::format::{Decoded, Decoder, datastream::sample};
+use spanferry::internal::format::datastream::sample;
+use spanferry::internal::format::{Decoded, Decoder};
 use spanferry::internal::model::{ErrorClass, Fault, Row, Shape, Timestamp, Version};
 use spanferry::internal::source::datastream::{self, Settings};
 use spanferry::internal::source::{Context, KeyPage, Mirror, SchemaChange, Slice, Source, Work};

@@ -4,9 +4,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use serde_json::json;
+use spanferry::internal::db::embedded;
+use spanferry::internal::db::target::Target;
 use spanferry::internal::format::ticdc::{Ddl, Edit, Encoding, SchemaFile, layout};
 use spanferry::internal::model::{Mutation, Row, Value};
-use spanferry::internal::target::{Target, embedded};
 
 use super::rig::{PIPELINE, deliver, scan};
 use super::running::{NOTE, NOTES, follow, project, status};

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures::FutureExt;
-use spanferry::internal::job::execute;
 use spanferry::internal::model::{Batch, Change, Fault, Feed, Op, Shape, Version};
+use spanferry::internal::run::execute;
 use spanferry::internal::source::{Progress, Slice, Source, Work};
 use spanferry::job::{Ledger, RunOptions};
 

@@ -1,8 +1,8 @@
 //! Filters and computed columns.
 
 use spanferry::internal::format::datastream::sample::shape;
-use spanferry::internal::model::Value::{Decimal, Int, Null, Text};
-use spanferry::internal::model::{Change, Op, Shape, Timestamp, Type, Value, Version};
+use spanferry::internal::model::Value::{self, Decimal, Int, Null, Text};
+use spanferry::internal::model::{Change, Op, Shape, Timestamp, Type, Version};
 
 use super::rig::{Rig, change, load, table, texts, update};
 

@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::{Value as Json, json};
-use spanferry::internal::job::execute;
+use spanferry::internal::db::embedded;
+use spanferry::internal::db::target::Target;
 use spanferry::internal::model::Timestamp;
-use spanferry::internal::target::{Target, embedded};
+use spanferry::internal::run::execute;
 use spanferry::job::{Job, PipelineFile, RunOptions};
 
 use super::job::{EMBEDDED, pipeline};

@@ -1,7 +1,7 @@
 //! Jobs over a few of Datastream's events, for the real binary.
 
 use serde_json::{Value as Json, json};
-use spanferry::internal::target::embedded;
+use spanferry::internal::db::embedded;
 
 use crate::support::{Project, block_on, show};
 

@@ -1,9 +1,9 @@
 //! Which of two changes of a row wins, where the log and the clock do not plainly agree.
 
 use serde_json::json;
+use spanferry::internal::db::embedded;
 use spanferry::internal::format::ticdc::{Ddl, Edit, Encoding, SchemaFile, layout};
 use spanferry::internal::model::{Mutation, Row, Value};
-use spanferry::internal::target::embedded;
 
 use super::history::{DAY, Event, History, NONE, NOTES, arrivals, backfilled, logged, note};
 use super::job::{EMBEDDED, outcomes, pipeline, project, rows};

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use spanferry::internal::format::datastream::sample;
+use spanferry::internal::mapping::convert::Converter;
+use spanferry::internal::mapping::{Mapper, Mapping, MappingError};
 use spanferry::internal::model::*;
-use spanferry::internal::transform::convert::Converter;
-use spanferry::internal::transform::map::{Mapper, Mapping, MappingError};
 
 use crate::support::{Project, block_on, show};
 

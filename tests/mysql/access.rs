@@ -5,8 +5,8 @@ use std::net::TcpListener;
 use std::path::Path;
 use std::process::Command;
 
-use spanferry::internal::source::live::{Settings, TlsMode};
-use spanferry::internal::source::mysql;
+use spanferry::internal::db::driver::{Settings, TlsMode};
+use spanferry::internal::db::mysql;
 
 use super::server::{Flavor, MARIADB, Server};
 use crate::support::{Project, block_on, program, wait_for};

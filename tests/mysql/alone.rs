@@ -4,9 +4,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use spanferry::internal::db::driver::{Driver, Settings};
 use spanferry::internal::model::{Fault, Row, Shape, Timestamp, Version};
-use spanferry::internal::source::live::{self, Driver, Settings};
-use spanferry::internal::source::{Context, KeyPage, Mirror, SchemaChange, Source};
+use spanferry::internal::source::{Context, KeyPage, Mirror, SchemaChange, Source, live};
 use spanferry::internal::store::Store;
 
 pub async fn open(

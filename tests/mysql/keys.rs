@@ -1,7 +1,7 @@
 //! Paging reads every row once, by any kind of key and in either direction.
 
+use spanferry::internal::db::driver::{Driver, KeyRange, Kind, Table};
 use spanferry::internal::model::{Row, Value};
-use spanferry::internal::source::live::{Driver, KeyRange, Kind, Table};
 
 use super::server::{Flavor, Server};
 use crate::support::block_on;

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use spanferry::internal::source::live::LogPosition;
+use spanferry::internal::db::driver::LogPosition;
 
 use super::migration::{Migration, assert_says};
 use super::server::{Database, Flavor, Server};

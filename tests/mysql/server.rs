@@ -7,8 +7,8 @@ use std::sync::{Arc, LazyLock, Mutex};
 
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, OptsBuilder, Value};
-use spanferry::internal::source::live::{Driver, SecretUrl, Settings};
-use spanferry::internal::source::mysql;
+use spanferry::internal::db::driver::{Driver, SecretUrl, Settings};
+use spanferry::internal::db::mysql;
 use tempfile::TempDir;
 
 use crate::support::{Process, block_on, free_port, program, wait_for_value};

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use spanferry::internal::db::driver::{Driver, Event, LogPosition, event_channel};
 use spanferry::internal::model::Fault;
-use spanferry::internal::source::live::{Driver, Event, LogPosition, event_channel};
 use tokio::sync::watch;
 
 use super::server::{Database, Flavor, Server};

@@ -1,7 +1,7 @@
 //! Every type gives the same value by the copy and by the log.
 
+use spanferry::internal::db::driver::{Event, KeyRange, event_channel};
 use spanferry::internal::model::{Op, Row};
-use spanferry::internal::source::live::{Event, KeyRange, event_channel};
 use tokio::sync::watch;
 
 use super::migration::{Migration, assert_says};

@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
+use spanferry::internal::db::driver::{Driver, KeyRange, SecretUrl, Settings, Table};
+use spanferry::internal::db::postgres;
 use spanferry::internal::model::{Row, Value};
-use spanferry::internal::source::live::{Driver, KeyRange, SecretUrl, Settings, Table};
-use spanferry::internal::source::postgres;
 
 use super::{Database, Migration};
 use crate::support::block_on;

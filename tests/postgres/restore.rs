@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use spanferry::internal::source::live::{LogPosition, SecretUrl, Settings};
-use spanferry::internal::source::postgres;
+use spanferry::internal::db::driver::{LogPosition, SecretUrl, Settings};
+use spanferry::internal::db::postgres;
 
 use super::server::Server;
 use super::{Database, Migration};
@@ -125,7 +125,7 @@ fn stored_positions_are_read_in_every_form() {
     let (lsn, _) = start.split_once('#').unwrap();
     let first_event = |position: String| {
         let position = LogPosition(position);
-        let (events, mut receiver) = spanferry::internal::source::live::event_channel();
+        let (events, mut receiver) = spanferry::internal::db::driver::event_channel();
         let (_saving, saved) = tokio::sync::watch::channel(position.clone());
         block_on(async {
             tokio::select! {

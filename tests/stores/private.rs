@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use spanferry::internal::format::ticdc::layout;
-use spanferry::internal::target::storage::Archive;
+use spanferry::internal::sink::storage::Archive;
 
 use crate::support::{Project, wait_for};
 

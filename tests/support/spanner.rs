@@ -5,9 +5,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock};
 
 use serde_json::{Value as Json, json};
+use spanferry::internal::db::spanner::{self, Emulator, Settings};
+use spanferry::internal::db::target::Target;
 use spanferry::internal::model::{Row, Value};
-use spanferry::internal::target::Target;
-use spanferry::internal::target::spanner::{self, Emulator, Settings};
 
 use super::{Process, block_on, free_port, program, wait_for};
 

@@ -1,9 +1,9 @@
 //! What only the embedded target does: its file, and the schema file that it follows.
 
 use rusqlite::Connection;
+use spanferry::internal::db::embedded::{self, Settings};
+use spanferry::internal::db::target::{RefusalCode, TargetError};
 use spanferry::internal::model::{Mutation, Row, Value};
-use spanferry::internal::target::embedded::{self, Settings};
-use spanferry::internal::target::{RefusalCode, TargetError};
 
 use super::Database;
 use crate::support::{Project, block_on};

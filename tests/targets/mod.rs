@@ -10,8 +10,8 @@ pub mod stand_in;
 
 use std::sync::Arc;
 
+use spanferry::internal::db::target::{Lookup, RefusalCode, Target, TargetError};
 use spanferry::internal::model::{Mutation, Row, Schema, Table, Type, Value};
-use spanferry::internal::target::{Lookup, RefusalCode, Target, TargetError};
 
 use crate::support::{block_on, show};
 

@@ -5,9 +5,10 @@ use std::time::Duration;
 use prost::Message;
 use prost_types::value::Kind;
 use proto::transaction_selector::Selector;
+use spanferry::internal::db::spanner::{self, Priority, Settings, proto};
+use spanferry::internal::db::target::cost;
+use spanferry::internal::db::target::{Lookup, RefusalCode, TargetError};
 use spanferry::internal::model::{Mutation, Row, Timestamp, Type, Value};
-use spanferry::internal::target::spanner::{self, Priority, Settings, proto};
-use spanferry::internal::target::{Lookup, RefusalCode, TargetError, cost};
 use tonic::Code;
 
 use super::Database;

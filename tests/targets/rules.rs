@@ -1,12 +1,13 @@
 //! Spanner's rules, which the embedded target must share with the emulator.
 
+use spanferry::internal::db::embedded;
+use spanferry::internal::db::target::RefusalCode::{
+    AlreadyExists, FailedPrecondition, NotFound, OutOfRange,
+};
+use spanferry::internal::db::target::{Lookup, TargetError};
 use spanferry::internal::model::{
     Date, Interleave, KeyPart, Mutation, OnDelete, Row, Timestamp, Type, Value,
 };
-use spanferry::internal::target::RefusalCode::{
-    AlreadyExists, FailedPrecondition, NotFound, OutOfRange,
-};
-use spanferry::internal::target::{Lookup, TargetError, embedded};
 
 use super::{Database, row};
 use crate::support::{Spanner, block_on, show};

@@ -1,8 +1,8 @@
 //! What only the Spanner target does, on the emulator.
 
+use spanferry::internal::db::spanner::{self, Emulator, Settings};
+use spanferry::internal::db::target::{Lookup, RefusalCode, TargetError};
 use spanferry::internal::model::{Dialect, Mutation, OnDelete, Row, Type, Value};
-use spanferry::internal::target::spanner::{self, Emulator, Settings};
-use spanferry::internal::target::{Lookup, RefusalCode, TargetError};
 
 use super::{Database, rules};
 use crate::support::{Spanner, block_on, free_port};

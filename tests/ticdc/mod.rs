@@ -15,10 +15,10 @@ mod unstated;
 
 use std::sync::Arc;
 
+use spanferry::internal::db::target::Target;
 use spanferry::internal::format::ticdc::{Column, Table};
-use spanferry::internal::job::execute;
 use spanferry::internal::model::{Engine, Fault, Row, Value};
-use spanferry::internal::target::Target;
+use spanferry::internal::run::execute;
 use spanferry::job::{Job, Ledger, PipelineFile, RunOptions};
 
 use crate::support::{Project, show};

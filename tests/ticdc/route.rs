@@ -1,6 +1,6 @@
 //! A live database into storage and on into a target, and the same straight into one.
 
-use spanferry::internal::target::embedded;
+use spanferry::internal::db::embedded;
 
 use super::rows;
 use crate::support::{Finished, Project, block_on};

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use serde_json::{Value as Json, json};
+use spanferry::internal::db::embedded;
+use spanferry::internal::db::target::Target;
 use spanferry::internal::format::ticdc::{
     Column, Ddl, Edit, Encoding, Protocol, SchemaFile, Table, layout,
 };
 use spanferry::internal::model::{Engine, ErrorClass, Op, Position};
 use spanferry::internal::source::{Context, Source, ticdc};
-use spanferry::internal::target::{Target, embedded};
 
 use super::{cells, consume, rows, table};
 use crate::files::source::{context, decode, drain, next};

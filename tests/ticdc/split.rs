@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use spanferry::internal::format::ticdc::Edit;
 use spanferry::internal::model::Row;
-use spanferry::internal::transform::split::{Keys, Raw, net};
+use spanferry::internal::sink::storage::split::{Keys, Raw, net};
 
 use super::cells;
 use crate::support::show;

@@ -5,18 +5,18 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use serde_json::{Value as Json, json};
+use spanferry::internal::db::embedded;
 use spanferry::internal::format::ticdc::{Ddl, Edit, SchemaFile, layout};
-use spanferry::internal::job::{Parts, StorageSink, execute};
+use spanferry::internal::mapping::Mapping;
 use spanferry::internal::model::{
     Batch, Change, Engine, Fault, Feed, Op, Position, Shape, Version,
 };
+use spanferry::internal::run::{Parts, StorageSink, execute};
+use spanferry::internal::sink::storage::{Archive, Rows, Settings, Writer, clock};
 use spanferry::internal::source::{
     Context, LogReach, Progress, SchemaChange, Slice, Source, TableProgress, Work,
 };
 use spanferry::internal::store::Store;
-use spanferry::internal::target::embedded;
-use spanferry::internal::target::storage::{Archive, Rows, Settings, Writer, clock};
-use spanferry::internal::transform::map::Mapping;
 use spanferry::job::{Ledger, PipelineFile, RunOptions};
 
 use super::{cells, consume, rows, table};

@@ -1,7 +1,7 @@
 //! Options that the files do not tell, and the pipeline file does not state.
 
+use spanferry::internal::db::embedded;
 use spanferry::internal::format::ticdc::{CsvOptions, Ddl, Manifest};
-use spanferry::internal::target::embedded;
 
 use super::source::Feed;
 use super::{consume, table};

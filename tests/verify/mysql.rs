@@ -4,7 +4,7 @@
 
 use super::{HELD, in_the_freeze, named};
 use crate::mysql::server::{Database, Flavor, MYSQL, Server};
-use crate::support::{Finished, Project, Spanner, program, wait_for};
+use crate::support::{Finished, Project, Spanner, program};
 
 /// The shared server's `ferry` sees no open transactions, so this gives a user who does.
 fn watcher(source: &Database<'_>) -> String {

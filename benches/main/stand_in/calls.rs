@@ -9,10 +9,10 @@ use prost::Message;
 use proto::commit_response::MultiplexedSessionRetry;
 use proto::key_range::StartKeyType;
 use proto::transaction_selector::Selector;
+use spanferry::internal::db::spanner::proto;
+use spanferry::internal::db::spanner::wire::{Field, take_field};
 use spanferry::internal::model::{Schema, Timestamp};
-use spanferry::internal::target::spanner::proto;
-use spanferry::internal::target::spanner::wire::{Field, take_field};
-use spanferry::internal::transform::shadow::RECORDS;
+use spanferry::internal::schema::shadow::RECORDS;
 use tonic::{Code, Status};
 
 use super::{DATABASE, Shared, Twist, catalog};

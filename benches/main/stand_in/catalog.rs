@@ -1,8 +1,8 @@
 //! The views of `INFORMATION_SCHEMA`, as far as the product reads them.
 
 use prost_types::value::Kind;
+use spanferry::internal::db::spanner::proto;
 use spanferry::internal::model::{OnDelete, Schema, Table};
-use spanferry::internal::target::spanner::proto;
 
 /// What one table adds to a view, with `|` between cells.
 type RowsOf = fn(&Schema, &Table) -> Vec<String>;

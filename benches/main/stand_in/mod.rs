@@ -14,9 +14,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::Bytes;
+use spanferry::internal::db::embedded;
+use spanferry::internal::db::spanner::{Emulator, MOST_TRANSACTIONS, Settings, proto};
+use spanferry::internal::db::target::Target;
 use spanferry::internal::model::Schema;
-use spanferry::internal::target::spanner::{Emulator, MOST_TRANSACTIONS, Settings, proto};
-use spanferry::internal::target::{Target, embedded};
 
 const DATABASE: &str = "projects/test/instances/test/databases/stand-in";
 

@@ -4,10 +4,8 @@ use std::io::{self, Read};
 
 use bytes::Bytes;
 
-use super::{
-    AvroError::{self, Invalid},
-    Input,
-};
+use super::AvroError::{self, Invalid};
+use super::Input;
 use crate::format::LARGEST_RECORD;
 
 pub const MAGIC: &[u8] = b"Obj\x01";

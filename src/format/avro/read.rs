@@ -1,11 +1,8 @@
 //! Values of any schema, each as the most faithful [`Value`].
 
-use super::{
-    AvroError::{self, Invalid},
-    Input, Shortcut,
-    schema::{Binary, Compound, Field, Integer, Node, NodeId, Record, Schema, Text},
-    spelling,
-};
+use super::AvroError::{self, Invalid};
+use super::schema::{Binary, Compound, Field, Integer, Node, NodeId, Record, Schema, Text};
+use super::{Input, Shortcut, spelling};
 use crate::format::{DEEPEST_NESTING, LARGEST_RECORD, json};
 use crate::model::{Date, RowBuilder, Timestamp, Value};
 

@@ -7,15 +7,11 @@ use std::{
 
 use foldhash::HashMap;
 
-use super::{
-    Collector,
-    assembler::{Assembler, Lists},
-    envelope::{Envelope, Role, Scalar},
-};
-use crate::format::{
-    Block,
-    avro::{AvroError, Field, Integer, Node, NodeId, Reader, Schema, Shortcut},
-};
+use super::Collector;
+use super::assembler::{Assembler, Lists};
+use super::envelope::{Envelope, Role, Scalar};
+use crate::format::Block;
+use crate::format::avro::{AvroError, Field, Integer, Node, NodeId, Reader, Schema, Shortcut};
 use crate::model::{RowBuilder, Value};
 
 const MOST_PLANS: usize = 1_024;

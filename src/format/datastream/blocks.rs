@@ -2,18 +2,12 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use super::{
-    avro_events::Plan,
-    unit::{Skipped, Unit},
-    unpack::{Pending, Unpacker},
-};
-use crate::format::{
-    Block, Content, LARGEST_RECORD,
-    avro::{
-        AvroError, Input,
-        container::{Codec, Marker},
-    },
-};
+use super::avro_events::Plan;
+use super::unit::{Skipped, Unit};
+use super::unpack::{Pending, Unpacker};
+use crate::format::avro::container::{Codec, Marker};
+use crate::format::avro::{AvroError, Input};
+use crate::format::{Block, Content, LARGEST_RECORD};
 
 /// A larger block is split between its records, into parts of about a quarter of this.
 const LARGE_BLOCK: usize = 1 << 20;

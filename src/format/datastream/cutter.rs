@@ -8,20 +8,14 @@ use std::sync::Arc;
 use bytes::{Bytes, BytesMut};
 use encoding_rs::{UTF_16BE, UTF_16LE};
 
-use super::{
-    Plans,
-    blocks::Blocks,
-    lines::Lines,
-    unit::Unit,
-    unpack::{Pending, Unpacker},
-};
-use crate::format::{
-    Block, Chunk, Content,
-    avro::{
-        AvroError,
-        container::{Header, MAGIC},
-    },
-};
+use super::Plans;
+use super::blocks::Blocks;
+use super::lines::Lines;
+use super::unit::Unit;
+use super::unpack::{Pending, Unpacker};
+use crate::format::avro::AvroError;
+use crate::format::avro::container::{Header, MAGIC};
+use crate::format::{Block, Chunk, Content};
 use crate::model::Change;
 
 /// How much of a file is looked at to tell what it is.

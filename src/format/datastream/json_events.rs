@@ -1,6 +1,8 @@
 //! Events as JSON, one a line.
 
-use super::{Collector, assembler::Assembler, json_line::Line};
+use super::Collector;
+use super::assembler::Assembler;
+use super::json_line::Line;
 use crate::format::json;
 
 pub(super) fn decode(bytes: &[u8], assembler: &mut Assembler, out: &mut Collector<'_>) {

@@ -1,9 +1,7 @@
 //! Cuts text into runs of whole lines.
 
-use super::{
-    unit::{Skipped, Unit},
-    unpack::{Pending, Unpacker},
-};
+use super::unit::{Skipped, Unit};
+use super::unpack::{Pending, Unpacker};
 use crate::format::LARGEST_RECORD;
 
 /// A unit is the whole lines within this many bytes, or one longer line.

@@ -3,10 +3,9 @@
 use serde_json::{Value as Json, json};
 
 use super::envelope::change_type;
-use crate::format::{
-    avro::{container::MAGIC, write_bytes, write_long},
-    json::{write_member, write_name, write_value},
-};
+use crate::format::avro::container::MAGIC;
+use crate::format::avro::{write_bytes, write_long};
+use crate::format::json::{write_member, write_name, write_value};
 use crate::model::{Change, Engine, Op, Position, Row, Shape, Timestamp, Value, Version, lsn_text};
 
 /// 2025-01-01.

@@ -5,7 +5,8 @@ use std::borrow::Cow;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::{Edit, Encoding, Record, RecordError, RecordReader, Table, layout::LOGICAL_BITS};
+use super::layout::LOGICAL_BITS;
+use super::{Edit, Encoding, Record, RecordError, RecordReader, Table};
 use crate::format::json::{self, Members, Text};
 use crate::model::{Op, Row, Timestamp, Value};
 

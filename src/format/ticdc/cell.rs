@@ -5,7 +5,8 @@ use std::fmt::Write;
 use base64::{Engine as _, prelude::BASE64_STANDARD};
 use chrono::{DateTime, LocalResult, TimeZone};
 
-use super::{BinaryEncoding, Encoding, Protocol, RecordError, Table, column::Kind};
+use super::column::Kind;
+use super::{BinaryEncoding, Encoding, Protocol, RecordError, Table};
 use crate::format::json;
 use crate::model::{Date, RowBuilder, Timestamp, Value};
 

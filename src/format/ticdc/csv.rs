@@ -3,9 +3,9 @@
 
 use std::borrow::Cow;
 
-use super::{
-    CsvOptions, Edit, Encoding, Record, RecordError, RecordReader, Table, canal::text, column::Kind,
-};
+use super::canal::text;
+use super::column::Kind;
+use super::{CsvOptions, Edit, Encoding, Record, RecordError, RecordReader, Table};
 use crate::model::{Op, Row};
 
 const META: [&str; 5] = [

@@ -3,12 +3,10 @@
 use serde::Deserialize;
 use serde_json::value::{RawValue, to_raw_value};
 
-use super::{
-    Column,
-    canal::write_string,
-    column::Kind,
-    layout::{SchemaName, table_folder},
-};
+use super::Column;
+use super::canal::write_string;
+use super::column::Kind;
+use super::layout::{SchemaName, table_folder};
 use crate::format::json::{self, Members};
 
 /// A schema file nests four deep, but a default may be any JSON.

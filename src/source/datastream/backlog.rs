@@ -3,7 +3,9 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
-use super::{finder::File, position::FileId, pubsub::Receipt};
+use super::finder::File;
+use super::position::FileId;
+use super::pubsub::Receipt;
 use crate::store::{Object, Store};
 
 #[derive(Default)]

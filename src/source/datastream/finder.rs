@@ -5,11 +5,9 @@ use std::{collections::HashMap, path::Path, time::Duration};
 use futures::future::try_join_all;
 use tokio::{sync::mpsc, time::Instant};
 
-use super::{
-    DatastreamError, Settings,
-    position::FileId,
-    pubsub::{Notification, Receipt, Subscription},
-};
+use super::position::FileId;
+use super::pubsub::{Notification, Receipt, Subscription};
+use super::{DatastreamError, Settings};
 use crate::model::Timestamp;
 use crate::store::{Object, Store, Task};
 

@@ -15,7 +15,7 @@ use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
 use super::DatastreamError;
-use crate::model::Fault;
+use crate::retry::Backoff;
 use crate::store::{Generation, emulator_url};
 
 /// A held message stays with this job for this many seconds after each renewal.
@@ -130,7 +130,7 @@ impl Subscription {
         while self.held().len() >= MOST_HELD {
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
-        let (request, mut failures) = (json!({"maxMessages": MOST_PULLED}), 0);
+        let (request, mut backoff) = (json!({"maxMessages": MOST_PULLED}), Backoff::default());
         let mut reply = loop {
             match self.call(":pull", Some(&request), PULL_TIMEOUT).await {
                 Err(error @ DatastreamError::Unavailable { .. }) => {
@@ -139,8 +139,7 @@ impl Subscription {
                 }
                 reply => break reply?,
             }
-            tokio::time::sleep(Fault::backoff(failures)).await;
-            failures += 1;
+            tokio::time::sleep(backoff.pause()).await;
             // A pull that finds nothing is slow to answer, so it cannot show that the outage is over.
             self.0.is_reachable.store(self.probe().await.is_ok(), Ordering::Relaxed);
         };

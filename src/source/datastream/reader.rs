@@ -5,11 +5,10 @@ use std::{collections::VecDeque, sync::Arc};
 use bytes::Bytes;
 use tokio::time::Instant;
 
-use super::{finder::File, position::FileId};
-use crate::format::{
-    Chunk, Content,
-    datastream::{Cut, Cutter, Plans, Step},
-};
+use super::finder::File;
+use super::position::FileId;
+use crate::format::datastream::{Cut, Cutter, Plans, Step};
+use crate::format::{Chunk, Content};
 use crate::model::{Change, Timestamp};
 use crate::store::{Generation, Object, StoreError, Task};
 

@@ -4,8 +4,11 @@ use std::{collections::HashSet, path::Path, time::Duration};
 
 use tokio::time::Instant;
 
-use super::{DatastreamError, Settings, finder, pubsub::Subscription, reader::Reader};
-use crate::source::{Finding, Survey, Work};
+use super::pubsub::Subscription;
+use super::reader::Reader;
+use super::{DatastreamError, Settings, finder};
+use crate::model::Finding;
+use crate::source::{Survey, Work};
 
 const MOST_FILES: usize = 500;
 /// About 100 events of each file.

@@ -16,8 +16,8 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
-use super::position::{About, Children, Doubt, Effect};
-use super::{Action, Catalog, ForeignKey, Logged, Table};
+use super::position::{About, Children, Effect, RereadRequest};
+use crate::db::driver::{Action, Catalog, ForeignKey, Logged, Table};
 use crate::model::{Op, Row, Shape};
 
 /// InnoDB refuses a cascade of more than 15 levels, and one search can run into a second cascade.
@@ -107,7 +107,12 @@ impl Cascades {
 
     /// The doubts that logged changes raise. If their table is wary, `wary` is the depth of the
     /// nearest cascade that makes it so.
-    pub fn doubts(&self, shape: &Shape, changes: &[Logged], wary: Option<u8>) -> Vec<Doubt> {
+    pub fn doubts(
+        &self,
+        shape: &Shape,
+        changes: &[Logged],
+        wary: Option<u8>,
+    ) -> Vec<RereadRequest> {
         let mut doubts = Vec::new();
         for link in self.from(&shape.table) {
             let Some(columns) = shape.positions(&link.parent_columns) else { continue };
@@ -133,7 +138,7 @@ impl Cascades {
     }
 
     /// The doubts about the children of every value that these changes show.
-    pub fn children_of(&self, shape: &Shape, changes: &[Logged], depth: u8) -> Vec<Doubt> {
+    pub fn children_of(&self, shape: &Shape, changes: &[Logged], depth: u8) -> Vec<RereadRequest> {
         let children = |link: &Link| {
             let columns = shape.positions(&link.parent_columns)?;
             let rows = changes.iter().flat_map(|change| change.before.iter().chain([&change.row]));
@@ -161,7 +166,7 @@ impl Link {
     }
 
     /// The children of parents that were deleted.
-    pub fn after_delete(&self, old: Vec<Row>, depth: u8) -> Option<Doubt> {
+    pub fn after_delete(&self, old: Vec<Row>, depth: u8) -> Option<RereadRequest> {
         let effect = match self.on_delete {
             Action::NoAction => return None,
             Action::Cascade => Effect::Deleted,
@@ -171,7 +176,7 @@ impl Link {
     }
 
     /// The children of parents whose values went from the first of each pair to the second.
-    pub fn after_update(&self, pairs: Vec<(Row, Row)>, depth: u8) -> Vec<Doubt> {
+    pub fn after_update(&self, pairs: Vec<(Row, Row)>, depth: u8) -> Vec<RereadRequest> {
         let mut by_change = BTreeMap::<Vec<usize>, (Vec<Row>, Vec<Row>)>::new();
         for (old, new) in pairs.into_iter().filter(|_| self.on_update != Action::NoAction) {
             let differs = |&at: &usize| old.view().get(at) != new.view().get(at);
@@ -188,7 +193,7 @@ impl Link {
     }
 
     /// The children of parents that a cascade updated, by the values that it passes down.
-    pub fn carry(&self, parents: &Children) -> Option<Doubt> {
+    pub fn carry(&self, parents: &Children) -> Option<RereadRequest> {
         let theirs = if parents.changed.is_empty() { &parents.columns } else { &parents.changed };
         let places = 0..self.columns.len();
         let changed = places.clone().filter(|&at| theirs.contains(&self.parent_columns[at]));
@@ -202,7 +207,7 @@ impl Link {
         });
         let (columns, shared): (Vec<_>, Vec<_>) = shared.unzip();
         if columns.is_empty() {
-            return Some(Doubt::of_every_row(self.child.name.clone()));
+            return Some(RereadRequest::of_every_row(self.child.name.clone()));
         }
         let pick = |row: &Row| row.view().pick(&shared);
         self.doubt(Children {
@@ -217,7 +222,7 @@ impl Link {
     }
 
     /// The children of parents that are gone, by whichever way.
-    pub fn orphans(&self, old: Vec<Row>, depth: u8) -> Option<Doubt> {
+    pub fn orphans(&self, old: Vec<Row>, depth: u8) -> Option<RereadRequest> {
         match self.on_delete {
             Action::NoAction => self.children_of(old, depth),
             _ => self.after_delete(old, depth),
@@ -225,7 +230,7 @@ impl Link {
     }
 
     /// The children of these values, which a cascade may or may not have reached.
-    pub fn children_of(&self, old: Vec<Row>, depth: u8) -> Option<Doubt> {
+    pub fn children_of(&self, old: Vec<Row>, depth: u8) -> Option<RereadRequest> {
         self.doubt(Children { old, ..self.whole(depth) })
     }
 
@@ -245,7 +250,7 @@ impl Link {
         }
     }
 
-    fn doubt(&self, mut children: Children) -> Option<Doubt> {
+    fn doubt(&self, mut children: Children) -> Option<RereadRequest> {
         for values in [&mut children.old, &mut children.new] {
             values.retain(|row| !row.iter().any(|value| value.is_null()));
             values.sort_unstable();
@@ -253,6 +258,6 @@ impl Link {
         }
         let is_empty = children.old.is_empty() && children.new.is_empty();
         (!is_empty && children.depth <= DEEPEST)
-            .then(|| Doubt::new(self.child.name.clone(), About::Children(children)))
+            .then(|| RereadRequest::new(self.child.name.clone(), About::Children(children)))
     }
 }

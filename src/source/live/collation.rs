@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::reread::comparable;
 use super::site::Site;
-use super::{Kind, Table};
+use crate::db::driver::{Kind, Table};
 use crate::model::{Fault, Row, RowBuilder, Shape, Value};
 
 /// The values of the columns `by` in the target that the source may find equal to one of `wanted`.

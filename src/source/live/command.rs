@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::cells;
+use crate::db::driver::cells;
 use crate::model::Row;
 
 /// Goes to [`Source::command`](crate::source::Source::command) as JSON.

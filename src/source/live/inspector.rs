@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use super::site::Site;
-use super::{KeyRange, LogPosition, Table};
+use crate::db::driver::{KeyRange, LogPosition, Table};
 use crate::model::{Batch, Change, Fault, Op, Row, Version};
 
 #[derive(Default)]

@@ -6,9 +6,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::LiveError;
-use super::position::Doubt;
+use super::position::RereadRequest;
 use super::site::Site;
+use crate::db::driver::LiveError;
 use crate::model::Fault;
 
 const FORMAT: u32 = 1;
@@ -16,7 +16,7 @@ const FORMAT: u32 = 1;
 #[derive(Serialize, Deserialize)]
 struct Entry {
     format: u32,
-    doubts: Vec<Doubt>,
+    doubts: Vec<RereadRequest>,
 }
 
 fn folder(site: &Site) -> String {
@@ -24,7 +24,7 @@ fn folder(site: &Site) -> String {
 }
 
 /// Gives the name of the new entry.
-pub async fn write(site: &Site, doubts: &[Doubt]) -> Result<String, Fault> {
+pub async fn write(site: &Site, doubts: &[RereadRequest]) -> Result<String, Fault> {
     let name =
         format!("{}{}-{:016x}.json", folder(site), site.context.generation, fastrand::u64(..));
     let entry = serde_json::json!(Entry { format: FORMAT, doubts: doubts.to_vec() });
@@ -33,7 +33,7 @@ pub async fn write(site: &Site, doubts: &[Doubt]) -> Result<String, Fault> {
 }
 
 /// The entries that earlier runs left, by name.
-pub async fn read(site: &Site) -> Result<Vec<(String, Vec<Doubt>)>, Fault> {
+pub async fn read(site: &Site) -> Result<Vec<(String, Vec<RereadRequest>)>, Fault> {
     let (state, mut entries) = (&site.context.state, Vec::new());
     for object in state.list(&folder(site)).await? {
         let Some((bytes, _)) = state.read(&object.name).await? else { continue };

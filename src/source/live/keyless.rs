@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 
 use super::task::Task;
-use super::{Driver, Table};
+use crate::db::driver::{Driver, Table};
 use crate::model::{Batch, Change, Fault, Op, Row, RowBuilder, Shape, Value, Version};
 
 const PATIENCE: Duration = Duration::from_millis(20);

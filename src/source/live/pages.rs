@@ -6,8 +6,9 @@ use async_trait::async_trait;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Driver, KeyRange, LiveError, Settings, Table};
-use crate::model::{Batch, Change, ErrorClass, Fault, Op, Row, Version};
+use crate::db::driver::{Driver, KeyRange, LiveError, Settings, Table};
+use crate::model::{Batch, Change, Fault, Op, Row, Version};
+use crate::retry::patiently;
 use crate::source::{Fetched, Fetcher};
 
 /// What a [`Work::Fetch`](crate::source::Work) of a live source holds.
@@ -66,19 +67,12 @@ impl Fetcher for Pages {
             self.0.iter().find(|(settings, _)| settings.shard == table.shard).ok_or_else(|| {
                 LiveError::Settings("the processes' pipeline files name different shards".into())
             })?;
-        let mut attempt = 0;
-        let page = loop {
-            match driver.read_page(&table, &range, most_rows, most_bytes).await {
-                Ok(page) => break page,
-                Err(fault) if fault.class() == ErrorClass::Unavailable => {
-                    tracing::warn!("waiting to copy `{}`: {fault}", table.name);
-                    tokio::time::sleep(Fault::backoff(attempt)).await;
-                    attempt += 1;
-                }
-                Err(fault) => {
-                    let note = encode(&PageNote { id, outcome: Err(fault.to_string()) })?;
-                    return Ok(Fetched { batches: Vec::new(), note });
-                }
+        let page = match patiently(|| driver.read_page(&table, &range, most_rows, most_bytes)).await
+        {
+            Ok(page) => page,
+            Err(fault) => {
+                let note = encode(&PageNote { id, outcome: Err(fault.to_string()) })?;
+                return Ok(Fetched { batches: Vec::new(), note });
             }
         };
         let last = page.rows.last().filter(|_| page.more);

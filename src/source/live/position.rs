@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::{KeyRange, LiveError, LogPosition, cells};
+use crate::db::driver::{KeyRange, LiveError, LogPosition, cells};
 use crate::model::{Row, Version};
 
 const FORMAT: u32 = 1;
@@ -29,7 +29,7 @@ pub struct Saved {
     pub plans: Plans,
     /// A table that has none is copied.
     pub copies: Vec<TableCopy>,
-    pub doubts: Vec<Doubt>,
+    pub doubts: Vec<RereadRequest>,
 }
 
 /// A place between two transactions, with the numbers that versions go on from.
@@ -83,14 +83,14 @@ pub struct TableCopy {
 
 /// Rows of a table that may have changed without being logged.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Doubt {
+pub struct RereadRequest {
     pub table: String,
     pub about: About,
     /// It is taken up once the log has come this far.
     pub not_before: Option<LogPosition>,
     /// What is in doubt once it is answered, and the log has passed the answer.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub then: Vec<Doubt>,
+    pub then: Vec<RereadRequest>,
     /// It comes from a change made after a batch run began, so that run may leave it for the next.
     #[serde(skip)]
     pub is_late: bool,
@@ -147,7 +147,7 @@ pub enum Effect {
     Updated,
 }
 
-impl Doubt {
+impl RereadRequest {
     pub fn new(table: String, about: About) -> Self {
         Self { table, about, not_before: None, then: Vec::new(), is_late: false }
     }

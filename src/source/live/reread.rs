@@ -6,9 +6,10 @@ use std::sync::Arc;
 use super::cascades::Cascades;
 use super::draft::Draft;
 use super::keyless::synthetic_key;
-use super::position::{About, Children, Doubt, Effect};
+use super::position::{About, Children, Effect, RereadRequest};
 use super::site::Site;
-use super::{Catalog, Kind, LogPosition, Table, collation, journal};
+use super::{collation, journal};
+use crate::db::driver::{Catalog, Kind, LogPosition, Table};
 use crate::model::{
     Batch, Change, Fault, KeyPart, Op, Row, RowBuilder, RowView, Shape, Value, Version,
 };
@@ -28,24 +29,24 @@ pub struct Reread {
     surplus: Option<Version>,
     /// The digests of rows that need not be given again.
     waiting: HashSet<u64>,
-    /// See [`Doubt::cascade_depth`].
+    /// See [`RereadRequest::cascade_depth`].
     depth: Option<u8>,
     /// The children of all these rows are in doubt already.
     passed_on: bool,
-    /// Doubts about children. They wait for the log to pass the reads, as it may yet bring
+    /// RereadQueue about children. They wait for the log to pass the reads, as it may yet bring
     /// children of a row that the reads have found gone.
-    further: Vec<Doubt>,
+    further: Vec<RereadRequest>,
     /// How many of them are in the journal, and under which names.
     journaled: (usize, Vec<String>),
     /// The rest of a sweep.
-    rest: Option<Doubt>,
+    rest: Option<RereadRequest>,
     records: u64,
     weight: usize,
 }
 
 /// What is left of a doubt once its rows are given out.
 pub struct Answer {
-    pub sequels: Vec<Doubt>,
+    pub sequels: Vec<RereadRequest>,
     /// The entries of the journal that stand in for them.
     pub journal: Vec<String>,
     /// If rows were read, a position that they are not ahead of.
@@ -58,7 +59,7 @@ impl Reread {
         site: &Site,
         catalog: &Catalog,
         cascades: &Cascades,
-        doubt: &Doubt,
+        doubt: &RereadRequest,
         place: String,
     ) -> Result<Self, Fault> {
         let Some(table) = catalog.table(&doubt.table) else { return Ok(Self::default()) };
@@ -147,7 +148,7 @@ impl Reread {
         cascades: &Cascades,
         keys: &[Row],
         (rows, gone): (&[Row], &[Row]),
-    ) -> Result<Vec<Doubt>, Fault> {
+    ) -> Result<Vec<RereadRequest>, Fault> {
         let (table, links) = (&*self.table, cascades.from(&self.table.name));
         if self.passed_on || self.surplus.is_some() || links.is_empty() {
             return Ok(Vec::new());

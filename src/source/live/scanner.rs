@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::position::Mark;
 use super::site::Site;
 use super::task::Task;
-use super::{Catalog, Event, EventReceiver, LiveError, LogPosition, event_channel};
+use crate::db::driver::{Catalog, Event, EventReceiver, LiveError, LogPosition, event_channel};
 use crate::model::{Fault, Timestamp, Version};
 
 pub struct Scanner {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Driver, Settings};
+use crate::db::driver::{Driver, Settings};
 use crate::source::Context;
 
 pub struct Site {

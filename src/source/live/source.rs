@@ -9,7 +9,8 @@ use serde::Deserialize;
 
 use super::shard::Shard;
 use super::site::Site;
-use super::{Command, Connect, LiveError, Settings, position};
+use super::{Command, position};
+use crate::db::driver::{Connect, LiveError, Settings};
 use crate::model::{Fault, Row, Shape};
 use crate::source::{Context, Progress, Slice, Source};
 use crate::store::Store;

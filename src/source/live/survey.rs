@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use super::throttle::replicas;
-use super::{Connect, Driver, KeyRange, Settings, Table};
-use crate::model::{Batch, Change, Fault, Op, Version};
-use crate::source::{Finding, Survey, Work};
+use crate::db::driver::{Connect, Driver, KeyRange, Settings, Table};
+use crate::model::{Batch, Change, Fault, Finding, Op, Version};
+use crate::source::{Survey, Work};
 
 const SAMPLE_ROWS: usize = 100;
 const SAMPLE_BYTES: usize = 1 << 20;

@@ -2,7 +2,7 @@
 
 use tokio::task::JoinHandle;
 
-use super::LiveError;
+use crate::db::driver::LiveError;
 use crate::model::Fault;
 
 /// It ends when dropped.

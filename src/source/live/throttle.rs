@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::site::Site;
-use super::{Connect, Driver, LiveError, SecretUrl, Settings};
+use crate::db::driver::{Connect, Driver, LiveError, SecretUrl, Settings};
 use crate::model::{ErrorClass, Fault};
 
 const POLL: Duration = Duration::from_secs(1);

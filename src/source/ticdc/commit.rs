@@ -8,7 +8,8 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::stream::Item;
-use crate::format::{Chunk, ticdc::Record};
+use crate::format::Chunk;
+use crate::format::ticdc::Record;
 use crate::model::{Batch, Change, Op, Row, Shape, Version};
 use crate::source::{Slice, Work};
 

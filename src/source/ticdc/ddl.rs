@@ -2,12 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{
-    TicdcError,
-    catalog::Definition,
-    commit::{Draft, SCHEMA_CHANGE},
-    effect::Effect,
-};
+use super::TicdcError;
+use super::commit::{Draft, SCHEMA_CHANGE};
+use super::effect::Effect;
+use super::listing::Definition;
 use crate::format::ticdc::Table;
 use crate::model::{Change, Fault, Op, Row, Shape, Version};
 use crate::source::Mirror;

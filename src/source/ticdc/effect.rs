@@ -6,10 +6,8 @@
 
 use std::sync::Arc;
 
-use super::{
-    catalog::{Catalog, Definition},
-    statement::{Clause, Statement, TableName},
-};
+use super::listing::{Definition, Listing};
+use super::statement::{Clause, Statement, TableName};
 use crate::format::ticdc::{Ddl, SchemaFile, Table, is_same_name};
 use crate::source::Mirror;
 
@@ -27,7 +25,7 @@ pub struct History<'a> {
     file: &'a SchemaFile,
     /// Of all tables, oldest first.
     earlier: Vec<&'a SchemaFile>,
-    catalog: &'a Catalog,
+    listing: &'a Listing,
     /// The indexes that have been read from. Their files may have expired since.
     streams: Vec<&'a str>,
     mirror: &'a dyn Mirror,
@@ -36,16 +34,16 @@ pub struct History<'a> {
 impl<'a> History<'a> {
     pub fn before(
         definition: &'a Definition,
-        catalog: &'a Catalog,
+        listing: &'a Listing,
         read: impl Iterator<Item = &'a String>,
         mirror: &'a dyn Mirror,
     ) -> Self {
         let file = &definition.file;
-        let all = catalog.schemas.values().map(|other| &other.file);
+        let all = listing.schemas.values().map(|other| &other.file);
         let mut earlier: Vec<_> = all.filter(|other| other.version < file.version).collect();
         earlier.sort_by_key(|other| other.version);
-        let streams = read.chain(catalog.indexes.keys()).map(String::as_str).collect();
-        Self { file, earlier, catalog, streams, mirror }
+        let streams = read.chain(listing.indexes.keys()).map(String::as_str).collect();
+        Self { file, earlier, listing, streams, mirror }
     }
 
     pub fn effect(&self) -> Effect {
@@ -64,7 +62,7 @@ impl<'a> History<'a> {
             _ if self.destination(table).is_none() => Effect::None,
             Ddl::CREATE_TABLE | Ddl::CREATE_TABLES if !self.was_used(table) => Effect::None,
             _ if ddl.empties() => self.of_emptying(),
-            _ if self.catalog.is_archive || self.keeps_values() => Effect::None,
+            _ if self.listing.is_archive || self.keeps_values() => Effect::None,
             // These bring rows, even to a table that had none.
             Ddl::RECOVER_TABLE | Ddl::FLASHBACK_CLUSTER => unlisted(),
             _ if self.has_no_rows(table) => Effect::None,
@@ -137,7 +135,7 @@ impl<'a> History<'a> {
             later.filter_map(|file| renamed_from(file)).any(|old| old.is_named_as(name))
         };
         // A table that only later has a schema file may have been loaded beforehand.
-        let others = self.catalog.schemas.values().map(|other| &other.file).filter(|other| {
+        let others = self.listing.schemas.values().map(|other| &other.file).filter(|other| {
             let is_new = other.ddl != Ddl::NONE && other.version > self.file.version;
             !other.table.name.is_empty() && !other.table.is_named_as(table) && !is_new
         });

@@ -8,11 +8,9 @@ use std::{
 
 use tokio::sync::Semaphore;
 
-use super::{
-    TicdcError,
-    catalog::Catalog,
-    stream::{Access, Cursor, Item, Stream},
-};
+use super::TicdcError;
+use super::listing::Listing;
+use super::stream::{Access, Cursor, Item, Stream};
 use crate::format::ticdc::Encoding;
 use crate::store::Store;
 
@@ -50,10 +48,10 @@ impl Merge {
     }
 
     /// Takes up new indexes and new files. Every move must have been collected.
-    pub fn adopt(&mut self, catalog: &Catalog) {
-        self.access.encoding = Arc::new(catalog.encoding.clone());
+    pub fn adopt(&mut self, listing: &Listing) {
+        self.access.encoding = Arc::new(listing.encoding.clone());
         let mut open: BTreeMap<_, _> = self.streams.drain(..).collect();
-        for (name, index) in &catalog.indexes {
+        for (name, index) in &listing.indexes {
             let cursor = self.cursors.get(name).copied().unwrap_or_default();
             if open.contains_key(name) || cursor.0 <= index.newest {
                 let stream =

@@ -5,11 +5,11 @@
 //! rows at and below its own timestamp. No record is dropped here: one that was written twice has
 //! the same version both times, and the target's guard supersedes it.
 
-mod catalog;
 mod commit;
 mod ddl;
 mod effect;
 mod error;
+mod listing;
 mod merge;
 mod settings;
 mod statement;
@@ -34,10 +34,10 @@ use super::{Context, Progress, Slice, Source};
 use crate::format::ticdc::layout::{LOGICAL_BITS, METADATA};
 use crate::model::Fault;
 use crate::store::{Store, Task};
-use catalog::{Catalog, Definition};
 use commit::{Commits, Draft};
 use ddl::Barrier;
 use effect::{Effect, History};
+use listing::{Definition, Listing};
 use merge::Merge;
 use stream::Cursor;
 
@@ -97,7 +97,7 @@ pub async fn open(settings: &Settings, context: Context) -> Result<Box<dyn Sourc
     Ok(Box::new(Changefeed {
         settings: settings.clone(),
         context,
-        catalog: Catalog::new(store.clone(), encoding.clone()),
+        listing: Listing::new(store.clone(), encoding.clone()),
         merge: Merge::new(store.clone(), encoding, position.streams.clone()),
         store,
         refresh: None,
@@ -122,8 +122,8 @@ struct Changefeed {
     settings: Settings,
     context: Context,
     store: Store,
-    catalog: Catalog,
-    refresh: Option<Task<Result<Option<Catalog>, TicdcError>>>,
+    listing: Listing,
+    refresh: Option<Task<Result<Option<Listing>, TicdcError>>>,
     is_listed: bool,
     next_look: Instant,
     /// What is incomplete, and since when.
@@ -157,24 +157,24 @@ impl Changefeed {
     async fn look(&mut self, deadline: Instant) -> Result<(), TicdcError> {
         let is_wanted = !self.is_listed || (self.is_drained && self.context.follow);
         if is_wanted && self.refresh.is_none() && self.next_look <= Instant::now() {
-            self.refresh = Some(Task::spawn(self.catalog.clone().refreshed(!self.is_listed)));
+            self.refresh = Some(Task::spawn(self.listing.clone().refreshed(!self.is_listed)));
         }
         let Some(refresh) = &mut self.refresh else { return Ok(()) };
         let Ok(refreshed) = timeout_at(deadline, refresh).await else { return Ok(()) };
         (self.refresh, self.next_look) = (None, Instant::now() + self.rest());
-        let refreshed = refreshed.and_then(|catalog| self.with_checkpoint(catalog));
+        let refreshed = refreshed.and_then(|listing| self.with_checkpoint(listing));
         let refreshed = refreshed.inspect_err(|_| self.is_listed = false)?;
-        if let Some(catalog) = refreshed {
-            let redefinitions = catalog.redefinitions();
-            let stated = catalog.schemas.iter().filter(|(_, definition)| {
+        if let Some(listing) = refreshed {
+            let redefinitions = listing.redefinitions();
+            let stated = listing.schemas.iter().filter(|(_, definition)| {
                 !definition.file.query.is_empty() || redefinitions.contains(&definition.path)
             });
             let new = stated.filter(|(name, _)| self.seen.insert(name.to_string()));
             self.statements.extend(new.map(|(_, definition)| Arc::clone(definition)));
             self.statements.make_contiguous().sort_by_key(|definition| definition.file.version);
-            self.merge.adopt(&catalog);
-            (self.catalog, self.is_listed, self.is_drained) = (catalog, true, false);
-            if self.catalog.checkpoint.is_none() {
+            self.merge.adopt(&listing);
+            (self.listing, self.is_listed, self.is_drained) = (listing, true, false);
+            if self.listing.checkpoint.is_none() {
                 tracing::warn!("{}", self.without_metadata());
             }
         }
@@ -182,15 +182,15 @@ impl Changefeed {
     }
 
     /// A batch run must not end well on files of which it can read none.
-    fn with_checkpoint(&self, catalog: Option<Catalog>) -> Result<Option<Catalog>, TicdcError> {
-        match &catalog {
-            Some(Catalog { checkpoint: None, indexes, .. })
+    fn with_checkpoint(&self, listing: Option<Listing>) -> Result<Option<Listing>, TicdcError> {
+        match &listing {
+            Some(Listing { checkpoint: None, indexes, .. })
                 if !indexes.is_empty() && !self.context.follow =>
             {
                 let cause = "is missing, though there are data files; check `source.path`".into();
                 Err(TicdcError::Incomplete { file: self.store.location(METADATA), cause })
             }
-            _ => Ok(catalog),
+            _ => Ok(listing),
         }
     }
 
@@ -213,7 +213,7 @@ impl Changefeed {
         if self.barrier.is_some() {
             return self.cross(draft).await;
         }
-        let checkpoint = self.catalog.checkpoint.unwrap_or(0);
+        let checkpoint = self.listing.checkpoint.unwrap_or(0);
         let statement = self.statements.front().map(|definition| definition.file.version);
         let statement = statement.filter(|&version| version < checkpoint);
         // Rows come first at a tie.
@@ -245,7 +245,7 @@ impl Changefeed {
                     true => Effect::None,
                     false => {
                         let (read, mirror) = (self.merge.indexes(), &*self.context.mirror);
-                        History::before(definition, &self.catalog, read, mirror).effect()
+                        History::before(definition, &self.listing, read, mirror).effect()
                     }
                 };
                 self.barrier = Some(Barrier::new(Arc::clone(definition), effect)?);
@@ -346,14 +346,14 @@ impl Source for Changefeed {
 
     fn progress(&self) -> Progress {
         let millis = |commit_ts: u64| (commit_ts >> LOGICAL_BITS) as f64;
-        let lag = self.catalog.checkpoint.and_then(|checkpoint| match self.finished_ts {
+        let lag = self.listing.checkpoint.and_then(|checkpoint| match self.finished_ts {
             _ if self.is_drained && self.unfinished.is_empty() => Some(0.0),
             0 => None,
             finished => Some((millis(checkpoint) - millis(finished)) / 1_000.0),
         });
         let waiting = self.waiting.iter().map(|(cause, _)| cause.clone());
         let unstarted =
-            (self.is_listed && self.catalog.checkpoint.is_none()).then(|| self.without_metadata());
+            (self.is_listed && self.listing.checkpoint.is_none()).then(|| self.without_metadata());
         Progress {
             lag_seconds: lag,
             position: (self.finished_ts > 0).then(|| format!("commit ts {}", self.finished_ts)),

@@ -6,11 +6,10 @@ use bytes::{Bytes, BytesMut};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
-use super::{TicdcError, catalog::Index};
-use crate::format::{
-    Content, LARGEST_RECORD,
-    ticdc::{Encoding, Record, RecordError, RecordReader},
-};
+use super::TicdcError;
+use super::listing::Index;
+use crate::format::ticdc::{Encoding, Record, RecordError, RecordReader};
+use crate::format::{Content, LARGEST_RECORD};
 use crate::store::{Generation, Store, StoreError, Task};
 
 /// The next record to read: its file's number, and its own within that file.

@@ -2,15 +2,13 @@
 
 use std::{collections::BTreeMap, path::Path, sync::Arc};
 
-use super::{
-    Settings, TicdcError,
-    catalog::Catalog,
-    commit::{Commits, Draft},
-    merge::Merge,
-    stream::Cursor,
-};
-use crate::model::Op;
-use crate::source::{Finding, Survey};
+use super::commit::{Commits, Draft};
+use super::listing::Listing;
+use super::merge::Merge;
+use super::stream::Cursor;
+use super::{Settings, TicdcError};
+use crate::model::{Finding, Op};
+use crate::source::Survey;
 use crate::store::Store;
 
 const SAMPLE_RECORDS: usize = 100;
@@ -35,11 +33,11 @@ async fn look(settings: &Settings, base: &Path, survey: &mut Survey) -> Result<(
     if !store.exists() {
         return Err(TicdcError::NoFolder(store.location("")));
     }
-    let Some(mut catalog) = Catalog::new(store.clone(), encoding.clone()).refreshed(true).await?
+    let Some(mut listing) = Listing::new(store.clone(), encoding.clone()).refreshed(true).await?
     else {
         return Ok(());
     };
-    if catalog.checkpoint.is_none() {
+    if listing.checkpoint.is_none() {
         survey.findings.push(Finding {
             is_problem: false,
             place: "source.path".into(),
@@ -47,14 +45,14 @@ async fn look(settings: &Settings, base: &Path, survey: &mut Survey) -> Result<(
             remedy: "Start the changefeed, or check `path`.".into(),
         });
     }
-    let by_name: BTreeMap<_, _> = std::mem::take(&mut catalog.indexes).into_iter().collect();
+    let by_name: BTreeMap<_, _> = std::mem::take(&mut listing.indexes).into_iter().collect();
     let newest: BTreeMap<_, _> =
         by_name.into_iter().map(|entry| (entry.1.table.folder(), entry)).collect();
     for (name, index) in newest.into_values() {
         let cursors = BTreeMap::from([(name.clone(), Cursor(index.newest, 1))]);
         let mut merge = Merge::new(store.clone(), encoding.clone(), cursors);
-        catalog.indexes = [(name, index)].into();
-        merge.adopt(&catalog);
+        listing.indexes = [(name, index)].into();
+        merge.adopt(&listing);
         let (mut commits, mut draft) = (Commits::default(), Draft::default());
         for _ in 0..SAMPLE_RECORDS {
             merge.peek().await?;

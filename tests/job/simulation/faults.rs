@@ -7,9 +7,9 @@ use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use spanferry::internal::db::target::{Lookup, Target, TargetError, Transaction};
 use spanferry::internal::model::{Mutation, Row, RowView, Schema, Table, Timestamp, Type};
 use spanferry::internal::store::{Backend, Condition, Generation, Object, StoreError};
-use spanferry::internal::target::{Lookup, Target, TargetError, Transaction};
 use tokio_util::sync::CancellationToken;
 
 /// What happens to a run at its chosen point.

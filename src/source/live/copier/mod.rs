@@ -17,7 +17,7 @@ use super::pages::{self, PageNote};
 use super::position::TableCopy;
 use super::site::Site;
 use super::throttle::Throttle;
-use super::{Catalog, KeyRange, LogPosition, Table};
+use crate::db::driver::{Catalog, KeyRange, LogPosition, Table};
 use crate::model::{ErrorClass, Fault};
 use crate::source::TableProgress;
 

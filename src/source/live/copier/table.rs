@@ -5,16 +5,16 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use super::News;
+use crate::db::driver::{KeyRange, LiveError, LogPosition, Table};
 use crate::model::{Change, Fault};
 use crate::source::Work;
 use crate::source::live::draft::Draft;
 use crate::source::live::keyless::WholeRead;
+use crate::source::live::page_bounds::PageBounds;
 use crate::source::live::pages::{self, PageTask};
 use crate::source::live::position::TableCopy;
 use crate::source::live::site::Site;
-use crate::source::live::stride::Stride;
 use crate::source::live::throttle::Throttle;
-use crate::source::live::{KeyRange, LiveError, LogPosition, Table};
 
 /// What a row is taken to weigh until the catalog or a page tells better.
 const USUAL_ROW_BYTES: usize = 200;
@@ -28,7 +28,7 @@ pub struct Copying {
     /// When the first page of this run went out, and how many rows were done by then.
     pub began: Option<(Instant, u64)>,
     pub whole: Option<WholeRead>,
-    stride: Stride,
+    stride: PageBounds,
     pub row_bytes: Option<usize>,
     pub failure: Option<(String, Instant)>,
 }

@@ -8,11 +8,11 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Shard;
+use crate::db::driver::{Catalog, KeyRange, LiveError, LogPosition};
 use crate::model::{Fault, Shape, Timestamp, Version};
 use crate::source::SchemaChange;
-use crate::source::live::outlines::Outlines;
-use crate::source::live::position::{About, Alteration, Doubt, TableCopy};
-use crate::source::live::{Catalog, KeyRange, LiveError, LogPosition};
+use crate::source::live::accepted::AcceptedSchema;
+use crate::source::live::position::{About, Alteration, RereadRequest, TableCopy};
 
 /// A lineage is at least the seconds since 2025, so that a job whose state was lost still outranks
 /// the shadow rows of its earlier life.
@@ -199,7 +199,7 @@ impl Shard {
         self.announce(Some(&outline.shape), &outline.shape, &statement, floor.clone()).await?;
         // Every row that it has from here on is in the log.
         self.copier.cancel(&table);
-        self.put_in_doubt(Doubt::new(table, About::Below { floor, after: None }));
+        self.put_in_doubt(RereadRequest::new(table, About::Below { floor, after: None }));
         Ok(())
     }
 
@@ -215,7 +215,7 @@ impl Shard {
         let version =
             if is_first { Version::copied(self.next_lineage()) } else { self.scanner.begun().1 };
         let mut recopy = self.tell_differences(&catalog, is_first, version).await?;
-        let outlines = Outlines::of(&catalog);
+        let outlines = AcceptedSchema::of(&catalog);
         if is_first || outlines != self.outlines {
             let context = &self.site.context;
             let name = format!("tables/{}-{:016x}.json", context.generation, fastrand::u64(..));
@@ -246,8 +246,9 @@ impl Shard {
         }
         self.plans.stale.retain(|table| outlines.get(table).is_some());
         let keeps_key = |table: &str| {
-            let key =
-                |outlines: &Outlines| outlines.get(table).map(|at| at.shape.primary_key.clone());
+            let key = |outlines: &AcceptedSchema| {
+                outlines.get(table).map(|at| at.shape.primary_key.clone())
+            };
             key(&outlines) == key(&self.outlines)
         };
         self.doubts.retain(|doubt| keeps_key(&doubt.table));
@@ -334,8 +335,9 @@ impl Shard {
             tables.append(&mut self.plans.recopy);
             self.plans.recopy_at = None;
         }
-        let is_sweep =
-            |doubt: &Doubt| matches!(doubt.about, About::Below { .. } | About::Surplus { .. });
+        let is_sweep = |doubt: &RereadRequest| {
+            matches!(doubt.about, About::Below { .. } | About::Surplus { .. })
+        };
         self.doubts.retain(|doubt| !(is_sweep(doubt) && tables.contains(&doubt.table)));
         self.inspector.clear();
         for table in tables {

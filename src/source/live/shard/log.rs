@@ -6,10 +6,10 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Shard;
+use crate::db::driver::{Event, Logged};
 use crate::model::{Change, Fault, Shape};
 use crate::source::live::draft::Draft;
-use crate::source::live::position::{About, Alteration, Doubt};
-use crate::source::live::{Event, Logged};
+use crate::source::live::position::{About, Alteration, RereadRequest};
 
 /// Once the log has given rows, it is read this much longer, so that a trickle shares commits.
 const LINGER: Duration = Duration::from_millis(20);
@@ -143,7 +143,7 @@ impl Shard {
                 if let Some(key) = logged.positions(&outline.shape.primary_key) {
                     let rows = changes.iter().flat_map(|it| it.before.iter().chain([&it.row]));
                     let about = About::Keys(rows.map(|row| row.view().pick(&key)).collect());
-                    let mut doubt = Doubt::new(logged.table.clone(), about);
+                    let mut doubt = RereadRequest::new(logged.table.clone(), about);
                     if is_in_path {
                         doubt.then = self.cascades.children_of(logged, &changes, wary.unwrap_or(0));
                     }
@@ -158,7 +158,7 @@ impl Shard {
         self.cascades.below(&logged.table).for_each(|table| _ = self.doubted.remove(&table));
         let scanned = &self.scanner.mark.position;
         let is_late = self.goals.iter().all(|goal| self.site.driver.reaches(scanned, goal));
-        doubts.into_iter().for_each(|doubt| self.put_in_doubt(Doubt { is_late, ..doubt }));
+        doubts.into_iter().for_each(|doubt| self.put_in_doubt(RereadRequest { is_late, ..doubt }));
         true
     }
 }

@@ -12,17 +12,17 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use self::standing::Save;
+use super::accepted::AcceptedSchema;
 use super::cascades::Cascades;
 use super::copier::{Copier, News};
-use super::doubts::{Doubts, Standing};
 use super::draft::Draft;
 use super::inspector::Inspector;
-use super::outlines::Outlines;
-use super::position::{About, Doubt, Effect, Mark, Plans, Saved, TableCopy};
+use super::position::{About, Effect, Mark, Plans, RereadRequest, Saved, TableCopy};
+use super::reread_queue::{RereadQueue, Standing};
 use super::scanner::Scanner;
 use super::site::Site;
 use super::throttle::Throttle;
-use super::{Catalog, Connect, LiveError, LogPosition};
+use crate::db::driver::{Catalog, Connect, LiveError, LogPosition};
 use crate::model::{ErrorClass, Fault, Timestamp};
 
 const WARNINGS_EVERY: Duration = Duration::from_secs(30);
@@ -38,7 +38,7 @@ pub struct Shard {
     pub site: Site,
     catalog: Arc<Catalog>,
     cascades: Cascades,
-    outlines: Outlines,
+    outlines: AcceptedSchema,
     /// Where `outlines` are stored; `None` before the first start.
     outlines_name: Option<String>,
     /// Set while the catalog is ahead of the outlines: it is adopted when the log comes to its DDL,
@@ -49,7 +49,7 @@ pub struct Shard {
 
     scanner: Scanner,
     copier: Copier,
-    doubts: Doubts,
+    doubts: RereadQueue,
     inspector: Inspector,
 
     /// Where each unfinished slice ends, oldest first.
@@ -70,7 +70,7 @@ pub struct Shard {
     /// A read failed, perhaps because its table has changed.
     suspects_catalog: bool,
     warnings: (Vec<String>, Instant),
-    /// See [`Driver::retention`](super::Driver::retention).
+    /// See [`Driver::retention`](crate::db::driver::Driver::retention).
     retention: Option<u32>,
 }
 
@@ -96,8 +96,10 @@ impl Shard {
         } = saved;
         let catalog = Arc::new(site.driver.catalog().await?);
         let outlines = match &outlines_name {
-            Some(name) => Outlines::load(&site.context.state, name, &site.settings.shard).await?,
-            None => Outlines::default(),
+            Some(name) => {
+                AcceptedSchema::load(&site.context.state, name, &site.settings.shard).await?
+            }
+            None => AcceptedSchema::default(),
         };
         let (head, retention) = (site.driver.head().await?, site.driver.retention().await?);
         // A keyless table's read cannot be resumed.
@@ -105,13 +107,13 @@ impl Shard {
         let broken =
             copies.iter().filter(|copy| !copy.unread.is_empty() && is_keyless(&copy.table));
         plans.recopy.extend(broken.map(|copy| copy.table.clone()));
-        let doubts = Doubts::resume(&site, saved_doubts, &head).await?;
+        let doubts = RereadQueue::resume(&site, saved_doubts, &head).await?;
         let mut shard = Self {
             copier: Copier::new(copies, Throttle::new(&site.settings, connect)?),
             site,
             catalog: Arc::default(),
             cascades: Cascades::default(),
-            adopt_by: (outlines != Outlines::of(&catalog)).then(|| head.clone()),
+            adopt_by: (outlines != AcceptedSchema::of(&catalog)).then(|| head.clone()),
             outlines,
             outlines_name,
             plans,
@@ -215,7 +217,7 @@ impl Shard {
     /// Says whether the catalog is ahead of the outlines.
     async fn look_at_catalog(&mut self) -> Result<bool, Fault> {
         if self.adopt_by.is_none()
-            && Outlines::of(&self.site.driver.catalog().await?) != self.outlines
+            && AcceptedSchema::of(&self.site.driver.catalog().await?) != self.outlines
         {
             let head = self.site.driver.head().await?;
             self.goals.push(head.clone());
@@ -312,15 +314,15 @@ impl Shard {
                 true => About::Surplus { floor, after, rows: copy.rows },
                 false => About::Below { floor, after },
             };
-            self.put_in_doubt(Doubt::new(copy.table.clone(), about));
+            self.put_in_doubt(RereadRequest::new(copy.table.clone(), about));
         }
         // A cascade may have taken rows before they were copied, and the log may have brought their
         // descendants. Nothing leads to those, so all that the target has of them is read again.
         let below: Vec<_> = self.cascades.below(&copy.table).filter(|_| copy.cascaded).collect();
-        below.into_iter().for_each(|table| self.put_in_doubt(Doubt::of_every_row(table)));
+        below.into_iter().for_each(|table| self.put_in_doubt(RereadRequest::of_every_row(table)));
     }
 
-    fn put_in_doubt(&mut self, doubt: Doubt) {
+    fn put_in_doubt(&mut self, doubt: RereadRequest) {
         let Some(outline) = self.outlines.get(&doubt.table) else { return };
         if let About::Children(children) = &doubt.about {
             // The target does not hold the table's rows as they were, so none leads to its children.

@@ -5,10 +5,11 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Shard;
+use crate::db::driver::LiveError;
 use crate::model::{Fault, Row, Shape};
-use crate::source::live::position::{About, Doubt};
+use crate::source::live::Command;
+use crate::source::live::position::{About, RereadRequest};
 use crate::source::live::reread::digest;
-use crate::source::live::{Command, LiveError};
 
 /// A waiting row that was read again is left alone for this long, or its new letter would bring it
 /// back at once. A logged change that may cascade into its table ends the rest.
@@ -30,7 +31,7 @@ impl Shard {
         }
         rested.insert(digest, Instant::now());
         let about = About::Waiting { keys: vec![row.view().pick(&key)], digests: vec![digest] };
-        self.put_in_doubt(Doubt::new(shape.table.clone(), about));
+        self.put_in_doubt(RereadRequest::new(shape.table.clone(), about));
     }
 
     pub fn changes_unlogged(&self, table: &str) -> bool {
@@ -42,7 +43,7 @@ impl Shard {
             Command::Reread { shard, .. } if *shard != self.site.settings.shard => {}
             Command::Reread { table, keys, .. } => {
                 let about = About::Keys(keys.clone());
-                self.put_in_doubt(Doubt::new(table.clone(), about));
+                self.put_in_doubt(RereadRequest::new(table.clone(), about));
             }
             Command::Recopy { tables } => {
                 if let Some(unknown) =

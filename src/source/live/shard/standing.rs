@@ -1,8 +1,9 @@
 //! How far a shard has come, for the job and its checkpoint.
 
 use super::Shard;
+use crate::db::driver::LogPosition;
 use crate::model::{Fault, Position, Timestamp, Version};
-use crate::source::live::{LogPosition, Saved};
+use crate::source::live::Saved;
 use crate::source::{LogReach, Progress, Retention};
 
 /// The time that the job has reached is saved in this many steps over its log's retention, so that

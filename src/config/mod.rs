@@ -1,0 +1,248 @@
+//! The pipeline file: what a job reads, where it writes, and how.
+
+mod environment;
+mod error;
+mod locations;
+mod reader;
+pub mod template;
+
+use std::fmt;
+use std::path::{Component, Path, PathBuf};
+
+use serde::Deserialize;
+
+pub(crate) use error::nearest;
+pub use error::{PipelineError, Problem};
+
+use self::reader::Reader;
+use crate::db::driver;
+use crate::db::{embedded, spanner};
+use crate::mapping;
+use crate::sink::storage;
+use crate::source::{datastream, ticdc};
+use crate::store::read_text;
+
+/// A pipeline file, read and checked.
+#[derive(Clone)]
+pub struct PipelineFile {
+    /// The job's name.
+    pub name: String,
+    /// The folder where relative paths start.
+    pub base: PathBuf,
+    /// The file as it was written, with `${NAME}` not replaced.
+    pub text: String,
+    #[doc(hidden)]
+    pub source: SourceSettings,
+    #[doc(hidden)]
+    pub target: TargetSettings,
+    #[doc(hidden)]
+    pub mapping: mapping::Settings,
+    #[doc(hidden)]
+    pub dead_letters: DeadLetterSettings,
+    #[doc(hidden)]
+    pub state: StateSettings,
+    #[doc(hidden)]
+    pub run: RunSettings,
+    #[doc(hidden)]
+    pub cutover: CutoverSettings,
+}
+
+#[derive(Clone, Debug)]
+pub enum SourceSettings {
+    Datastream(datastream::Settings),
+    Ticdc(ticdc::Settings),
+    MySql(driver::Settings),
+    Postgres(driver::Settings),
+}
+
+#[derive(Clone, Debug)]
+pub enum TargetSettings {
+    Spanner(spanner::Settings),
+    Embedded(embedded::Settings),
+    Storage(storage::Settings),
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct DeadLetterSettings {
+    pub path: String,
+    /// Whether each commit leaves an audit line under `success/`.
+    pub success: bool,
+    /// The job pauses past this many severe letters a minute; 0 is never.
+    pub pause_after: u64,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct StateSettings {
+    pub path: String,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct RunSettings {
+    /// The budget for changes in flight.
+    pub memory_mib: usize,
+}
+
+/// Programs with their arguments, which stop and restart the source's writers.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct CutoverSettings {
+    pub freeze: Option<Vec<String>>,
+    pub unfreeze: Option<Vec<String>>,
+}
+
+impl Default for DeadLetterSettings {
+    fn default() -> Self {
+        Self { path: String::new(), success: false, pause_after: 10_000 }
+    }
+}
+
+impl Default for RunSettings {
+    fn default() -> Self {
+        Self { memory_mib: 128 }
+    }
+}
+
+impl PipelineFile {
+    /// Reads a local file or a `gs://` object. `${NAME}` comes from this process's environment.
+    pub async fn load(location: &str) -> Result<Self, PipelineError> {
+        let text = read_text(location, Path::new("")).await?;
+        let folder = Path::new(location).parent().filter(|_| !location.contains("://"));
+        let folder = folder.filter(|folder| folder != &Path::new("")).unwrap_or(Path::new("."));
+        let base = std::path::absolute(folder).unwrap_or_else(|_| folder.to_owned());
+        Self::parse(&text, &base, &|name| std::env::var(name).ok())
+            .map_err(|error| error.in_file(location))
+    }
+
+    /// Reads a file's text. Relative paths start at `base`, and `env` gives each `${NAME}`.
+    pub fn parse(
+        text: &str,
+        base: &Path,
+        env: &dyn Fn(&str) -> Option<String>,
+    ) -> Result<Self, PipelineError> {
+        let mut reader = Reader::new(text.trim_start_matches('\u{feff}'), env)?;
+        let name: Option<String> = reader.required("name", "add a line such as name = \"shop\"");
+        let source = reader.kind("source", &["datastream", "ticdc", "mysql", "postgres"]);
+        let source = source.and_then(|kind| match kind {
+            "datastream" => reader.section("source").map(SourceSettings::Datastream),
+            "ticdc" => reader.section("source").map(SourceSettings::Ticdc),
+            "mysql" => reader.section("source").map(SourceSettings::MySql),
+            _ => reader.section("source").map(SourceSettings::Postgres),
+        });
+        let target = reader.kind("target", &["spanner", "embedded", "storage"]);
+        let target = target.and_then(|kind| match kind {
+            "spanner" => reader.section("target").map(TargetSettings::Spanner),
+            "embedded" => reader.section("target").map(TargetSettings::Embedded),
+            _ => reader.section("target").map(TargetSettings::Storage),
+        });
+        let mapping = reader.section("mapping").unwrap_or_default();
+        let dead_letters = reader.section("dead_letters").unwrap_or_default();
+        let state = reader.section("state").unwrap_or_default();
+        let run = reader.section("run").unwrap_or_default();
+        let cutover = reader.section("cutover").unwrap_or_default();
+        reader.refuse_other_keys();
+        let (Some(name), Some(source), Some(target)) = (name, source, target) else {
+            return Err(reader.into_error());
+        };
+
+        let (base, text) = (base.to_owned(), text.to_owned());
+        let mut file =
+            Self { name, base, text, source, target, mapping, dead_letters, state, run, cutover };
+        for (path, kind) in [(&mut file.dead_letters.path, "dlq"), (&mut file.state.path, "state")]
+        {
+            if path.is_empty() {
+                *path = format!("{}-{kind}", file.name);
+            }
+        }
+        file.validate(&mut reader);
+        if reader.is_clean() { Ok(file) } else { Err(reader.into_error()) }
+    }
+
+    fn validate(&self, reader: &mut Reader<'_>) {
+        if !is_job_name(&self.name) {
+            let remedy = "use up to 63 letters, digits, `-`, `_` and `.`, starting with a letter \
+                or digit";
+            reader.refuse("name", "this is no name for a job", remedy);
+        }
+        if !(1..=1 << 20).contains(&self.run.memory_mib) {
+            reader.refuse("run.memory_mib", "this is out of range", "give 1 to 1048576");
+        }
+        let CutoverSettings { freeze, unfreeze } = &self.cutover;
+        for (key, command) in [("cutover.freeze", freeze), ("cutover.unfreeze", unfreeze)] {
+            if command.as_ref().is_some_and(Vec::is_empty) {
+                reader.refuse(key, "the command is empty", "list a program and its arguments");
+            }
+        }
+        if let TargetSettings::Spanner(target) = &self.target
+            && let Err(error) = target.validate()
+        {
+            let message = error.to_string();
+            let (cause, remedy) = message.split_once("; ").unwrap_or((&message, "mend it"));
+            let (key, cause) = cause.split_once(' ').unwrap_or(("target", cause));
+            reader.refuse(key, &format!("it {cause}"), remedy);
+        }
+        if let (SourceSettings::Datastream(_), TargetSettings::Storage(_)) =
+            (&self.source, &self.target)
+        {
+            let cause = "`storage` needs changes in order, and Datastream's files have none";
+            reader.refuse("target.kind", cause, "choose another source or target");
+        }
+        let input = match &self.source {
+            SourceSettings::Datastream(source) => &source.path,
+            SourceSettings::Ticdc(source) => &source.path,
+            SourceSettings::MySql(_) | SourceSettings::Postgres(_) => return,
+        };
+        for (key, path) in
+            [("dead_letters.path", &self.dead_letters.path), ("state.path", &self.state.path)]
+        {
+            if !input.is_empty() && self.resolve(path).starts_with(self.resolve(input)) {
+                let cause =
+                    format!("`{path}` lies within `source.path`, and would be read as input");
+                reader.refuse(key, &cause, "keep it outside the input's folder");
+            }
+        }
+    }
+
+    /// A location in a form that can be compared, without asking any store.
+    fn resolve(&self, location: &str) -> PathBuf {
+        let path =
+            if location.contains("://") { location.into() } else { self.base.join(location) };
+        path.components().fold(PathBuf::new(), |mut resolved, part| {
+            match part {
+                Component::CurDir => {}
+                Component::ParentDir if resolved.file_name().is_some() => _ = resolved.pop(),
+                part => resolved.push(part),
+            }
+            resolved
+        })
+    }
+}
+
+/// A name goes into paths, URLs and replication slots.
+pub(crate) fn is_job_name(name: &str) -> bool {
+    name.len() <= 63
+        && name.starts_with(|letter: char| letter.is_ascii_alphanumeric())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+}
+
+/// A job's name, made of what `text` has of one.
+pub(crate) fn job_name_like(text: &str) -> String {
+    let words = text.split(|letter: char| !letter.is_ascii_alphanumeric());
+    let mut name = words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("-");
+    name.truncate(63);
+    if name.is_empty() { "job".into() } else { name }
+}
+
+/// A TOML string that reads back as `text`, even if that holds `${`.
+pub(crate) fn quote(text: &str) -> String {
+    toml::Value::from(text.replace("${", "$${")).to_string()
+}
+
+/// Leaves out the text and the settings, which may hold secrets.
+impl fmt::Debug for PipelineFile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PipelineFile").field("name", &self.name).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,162 @@
+//! Opens what a pipeline file names. Only here does a kind of source or target become code.
+
+pub mod live;
+
+use std::sync::Arc;
+
+use crate::config::{PipelineFile, SourceSettings, TargetSettings};
+use crate::db::target::Target;
+use crate::db::{embedded, spanner};
+use crate::dead_letter::Folder;
+use crate::mapping::Mapping;
+use crate::model::{Fault, Schema, Table};
+use crate::retry::patiently;
+use crate::run::checkpoint::Identity;
+use crate::run::error::JobError;
+use crate::schema::cache::{Guarding, SchemaCache, SchemaError};
+use crate::schema::shadow::{self, NameError};
+use crate::source::{Context, Fetcher, Source, datastream, ticdc};
+use crate::store::Store;
+
+pub async fn state(file: &PipelineFile) -> Result<Store, Fault> {
+    Ok(Store::open(&file.state.path, &file.base).await?)
+}
+
+pub async fn letters(file: &PipelineFile) -> Result<Folder, Fault> {
+    Ok(Folder(Store::open(&file.dead_letters.path, &file.base).await?))
+}
+
+pub async fn mapping(file: &PipelineFile) -> Result<Arc<Mapping>, Fault> {
+    Ok(Arc::new(Mapping::load(&file.mapping, &file.base).await?))
+}
+
+pub fn identity(file: &PipelineFile) -> Identity {
+    let source = match file.source {
+        SourceSettings::Datastream(_) => "datastream",
+        SourceSettings::Ticdc(_) => "ticdc",
+        SourceSettings::MySql(_) => "mysql",
+        SourceSettings::Postgres(_) => "postgres",
+    };
+    let target = match &file.target {
+        TargetSettings::Spanner(settings) => &settings.database,
+        TargetSettings::Embedded(settings) => &settings.path,
+        TargetSettings::Storage(settings) => &settings.path,
+    };
+    Identity { name: file.name.clone(), source: source.into(), target: target.clone() }
+}
+
+pub async fn source(file: PipelineFile, context: Context) -> Result<Box<dyn Source>, Fault> {
+    match &file.source {
+        SourceSettings::Datastream(settings) => {
+            let own_folders = vec![file.state.path.clone(), file.dead_letters.path.clone()];
+            let settings = datastream::Settings { own_folders, ..settings.clone() };
+            datastream::open(&settings, context).await
+        }
+        SourceSettings::Ticdc(settings) => ticdc::open(settings, context).await,
+        SourceSettings::MySql(_) | SourceSettings::Postgres(_) => live::open(&file, context).await,
+    }
+}
+
+pub async fn fetcher(file: &PipelineFile) -> Result<Option<Arc<dyn Fetcher>>, Fault> {
+    Ok(match &file.source {
+        SourceSettings::Datastream(_) | SourceSettings::Ticdc(_) => None,
+        SourceSettings::MySql(_) | SourceSettings::Postgres(_) => Some(live::fetcher(file)?),
+    })
+}
+
+pub fn restarts(file: &PipelineFile) -> Vec<i64> {
+    match &file.source {
+        SourceSettings::Datastream(settings) => settings.restarts.clone(),
+        _ => Vec::new(),
+    }
+}
+
+/// What every target with tables is set up with.
+pub struct TableSettings<'a> {
+    pub shadow_prefix: &'a str,
+    pub create_shadow_tables: bool,
+    pub max_rows_per_second: Option<u32>,
+}
+
+pub fn table_settings(file: &PipelineFile) -> Option<TableSettings<'_>> {
+    let (shadow_prefix, create_shadow_tables, max_rows_per_second) = match &file.target {
+        TargetSettings::Spanner(own) => {
+            (&own.shadow_prefix, own.create_shadow_tables, own.max_rows_per_second)
+        }
+        TargetSettings::Embedded(own) => {
+            (&own.shadow_prefix, own.create_shadow_tables, own.max_rows_per_second)
+        }
+        TargetSettings::Storage(_) => return None,
+    };
+    Some(TableSettings { shadow_prefix, create_shadow_tables, max_rows_per_second })
+}
+
+const NO_TABLES: JobError =
+    JobError::Unsupported("this needs a target with tables, and `storage` has none");
+
+pub async fn target(file: &PipelineFile) -> Result<Arc<dyn Target>, Fault> {
+    Ok(match &file.target {
+        TargetSettings::Spanner(settings) => spanner::open(settings, &file.name).await?,
+        TargetSettings::Embedded(settings) => embedded::open(settings, &file.base).await?,
+        TargetSettings::Storage(_) => return Err(NO_TABLES.into()),
+    })
+}
+
+/// Whether the shadow tables are in another database than the data.
+pub fn keeps_shadows_apart(file: &PipelineFile) -> bool {
+    matches!(&file.target, TargetSettings::Spanner(own)
+        if own.shadow_database.as_ref().is_some_and(|path| *path != own.database))
+}
+
+pub fn guarding(
+    file: &PipelineFile,
+    mapping: &Mapping,
+    schema: &Schema,
+) -> Result<Guarding, Fault> {
+    let settings = table_settings(file).ok_or(NO_TABLES)?;
+    let in_target = |name: &String| {
+        let problem = match mapping.find_table(name, schema).or_else(|| schema.table(name)) {
+            Some(table) if table.interleave.is_some() || !table.foreign_keys.is_empty() => {
+                return Ok(table.name.clone());
+            }
+            Some(_) => "has no parent in the target; give it its foreign key or interleave it",
+            None => "is not in the target; check its spelling",
+        };
+        Err(JobError::UnloggedCascade { table: name.clone(), problem })
+    };
+    let end = if settings.shadow_prefix.ends_with('_') { "" } else { "_" };
+    let prefix = format!("{}{end}", settings.shadow_prefix);
+    let is_astray = |table: &&Table| {
+        table.name.to_lowercase().starts_with(&prefix.to_lowercase())
+            && !shadow::is_own(&prefix, table)
+    };
+    if let Some(table) =
+        schema.tables().iter().find(is_astray).filter(|_| keeps_shadows_apart(file))
+    {
+        return Err(SchemaError::from(NameError::Apart(table.name.clone())).into());
+    }
+    Ok(Guarding {
+        prefix,
+        create: settings.create_shadow_tables,
+        unlogged_cascades: file
+            .mapping
+            .unlogged_cascades
+            .iter()
+            // A live source finds its own cascades.
+            .filter(|_| live::settings(file).is_err())
+            .map(in_target)
+            .collect::<Result<_, _>>()?,
+        restarts: restarts(file),
+    })
+}
+
+/// Reads the target's schema, waiting out an outage.
+pub async fn catalog(
+    file: &PipelineFile,
+    mapping: &Mapping,
+    target: Arc<dyn Target>,
+) -> Result<Arc<SchemaCache>, Fault> {
+    let schema = patiently(|| target.schema()).await?;
+    let guarding = guarding(file, mapping, &schema)?;
+    Ok(SchemaCache::new(target, schema, guarding))
+}

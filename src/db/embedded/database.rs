@@ -1,0 +1,164 @@
+//! The file as a [`Target`].
+//!
+//! A transaction takes no lock. It is aborted if any commit comes between its first read and its
+//! own commit, which is safe beside other processes and leaves nothing behind when one is killed.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use async_trait::async_trait;
+use tokio::runtime::{Handle, RuntimeFlavor};
+
+use super::commit::{definition_of, position_in, refused};
+use super::file::{Access, File, Snapshot};
+use super::rows::{Rows, fetch};
+use crate::db::target::cost;
+use crate::db::target::{
+    Cost, Lookup, MAX_COMMIT_BYTES, MAX_MUTATIONS, RefusalCode, Target, TargetError, Transaction,
+};
+use crate::model::{Mutation, Row, RowView, Schema, Table, Timestamp, Type};
+
+#[derive(Clone)]
+pub struct Database {
+    file: Arc<Mutex<File>>,
+    on_disk: bool,
+}
+
+impl Database {
+    pub fn new(file: File, on_disk: bool) -> Self {
+        Self { file: Arc::new(Mutex::new(file)), on_disk }
+    }
+
+    pub fn transact<T>(
+        &self,
+        access: Access,
+        work: impl FnOnce(&Snapshot<'_>) -> Result<T, TargetError>,
+    ) -> Result<T, TargetError> {
+        let run =
+            || self.file.lock().unwrap_or_else(PoisonError::into_inner).transact(access, work);
+        let flavor = Handle::try_current().map(|runtime| runtime.runtime_flavor());
+        match flavor {
+            Ok(RuntimeFlavor::MultiThread) if self.on_disk => tokio::task::block_in_place(run),
+            _ => run(),
+        }
+    }
+}
+
+/// The caller's table may be older than the stored one, so its columns are found by name.
+fn resolve<'a, const N: usize>(
+    snapshot: &Snapshot<'a>,
+    known: &Table,
+    lists: [&[usize]; N],
+) -> Result<(Rows<'a>, [Vec<usize>; N]), TargetError> {
+    let table = &definition_of(snapshot.catalog, &known.name)?.table;
+    let mut resolved = [const { Vec::new() }; N];
+    for (list, positions) in lists.iter().zip(&mut resolved) {
+        for &at in *list {
+            positions.push(position_in(table, &known.columns[at].name)?);
+        }
+    }
+    Ok((Rows { sqlite: snapshot.sqlite, table }, resolved))
+}
+
+fn look_up(snapshot: &Snapshot<'_>, lookup: Lookup<'_>) -> Result<Vec<Row>, TargetError> {
+    let (rows, [by, columns]) = resolve(snapshot, lookup.table, [lookup.by, lookup.columns])?;
+    rows.find(&by, lookup.values, &columns, lookup.limit.unwrap_or(usize::MAX))
+}
+
+#[async_trait]
+impl Target for Database {
+    async fn schema(&self) -> Result<Schema, TargetError> {
+        self.transact(Access::Read, |snapshot| Ok(snapshot.catalog.schema()))
+    }
+
+    async fn alter(&self, statements: &[String]) -> Result<(), TargetError> {
+        if statements.is_empty() {
+            return Ok(());
+        }
+        self.transact(Access::Write, |snapshot| snapshot.alter(statements))
+    }
+
+    fn begin(&self) -> Box<dyn Transaction> {
+        Box::new(Optimistic { database: self.clone(), clock: None })
+    }
+
+    async fn read(&self, lookup: Lookup<'_>) -> Result<Vec<Row>, TargetError> {
+        self.transact(Access::Read, |snapshot| look_up(snapshot, lookup))
+    }
+
+    async fn scan(
+        &self,
+        table: &Table,
+        columns: &[usize],
+        after: Option<RowView<'_>>,
+        limit: usize,
+    ) -> Result<Vec<Row>, TargetError> {
+        self.transact(Access::Read, |snapshot| {
+            let (rows, [columns]) = resolve(snapshot, table, [columns])?;
+            rows.scan(&columns, after, limit)
+        })
+    }
+
+    /// The query is SQLite's, over the view of each table.
+    async fn query(&self, sql: &str, columns: &[Type]) -> Result<Vec<Row>, TargetError> {
+        self.transact(Access::Read, |snapshot| {
+            let invalid = |why: String| refused(RefusalCode::InvalidArgument, why);
+            // The view of a table in a named schema has the dot in its name.
+            let statement = snapshot.sqlite.prepare(&sql.replace("`.`", "."));
+            let mut statement = statement.map_err(|error| invalid(error.to_string()))?;
+            if !statement.readonly() {
+                return Err(invalid("a query cannot write".into()));
+            }
+            fetch(&mut statement, 0, &columns.iter().collect::<Vec<_>>(), usize::MAX)
+        })
+    }
+
+    fn most_transactions(&self) -> usize {
+        1
+    }
+}
+
+struct Optimistic {
+    database: Database,
+    /// The database's clock at the first read.
+    clock: Option<i64>,
+}
+
+fn check_undisturbed(clock: &mut Option<i64>, snapshot: &Snapshot<'_>) -> Result<(), TargetError> {
+    if *clock.get_or_insert(snapshot.clock) == snapshot.clock {
+        return Ok(());
+    }
+    Err(TargetError::Aborted { message: "another one committed first".into(), retry_after: None })
+}
+
+#[async_trait]
+impl Transaction for Optimistic {
+    async fn read(&mut self, lookup: Lookup<'_>) -> Result<Vec<Row>, TargetError> {
+        self.database.transact(Access::Read, |snapshot| {
+            check_undisturbed(&mut self.clock, snapshot)?;
+            look_up(snapshot, lookup)
+        })
+    }
+
+    async fn commit(
+        mut self: Box<Self>,
+        mutations: &[Mutation<'_>],
+    ) -> Result<Timestamp, TargetError> {
+        let total: Cost = mutations.iter().map(cost).sum();
+        if !total.fits() {
+            return Err(refused(
+                RefusalCode::InvalidArgument,
+                format!(
+                    "The transaction holds {} mutations and {} bytes; the limits are {MAX_MUTATIONS} \
+                 and {MAX_COMMIT_BYTES}",
+                    total.mutations, total.bytes
+                ),
+            ));
+        }
+        self.database.transact(Access::Write, |snapshot| {
+            check_undisturbed(&mut self.clock, snapshot)?;
+            snapshot.commit(mutations)
+        })
+    }
+
+    async fn rollback(self: Box<Self>) {}
+}

@@ -1,0 +1,141 @@
+//! Brings the stored tables from one catalog to another, keeping their rows.
+
+use std::cell::Cell;
+
+use rusqlite::Connection;
+
+use super::catalog::Definitions;
+use super::commit::Commit;
+use super::rows::Rows;
+use super::types::is_resized;
+use crate::db::target::TargetError;
+use crate::model::{Row, Table, Timestamp};
+
+const PAGE_ROWS: usize = 1_000;
+
+/// Whether a table or column that the new catalog lacks may take its data with it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Drops {
+    Asked,
+    /// It is only missing from an edited file, which may be a slip.
+    Implied,
+}
+
+pub struct Migration<'a> {
+    pub sqlite: &'a Connection,
+    pub old: &'a Definitions,
+    pub new: &'a Definitions,
+    pub drops: Drops,
+    pub sequence: &'a Cell<i64>,
+}
+
+impl Migration<'_> {
+    /// A refusal is [`TargetError::Refused`] or [`TargetError::Settings`]; the caller rolls back.
+    pub fn run(&self) -> Result<(), TargetError> {
+        for gone in self.old.tables().filter(|table| self.new.find(&table.name).is_none()) {
+            self.check_loss(gone, None, &format!("DROP TABLE {}", gone.name))?;
+            self.rows(gone).drop_table()?;
+        }
+        let mut rebuilt = Vec::new();
+        for new in &self.new.definitions {
+            match self.old.find(&new.table.name) {
+                None => self.rows(&new.table).create()?,
+                Some(old) if old != new => {
+                    self.rebuild(&old.table, &new.table)?;
+                    rebuilt.push(&new.table);
+                }
+                Some(_) => {}
+            }
+        }
+        rebuilt.into_iter().try_for_each(|table| self.check_relations(table))
+    }
+
+    fn rows<'t>(&'t self, table: &'t Table) -> Rows<'t> {
+        Rows { sqlite: self.sqlite, table }
+    }
+
+    fn commit(&self) -> Commit<'_> {
+        Commit::new(self.sqlite, self.new, Timestamp::now(), self.sequence)
+    }
+
+    fn check_loss(
+        &self,
+        table: &Table,
+        column: Option<usize>,
+        drop: &str,
+    ) -> Result<(), TargetError> {
+        if self.drops == Drops::Implied && self.rows(table).holds_data(column)? {
+            return Err(TargetError::Settings(format!(
+                "it would lose data. If that is meant, restore the file and append `{drop};` to it"
+            )));
+        }
+        Ok(())
+    }
+
+    fn rebuild(&self, old: &Table, new: &Table) -> Result<(), TargetError> {
+        let (mut kept, mut given) = (Vec::new(), Vec::new());
+        let mut retyped = false;
+        for (at, column) in old.columns.iter().enumerate() {
+            match new.position(&column.name) {
+                Some(position) if is_resized(&column.kind, &new.columns[position].kind) => {
+                    kept.push(at);
+                    given.push(position);
+                }
+                Some(_) => retyped |= self.rows(old).holds_data(Some(at))?,
+                None => {
+                    let drop = format!("ALTER TABLE {} DROP COLUMN {}", old.name, column.name);
+                    self.check_loss(old, Some(at), &drop)?;
+                }
+            }
+        }
+        let key_names = |table: &Table| -> Vec<String> {
+            table.key.iter().map(|part| table.columns[part.column].name.to_lowercase()).collect()
+        };
+        if retyped || (key_names(old) != key_names(new) && self.rows(old).holds_data(None)?) {
+            return Err(TargetError::Settings(format!(
+                "table {} has rows, so its key and the types of its columns cannot change",
+                old.name
+            )));
+        }
+        let aside = self.rows(old).set_aside()?;
+        self.rows(new).create()?;
+        let commit = self.commit();
+        let to = commit.destination(&new.name)?;
+        self.each_page(&aside, &mut |page| {
+            page.iter().try_for_each(|row| {
+                commit.write(
+                    &to,
+                    None,
+                    &commit.complete(&to, None, &given, row.view().pick(&kept).view())?,
+                )
+            })
+        })?;
+        self.rows(&aside).drop_table()
+    }
+
+    fn check_relations(&self, table: &Table) -> Result<(), TargetError> {
+        let mut commit = self.commit();
+        let (of, key) = (commit.destination(&table.name)?, table.key_columns());
+        self.each_page(table, &mut |page| {
+            for row in page {
+                commit.check_parent(table, row.view().pick(&key).view())?;
+                commit.defer_checks(&of, None, Some(row));
+            }
+            commit.settle()
+        })
+    }
+
+    fn each_page(
+        &self,
+        table: &Table,
+        visit: &mut dyn FnMut(&[Row]) -> Result<(), TargetError>,
+    ) -> Result<(), TargetError> {
+        let (rows, mut after) = (self.rows(table), None);
+        loop {
+            let page = rows.scan(&rows.all_columns(), after.as_ref().map(Row::view), PAGE_ROWS)?;
+            let Some(last) = page.last() else { return Ok(()) };
+            after = Some(last.view().pick(&table.key_columns()));
+            visit(&page)?;
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! Text in a column's character set.
+//!
+//! The server is asked how it converts each character, since its tables differ from the web's.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use tokio::sync::Mutex;
+
+use super::server::{Flavor, Server};
+use super::types::Cells;
+use crate::db::driver::LiveError;
+use crate::model::{Fault, Value};
+
+const BINARY: u16 = 63;
+/// The character sets that have several codes for some character.
+pub const AMBIGUOUS: [&str; 7] = ["armscii8", "big5", "cp932", "eucjpms", "sjis", "tis620", "ujis"];
+/// A text that can be written in more ways than this is not looked up.
+const MOST_SPELLINGS: usize = 4_096;
+
+pub enum Charset {
+    Binary,
+    Utf8,
+    Utf16 {
+        little_endian: bool,
+    },
+    Utf32,
+    /// ASCII, and characters of up to three bytes by those bytes as a number.
+    Table {
+        characters: HashMap<u32, char, foldhash::fast::RandomState>,
+        has_ascii: bool,
+    },
+    Gb18030,
+}
+
+/// Every code of each character. The server converts a character to only one of them.
+pub struct Spellings {
+    charset: String,
+    codes: HashMap<char, Vec<u32>>,
+}
+
+impl Spellings {
+    /// A literal for each way to write `text`, unless there are too many.
+    pub fn literals(&self, text: &str) -> Option<Vec<String>> {
+        let mut ways = vec![String::new()];
+        for letter in text.chars() {
+            // No row holds a character that the set lacks.
+            let Some(codes) = self.codes.get(&letter) else { return Some(vec!["NULL".to_owned()]) };
+            (ways.len() * codes.len() <= MOST_SPELLINGS).then_some(())?;
+            let longer =
+                |way: &String| Vec::from_iter(codes.iter().map(|it| format!("{way}{it:02x}")));
+            ways = ways.iter().flat_map(longer).collect();
+        }
+        Some(ways.iter().map(|way| format!("_{} X'{way}'", self.charset)).collect())
+    }
+}
+
+/// The character sets met so far, by collation id.
+pub struct Charsets {
+    known: Mutex<HashMap<u16, Arc<Charset>>>,
+    /// By the character set's name.
+    spellings: Mutex<HashMap<String, Arc<Spellings>>>,
+    /// With a pool of its own, since those who ask are holding the other's connections.
+    server: Server,
+}
+
+impl Charsets {
+    pub fn new(server: Server) -> Self {
+        Self { known: Mutex::default(), spellings: Mutex::default(), server }
+    }
+
+    /// `name` is one of [`AMBIGUOUS`].
+    pub async fn spellings(&self, name: &str) -> Result<Arc<Spellings>, Fault> {
+        let mut known = self.spellings.lock().await;
+        if let Some(spellings) = known.get(name) {
+            return Ok(spellings.clone());
+        }
+        let mut codes = HashMap::<_, Vec<_>>::new();
+        if let Charset::Table { characters, .. } = table(&self.server, name).await? {
+            // MySQL also converts a character that half of another follows.
+            let is_whole = |code: u32| code < 256 || !characters.contains_key(&(code >> 8));
+            for (&code, &letter) in characters.iter().filter(|(code, _)| is_whole(**code)) {
+                codes.entry(letter).or_default().push(code);
+            }
+        }
+        let spellings = Arc::new(Spellings { charset: name.to_owned(), codes });
+        known.insert(name.to_owned(), spellings.clone());
+        Ok(spellings)
+    }
+
+    pub async fn get(&self, collation: u16) -> Result<Arc<Charset>, Fault> {
+        let mut known = self.known.lock().await;
+        if let Some(charset) = known.get(&collation) {
+            return Ok(charset.clone());
+        }
+        let charset = Arc::new(load(&self.server, collation).await?);
+        known.insert(collation, charset.clone());
+        Ok(charset)
+    }
+}
+
+async fn load(server: &Server, collation: u16) -> Result<Charset, Fault> {
+    if collation == BINARY {
+        return Ok(Charset::Binary);
+    }
+    let from = |table| {
+        format!("SELECT character_set_name FROM information_schema.{table} WHERE id = {collation}")
+    };
+    let mut name = server.value(&from("collations")).await?;
+    if name.is_empty() && server.flavor().await? == Flavor::MariaDb {
+        name = server.value(&from("collation_character_set_applicability")).await?;
+    }
+    Ok(match name.as_str() {
+        "utf8" | "utf8mb3" | "utf8mb4" => Charset::Utf8,
+        "ucs2" | "utf16" => Charset::Utf16 { little_endian: false },
+        "utf16le" => Charset::Utf16 { little_endian: true },
+        "utf32" => Charset::Utf32,
+        "gb18030" => Charset::Gb18030,
+        _ if !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric()) => {
+            table(server, &name).await?
+        }
+        _ => {
+            let message = format!("{} does not list its collation {collation}", server.url);
+            return Err(LiveError::Failed(message).into());
+        }
+    })
+}
+
+async fn table(server: &Server, name: &str) -> Result<Charset, Fault> {
+    let widest = format!(
+        "SELECT maxlen FROM information_schema.character_sets WHERE character_set_name = '{name}'"
+    );
+    let widest = server.value(&widest).await?.parse().unwrap_or(1);
+    let sequences = [
+        "SELECT CHAR(n) AS code FROM bytes",
+        "SELECT CHAR(a.n, b.n) FROM bytes a, bytes b WHERE a.n > 127",
+        "SELECT CHAR(143, a.n, b.n) FROM bytes a, bytes b WHERE a.n > 160 AND b.n > 160",
+    ];
+    let sequences = sequences.into_iter().take(widest).collect::<Vec<_>>().join(" UNION ALL ");
+    let sql = format!(
+        "WITH RECURSIVE bytes (n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM bytes WHERE n < 255) \
+         SELECT HEX(code), CONVERT(CONVERT(code USING {name}) USING utf8mb4) FROM ({sequences}) codes"
+    );
+    let character = |[code, text]: [String; 2]| {
+        let (code, mut letters) = (u32::from_str_radix(&code, 16).ok()?, text.chars());
+        let letter = letters.next().filter(|_| letters.next().is_none())?;
+        // The server writes `?` for what it cannot convert.
+        (letter != '?' || code == u32::from('?')).then_some((code, letter))
+    };
+    let characters: HashMap<_, _, _> =
+        server.table(&sql).await?.into_iter().filter_map(character).collect();
+    let has_ascii = (0..128).all(|code| characters.get(&code).copied() == char::from_u32(code));
+    Ok(Charset::Table { characters, has_ascii })
+}
+
+impl Charset {
+    /// The text that `bytes` are, if they are valid. It may be built in `room`.
+    pub fn decode<'a>(&self, bytes: &'a [u8], room: &'a mut String) -> Option<&'a str> {
+        room.clear();
+        match self {
+            Self::Binary | Self::Utf8 => return std::str::from_utf8(bytes).ok(),
+            Self::Table { has_ascii: true, .. } if bytes.is_ascii() => {
+                return std::str::from_utf8(bytes).ok();
+            }
+            Self::Table { characters, .. } => {
+                let mut bytes = bytes.iter();
+                while bytes.len() > 0 {
+                    let mut code = 0;
+                    room.push(bytes.by_ref().take(3).find_map(|&byte| {
+                        code = code << 8 | u32::from(byte);
+                        characters.get(&code).copied()
+                    })?);
+                }
+            }
+            Self::Utf16 { little_endian } => {
+                let (units, []) = bytes.as_chunks() else { return None };
+                let unit = if *little_endian { u16::from_le_bytes } else { u16::from_be_bytes };
+                for letter in char::decode_utf16(units.iter().map(|&bytes| unit(bytes))) {
+                    room.push(letter.ok()?);
+                }
+            }
+            Self::Utf32 => {
+                let (units, []) = bytes.as_chunks() else { return None };
+                for &unit in units {
+                    room.push(char::from_u32(u32::from_be_bytes(unit))?);
+                }
+            }
+            Self::Gb18030 => {
+                room.push_str(
+                    &encoding_rs::GB18030
+                        .decode_without_bom_handling_and_without_replacement(bytes)?,
+                );
+            }
+        }
+        Some(room)
+    }
+
+    /// Adds a value of a string column. What is not valid text stays bytes, and is refused later.
+    pub fn push(&self, bytes: &[u8], is_json: bool, cells: &mut Cells) {
+        let is_text = is_json || !matches!(self, Self::Binary);
+        cells.row.push(match is_text.then(|| self.decode(bytes, &mut cells.text)).flatten() {
+            Some(text) if is_json => Value::Json(text),
+            Some(text) => Value::Text(text),
+            None => Value::Bytes(bytes),
+        });
+    }
+}

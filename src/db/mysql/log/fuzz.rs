@@ -1,0 +1,27 @@
+//! The log's parsers as `fuzz/` calls them, with no server.
+
+use super::input::Input;
+use super::query::Query;
+use super::rows::{self, Form};
+use super::statement::classify;
+use super::{json, table_map};
+use crate::db::mysql::gtid::Gtids;
+use crate::db::mysql::server::Flavor;
+use crate::db::mysql::tokens::Dialect;
+use crate::db::mysql::types::Cells;
+
+/// Reads the bytes as a JSON value, as a statement, and as an event's type, a table map and rows.
+pub fn events(bytes: &[u8]) -> Option<()> {
+    let _ = json::write(bytes, &mut String::new());
+    let _ = Query::read(Input(bytes), super::code::QUERY, 0, Flavor::MySql);
+    let mut input = Input(bytes);
+    let event_type = input.byte()?;
+    let flavor = if event_type < 128 { Flavor::MySql } else { Flavor::MariaDb };
+    let layout = table_map::binary_layout(Input(input.string()?), flavor)?;
+    rows::decode(input, Form::of(event_type)?, &layout, &mut Cells::default()).map(drop)
+}
+
+pub fn text(text: &str) {
+    let _ = classify(text, "shop", Dialect::default());
+    let _ = Gtids::parse(text).map(|gtids| gtids.position());
+}

@@ -1,0 +1,147 @@
+//! Reads the binary log as a replica would.
+
+mod alter;
+mod code;
+mod effects;
+#[cfg(fuzzing)]
+pub mod fuzz;
+mod input;
+mod json;
+mod numbers;
+mod programs;
+mod query;
+mod reader;
+mod rows;
+mod statement;
+mod stream;
+mod table_map;
+mod values;
+mod watchdog;
+mod witness;
+
+use self::effects::Effects;
+use self::reader::Reader;
+use self::stream::{Start, Stream};
+use self::watchdog::Watchdog;
+pub use self::witness::Witness;
+use self::witness::{Trail, identity_query};
+use super::charset::Charsets;
+use super::check;
+use super::error::is_log_lost;
+use super::gtid::Gtids;
+use super::home::Home;
+use super::influence::Influences;
+use super::server::{Flavor, Server, first};
+use super::tokens::quote;
+use crate::db::driver::{Catalog, Event, EventSender, LiveError, LogPosition};
+use crate::model::{ErrorClass, Fault};
+
+pub async fn follow(
+    server: &Server,
+    charsets: &Charsets,
+    from: &LogPosition,
+    catalog: &Catalog,
+    events: EventSender,
+) -> Result<(), Fault> {
+    let (flavor, gtids) = (server.flavor().await?, Gtids::parse(&from.0)?);
+    // If this connection outlives the proofs, they were of its server.
+    let mut conn = server.connect().await?;
+    check::refuse(server, check::gaps(server).await?)?;
+    open_memory_tables(server, catalog).await?;
+    let facts = format!("SELECT ({}), ({})", identity_query(flavor), Gtids::head_query(flavor));
+    let [identity, head] =
+        first(server.query_on(&mut conn, &facts).await?.1.pop().unwrap_or_default());
+    let head = Gtids::parse(&head)?;
+    // MySQL judges its own transactions better, as it knows of those that it has yet to commit.
+    if !gtids.suit(flavor) || !head.includes(&gtids.without(&identity)) {
+        return Err(LiveError::LogLost(format!(
+            "{} lacks transactions that the job has applied: it is at `{head}`, and the job at \
+             `{gtids}`. If it is a replica, let it catch up",
+            server.url
+        ))
+        .into());
+    }
+    let known = Witness::of_position(from)?;
+    if let Some(witness) = &known {
+        witness.prove(server, &identity, &gtids).await?;
+    }
+    let position = match known.filter(|witness| witness.is_of(&identity)) {
+        Some(_) => from.clone(),
+        None => Witness::of_end(server).await?.position(&gtids.position()),
+    };
+
+    let home = Home::of(server).await?;
+    let influences = Influences::read(server, &home, catalog).await?;
+    let is_followed = |table: &str| catalog.table(table).is_some_and(|it| it.unsupported.is_none());
+    if let Some((table, cause)) = influences.unseen.iter().find(|(table, _)| is_followed(table)) {
+        return Err(LiveError::Failed(format!("cannot follow `{table}`: {cause}")).into());
+    }
+    let mut stream = Stream::open(server, conn, Start::After(&gtids)).await?;
+    let mut out = vec![Event::Opened { server: identity.clone() }];
+    // A batch run would end before the server's first heartbeat, and save no witness.
+    if position != *from && gtids.includes(&head) {
+        out.push(Event::Heartbeat { position: position.clone() });
+    }
+    let effects = Effects::new(server, &home, catalog, &influences);
+    let mut reader =
+        Reader::new(effects, charsets, flavor, gtids.clone(), position, Trail::new(identity));
+    let mut watchdog = Watchdog::new();
+    loop {
+        let result = match stream.next().await {
+            Ok(sent) => {
+                if code::HEARTBEATS.contains(&sent.header().event_type_raw()) {
+                    watchdog.heartbeat(server, &reader.gtids, sent.header().log_pos()).await?;
+                }
+                reader.read(&sent, &mut out).await?;
+                None
+            }
+            // A crash can cut MariaDB's file short in an event. Opened anew at the last whole
+            // transaction, the log goes on in the next file.
+            Err(fault) if flavor == Flavor::MariaDb && is_cut_short(&fault) => {
+                reader.abandon(&mut out)?;
+                let is_further = reader.gtids != gtids;
+                Some(if is_further { LiveError::Unavailable(cut(server)).into() } else { fault })
+            }
+            Err(fault) => return Err(fault),
+        };
+        for event in out.drain(..) {
+            if !events.send(event).await {
+                return Ok(());
+            }
+        }
+        if let Some(fault) = result {
+            return Err(fault);
+        }
+    }
+}
+
+fn is_cut_short(fault: &Fault) -> bool {
+    is_log_lost(fault) && fault.to_string().contains("truncated in the middle of event")
+}
+
+fn cut(server: &Server) -> String {
+    format!("a crash has cut a file of the log of {} short", server.url)
+}
+
+/// A restart empties them, but the server logs that only when each is next opened.
+async fn open_memory_tables(server: &Server, catalog: &Catalog) -> Result<(), Fault> {
+    let listing = "SELECT table_name FROM information_schema.tables \
+        WHERE table_schema = DATABASE() AND engine = 'MEMORY'";
+    for [table] in server.table(listing).await? {
+        if catalog.table(&table).is_some() {
+            match server.query(&format!("SELECT 1 FROM {} LIMIT 1", quote(&table))).await {
+                Err(fault) if fault.class() == ErrorClass::Unavailable => return Err(fault),
+                // If it is gone, the log says so.
+                _ => {}
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Opens the log at its end, to see whether this user may.
+pub async fn may_be_read(server: &Server) -> Result<(), Fault> {
+    let head = Gtids::parse(&server.value(Gtids::head_query(server.flavor().await?)).await?)?;
+    let mut stream = Stream::open(server, server.connect().await?, Start::After(&head)).await?;
+    stream.next().await.map(drop)
+}

@@ -1,0 +1,346 @@
+//! Turns the server's events into transactions.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use mysql_async::binlog::events::{Event as Sent, GtidEvent};
+
+use super::code;
+use super::effects::{Effects, copy_again, unlogged};
+use super::input::Input;
+use super::query::Query;
+use super::rows::{self, Form};
+use super::statement::{Statement, classify};
+use super::table_map::{self, Layout};
+use super::values::uuid;
+use super::witness::Trail;
+use crate::db::driver::{Event, LiveError, LogPosition};
+use crate::db::mysql::charset::{Charset, Charsets};
+use crate::db::mysql::error::is_log_lost;
+use crate::db::mysql::gtid::Gtids;
+use crate::db::mysql::influence::Influence;
+use crate::db::mysql::server::Flavor;
+use crate::db::mysql::tokens::Name;
+use crate::db::mysql::types::Cells;
+use crate::model::{Fault, Op, Shape, Timestamp};
+
+/// The server's mark on an event that a reader need not know.
+const IGNORABLE: u16 = 0x80;
+/// An XA transaction that is larger is not held; its tables are copied again if it commits.
+const MOST_HELD_BYTES: usize = 32 << 20;
+
+pub struct Reader<'a> {
+    effects: Effects<'a>,
+    charsets: &'a Charsets,
+    flavor: Flavor,
+    /// With the transaction under way.
+    pub gtids: Gtids,
+    /// After the last whole transaction.
+    position: LogPosition,
+    trail: Trail,
+    /// By table id.
+    tables: HashMap<u64, Mapped<'a>, foldhash::fast::RandomState>,
+    transaction: Option<Transaction>,
+    /// XA transactions that may yet commit, by their id.
+    prepared: HashMap<String, Held>,
+    cells: Cells,
+}
+
+/// A table that the log has described.
+struct Mapped<'a> {
+    event: Vec<u8>,
+    is_migrated: bool,
+    influence: Option<&'a Influence>,
+    /// If its rows matter and can be decoded.
+    layout: Option<Layout>,
+}
+
+#[derive(Default)]
+struct Transaction {
+    position: LogPosition,
+    /// It lasts until a commit, and not for one statement only.
+    is_open: bool,
+    /// The migrated tables whose rows it has given.
+    touched: BTreeSet<String>,
+    /// Those that are copied again if it commits.
+    unlogged: BTreeSet<String>,
+    xa: Option<(String, Held)>,
+}
+
+/// The changes of an XA transaction, which count only once it commits.
+#[derive(Default)]
+struct Held {
+    events: Vec<Event>,
+    bytes: usize,
+    /// The migrated tables that they can change.
+    tables: BTreeSet<String>,
+    unlogged: BTreeSet<String>,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(
+        effects: Effects<'a>,
+        charsets: &'a Charsets,
+        flavor: Flavor,
+        gtids: Gtids,
+        position: LogPosition,
+        trail: Trail,
+    ) -> Self {
+        let (tables, transaction, prepared, cells) = Default::default();
+        Self {
+            effects,
+            charsets,
+            flavor,
+            gtids,
+            position,
+            trail,
+            tables,
+            transaction,
+            prepared,
+            cells,
+        }
+    }
+
+    /// Adds what an event means to `out`.
+    pub async fn read(&mut self, sent: &Sent, out: &mut Vec<Event>) -> Result<(), Fault> {
+        let (header, mut input) = (sent.header(), Input(sent.data()));
+        let kind = header.event_type_raw();
+        self.trail.note(sent).ok_or_else(|| self.stop("the log was reset".to_owned()))?;
+        let understood = match kind {
+            _ if let Some(form) = Form::of(kind) => self.rows(input, form, out)?,
+            code::TABLE_MAP => self.table_map(input.0).await?,
+            code::XID => self.transaction.is_some().then(|| self.commit(out)),
+            code::QUERY | code::COMPRESSED_QUERY | code::EXECUTE_LOAD => {
+                match Query::read(input, kind, header.flags_raw(), self.flavor) {
+                    Some(query) => Some(self.statement(&query, out).await?),
+                    None => None,
+                }
+            }
+            code::MARIADB_GTID => input.little(8).zip(input.little(4)).zip(input.byte()).and_then(
+                |((number, domain), flags)| {
+                    const STANDALONE: u8 = 1;
+                    const PREPARED_XA: u8 = 64;
+                    self.gtids.advance(domain as u32, header.server_id(), number);
+                    let transaction = self.begin(header.timestamp(), out)?;
+                    transaction.is_open = flags & STANDALONE == 0;
+                    transaction.xa = (flags & PREPARED_XA != 0).then(Default::default);
+                    Some(())
+                },
+            ),
+            _ if code::GTIDS.contains(&kind) => {
+                sent.read_event::<GtidEvent>().ok().and_then(|gtid| {
+                    let tag = gtid.tag().map_or("", |tag| tag.as_str());
+                    self.gtids.add(&uuid(gtid.sid()), tag, gtid.gno(), gtid.gno());
+                    self.begin(header.timestamp(), out).map(drop)
+                })
+            }
+            code::XA_PREPARE => {
+                input.byte().map(|is_one_phase| self.prepare(is_one_phase != 0, out))
+            }
+            _ if code::HEARTBEATS.contains(&kind) => {
+                let is_idle = self.transaction.is_none();
+                out.extend(is_idle.then(|| Event::Heartbeat { position: self.position.clone() }));
+                Some(())
+            }
+            // MySQL removes what a crash left of a transaction, and MariaDB does not.
+            code::FORMAT if self.flavor == Flavor::MariaDb => Some(self.abandon(out)?),
+            _ => (code::FRAMING.contains(&kind)
+                || code::WITHOUT_CHANGES.contains(&kind)
+                || header.flags_raw() & IGNORABLE != 0)
+                .then_some(()),
+        };
+        understood.ok_or_else(|| {
+            self.stop(format!("the log has an event of type {kind} that is not understood"))
+        })
+    }
+
+    fn stop(&self, cause: String) -> Fault {
+        LiveError::LogLost(format!("{cause}, at {}", self.gtids)).into()
+    }
+
+    /// Gives `None` if the last transaction has not ended, as when its rows could not be unpacked.
+    fn begin(&mut self, seconds: u32, out: &mut Vec<Event>) -> Option<&mut Transaction> {
+        self.transaction.is_none().then_some(())?;
+        let (position, time) = (self.gtids.position(), Timestamp::new(seconds.into(), 0));
+        out.push(Event::Begin { position: position.clone(), number: None, time });
+        Some(self.transaction.insert(Transaction { position, ..Transaction::default() }))
+    }
+
+    fn commit(&mut self, out: &mut Vec<Event>) {
+        if let Some(transaction) = self.transaction.take() {
+            out.extend(unlogged(transaction.unlogged));
+            self.position = self.trail.witness.position(&transaction.position);
+            out.push(Event::Commit { position: self.position.clone() });
+        }
+        // Ids change whenever the server reopens a table, so the old ones would pile up.
+        if self.tables.len() > 10_000 {
+            self.tables.clear();
+        }
+    }
+
+    /// Ends a transaction that a crash has cut short. The server has rolled it back, and will give
+    /// its GTID to another.
+    pub fn abandon(&mut self, out: &mut Vec<Event>) -> Result<(), LiveError> {
+        if let Some(mut transaction) = self.transaction.take() {
+            self.gtids = Gtids::parse(&self.position.0)?;
+            transaction.unlogged.append(&mut transaction.touched);
+            out.extend(unlogged(transaction.unlogged));
+            out.push(Event::Commit { position: self.position.clone() });
+        }
+        Ok(())
+    }
+
+    fn prepare(&mut self, is_one_phase: bool, out: &mut Vec<Event>) {
+        if let Some(transaction) = &mut self.transaction
+            && let Some((xid, mut held)) = transaction.xa.take()
+        {
+            held.unlogged = std::mem::take(&mut transaction.unlogged);
+            if is_one_phase { held.release(out) } else { drop(self.prepared.insert(xid, held)) }
+        }
+        self.commit(out);
+    }
+
+    async fn table_map(&mut self, event: &[u8]) -> Result<Option<()>, Fault> {
+        let Some((id, database, table, body)) = table_map::header(event) else { return Ok(None) };
+        if self.tables.get(&id).is_some_and(|known| known.event == event) {
+            return Ok(Some(()));
+        }
+        let [database, table] =
+            [database, table].map(|it| String::from_utf8_lossy(it).into_owned());
+        let name = Name { database, table };
+        let migrated = self.effects.migrated(&name).find(|table| table.unsupported.is_none());
+        let influence = self.effects.influences(&name).next();
+        let layout = match migrated.map(Arc::as_ref).or(influence.map(|it| &it.parent)) {
+            Some(table) => match table_map::layout(body, table, self.flavor, self.charsets).await {
+                Err(fault) if migrated.is_none() && is_log_lost(&fault) => None,
+                layout => Some(layout?),
+            },
+            None => None,
+        };
+        let is_migrated = migrated.is_some();
+        self.tables.insert(id, Mapped { event: event.to_vec(), is_migrated, influence, layout });
+        Ok(Some(()))
+    }
+
+    fn rows(
+        &mut self,
+        mut input: Input<'_>,
+        form: Form,
+        out: &mut Vec<Event>,
+    ) -> Result<Option<()>, Fault> {
+        let mapped = input.little(6).and_then(|id| self.tables.get(&id));
+        let (Some(mapped), Some(transaction)) = (mapped, &mut self.transaction) else {
+            return Ok(None);
+        };
+        let layout = mapped.layout.as_ref().filter(|_| mapped.is_migrated || form.op != Op::Insert);
+        let decoded = layout.and_then(|layout| rows::decode(input, form, layout, &mut self.cells));
+        if let Some(influence) = mapped.influence
+            && let Some(event) =
+                influence.follow(form.op, decoded.as_ref(), &mut transaction.unlogged)
+        {
+            if let Some((_, held)) = &mut transaction.xa {
+                held.tables.extend(influence.dependents.iter().cloned());
+            }
+            transaction.give(event, input.0.len(), out);
+        }
+        let Some(layout) = layout.filter(|_| mapped.is_migrated) else { return Ok(Some(())) };
+        let Some((shape, changes)) = decoded else { return Ok(None) };
+        let has_key = |shape: &Shape| shape.primary_key.iter().all(|it| shape.columns.contains(it));
+        if !layout.keyless && has_key(&layout.shape) && !has_key(&shape) {
+            let cause = format!(
+                "a client with its own `binlog_row_image` logged a row of `{}` without its key",
+                shape.table
+            );
+            return Err(self.stop(cause));
+        }
+        if !transaction.touched.contains(&shape.table) {
+            transaction.touched.insert(shape.table.clone());
+        }
+        if let Some((_, held)) = &mut transaction.xa
+            && !held.tables.contains(&shape.table)
+        {
+            held.tables.extend(self.effects.descendants(&shape.table));
+        }
+        transaction.give(Event::Rows { shape, changes }, input.0.len(), out);
+        Ok(Some(()))
+    }
+
+    async fn statement(&mut self, query: &Query<'_>, out: &mut Vec<Event>) -> Result<(), Fault> {
+        let Some(mut transaction) = self.transaction.take() else {
+            return Err(self.stop("the log has a statement without a GTID".to_owned()));
+        };
+        let charset = match query.collation.filter(|_| !query.sql.is_ascii()) {
+            Some(collation) => self.charsets.get(collation).await?,
+            None => Arc::new(Charset::Utf8),
+        };
+        let (sql, at, effects) = (query.text(&charset), &self.gtids, &mut self.effects);
+        match classify(&sql, &query.database, query.dialect) {
+            Statement::Begin => transaction.is_open = true,
+            Statement::Commit => transaction.is_open = false,
+            Statement::Rollback { ends } => {
+                out.extend(copy_again(std::mem::take(&mut transaction.touched)));
+                transaction.is_open = !ends;
+            }
+            Statement::XaStart => {
+                (transaction.is_open, transaction.xa) = (true, Some(Default::default()))
+            }
+            Statement::XaEnd(xid) => transaction.xa.get_or_insert_default().0 = xid,
+            Statement::XaRollback(xid) => {
+                self.prepared.remove(&xid);
+                transaction.is_open = false;
+            }
+            Statement::XaCommit(xid) => {
+                match self.prepared.remove(&xid) {
+                    Some(held) => held.release(out),
+                    None => {
+                        tracing::warn!(
+                            "an XA transaction that was prepared before the log was opened has committed, so every table is copied again"
+                        );
+                        out.extend(copy_again(effects.everything()));
+                    }
+                }
+                transaction.is_open = false;
+            }
+            Statement::DropDatabase(database) => effects.drop_database(&database, at, out),
+            Statement::Truncate(table) => effects.truncate(&table, query, out),
+            Statement::Alter { alter, begins, query: filling } => {
+                if let Some(write) = filling {
+                    transaction.unlogged.extend(effects.write(write, query, at).await?);
+                }
+                effects.alter(&sql, alter, at, out);
+                transaction.is_open |= begins;
+            }
+            Statement::Write(write) => {
+                transaction.unlogged.extend(effects.write(write, query, at).await?);
+            }
+            Statement::Program { replaces } => effects.change_programs(replaces, at, out),
+            Statement::Harmless => {}
+        }
+        if !self.transaction.insert(transaction).is_open {
+            self.commit(out);
+        }
+        Ok(())
+    }
+}
+
+impl Transaction {
+    fn give(&mut self, rows: Event, bytes: usize, out: &mut Vec<Event>) {
+        let Some((_, held)) = &mut self.xa else { return out.push(rows) };
+        held.bytes += bytes;
+        held.events.push(rows);
+        if held.bytes > MOST_HELD_BYTES {
+            held.events.clear();
+        }
+    }
+}
+
+impl Held {
+    fn release(self, out: &mut Vec<Event>) {
+        out.extend(unlogged(self.unlogged));
+        if self.bytes > MOST_HELD_BYTES {
+            out.extend(copy_again(self.tables))
+        } else {
+            out.extend(self.events)
+        }
+    }
+}

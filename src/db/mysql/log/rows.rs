@@ -1,0 +1,137 @@
+//! Events that hold rows.
+
+use std::borrow::Cow;
+use std::io::Read;
+use std::sync::Arc;
+
+use super::input::{Input, bit};
+use super::table_map::Layout;
+use super::values::Packing;
+use crate::db::driver::Logged;
+use crate::db::mysql::types::Cells;
+use crate::model::{Op, Row, Shape, Value};
+
+/// What an event's type says of its form.
+#[derive(Clone, Copy)]
+pub struct Form {
+    pub op: Op,
+    has_extra: bool,
+    compressed: bool,
+    /// Its new rows may hold edits to JSON values in place of the values.
+    has_edits: bool,
+}
+
+impl Form {
+    pub fn of(event_type: u8) -> Option<Self> {
+        let (first, has_extra, compressed) = match event_type {
+            23..=25 => (23, false, false),
+            30..=32 => (30, true, false),
+            39 => (38, true, false),
+            166..=168 => (166, false, true),
+            169..=171 => (169, true, true),
+            _ => return None,
+        };
+        let op = [Op::Insert, Op::Update, Op::Delete][usize::from(event_type - first)];
+        Some(Self { op, has_extra, compressed, has_edits: event_type == 39 })
+    }
+}
+
+/// What MariaDB's `log_bin_compress` makes: the size, and zlib's stream.
+pub fn inflate(mut input: Input<'_>) -> Option<Vec<u8>> {
+    let width = usize::from(input.byte()? & 7);
+    let (size, mut bytes) = (input.big(width)?, Vec::new());
+    flate2::read::ZlibDecoder::new(input.0).take(size).read_to_end(&mut bytes).ok()?;
+    (bytes.len() as u64 == size).then_some(bytes)
+}
+
+/// The changes of an event, from after its table id.
+///
+/// If its rows are not whole, they have only the columns that are known, in a shape of their own;
+/// the scanner then reads them again by their keys.
+pub fn decode(
+    mut input: Input<'_>,
+    form: Form,
+    layout: &Layout,
+    cells: &mut Cells,
+) -> Option<(Arc<Shape>, Vec<Logged>)> {
+    input.take(2)?;
+    if form.has_extra {
+        let size = input.little(2)? as usize;
+        input.take(size.checked_sub(2)?)?;
+    }
+    let count = input.packed().filter(|&count| count == layout.columns.len())?;
+    let first = input.take(count.div_ceil(8))?;
+    let second = if form.op == Op::Update { input.take(count.div_ceil(8))? } else { first };
+    let bytes = if form.compressed { Cow::Owned(inflate(input)?) } else { Cow::Borrowed(input.0) };
+    let (old, new) = (Image::new(layout, first)?, Image::new(layout, second)?);
+    let mut changes = Input(&bytes).all(|input| {
+        let before = match form.op {
+            Op::Update => Some(old.unpack(input, false, cells)?),
+            _ => None,
+        };
+        Some(Logged { op: form.op, row: new.unpack(input, form.has_edits, cells)?, before })
+    })?;
+
+    let is_edited =
+        |at: usize| form.has_edits && matches!(layout.columns[at].packing, Packing::Json { .. });
+    let is_whole = |at: usize| bit(first, at) && bit(second, at) && !is_edited(at);
+    let visible = (0..count).filter(|&at| !layout.columns[at].hidden);
+    if visible.clone().all(is_whole) {
+        return Some((layout.shape.clone(), changes));
+    }
+    // A column that the new row lacks is unchanged.
+    let known = visible.zip(0..).filter(|&(at, _)| bit(first, at) && !is_edited(at));
+    let (is_new, known): (Vec<_>, Vec<usize>) =
+        known.map(|(at, position)| (bit(second, at), position)).unzip();
+    for Logged { row, before, .. } in &mut changes {
+        let old = before.as_ref().unwrap_or(row).view();
+        let value = |(&at, &is_new): (&usize, &bool)| if is_new { row.view() } else { old }.get(at);
+        *row = Row::of(known.iter().zip(&is_new).map(value));
+        *before = before.as_ref().map(|before| before.view().pick(&known));
+    }
+    let pick = |names: &[String]| known.iter().map(|&at| names[at].clone()).collect();
+    let (columns, types) = (pick(&layout.shape.columns), pick(&layout.shape.types));
+    Some((Arc::new(Shape { columns, types, ..Shape::clone(&layout.shape) }), changes))
+}
+
+/// The old or the new rows of an event.
+struct Image<'a> {
+    layout: &'a Layout,
+    present: &'a [u8],
+    null_bytes: usize,
+}
+
+impl<'a> Image<'a> {
+    fn new(layout: &'a Layout, present: &'a [u8]) -> Option<Self> {
+        let count = (0..layout.columns.len()).filter(|&at| bit(present, at)).count();
+        (count > 0).then(|| Self { layout, present, null_bytes: count.div_ceil(8) })
+    }
+
+    /// A value that it lacks, or has only edits to, is `NULL`.
+    fn unpack(&self, input: &mut Input<'_>, has_edits: bool, cells: &mut Cells) -> Option<Row> {
+        let columns = &self.layout.columns;
+        if has_edits && input.packed()? & 1 == 1 {
+            let documents =
+                columns.iter().filter(|column| matches!(column.packing, Packing::Json { .. }));
+            input.take(documents.count().div_ceil(8))?;
+        }
+        let (nulls, mut index) = (input.take(self.null_bytes)?, 0);
+        cells.row.clear();
+        for (at, column) in columns.iter().enumerate() {
+            let is_present = bit(self.present, at);
+            let has_value = is_present && !bit(nulls, index);
+            index += usize::from(is_present);
+            match (&column.packing, has_value, column.hidden) {
+                (_, false, true) => {}
+                (packing, true, true) => packing.unpack(input, &mut Cells::default())?,
+                (_, false, false) => cells.row.push(Value::Null),
+                (&Packing::Json { width }, true, false) if has_edits => {
+                    input.counted(width)?;
+                    cells.row.push(Value::Null);
+                }
+                (packing, true, false) => packing.unpack(input, cells)?,
+            }
+        }
+        Some(cells.row.finish())
+    }
+}

@@ -1,0 +1,48 @@
+//! Notices a server that sends heartbeats but not its transactions, as when its log was reset under
+//! the reader. Opening the log anew then finds the cause.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::db::driver::LiveError;
+use crate::db::mysql::gtid::Gtids;
+use crate::db::mysql::server::{Flavor, Server};
+use crate::model::Fault;
+
+const LOOK_EVERY: Duration = Duration::from_secs(5);
+
+pub struct Watchdog {
+    looked: Instant,
+    /// What had been read, and the heartbeat's offset, when the server was last seen to be elsewhere.
+    suspect: Option<(Gtids, u32)>,
+}
+
+impl Watchdog {
+    pub fn new() -> Self {
+        Self { looked: Instant::now(), suspect: None }
+    }
+
+    /// `offset` rises while the server passes over what was read before.
+    pub async fn heartbeat(
+        &mut self,
+        server: &Server,
+        read: &Gtids,
+        offset: u32,
+    ) -> Result<(), Fault> {
+        if self.looked.elapsed() < LOOK_EVERY {
+            return Ok(());
+        }
+        let flavor = server.flavor().await?;
+        let head = Gtids::parse(&server.value(Gtids::head_query(flavor)).await?)?;
+        // MySQL sends a transaction before it counts it.
+        let agrees = read.includes(&head) && (flavor == Flavor::MySql || head.includes(read));
+        let suspect = (!agrees).then(|| (read.clone(), offset));
+        if suspect.is_some() && suspect == self.suspect {
+            let message = format!("{} is at `{head}`, but its log ends at `{read}`", server.url);
+            return Err(LiveError::Unavailable(message).into());
+        }
+        (self.looked, self.suspect) = (Instant::now(), suspect);
+        Ok(())
+    }
+}

@@ -1,0 +1,315 @@
+//! Proves that a log is the one that a position was read in.
+//!
+//! GTIDs cannot: a server that is restored from a backup gives the same ones to other transactions.
+//! But a log's files only grow, and a server starts a new one whenever it starts. So a position also
+//! names a file, when that was created, and the bytes that were last read in it. A restored or reset
+//! log lacks that file, has another of its name, or has it shorter.
+//!
+//! Another server has other files. There MySQL is asked when the last transaction first committed,
+//! which replication preserves. MariaDB's GTIDs name their server, and it checks that itself.
+
+use mysql_async::binlog::events::{Event as Sent, GtidEvent};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::stream::{Start, Stream};
+use super::{code, values};
+use crate::db::driver::{LiveError, LogPosition};
+use crate::db::mysql::error::is_log_lost;
+use crate::db::mysql::gtid::{BEFORE_WITNESS, Gtids};
+use crate::db::mysql::server::{Flavor, Server};
+use crate::model::Fault;
+
+const FORMAT: &str = "1";
+/// Of a larger transaction only the end is read again.
+const MOST_BYTES: u32 = 1 << 20;
+/// Where a file's first event starts.
+const FIRST_OFFSET: u32 = 4;
+
+#[derive(Clone, Default)]
+pub struct Witness {
+    /// Its `server_uuid`, or MariaDB's `server_id`.
+    server: String,
+    file: String,
+    /// In seconds since 1970.
+    created: u32,
+    events: Span,
+    /// The last transaction, on MySQL.
+    commit: Option<Commit>,
+}
+
+/// The events between two offsets of a file.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Span {
+    from: u32,
+    to: u32,
+    hash: u64,
+}
+
+#[derive(Clone, PartialEq)]
+struct Commit {
+    uuid: [u8; 16],
+    tag: String,
+    number: u64,
+    /// When it committed on the server that it comes from.
+    micros: u64,
+}
+
+/// Keeps a witness of what a reader has been sent.
+pub struct Trail {
+    pub witness: Witness,
+    /// The file that the log is about to go on in.
+    next_file: String,
+    /// The events that come unpacked after a compressed transaction are in no file.
+    is_unpacking: bool,
+}
+
+impl Span {
+    fn at(offset: u32) -> Self {
+        Self { from: offset, to: offset, hash: 0 }
+    }
+
+    fn add(&mut self, sent: &Sent) {
+        let header = sent.header();
+        self.hash = xxh3_64_with_seed(sent.data(), self.hash ^ u64::from(header.timestamp()));
+        self.to = header.log_pos();
+    }
+}
+
+/// Whether an event is part of a transaction, and tells where it is in its file.
+fn is_placed(sent: &Sent) -> bool {
+    sent.header().log_pos() != 0 && !code::FRAMING.contains(&sent.header().event_type_raw())
+}
+
+impl Commit {
+    fn of(sent: &Sent) -> Option<Self> {
+        code::GTIDS.contains(&sent.header().event_type_raw()).then_some(())?;
+        let gtid = sent.read_event::<GtidEvent>().ok()?;
+        let tag = gtid.tag().map_or("", |tag| tag.as_str()).to_owned();
+        // It is left out where it is the same.
+        let micros = match gtid.original_commit_timestamp() {
+            0 => gtid.immediate_commit_timestamp(),
+            micros => micros,
+        };
+        Some(Self { uuid: gtid.sid(), tag, number: gtid.gno(), micros })
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let [uuid, tag, number, micros] = text.split(':').collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        let uuid = hex::decode(uuid).ok()?.try_into().ok()?;
+        Some(Self {
+            uuid,
+            tag: tag.into(),
+            number: number.parse().ok()?,
+            micros: micros.parse().ok()?,
+        })
+    }
+}
+
+impl Trail {
+    pub fn new(server: String) -> Self {
+        let witness = Witness { server, ..Witness::default() };
+        Self { witness, next_file: String::new(), is_unpacking: false }
+    }
+
+    /// Gives `None` if the log has gone back to an earlier file, as after a reset.
+    pub fn note(&mut self, sent: &Sent) -> Option<()> {
+        let (header, witness) = (sent.header(), &mut self.witness);
+        let kind = header.event_type_raw();
+        let start = header.log_pos().wrapping_sub(header.event_size());
+        if kind == code::ROTATE {
+            self.next_file = String::from_utf8_lossy(without_checksum(sent).get(8..)?).into_owned();
+        } else if kind == code::FORMAT {
+            (!is_later(&witness.file, &self.next_file)).then_some(())?;
+            let is_new = witness.file != self.next_file;
+            (is_new || witness.created == header.timestamp()).then_some(())?;
+            (witness.file, witness.created) = (self.next_file.clone(), header.timestamp());
+        } else if kind == code::MARIADB_GTID || code::GTIDS.contains(&kind) {
+            (witness.events, witness.commit) = (Span::at(start), Commit::of(sent));
+            self.is_unpacking = false;
+        }
+        if is_placed(sent) && !self.is_unpacking {
+            if header.log_pos().wrapping_sub(witness.events.from) > MOST_BYTES {
+                witness.events = Span::at(start);
+            }
+            witness.events.add(sent);
+            self.is_unpacking = kind == code::PAYLOAD;
+        }
+        Some(())
+    }
+}
+
+/// MariaDB's first event has a checksum, though only the second says whether events have one.
+fn without_checksum(sent: &Sent) -> &[u8] {
+    let Some((body, end)) = sent.data().split_last_chunk() else { return sent.data() };
+    let (header, mut crc) = (sent.header(), flate2::Crc::new());
+    crc.update(&header.timestamp().to_le_bytes());
+    crc.update(&[header.event_type_raw()]);
+    for number in [header.server_id(), header.event_size(), header.log_pos()] {
+        crc.update(&number.to_le_bytes());
+    }
+    crc.update(&header.flags_raw().to_le_bytes());
+    crc.update(body);
+    if crc.sum().to_le_bytes() == *end { body } else { sent.data() }
+}
+
+/// Whether two files are of one log, and `file` is the later.
+fn is_later(file: &str, other: &str) -> bool {
+    fn parts(file: &str) -> Option<(&str, u64)> {
+        file.rsplit_once('.').and_then(|(stem, number)| Some((stem, number.parse().ok()?)))
+    }
+    parts(file).zip(parts(other)).is_some_and(|(file, other)| file.0 == other.0 && file.1 > other.1)
+}
+
+impl Witness {
+    /// Of the log as far as it goes now.
+    pub async fn of_end(server: &Server) -> Result<Self, Fault> {
+        let identity = server.value(identity_query(server.flavor().await?)).await?;
+        let [file, offset] = server.log_status().await?.pop().unwrap_or_default();
+        let events = Span::at(offset.parse().unwrap_or(FIRST_OFFSET));
+        let mut witness = Self { server: identity, file, events, ..Self::default() };
+        (witness.created, _) = witness.read_again(server).await?;
+        Ok(witness)
+    }
+
+    /// `None` if the position has none, as that of a head or of an earlier release.
+    pub fn of_position(position: &LogPosition) -> Result<Option<Self>, LiveError> {
+        let Some((_, text)) = position.0.split_once(BEFORE_WITNESS) else { return Ok(None) };
+        let parse = || {
+            let [FORMAT, server, created, from, to, hash, commit, file] =
+                text.splitn(8, ' ').collect::<Vec<_>>()[..]
+            else {
+                return None;
+            };
+            let hash = u64::from_str_radix(hash, 16).ok()?;
+            Some(Self {
+                server: server.to_owned(),
+                file: file.to_owned(),
+                created: created.parse().ok()?,
+                events: Span { from: from.parse().ok()?, to: to.parse().ok()?, hash },
+                commit: if commit == "-" { None } else { Some(Commit::parse(commit)?) },
+            })
+        };
+        parse().map(Some).ok_or_else(|| {
+            LiveError::Failed(format!(
+                "this release cannot read the position `{}`. Use the release that wrote it",
+                position.0
+            ))
+        })
+    }
+
+    /// The position after `gtids`, with this witness.
+    pub fn position(&self, gtids: &LogPosition) -> LogPosition {
+        let Self { server, file, created, events: Span { from, to, hash }, commit } = self;
+        let commit =
+            commit.as_ref().map_or("-".to_owned(), |Commit { uuid, tag, number, micros }| {
+                format!("{}:{tag}:{number}:{micros}", hex::encode(uuid))
+            });
+        let gtids = &gtids.0;
+        LogPosition(format!(
+            "{gtids}{BEFORE_WITNESS}{FORMAT} {server} {created} {from} {to} {hash:x} {commit} {file}"
+        ))
+    }
+
+    pub fn is_of(&self, identity: &str) -> bool {
+        self.server == identity
+    }
+
+    /// Fails unless the log of the server with that `identity` is the one that gave `read`.
+    pub async fn prove(&self, server: &Server, identity: &str, read: &Gtids) -> Result<(), Fault> {
+        let is_proven = match self.is_of(identity) {
+            true => self.has_file(server, read).await?,
+            false => self.has_commit(server, read).await?,
+        };
+        if is_proven {
+            return Ok(());
+        }
+        Err(LiveError::LogLost(format!(
+            "the log of {} is not the one that the job read up to `{read}`, in its file {}: the \
+             server was restored from a backup, or its log was reset",
+            server.url, self.file
+        ))
+        .into())
+    }
+
+    async fn has_file(&self, server: &Server, read: &Gtids) -> Result<bool, Fault> {
+        match self.read_again(server).await {
+            Ok(found) if found == (self.created, self.events) => return Ok(true),
+            Err(fault) if !is_log_lost(&fault) => return Err(fault),
+            _ => {}
+        }
+        let files = server.table("SHOW BINARY LOGS").await?;
+        if let Some([_, size]) = files.iter().find(|[file, _]| *file == self.file) {
+            // An event's offset has only 32 bits.
+            return Ok(size.parse::<u64>().is_ok_and(|size| size > u32::MAX.into()));
+        }
+        // If the file was purged, then so were all the transactions that came before its end.
+        let Some([oldest, _]) = files.first().filter(|[oldest, _]| is_later(oldest, &self.file))
+        else {
+            return Ok(false);
+        };
+        let purged = match server.flavor().await? {
+            Flavor::MySql => "SELECT @@GLOBAL.gtid_purged".to_owned(),
+            Flavor::MariaDb => {
+                format!("SELECT BINLOG_GTID_POS(X'{}', {FIRST_OFFSET})", hex::encode(oldest))
+            }
+        };
+        Ok(Gtids::parse(&server.value(&purged).await?)?.includes(read))
+    }
+
+    /// When the file of that name was created, and what it holds at those offsets.
+    async fn read_again(&self, server: &Server) -> Result<(u32, Span), Fault> {
+        let start = Start::Offset(&self.file, self.events.from);
+        let mut stream = Stream::open(server, server.connect().await?, start).await?;
+        let (mut created, mut events) = (None, Span::at(self.events.from));
+        // The offsets of another file may be in the middle of an event.
+        let is_same = |created| self.created == created;
+        while created.is_none_or(|it| is_same(it) && events.to < self.events.to) {
+            let sent = stream.next().await?;
+            match sent.header().event_type_raw() {
+                code::FORMAT if created.is_none() => created = Some(sent.header().timestamp()),
+                kind if kind == code::FORMAT || code::HEARTBEATS.contains(&kind) => break,
+                _ if is_placed(&sent) => events.add(&sent),
+                _ => {}
+            }
+        }
+        stream.close().await;
+        Ok((created.unwrap_or_default(), events))
+    }
+
+    async fn has_commit(&self, server: &Server, read: &Gtids) -> Result<bool, Fault> {
+        let Some(commit) = &self.commit else { return Ok(true) };
+        let before = read.except(&values::uuid(commit.uuid), &commit.tag, commit.number);
+        let mut stream =
+            Stream::open(server, server.connect().await?, Start::After(&before)).await?;
+        let mut last_offset = None;
+        let found = loop {
+            let sent = match stream.next().await {
+                // It is purged, and nothing is left to tell by.
+                Err(fault) if is_log_lost(&fault) => return Ok(true),
+                sent => sent?,
+            };
+            let is_it = |it: &Commit| {
+                (it.uuid, &it.tag, it.number) == (commit.uuid, &commit.tag, commit.number)
+            };
+            let found = Commit::of(&sent).filter(is_it);
+            // Heartbeats also come while the server passes over what precedes it.
+            let (kind, offset) = (sent.header().event_type_raw(), sent.header().log_pos());
+            let is_at_end =
+                code::HEARTBEATS.contains(&kind) && last_offset.replace(offset) == Some(offset);
+            if found.is_some() || is_at_end {
+                break found;
+            }
+        };
+        stream.close().await;
+        Ok(found.is_none_or(|found| found == *commit))
+    }
+}
+
+pub fn identity_query(flavor: Flavor) -> &'static str {
+    match flavor {
+        Flavor::MySql => "SELECT @@server_uuid",
+        Flavor::MariaDb => "SELECT @@server_id",
+    }
+}

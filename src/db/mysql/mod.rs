@@ -1,0 +1,274 @@
+//! MySQL and MariaDB as a live source.
+
+mod catalog;
+mod charset;
+mod check;
+mod definition;
+mod error;
+mod gtid;
+mod home;
+mod influence;
+mod literal;
+mod log;
+mod read;
+mod revision;
+mod scaffold;
+mod select;
+mod server;
+mod tokens;
+mod types;
+
+#[cfg(fuzzing)]
+pub use log::fuzz;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio::sync::{mpsc, watch};
+
+use self::charset::Charsets;
+use self::gtid::Gtids;
+use self::read::Rows;
+use self::select::Select;
+use self::server::{Flavor, Server};
+use super::driver::{
+    Catalog, Column, Driver, EventSender, KeyRange, LiveError, LogPosition, Page, Settings, Table,
+};
+use crate::model::{Fault, Finding, Row};
+
+/// How many values one query matches.
+const VALUES_AT_ONCE: usize = 500;
+const CHUNK_BYTES: usize = 1 << 20;
+
+/// The driver for one database. It connects when it is first used.
+pub fn driver(settings: &Settings, base: &Path) -> Result<Arc<dyn Driver>, Fault> {
+    let replica = settings.copy_url.as_ref().map(|url| Server::new(url, settings, base));
+    let server = Server::new(&settings.url, settings, base)?;
+    Ok(Arc::new(MySql {
+        charsets: Charsets::new(Server::new(&settings.url, settings, base)?),
+        server,
+        replica: replica.transpose()?,
+        settings: settings.clone(),
+    }))
+}
+
+struct MySql {
+    settings: Settings,
+    server: Server,
+    replica: Option<Server>,
+    charsets: Charsets,
+}
+
+impl MySql {
+    fn reader(&self) -> &Server {
+        self.replica.as_ref().unwrap_or(&self.server)
+    }
+
+    /// The first rows of a query, up to about `bytes` of them, and whether that left any out.
+    async fn rows(&self, sql: String, columns: &[&Column], bytes: usize) -> Result<Page, Fault> {
+        let mut conn = self.reader().borrow().await?;
+        let mut rows = Rows::of(self.reader(), &self.charsets, &mut conn, sql, columns).await?;
+        let (mut page, mut size) = (Page::default(), 0);
+        while let Some(row) = rows.next().await? {
+            page.more = size > bytes;
+            if page.more {
+                break;
+            }
+            size += row.size();
+            page.rows.push(row);
+        }
+        rows.end().await.map(|()| page)
+    }
+
+    /// The transactions that a read on the log's server would show.
+    ///
+    /// MariaDB counts a transaction once it is logged, a little before it is visible, so there a
+    /// snapshot must first have passed the log's end.
+    async fn visible(&self) -> Result<Option<Gtids>, Fault> {
+        let head = Gtids::parse(&self.head().await?.0)?;
+        if self.server.flavor().await? == Flavor::MySql {
+            return Ok(Some(head));
+        }
+        let place =
+            |file: &str, offset: &str| (file.len(), file.to_owned(), offset.parse::<u64>().ok());
+        let end = self.server.log_status().await?;
+        let end = end.first().map(|[file, offset]| place(file, offset));
+        for attempt in 0..4 {
+            tokio::time::sleep(Duration::from_millis(5 * attempt)).await;
+            let snapshot = self.server.table("SHOW STATUS LIKE 'binlog\\_snapshot\\_%'").await?;
+            if let [[_, file], [_, offset]] = &snapshot[..]
+                && Some(place(file, offset)) >= end
+            {
+                return Ok(Some(head));
+            }
+        }
+        Ok(None)
+    }
+}
+
+#[async_trait]
+impl Driver for MySql {
+    async fn catalog(&self) -> Result<Catalog, Fault> {
+        catalog::read(&self.server, &self.settings).await
+    }
+
+    async fn check(&self, catalog: &Catalog) -> Result<Vec<Finding>, Fault> {
+        let mut findings = check::settings(&self.server).await?;
+        findings.extend(check::access(&self.server, catalog).await?);
+        findings.extend(scaffold::undecided(&self.server, &self.settings).await?);
+        Ok(findings)
+    }
+
+    async fn start(&self, _catalog: &Catalog) -> Result<LogPosition, Fault> {
+        let mut findings = check::settings(&self.server).await?;
+        findings.extend(scaffold::undecided(&self.server, &self.settings).await?);
+        check::refuse(&self.server, findings)?;
+        let held =
+            || LiveError::Unavailable(format!("{} is holding a commit back", self.server.url));
+        let gtids = self.visible().await?.ok_or_else(held)?;
+        Ok(log::Witness::of_end(&self.server).await?.position(&gtids.position()))
+    }
+
+    async fn head(&self) -> Result<LogPosition, Fault> {
+        let sql = Gtids::head_query(self.server.flavor().await?);
+        Ok(Gtids::parse(&self.server.value(sql).await?)?.position())
+    }
+
+    fn reaches(&self, position: &LogPosition, goal: &LogPosition) -> bool {
+        let both = Gtids::parse(&position.0).ok().zip(Gtids::parse(&goal.0).ok());
+        both.is_some_and(|(position, goal)| position.includes(&goal))
+    }
+
+    async fn shows(&self, position: &LogPosition) -> Result<bool, Fault> {
+        let visible = match (&self.replica, self.server.flavor().await?) {
+            (None, _) => self.visible().await?,
+            (Some(replica), Flavor::MySql) => {
+                Some(Gtids::parse(&replica.value("SELECT @@GLOBAL.gtid_executed").await?)?)
+            }
+            (Some(replica), Flavor::MariaDb) => {
+                Some(Gtids::parse(&replica.value("SELECT @@GLOBAL.gtid_slave_pos").await?)?)
+            }
+        };
+        let position = Gtids::parse(&position.0)?;
+        Ok(visible.is_some_and(|visible| visible.includes(&position)))
+    }
+
+    async fn follow(
+        &self,
+        from: &LogPosition,
+        catalog: &Catalog,
+        events: EventSender,
+        _saved: watch::Receiver<LogPosition>,
+    ) -> Result<(), Fault> {
+        log::follow(&self.server, &self.charsets, from, catalog, events).await
+    }
+
+    fn hides_cascades(&self) -> bool {
+        true
+    }
+
+    async fn collation_keys(&self, column: &Column, texts: &[&str]) -> Result<Vec<Vec<u8>>, Fault> {
+        let (collation, mut keys) =
+            (column.collation.as_deref().unwrap_or("utf8mb4_bin"), Vec::new());
+        for texts in texts.chunks(VALUES_AT_ONCE) {
+            let weights = self.server.query(&select::weights(collation, texts)).await?.concat();
+            keys.extend(weights.into_iter().map(|it| it.unwrap_or_default().into_bytes()));
+        }
+        Ok(keys)
+    }
+
+    async fn nth_key(
+        &self,
+        table: &Table,
+        range: &KeyRange,
+        rows: usize,
+    ) -> Result<Option<Row>, Fault> {
+        let select = Select::of(table, &self.charsets).await?;
+        let within = select.within(self.reader(), range, rows.max(1)).await?;
+        let key: Vec<_> = select.key().collect();
+        Ok(self.rows(select.nth_key(&within, rows), &key, usize::MAX).await?.rows.pop())
+    }
+
+    async fn read_page(
+        &self,
+        table: &Table,
+        range: &KeyRange,
+        rows: usize,
+        bytes: usize,
+    ) -> Result<Page, Fault> {
+        let columns: Vec<_> = table.columns.iter().collect();
+        let (select, rows) = (Select::of(table, &self.charsets).await?, rows.max(1));
+        let within = select.within(self.reader(), range, rows).await?;
+        let by_keys = || self.rows(select.page_by_keys(&within, rows), &columns, bytes);
+        let mut page = match select.sorts() {
+            true => by_keys().await?,
+            false => match self.rows(select.page(&within, rows), &columns, bytes).await {
+                Err(fault) if error::is_out_of_sort_memory(&fault) => by_keys().await?,
+                page => page?,
+            },
+        };
+        page.more |= page.rows.len() >= rows;
+        Ok(page)
+    }
+
+    async fn read_where(
+        &self,
+        table: &Table,
+        columns: &[usize],
+        values: &[Row],
+    ) -> Result<Vec<Row>, Fault> {
+        let (all, mut rows): (Vec<_>, _) = (table.columns.iter().collect(), Vec::new());
+        let select = Select::of(table, &self.charsets).await?;
+        for values in values.chunks(VALUES_AT_ONCE) {
+            rows.extend(self.rows(select.matching(columns, values)?, &all, usize::MAX).await?.rows);
+        }
+        Ok(rows)
+    }
+
+    async fn read_all(&self, table: &Table, chunks: mpsc::Sender<Vec<Row>>) -> Result<(), Fault> {
+        let columns: Vec<_> = table.columns.iter().collect();
+        let mut conn = self.reader().connect().await?;
+        let mut rows =
+            Rows::of(self.reader(), &self.charsets, &mut conn, select::all(table), &columns)
+                .await?;
+        let (mut chunk, mut size) = (Vec::new(), 0);
+        loop {
+            let row = rows.next().await?;
+            let is_last = row.is_none();
+            size += row.as_ref().map_or(0, |row| row.size() + crate::model::Change::OVERHEAD / 3);
+            chunk.extend(row);
+            if is_last || size >= CHUNK_BYTES {
+                size = 0;
+                if chunks.send(std::mem::take(&mut chunk)).await.is_err() || is_last {
+                    return Ok(());
+                }
+            }
+        }
+    }
+
+    async fn query(&self, sql: &str) -> Result<Vec<Vec<Option<String>>>, Fault> {
+        self.server.query(sql).await
+    }
+
+    fn quote(&self, name: &str) -> String {
+        tokens::quote(name)
+    }
+
+    async fn replica_lag(&self) -> Result<Option<f64>, Fault> {
+        let lags: Option<Vec<f64>> =
+            check::replica_status(&self.server).await?.into_iter().collect();
+        Ok(lags.and_then(|lags| lags.into_iter().reduce(f64::max)))
+    }
+
+    async fn warnings(&self, _position: &LogPosition) -> Result<Vec<String>, Fault> {
+        let mut findings = check::settings(&self.server).await?;
+        findings.extend(scaffold::undecided(&self.server, &self.settings).await?);
+        Ok(findings.iter().map(check::describe).collect())
+    }
+
+    async fn retention(&self) -> Result<Option<u32>, Fault> {
+        Ok(check::retention(&check::variables(&self.server).await?))
+    }
+}

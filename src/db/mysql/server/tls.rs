@@ -1,0 +1,68 @@
+//! TLS for MySQL and MariaDB.
+
+use std::path::{Path, PathBuf};
+
+use mysql_async::{ClientIdentity, DriverError, Error, IoError, Opts, SslOpts};
+
+use crate::db::driver::{LiveError, Tls, TlsMode as Mode};
+
+/// The client library passes over a wrong name only if the error's text has this word, which
+/// rustls no longer writes. But that one error quotes the name that was asked for.
+const ANY_NAME: &str = "NotValidForName";
+
+pub fn mode(url: &Opts, section: Option<&Tls>) -> Result<Mode, LiveError> {
+    if url.socket().is_some() {
+        return Ok(Mode::Disable);
+    }
+    let stated = url.ssl_opts().map(|stated| match () {
+        () if stated.accept_invalid_certs() => Mode::Require,
+        () if stated.skip_domain_validation() => Mode::VerifyCa,
+        () => Mode::VerifyFull,
+    });
+    let has_authority = section.is_some_and(|section| section.ca.is_some());
+    Mode::choose(url.ip_or_hostname(), stated, section, has_authority).map_err(LiveError::Settings)
+}
+
+pub fn options(mode: Mode, host: &str, tls: &Tls, base: &Path) -> Result<SslOpts, LiveError> {
+    let file = |path: &PathBuf| {
+        let path = base.join(path);
+        std::fs::read(&path).map_err(|error| {
+            LiveError::Settings(format!("[source.tls] cannot read {}: {error}", path.display()))
+        })
+    };
+    // As in libpq, naming an authority makes every mode check the chain.
+    let checks_chain = mode >= Mode::VerifyCa || tls.ca.is_some();
+    let skips_name = checks_chain && mode != Mode::VerifyFull;
+    let name = tls.server_name.as_deref().unwrap_or(host.trim_matches(['[', ']']));
+    let mut options = SslOpts::default()
+        .with_danger_accept_invalid_certs(!checks_chain)
+        .with_danger_skip_domain_validation(skips_name)
+        .with_danger_tls_hostname_override(Some(
+            if skips_name { ANY_NAME } else { name }.to_owned(),
+        ));
+    if let Some(ca) = &tls.ca {
+        options = options.with_root_certs(vec![file(ca)?.into()]).with_disable_built_in_roots(true);
+    } else if checks_chain {
+        let mut roots = rustls_native_certs::load_native_certs().certs;
+        roots.retain(|root| rustls::RootCertStore::empty().add(root.clone()).is_ok());
+        options = options.with_root_certs(roots.iter().map(|root| root.to_vec().into()).collect());
+    }
+    if let (Some(cert), Some(key)) = (&tls.cert, &tls.key) {
+        let identity = ClientIdentity::new(file(cert)?.into(), file(key)?.into());
+        options = options.with_client_identity(Some(identity));
+    }
+    Ok(options)
+}
+
+pub fn is_not_offered(error: &Error) -> bool {
+    matches!(error, Error::Driver(DriverError::NoClientSslFlagFromServer))
+}
+
+/// The cause and the remedy, if it was TLS that kept a connection from being made.
+pub fn refusal(error: &Error) -> Option<String> {
+    match error {
+        _ if is_not_offered(error) => Some(Tls::NOT_OFFERED.into()),
+        Error::Io(IoError::Io(error)) => Tls::refusal(error),
+        _ => None,
+    }
+}

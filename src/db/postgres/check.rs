@@ -1,0 +1,164 @@
+//! What `check` finds in a PostgreSQL server, each with the statement that mends it.
+
+use serde::Deserialize;
+
+use super::error::PostgresError;
+use super::revision::Revision;
+use super::slot::Slot;
+use super::wire::Connection;
+use super::{Postgres, problem, sql};
+use crate::db::driver::Catalog;
+use crate::model::Finding;
+
+const OLDEST: u32 = 140_000;
+const DECODES_ON_STANDBY: u32 = 160_000;
+
+#[derive(Deserialize)]
+pub struct Server {
+    pub version: u32,
+    standby: bool,
+    wal_level: String,
+    free_slots: i64,
+    keeps_without_limit: bool,
+    any_standby_is_synchronous: bool,
+    may_create: bool,
+    schemas: Vec<String>,
+    /// The tables that the role does not own, by OID.
+    foreign: Vec<u32>,
+}
+
+fn warning(place: &str, cause: impl Into<String>, remedy: impl Into<String>) -> Finding {
+    Finding { is_problem: false, ..problem(place, cause, remedy) }
+}
+
+impl Postgres {
+    pub(super) async fn server(&self) -> Result<Server, PostgresError> {
+        let query = "SELECT current_setting('server_version_num')::int AS version,
+            pg_is_in_recovery() AS standby,
+            current_setting('wal_level') AS wal_level,
+            current_setting('max_replication_slots')::int
+                - (SELECT count(*) FROM pg_replication_slots) AS free_slots,
+            current_setting('max_slot_wal_keep_size', true) IS NOT DISTINCT FROM '-1'
+                AS keeps_without_limit,
+            current_setting('synchronous_standby_names') LIKE '%*%' AS any_standby_is_synchronous,
+            has_database_privilege(current_database(), 'CREATE') AS may_create,
+            ARRAY(SELECT nspname FROM pg_namespace) AS schemas,
+            ARRAY(SELECT oid::int8 FROM pg_class
+                  WHERE relkind IN ('r', 'p') AND NOT pg_has_role(relowner, 'USAGE')) AS foreign";
+        self.control.select_one(query).await
+    }
+
+    /// What keeps the server from decoding its log at all.
+    pub(super) fn decoding_problems(server: &Server) -> Vec<Finding> {
+        let mut found = Vec::new();
+        if server.version < OLDEST {
+            found.push(problem("server", "it is older than PostgreSQL 14", "Upgrade it"));
+        } else if server.standby && server.version < DECODES_ON_STANDBY {
+            let remedy = "Give the primary as `url`, and this server as `copy_url`";
+            found.push(problem("server", "a standby older than 16 cannot decode its log", remedy));
+        }
+        if server.wal_level != "logical" {
+            let remedy = "ALTER SYSTEM SET wal_level = logical; then restart the server";
+            found.push(problem("wal_level", format!("it is {}", server.wal_level), remedy));
+        }
+        found
+    }
+
+    pub(super) async fn findings(&self, catalog: &Catalog) -> Result<Vec<Finding>, PostgresError> {
+        let server = self.server().await?;
+        let mut found = Self::decoding_problems(&server);
+        if server.version < OLDEST {
+            return Ok(found);
+        }
+        for schema in self.settings.schemas.iter().filter(|name| !server.schemas.contains(name)) {
+            let remedy = "Correct `schemas` in [source]";
+            found.push(problem(&format!("schema {schema}"), "it does not exist", remedy));
+        }
+        if server.keeps_without_limit {
+            found.push(warning(
+                "max_slot_wal_keep_size",
+                "it sets no limit, so the source's disk fills while the job is stopped",
+                "ALTER SYSTEM SET max_slot_wal_keep_size = '100GB', or what the disk can spare",
+            ));
+        }
+        if server.any_standby_is_synchronous {
+            found.push(warning(
+                "synchronous_standby_names",
+                "its `*` may pick this job as a standby that commits wait for",
+                "List the standbys by name",
+            ));
+        }
+        found.extend(self.replication_finding().await?);
+        found.extend(self.slot_finding(&server).await?);
+        let gap = self.publication_gap(&catalog.tables).await?;
+        let lacks_rights = server.standby
+            || gap.added.iter().any(|oid| server.foreign.contains(oid))
+            || !(server.may_create || self.has_publication().await?);
+        if lacks_rights && !gap.statements.is_empty() {
+            found.push(problem(
+                &format!("publication {}", self.publication.name),
+                "the role cannot set it up, which takes CREATE on the database and owning the tables",
+                format!("As their owner on the primary, run: {}", gap.statements.join("; ")),
+            ));
+        }
+        found.extend(gap.problems);
+        for table in &catalog.tables {
+            let Revision { watched, unpadded, .. } = Revision::of(table);
+            for column in unpadded {
+                found.push(warning(
+                    &format!("column {}.{column}", table.name),
+                    "it arrives without trailing spaces, since a foreign key joins a char(n) to \
+                     another type or length, and only PostgreSQL ignores that padding",
+                    "Have the application write it to Spanner without them",
+                ));
+            }
+            let Some(watched) = watched else { continue };
+            let harm = if watched.lacks_identity {
+                " (publishing it would break the application's updates and deletes)"
+            } else {
+                ""
+            };
+            let cause = format!(
+                "it {}, so it is not followed in the log{harm}; it is scanned for changes, and \
+                 copied again whole after each",
+                watched.cause
+            );
+            found.push(warning(&format!("table {}", table.name), cause, watched.remedy));
+        }
+        Ok(found)
+    }
+
+    async fn replication_finding(&self) -> Result<Option<Finding>, PostgresError> {
+        let endpoint = &self.control.endpoint;
+        match Connection::open(endpoint, true).await {
+            Ok(_) => Ok(None),
+            Err(error @ PostgresError::Server(_)) => {
+                let remedy = if error.has_code(&["53"]) {
+                    "Raise max_wal_senders, and restart the server".to_owned()
+                } else {
+                    format!("ALTER ROLE {} REPLICATION", sql::name(&endpoint.user))
+                };
+                Ok(Some(problem("replication connection", error.to_string(), remedy)))
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    async fn slot_finding(&self, server: &Server) -> Result<Option<Finding>, PostgresError> {
+        let place = format!("slot {}", self.slot.name);
+        let (cause, remedy) = match self.find_slot().await? {
+            None if !self.slot.is_own => ("it does not exist", self.create_slot_statement()),
+            None if server.free_slots < 1 => {
+                ("no slot is free", "Raise max_replication_slots, and restart the server".into())
+            }
+            Some(Slot { fits: false, .. }) => {
+                ("it is for another database or plugin", "Name another as `slot`".into())
+            }
+            Some(Slot { lost: true, .. }) => {
+                ("it has lost its log", "Run `spanferry recopy PIPELINE --all`".into())
+            }
+            _ => return Ok(None),
+        };
+        Ok(Some(problem(&place, cause, remedy)))
+    }
+}

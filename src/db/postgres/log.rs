@@ -1,0 +1,371 @@
+//! The log as events. A transaction is given only once it is visible, so a read that follows any
+//! event shows all that came before it.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, PoisonError};
+
+use tokio::sync::{mpsc, watch};
+
+use super::Postgres;
+use super::continuity::Replay;
+use super::encoding::Encoding;
+use super::error::{PostgresError, UNDEFINED};
+use super::pgoutput::{self, Cell, Message, Relation};
+use super::position::{self, Origin, Position, Transaction};
+use super::relation::{Decoded, Followed, Known};
+use super::stream::{Received, Stream};
+use super::watch::{CatalogWatch, Visibility};
+use crate::db::driver::{Catalog, Event, EventSender, LogPosition};
+use crate::model::{Op, RowBuilder};
+
+const BYTES_PER_EVENT: usize = 256 << 10;
+/// A file of the log, or the publication as it was then, is missing.
+const UNREADABLE: [&str; 2] = ["58P01", "42704"];
+
+/// For each table whose logged rows could not be identified, the transaction that asked for a new
+/// copy, and the LSN up to which that copy covers it.
+pub type Recopies = HashMap<String, (u64, u64)>;
+
+struct Log<'a> {
+    source: &'a Postgres,
+    events: EventSender,
+    /// Nobody listens any more, or the log must be opened anew.
+    is_over: bool,
+    tables: HashMap<u32, Known>,
+    followed: HashMap<u32, Arc<Followed>>,
+    encoding: Arc<Encoding>,
+    catalog: CatalogWatch<'a>,
+    visibility: Visibility,
+    position: Position,
+    /// The transaction that is being read, after its commit LSN.
+    transaction: Option<(u64, Transaction)>,
+    /// The tables of which it has asked for a new copy.
+    asked: HashSet<String>,
+    /// The table that was just described. A partition's description follows its table's.
+    described: Option<u32>,
+    /// The table whose next row is from a partition that its changes cannot be traced in.
+    untraced: Option<u32>,
+    run: Option<Run>,
+    builder: RowBuilder,
+}
+
+/// Consecutive rows of one table that have not been sent yet.
+struct Run {
+    of: Arc<Followed>,
+    rows: Vec<Decoded>,
+    bytes: usize,
+    lacking: usize,
+}
+
+pub async fn follow(
+    source: &Postgres,
+    from: &LogPosition,
+    catalog: &Catalog,
+    events: EventSender,
+    saved: watch::Receiver<LogPosition>,
+) -> Result<(), PostgresError> {
+    let from = Position::parse(from)?;
+    source.slot_before(&from).await?;
+    if !source.has_publication().await? {
+        let cause = format!("publication {} is gone", source.publication.name);
+        return Err(PostgresError::LogLost(cause));
+    }
+    // A table is copied once the log has opened, so it must be published by then.
+    if !source.settings.bystander {
+        source.publish(&source.read_tables().await?).await?;
+    }
+    let mut stream = Stream::open(source, &from).await?;
+    let known = catalog.tables.iter().filter_map(Known::of);
+    let mut log = Log {
+        source,
+        events,
+        is_over: false,
+        tables: known.map(|known| (known.revision.oid, known)).collect(),
+        followed: HashMap::new(),
+        encoding: stream.encoding(),
+        catalog: CatalogWatch::new(source, &catalog.tables),
+        visibility: Visibility::default(),
+        position: from,
+        transaction: None,
+        asked: HashSet::new(),
+        described: None,
+        untraced: None,
+        run: None,
+        builder: RowBuilder::default(),
+    };
+    let (origin, is_forked, replay) = (stream.origin, stream.is_forked, stream.replay.take());
+    let (sender, mut receiver) = mpsc::channel(2);
+    let reading = async {
+        let rest = match replay {
+            Some(replay) => log.replay(replay, &mut receiver).await?,
+            None => Vec::new(),
+        };
+        log.open(origin, is_forked, catalog).await?;
+        log.read(rest, receiver).await
+    };
+    let result = tokio::select! {
+        result = stream.pump(sender, saved) => result,
+        result = reading => result,
+    };
+    match result {
+        Err(error) if error.has_code(&UNREADABLE) => Err(PostgresError::LogLost(error.to_string())),
+        // The slot may have been invalidated.
+        Err(error) if error.has_code(&["55000"]) => {
+            source.slot_before(&log.position).await?;
+            Err(error)
+        }
+        result => result,
+    }
+}
+
+type Batches = mpsc::Receiver<Vec<Received>>;
+
+impl Log<'_> {
+    /// Reads up to the position, and gives what has arrived beyond it.
+    async fn replay(
+        &mut self,
+        mut replay: Replay,
+        from: &mut Batches,
+    ) -> Result<Vec<Received>, PostgresError> {
+        while let Some(mut batch) = from.recv().await {
+            for at in 0..batch.len() {
+                let has_ended = match &batch[at] {
+                    Received::Passed(lsn) => replay.passes(*lsn)?,
+                    Received::Data(data) => match pgoutput::parse(data)? {
+                        // The server describes a table once.
+                        Message::Relation(relation) => {
+                            self.note_columns(&relation);
+                            false
+                        }
+                        message => replay.ends_at(&message)?,
+                    },
+                };
+                if has_ended {
+                    return Ok(batch.split_off(at));
+                }
+            }
+        }
+        Err(std::io::Error::other("the server ended replication").into())
+    }
+
+    /// Tells that the log is the position's, and goes on as this server's.
+    async fn open(
+        &mut self,
+        origin: Origin,
+        is_forked: bool,
+        catalog: &Catalog,
+    ) -> Result<(), PostgresError> {
+        self.send(Event::Opened { server: format!("{}/{}", origin.cluster, origin.timeline) })
+            .await;
+        if is_forked {
+            // The target may hold rows from beyond the position that only the old timeline had.
+            let tables = catalog.tables.iter().map(|table| table.name.clone()).collect();
+            self.send(Event::Unlogged { tables }).await;
+        }
+        if self.position.origin.replace(origin) != Some(origin) {
+            self.send(Event::Heartbeat { position: self.position.spell() }).await;
+        }
+        self.look_at_catalog().await
+    }
+
+    async fn read(&mut self, first: Vec<Received>, mut from: Batches) -> Result<(), PostgresError> {
+        let mut next = Some(first);
+        while let Some(batch) = next {
+            for received in batch {
+                match received {
+                    _ if self.is_over => break,
+                    Received::Data(data) => self.take(pgoutput::parse(&data)?).await?,
+                    Received::Passed(_) if self.transaction.is_some() => {}
+                    Received::Passed(lsn) => {
+                        if lsn >= self.position.lsn {
+                            self.position.lsn = lsn;
+                            self.catalog.note_flow();
+                        }
+                        self.look_at_catalog().await?;
+                        self.send(Event::Heartbeat { position: self.position.spell() }).await;
+                    }
+                }
+            }
+            next = if self.is_over { None } else { from.recv().await };
+        }
+        Ok(())
+    }
+
+    async fn send(&mut self, event: Event) {
+        self.is_over = self.is_over || !self.events.send(event).await;
+    }
+
+    async fn look_at_catalog(&mut self) -> Result<(), PostgresError> {
+        if self.catalog.finds_change().await? {
+            self.break_off().await;
+        }
+        Ok(())
+    }
+
+    /// Ends the log, which is opened anew with the catalog as it is now.
+    async fn break_off(&mut self) {
+        self.send(Event::CatalogChanged).await;
+        self.is_over = true;
+    }
+
+    async fn take(&mut self, message: Message<'_>) -> Result<(), PostgresError> {
+        match message {
+            Message::Begin { commit_lsn, transaction } => {
+                self.catalog.note_flow();
+                self.visibility.wait_for(self.source, transaction.xid as u32).await?;
+                self.transaction = Some((commit_lsn, transaction));
+                let position = Position::bare(commit_lsn + 1).spell();
+                let time = pgoutput::instant(transaction.time);
+                self.send(Event::Begin { position, number: Some(commit_lsn), time }).await;
+            }
+            Message::Commit { end_lsn } => {
+                self.flush().await?;
+                self.asked.clear();
+                if let Some((since, last)) = self.transaction.take() {
+                    self.position =
+                        Position { lsn: end_lsn, since, last: Some(last), ..self.position };
+                }
+                self.send(Event::Commit { position: self.position.spell() }).await;
+                self.look_at_catalog().await?;
+            }
+            Message::Relation(relation) => self.describe(&relation).await?,
+            Message::Insert { relation, new } => {
+                self.change(relation, Op::Insert, None, &new).await?
+            }
+            Message::Update { relation, old, new } => {
+                self.change(relation, Op::Update, old.as_deref(), &new).await?;
+            }
+            Message::Delete { relation, old } => {
+                self.change(relation, Op::Delete, None, &old).await?
+            }
+            Message::Truncate { relations } => {
+                self.flush().await?;
+                (self.described, self.untraced) = (None, None);
+                for oid in relations {
+                    if let Some(Known { table, .. }) = self.tables.get(&oid) {
+                        self.send(Event::Truncate { table: table.name.clone() }).await;
+                    }
+                }
+            }
+            Message::Remark => {}
+        }
+        Ok(())
+    }
+
+    /// Says whether they are the catalog's; `None` if it has no such table.
+    fn note_columns(&mut self, relation: &Relation<'_>) -> Option<bool> {
+        let followed =
+            Followed::new(self.tables.get(&relation.oid)?, relation, self.encoding.clone());
+        let is_current = followed.is_current;
+        self.followed.insert(relation.oid, Arc::new(followed));
+        Some(is_current)
+    }
+
+    async fn describe(&mut self, relation: &Relation<'_>) -> Result<(), PostgresError> {
+        if let Some(is_current) = self.note_columns(relation) {
+            self.described = Some(relation.oid);
+            // Other columns are either older than the catalog, or newer. Newer ones need the barrier.
+            if !is_current && self.catalog.finds_ddl().await? {
+                self.break_off().await;
+            }
+        } else if let Some(root) = self.described.take().and_then(|oid| self.tables.get(&oid)) {
+            // A partition that the catalog lacks is newer, or has gone again with its rows.
+            let is_traced = root.revision.files.contains_key(&relation.oid)
+                && root.is_identified_in(relation, &self.encoding);
+            self.untraced = (!is_traced).then_some(root.revision.oid);
+        }
+        Ok(())
+    }
+
+    async fn change(
+        &mut self,
+        relation: u32,
+        op: Op,
+        old: Option<&[Cell<'_>]>,
+        new: &[Cell<'_>],
+    ) -> Result<(), PostgresError> {
+        self.described = None;
+        let is_traced = self.untraced.take() != Some(relation);
+        let Some(of) = self.followed.get(&relation).cloned() else { return self.skip().await };
+        let Some(decoded) = of.decode(op, old, new, &mut self.builder).filter(|_| is_traced) else {
+            self.ask_for_copy(&of.table.name).await?;
+            return self.skip().await;
+        };
+        if self.run.as_ref().is_some_and(|run| !Arc::ptr_eq(&run.of, &of)) {
+            self.flush().await?;
+        }
+        let run = self.run.get_or_insert(Run { of, rows: Vec::new(), bytes: 0, lacking: 0 });
+        run.bytes += decoded.change.row.size() + size_of::<Decoded>();
+        run.lacking += usize::from(!decoded.gaps.is_empty());
+        run.rows.push(decoded);
+        if run.bytes >= BYTES_PER_EVENT || Followed::is_due(run.lacking) {
+            self.flush().await?;
+        }
+        Ok(())
+    }
+
+    /// Rows keep their numbers on every reading of the log, whichever of them are given.
+    async fn skip(&mut self) -> Result<(), PostgresError> {
+        self.flush().await?;
+        self.send(Event::Skipped { rows: 1 }).await;
+        Ok(())
+    }
+
+    async fn flush(&mut self) -> Result<(), PostgresError> {
+        let Some(Run { of, rows, lacking, .. }) = self.run.take() else { return Ok(()) };
+        let shape = || of.shape.clone();
+        // Of a keyless table it matters only that it changed, and to a bystander only which keys did.
+        if lacking == 0 || of.table.key.is_empty() || self.source.settings.bystander {
+            let changes = rows.into_iter().map(|row| row.change).collect();
+            self.send(Event::Rows { shape: shape(), changes }).await;
+            return Ok(());
+        }
+        let mut rows = match of.fill(&self.source.control, rows).await {
+            Err(error) if error.has_code(&UNDEFINED) => {
+                self.break_off().await;
+                return Ok(());
+            }
+            result => result?.into_iter().peekable(),
+        };
+        while rows.peek().is_some() {
+            let changes: Vec<_> = std::iter::from_fn(|| rows.next_if(Option::is_some)?).collect();
+            if changes.is_empty() {
+                rows.next();
+                self.send(Event::Skipped { rows: 1 }).await;
+            } else {
+                self.send(Event::Rows { shape: shape(), changes }).await;
+            }
+        }
+        Ok(())
+    }
+
+    /// One new copy covers all that the log holds of the table so far.
+    async fn ask_for_copy(&mut self, table: &str) -> Result<(), PostgresError> {
+        if !self.asked.insert(table.to_owned()) {
+            return Ok(());
+        }
+        let (lsn, source) = (self.transaction.map_or(0, |(lsn, _)| lsn), self.source);
+        let recopies = || source.recopies.lock().unwrap_or_else(PoisonError::into_inner);
+        let asked = recopies().get(table).copied();
+        match asked {
+            Some((first, covered)) if first < lsn && lsn < covered => return Ok(()),
+            Some((first, _)) if first == lsn => {}
+            // The row may fit the catalog as it is now.
+            _ if self.catalog.finds_ddl().await? => {
+                self.break_off().await;
+                return Ok(());
+            }
+            _ => {
+                let covered = position::lsn(&source.log_head().await?)?;
+                recopies().insert(table.to_owned(), (lsn, covered));
+            }
+        }
+        self.send(Event::Altered {
+            statement: String::new(),
+            dropped: Vec::new(),
+            rewritten: vec![table.to_owned()],
+        })
+        .await;
+        Ok(())
+    }
+}

@@ -1,0 +1,95 @@
+//! A place in the log, with what proves later that a server still has that very log.
+//!
+//! It is spelled `LSN#1,cluster,timeline,database,started,floor,since[,xid,time]`. A bare LSN is a
+//! goal, or was saved before positions had an origin.
+
+use super::error::PostgresError;
+use crate::db::driver::LogPosition;
+use crate::model::lsn_text;
+
+const FORMAT: u64 = 1;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Position {
+    pub lsn: u64,
+    pub origin: Option<Origin>,
+    /// No transaction of the publication commits from here up to `lsn`, but for `last`.
+    pub since: u64,
+    /// The transaction whose commit record starts at `since`.
+    pub last: Option<Transaction>,
+}
+
+/// The log that a position is in.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Origin {
+    /// The system identifier, which `initdb` chooses.
+    pub cluster: u64,
+    pub timeline: u64,
+    /// Its OID.
+    pub database: u64,
+    /// When the server was started, in microseconds.
+    pub started: u64,
+    /// Where the job made its slot. No crash takes the slot back beyond that.
+    pub floor: u64,
+}
+
+/// What tells a transaction from another that a restored server commits at the same LSN.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Transaction {
+    pub xid: u64,
+    /// Of its commit, in the server's microseconds.
+    pub time: u64,
+}
+
+impl Position {
+    pub fn bare(lsn: u64) -> Self {
+        Self { lsn, since: lsn, ..Self::default() }
+    }
+
+    pub fn parse(position: &LogPosition) -> Result<Self, PostgresError> {
+        let bare = Self::bare(lsn(position)?);
+        let Some((_, proof)) = position.0.split_once('#') else { return Ok(bare) };
+        let numbers: Option<Vec<u64>> = proof.split(',').map(|it| it.parse().ok()).collect();
+        let Some(&[FORMAT, cluster, timeline, database, started, floor, since, ref last @ ..]) =
+            numbers.as_deref()
+        else {
+            return Err(unreadable(position));
+        };
+        let last = match *last {
+            [] => None,
+            [xid, time] => Some(Transaction { xid, time }),
+            _ => return Err(unreadable(position)),
+        };
+        let origin = Some(Origin { cluster, timeline, database, started, floor });
+        Ok(Self { origin, since, last, ..bare })
+    }
+
+    pub fn spell(&self) -> LogPosition {
+        let (lsn, since) = (lsn_text(self.lsn), self.since);
+        let Some(Origin { cluster, timeline, database, started, floor }) = self.origin else {
+            return LogPosition(lsn);
+        };
+        let last = self.last.map(|it| format!(",{},{}", it.xid, it.time)).unwrap_or_default();
+        LogPosition(format!(
+            "{lsn}#{FORMAT},{cluster},{timeline},{database},{started},{floor},{since}{last}"
+        ))
+    }
+}
+
+pub fn lsn(position: &LogPosition) -> Result<u64, PostgresError> {
+    let text = position.0.split('#').next().unwrap_or_default();
+    parse_lsn(text).ok_or_else(|| unreadable(position))
+}
+
+pub fn parse_lsn(text: &str) -> Option<u64> {
+    let half = |hex| u32::from_str_radix(hex, 16).ok().map(u64::from);
+    let (high, low) = text.split_once('/')?;
+    Some(half(high)? << 32 | half(low)?)
+}
+
+fn unreadable(position: &LogPosition) -> PostgresError {
+    PostgresError::Settings(format!(
+        "this release cannot read the job's position {}. Use the release and source that wrote it",
+        position.0
+    ))
+}

@@ -1,0 +1,236 @@
+//! The replication slot, which makes the server keep its log for the job.
+
+use std::time::Duration;
+
+use indicatif::HumanBytes;
+use serde::Deserialize;
+
+use super::continuity::{Identity, STARTED};
+use super::error::PostgresError;
+use super::position::{self, Origin, Position};
+use super::wire::Connection;
+use super::{POLL, Postgres, sql};
+use crate::db::driver::LogPosition;
+use crate::model::lsn_text;
+
+/// `status` warns of a slot that holds back this much log.
+const MUCH_LOG: u64 = 10 << 30;
+/// How long a reader that has just left may still hold the slot.
+const LINGER: Duration = Duration::from_secs(5);
+const FLUSH_POLL: Duration = Duration::from_millis(5);
+const IN_USE: &str = "55006";
+/// The end of the log that a primary has written, or a standby has replayed.
+const LOG_END: &str = "CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() \
+                       ELSE pg_current_wal_flush_lsn() END";
+
+#[derive(Deserialize)]
+pub struct Slot {
+    /// It decodes this database with `pgoutput`.
+    pub fits: bool,
+    pub lost: bool,
+    confirmed: Option<LogPosition>,
+    /// Bytes of log that it holds back.
+    held: Option<i64>,
+    /// Bytes that may still be written before it is lost.
+    spare: Option<i64>,
+}
+
+#[derive(Deserialize)]
+struct At {
+    position: LogPosition,
+}
+
+impl Slot {
+    pub fn confirmed(&self) -> u64 {
+        self.confirmed.as_ref().and_then(|at| position::lsn(at).ok()).unwrap_or(0)
+    }
+}
+
+impl Postgres {
+    pub(super) async fn find_slot(&self) -> Result<Option<Slot>, PostgresError> {
+        let query = format!(
+            "SELECT (plugin = 'pgoutput' AND database = current_database()) IS TRUE AS fits,
+                (wal_status = 'lost' OR (to_json(s)->>'conflicting')::bool
+                    OR to_json(s)->>'invalidation_reason' IS NOT NULL) IS TRUE AS lost,
+                confirmed_flush_lsn AS confirmed,
+                ({LOG_END} - restart_lsn)::int8 AS held, safe_wal_size AS spare
+             FROM pg_replication_slots s WHERE slot_name = {}",
+            sql::literal(&self.slot.name)
+        );
+        Ok(self.control.select(&query).await?.pop())
+    }
+
+    pub(super) fn create_slot_statement(&self) -> String {
+        let name = sql::literal(&self.slot.name);
+        format!(
+            "SELECT lsn AS position FROM pg_create_logical_replication_slot({name}, 'pgoutput')"
+        )
+    }
+
+    /// Gives a position that the slot keeps the log from, and before which all commits are visible.
+    pub(super) async fn start_slot(&self) -> Result<LogPosition, PostgresError> {
+        let mut connection = Connection::open(&self.control.endpoint, true).await?;
+        let origin = Identity::read(&mut connection).await?.origin;
+        drop(connection);
+        let lsn = position::lsn(&self.prepare_slot().await?)?;
+        let origin = Origin { floor: if self.slot.is_own { lsn } else { 0 }, ..origin };
+        Ok(Position { origin: Some(origin), ..Position::bare(lsn) }.spell())
+    }
+
+    /// The job's own slot is made anew, so that none from a backup can pass for it.
+    async fn prepare_slot(&self) -> Result<LogPosition, PostgresError> {
+        let slot = self.find_slot().await?;
+        let name = &self.slot.name;
+        match slot {
+            Some(Slot { fits: true, lost: false, confirmed: Some(_), .. }) if !self.slot.is_own => {
+                let position = self.log_head().await?;
+                self.outlast_open_transactions().await?;
+                return Ok(position);
+            }
+            Some(Slot { fits: false, .. }) => {
+                return Err(PostgresError::Unfit {
+                    cause: format!("slot {name} is for another database or plugin"),
+                    remedy: "Name another as `slot` in [source]".into(),
+                });
+            }
+            _ if !self.slot.is_own => {
+                return Err(PostgresError::Unfit {
+                    cause: format!("slot {name} is missing or lost"),
+                    remedy: format!(
+                        "Drop it if it is there, and run: {}",
+                        self.create_slot_statement()
+                    ),
+                });
+            }
+            Some(_) => self.drop_slot().await?,
+            None => {}
+        }
+        tracing::info!("creating slot {name}, which waits for transactions that are open now");
+        Ok(self.control.select_one::<At>(&self.create_slot_statement()).await?.position)
+    }
+
+    pub(super) async fn drop_slot(&self) -> Result<(), PostgresError> {
+        self.on_free_slot("pg_drop_replication_slot(slot_name)", "true").await
+    }
+
+    /// Confirms a position while nobody reads the slot, if the server is known to have its log.
+    pub(super) async fn advance_slot(&self, to: &LogPosition) -> Result<(), PostgresError> {
+        let Position { lsn, origin: Some(Origin { started, .. }), .. } = Position::parse(to)?
+        else {
+            return Ok(());
+        };
+        let to = sql::literal(&lsn_text(lsn));
+        let behind = format!(
+            "confirmed_flush_lsn < {to} AND {to} <= {LOG_END} AND wal_status <> 'lost' \
+             AND {STARTED} = {started}"
+        );
+        self.on_free_slot(&format!("pg_replication_slot_advance(slot_name, {to})"), &behind).await
+    }
+
+    /// How far the slot has confirmed. It fails if the slot cannot give the log from `position`.
+    pub(super) async fn slot_before(&self, position: &Position) -> Result<u64, PostgresError> {
+        let floor = position.origin.map_or(0, |origin| origin.floor);
+        let cause = match self.find_slot().await? {
+            None | Some(Slot { fits: false, .. }) => "is gone".to_owned(),
+            Some(Slot { lost: true, .. }) => "has lost log that the job still needs".to_owned(),
+            Some(slot) if slot.confirmed() > position.lsn && !self.settings.bystander => format!(
+                "was made anew or moved by another reader, and is at {}, past the job's {}",
+                lsn_text(slot.confirmed()),
+                lsn_text(position.lsn)
+            ),
+            Some(slot) if slot.confirmed() < floor => {
+                "is older than the one that the job made, as after a restored backup".to_owned()
+            }
+            Some(slot) => return Ok(slot.confirmed()),
+        };
+        Err(PostgresError::LogLost(format!("replication slot {} {cause}", self.slot.name)))
+    }
+
+    /// A position after every commit so far, which the log has reached.
+    pub(super) async fn log_head(&self) -> Result<LogPosition, PostgresError> {
+        // An asynchronous commit is visible before it is flushed, and only flushed log is sent.
+        // Taking a transaction ID adds a commit record, which gets the rest flushed as well.
+        let query = "SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE (
+                SELECT inserted FROM pg_current_wal_insert_lsn() inserted
+                WHERE CASE WHEN inserted <= pg_current_wal_flush_lsn() THEN true
+                    ELSE pg_current_xact_id() IS NOT NULL END
+            ) END AS position";
+        // A crash would lose what is not flushed, and the job would wait for it in vain. It ends
+        // this connection too.
+        let mut connection = self.control.lease().await?;
+        let head = sql::list(connection.query(query).await?.into_iter().flatten().flatten());
+        let behind = format!("SELECT WHERE {LOG_END} < {}", sql::literal(&head));
+        while !connection.query(&behind).await?.is_empty() {
+            tokio::time::sleep(FLUSH_POLL).await;
+        }
+        Ok(LogPosition(head))
+    }
+
+    async fn outlast_open_transactions(&self) -> Result<(), PostgresError> {
+        let next = "SELECT CASE WHEN pg_is_in_recovery() \
+                    THEN pg_snapshot_xmax(pg_current_snapshot()) ELSE pg_current_xact_id() END";
+        let next = sql::list(self.control.query(next).await?.into_iter().flatten().flatten());
+        let query = format!("SELECT WHERE pg_snapshot_xmin(pg_current_snapshot()) < '{next}'");
+        while !self.control.query(&query).await?.is_empty() {
+            tokio::time::sleep(POLL).await;
+        }
+        Ok(())
+    }
+
+    async fn on_free_slot(&self, call: &str, condition: &str) -> Result<(), PostgresError> {
+        let query = format!(
+            "SELECT {call} FROM pg_replication_slots \
+             WHERE slot_name = {} AND database = current_database() AND {condition}",
+            sql::literal(&self.slot.name)
+        );
+        let deadline = tokio::time::Instant::now() + LINGER;
+        loop {
+            match self.control.query(&query).await {
+                Err(error)
+                    if error.has_code(&[IN_USE]) && tokio::time::Instant::now() < deadline =>
+                {
+                    tokio::time::sleep(POLL).await;
+                }
+                result => return result.map(drop),
+            }
+        }
+    }
+}
+
+/// What endangers the slot, or the disk under it.
+pub fn warning(name: &str, slot: Option<Slot>) -> Option<String> {
+    let bytes = |count: i64| HumanBytes(count.max(0).unsigned_abs());
+    match slot {
+        None | Some(Slot { lost: true, .. }) => {
+            Some(format!("replication slot {name} is lost; run `spanferry recopy PIPELINE --all`"))
+        }
+        Some(Slot { held: Some(held), spare: Some(spare), .. }) if spare < held => Some(format!(
+            "replication slot {name} is lost after {} more of log; keep the job running, or \
+                 raise max_slot_wal_keep_size",
+            bytes(spare)
+        )),
+        Some(Slot { held: Some(held), .. }) if bytes(held).0 > MUCH_LOG => Some(format!(
+            "replication slot {name} holds {} of log on the source's disk; keep the job \
+                 running, and end long transactions",
+            bytes(held)
+        )),
+        Some(_) => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slot_is_warned_of_before_it_is_lost_or_fills_the_disk() {
+        let of = |held: i64, spare: Option<i64>| {
+            let slot = Slot { fits: true, lost: false, confirmed: None, held: Some(held), spare };
+            warning("s", Some(slot)).unwrap_or_default()
+        };
+        assert_eq!([of(1 << 20, Some(1 << 30)), of(1 << 30, None)], ["", ""]);
+        assert!(of(3 << 20, Some(1 << 20)).contains("is lost after 1.00 MiB more"));
+        assert!(of(11 << 30, None).contains("holds 11.00 GiB"));
+        assert!(warning("s", None).unwrap().contains("recopy"));
+    }
+}

@@ -1,0 +1,141 @@
+//! The replication connection. It answers the server however long the job is held back, and
+//! confirms nothing but saved positions.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::{BufMut, Bytes};
+use tokio::sync::{mpsc, watch};
+use tokio::time::{Instant, MissedTickBehavior};
+
+use super::continuity::{Identity, Replay};
+use super::encoding::Encoding;
+use super::error::PostgresError;
+use super::position::{Origin, Position};
+use super::wire::{Connection, Reader};
+use super::{Postgres, sql};
+use crate::db::driver::LogPosition;
+use crate::model::lsn_text;
+
+/// Each report asks how far the server has read, so this also paces heartbeats.
+const REPORT_EVERY: Duration = Duration::from_millis(250);
+const LONGEST_SILENCE: Duration = Duration::from_secs(120);
+/// Before its payload, a message of data has two positions and a time.
+const DATA_HEADER: usize = 25;
+
+pub enum Received {
+    /// A message of `pgoutput`.
+    Data(Bytes),
+    /// Every transaction that committed before this LSN has been sent.
+    Passed(u64),
+}
+
+pub struct Stream {
+    connection: Connection,
+    pub origin: Origin,
+    /// See [`Identity::is_forked`].
+    pub is_forked: bool,
+    /// Set if it starts before the position, to prove the log.
+    pub replay: Option<Replay>,
+}
+
+impl Stream {
+    pub async fn open(source: &Postgres, from: &Position) -> Result<Self, PostgresError> {
+        let mut connection = Connection::open(&source.control.endpoint, true).await?;
+        let identity = Identity::read(&mut connection).await?;
+        identity.admit(&mut connection, from).await?;
+        let confirmed = source.slot_before(from).await?;
+        let is_restarted = identity.is_restarted(from);
+        let start = if is_restarted { from.since.max(confirmed) } else { from.lsn };
+        let mut slot = source.slot.name.clone();
+        if source.settings.bystander {
+            // A slot has one reader. This copy of it ends with the connection.
+            let original = sql::literal(&slot);
+            slot = format!("spanferry_bystander_{:016x}", fastrand::u64(..));
+            connection
+                .query(&format!(
+                    "SELECT pg_copy_logical_replication_slot({original}, '{slot}', true)"
+                ))
+                .await?;
+        }
+        let command = format!(
+            "START_REPLICATION SLOT {} LOGICAL {} (proto_version '1', publication_names {})",
+            sql::name(&slot),
+            lsn_text(start),
+            sql::literal(&sql::name(&source.publication.name)),
+        );
+        connection.start_stream(&command).await?;
+        // Only now can no other reader move the slot.
+        let confirmed = source.slot_before(from).await?;
+        Ok(Self {
+            connection,
+            origin: Origin { floor: from.origin.map_or(0, |it| it.floor), ..identity.origin },
+            is_forked: identity.is_forked(from),
+            replay: Replay::of(*from, confirmed).filter(|_| is_restarted),
+        })
+    }
+
+    pub fn encoding(&self) -> Arc<Encoding> {
+        self.connection.encoding.clone()
+    }
+
+    /// Passes on what arrives, until nobody listens.
+    pub async fn pump(
+        mut self,
+        to: mpsc::Sender<Vec<Received>>,
+        mut saved: watch::Receiver<LogPosition>,
+    ) -> Result<(), PostgresError> {
+        let mut reports = tokio::time::interval(REPORT_EVERY);
+        reports.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let (mut batch, mut heard) = (Vec::new(), Instant::now());
+        loop {
+            tokio::select! {
+                room = to.reserve(), if !batch.is_empty() => {
+                    let Ok(room) = room else { return Ok(()) };
+                    room.send(std::mem::take(&mut batch));
+                    heard = Instant::now();
+                    continue;
+                }
+                message = self.connection.receive(), if batch.is_empty() => {
+                    let mut next = Some(message?);
+                    while let Some((tag, body)) = next {
+                        batch.extend(unwrap(tag, body)?);
+                        next = self.connection.buffered()?;
+                    }
+                    continue;
+                }
+                Ok(()) = saved.changed() => {}
+                _ = reports.tick() => {}
+            }
+            if batch.is_empty() && heard.elapsed() > LONGEST_SILENCE {
+                return Err(PostgresError::Silent(LONGEST_SILENCE));
+            }
+            // A position from before the server started has yet to be proven, and confirming it
+            // would do away with the evidence.
+            let position = Position::parse(&saved.borrow_and_update()).unwrap_or_default();
+            let is_proven = position.origin.is_some_and(|it| it.started == self.origin.started);
+            let confirmed = if is_proven { position.lsn } else { 0 };
+            self.report(confirmed, batch.is_empty()).await?;
+        }
+    }
+
+    async fn report(&mut self, confirmed: u64, wants_reply: bool) -> Result<(), PostgresError> {
+        let mut report = vec![b'r'];
+        let (written, flushed, applied, clock) = (confirmed, confirmed, confirmed, 0);
+        [written, flushed, applied, clock].into_iter().for_each(|field| report.put_u64(field));
+        report.push(wants_reply.into());
+        self.connection.send_to_stream(&report).await
+    }
+}
+
+fn unwrap(tag: u8, body: Bytes) -> Result<Option<Received>, PostgresError> {
+    match (tag, body.first()) {
+        (b'd', Some(b'w')) if body.len() > DATA_HEADER => {
+            Ok(Some(Received::Data(body.slice(DATA_HEADER..))))
+        }
+        (b'd', Some(b'k')) => Ok(Some(Received::Passed(Reader(&body[1..]).u64()?))),
+        (b'N' | b'S', _) => Ok(None),
+        (b'c' | b'C', _) => Err(std::io::Error::other("the server ended replication").into()),
+        _ => Err(PostgresError::Protocol("an unknown message while replicating".into())),
+    }
+}

@@ -1,0 +1,130 @@
+//! Values from the text that PostgreSQL prints for them. The copy and the log share this.
+
+use super::encoding::{self, Encoding};
+use super::padding;
+use super::revision::Revision;
+use crate::db::driver::{Column, Kind};
+use crate::model::{Date, RowBuilder, Timestamp, Value};
+
+/// Reads the cells of one column.
+pub struct Decoder {
+    kind: Kind,
+    is_unpadded: bool,
+}
+
+impl Decoder {
+    pub fn new(column: &Column, revision: &Revision) -> Self {
+        Self { kind: column.kind.clone(), is_unpadded: revision.unpadded.contains(&column.name) }
+    }
+
+    /// Text that is not valid in its encoding stays bytes, which makes its row a dead letter.
+    #[inline]
+    pub fn push(&self, row: &mut RowBuilder, encoding: &Encoding, cell: Option<&[u8]>) {
+        let Some(stored) = cell else { return row.push(Value::Null) };
+        let stored = if self.is_unpadded { padding::trim(stored) } else { stored };
+        match encoding.decode(stored) {
+            Some(text) => push(row, &self.kind, Some(&text)),
+            None => row.push(Value::Bytes(&encoding::mark_invalid(stored))),
+        }
+    }
+}
+
+/// Appends the value of a cell.
+///
+/// What its kind cannot hold stays text: `infinity`, a year BC, an array of several dimensions.
+/// The mapping's rule for the column then decides, or the row becomes a dead letter.
+#[inline]
+fn push(row: &mut RowBuilder, kind: &Kind, cell: Option<&str>) {
+    let Some(text) = cell else { return row.push(Value::Null) };
+    let value = match kind {
+        Kind::Bool => Some(Value::Bool(text == "t")),
+        Kind::Int => text.parse().ok().map(Value::Int),
+        Kind::Float32 => text.parse().ok().map(Value::Float32),
+        Kind::Float => text.parse().ok().map(Value::Float),
+        Kind::Decimal { .. } => Some(Value::Decimal(text)),
+        Kind::Date => Date::parse(text).map(Value::Date),
+        Kind::Timestamp => {
+            Timestamp::parse(text.strip_suffix("+00").unwrap_or(text)).map(Value::Timestamp)
+        }
+        Kind::Json => Some(Value::Json(text)),
+        Kind::Bytes { .. } => match text.strip_prefix("\\x").map(hex::decode) {
+            Some(Ok(bytes)) => return row.push(Value::Bytes(&bytes)),
+            // The number of a large object that is gone.
+            _ => text.parse().ok().map(Value::Int),
+        },
+        Kind::Array(element) => match elements(element, text) {
+            Some(elements) => return row.push(Value::Array(elements.view())),
+            None => None,
+        },
+        _ => None,
+    };
+    row.push(value.unwrap_or(Value::Text(text)));
+}
+
+/// The elements of an array of one dimension that is counted from 1.
+fn elements(kind: &Kind, text: &str) -> Option<RowBuilder> {
+    let mut rest = text.strip_prefix('{')?.strip_suffix('}')?;
+    let mut elements = RowBuilder::default();
+    while !rest.is_empty() {
+        if let Some(quoted) = rest.strip_prefix('"') {
+            let (mut element, mut letters) = (String::new(), quoted.chars());
+            loop {
+                match letters.next()? {
+                    '"' => break,
+                    '\\' => element.push(letters.next()?),
+                    letter => element.push(letter),
+                }
+            }
+            push(&mut elements, kind, Some(&element));
+            rest = letters.as_str().strip_prefix(',').unwrap_or_default();
+        } else if rest.starts_with('{') {
+            return None;
+        } else {
+            let element;
+            (element, rest) = rest.split_once(',').unwrap_or((rest, ""));
+            push(&mut elements, kind, Some(element).filter(|&element| element != "NULL"));
+        }
+    }
+    Some(elements)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Row;
+
+    fn decoded(kind: &Kind, text: &str) -> Row {
+        let mut row = RowBuilder::default();
+        push(&mut row, kind, Some(text));
+        row.finish()
+    }
+
+    #[test]
+    fn an_array_keeps_nulls_quotes_and_commas_apart() {
+        let kind = Kind::Array(Box::new(Kind::Text { length: None }));
+        let row = decoded(&kind, r#"{a,NULL,"NULL","","b,\"\\}"}"#);
+        let texts = [Some("a"), None, Some("NULL"), Some(""), Some(r#"b,"\}"#)];
+        let wanted = Row::of(texts.map(|text| text.map_or(Value::Null, Value::Text)));
+        assert_eq!(row.view().get(0), Value::Array(wanted.view()));
+        let column = Column { kind: kind.clone(), ..Column::default() };
+        let literal = super::super::literals::literal(&column, row.view().get(0)).unwrap();
+        assert_eq!(decoded(&kind, literal.trim_matches('\'')), row);
+    }
+
+    #[test]
+    fn what_a_kind_cannot_hold_stays_text() {
+        let integers = Kind::Array(Box::new(Kind::Int));
+        for (kind, text) in [
+            (&integers, "{{1,2},{3,4}}"),
+            (&integers, "[0:1]={1,2}"),
+            (&Kind::Date, "0044-03-15 BC"),
+            (&Kind::Date, "15000-01-01"),
+            (&Kind::Timestamp, "-infinity"),
+            (&Kind::Timestamp, "0044-03-15 12:00:00+00 BC"),
+            (&Kind::Timestamp, "0044-03-15 12:00:00 BC"),
+            (&Kind::Timestamp, "15000-01-01 00:00:00+00"),
+        ] {
+            assert_eq!(decoded(kind, text), Row::of([Value::Text(text)]));
+        }
+    }
+}

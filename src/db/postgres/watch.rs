@@ -1,0 +1,136 @@
+//! What the log does not tell: changes of the catalog, and when a commit becomes visible.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::error::PostgresError;
+use super::revision::is_same;
+use super::{Postgres, sql};
+use crate::db::driver::Table;
+
+const SHORTEST_REST: Duration = Duration::from_millis(500);
+/// The watch rests this many times as long as its last look took.
+const RESTS_PER_LOOK: u32 = 20;
+/// A scan that finds a change has the log opened anew, and the server may take long to find its
+/// place again. So the log first flows for this many times as long as that took.
+const RESTS_PER_OPENING: u32 = 4;
+
+/// Any DDL on a lasting table writes a row in one of these catalogs.
+const CATALOG_DIGEST: &str = "SELECT count(*), sum(hashtext(written::text)) FROM (
+    SELECT c.xmin FROM pg_class c WHERE relpersistence <> 't'
+    UNION ALL SELECT a.xmin FROM pg_attribute a JOIN pg_class c ON c.oid = attrelid
+        WHERE relkind NOT IN ('i', 'I', 'S', 't') AND relpersistence <> 't' AND attnum > 0 AND c.oid >= 16384
+    UNION ALL SELECT xmin FROM pg_index UNION ALL SELECT xmin FROM pg_constraint
+    UNION ALL SELECT xmin FROM pg_inherits UNION ALL SELECT xmin FROM pg_enum
+    UNION ALL SELECT xmin FROM pg_namespace
+    UNION ALL SELECT xmin FROM pg_depend WHERE classid = to_regclass('pg_publication_namespace')
+    UNION ALL SELECT xmin FROM pg_publication UNION ALL SELECT xmin FROM pg_publication_rel
+) catalogs(written)";
+
+pub struct CatalogWatch<'a> {
+    source: &'a Postgres,
+    tables: &'a [Arc<Table>],
+    opened: Instant,
+    /// From when on tables are scanned; `None` until the log flows.
+    scans_from: Option<Instant>,
+    digest: Vec<Vec<Option<String>>>,
+    due: Instant,
+}
+
+/// The last snapshot that was read. A commit is logged a moment before others can see it, and for
+/// as long as it waits for a synchronous standby.
+#[derive(Default)]
+pub struct Visibility {
+    /// The first transaction ID that had not ended.
+    next: Option<u32>,
+    running: Vec<u32>,
+}
+
+impl<'a> CatalogWatch<'a> {
+    pub fn new(source: &'a Postgres, tables: &'a [Arc<Table>]) -> Self {
+        let now = Instant::now();
+        Self { source, tables, opened: now, scans_from: None, digest: Vec::new(), due: now }
+    }
+
+    /// Notes that the server has come to the position that the log was opened at.
+    pub fn note_flow(&mut self) {
+        let opened = self.opened;
+        self.scans_from
+            .get_or_insert_with(|| Instant::now() + opened.elapsed() * RESTS_PER_OPENING);
+    }
+
+    /// Whether the tables are no longer those that the log was opened with, if it is time to look.
+    pub async fn finds_change(&mut self) -> Result<bool, PostgresError> {
+        let now = Instant::now();
+        if now < self.due {
+            return Ok(false);
+        }
+        let may_scan = self.scans_from.is_some_and(|from| from <= now);
+        self.look(may_scan && self.source.has_stale_scan().await).await
+    }
+
+    /// The same at once, if there has been any DDL.
+    pub async fn finds_ddl(&mut self) -> Result<bool, PostgresError> {
+        self.look(false).await
+    }
+
+    async fn look(&mut self, must_scan: bool) -> Result<bool, PostgresError> {
+        if self.source.settings.bystander {
+            return Ok(false);
+        }
+        let started = Instant::now();
+        let digest = self.source.control.query(CATALOG_DIGEST).await?;
+        self.due = Instant::now() + SHORTEST_REST.max(started.elapsed() * RESTS_PER_LOOK);
+        if digest == self.digest && !must_scan {
+            return Ok(false);
+        }
+        let tables = self.source.read_tables().await?;
+        let mut pairs = tables.iter().zip(self.tables);
+        if tables.len() != self.tables.len() || pairs.any(|(now, then)| !is_same(now, then)) {
+            return Ok(true);
+        }
+        self.source.publish(self.tables).await?;
+        self.digest = digest;
+        Ok(false)
+    }
+}
+
+impl Visibility {
+    /// Returns once reads of the source show this committed transaction.
+    pub async fn wait_for(&mut self, source: &Postgres, xid: u32) -> Result<(), PostgresError> {
+        let mut pause = Duration::ZERO;
+        while !self.shows(xid) {
+            if !pause.is_zero() {
+                tokio::time::sleep(pause).await;
+            }
+            pause = (pause * 2).clamp(Duration::from_millis(1), super::POLL);
+            let rows = source.control.query("SELECT pg_current_snapshot()").await?;
+            *self = Self::parse(&sql::list(rows.into_iter().flatten().flatten()));
+        }
+        Ok(())
+    }
+
+    /// Reads `xmin:xmax:running,…`. The log has only the low 32 bits of each ID.
+    fn parse(snapshot: &str) -> Self {
+        let ids = snapshot.split([':', ',']).skip(1).filter_map(|id| id.parse::<u64>().ok());
+        let mut ids = ids.map(|id| id as u32);
+        Self { next: ids.next(), running: ids.collect() }
+    }
+
+    fn shows(&self, xid: u32) -> bool {
+        self.next.is_some_and(|next| (xid.wrapping_sub(next) as i32) < 0)
+            && !self.running.contains(&xid)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn visibility_holds_across_the_wrap_of_transaction_ids() {
+        let snapshot = Visibility::parse("4294967290:4294967301:4294967290,4294967299");
+        let shown = [4_294_967_289, 4_294_967_290, 3, 4, 5].map(|xid| snapshot.shows(xid));
+        assert_eq!(shown, [true, false, false, true, false]);
+    }
+}

@@ -1,0 +1,226 @@
+//! Data in one database and shadow tables in another, as one [`Target`].
+//!
+//! A commit is two transactions. The shadow one holds exclusive locks on what it read, and commits
+//! last, so a crash in between leaves a change that is applied again rather than one that is lost.
+//! A writer that has lost those locks must not write data. So it first locks its data rows, and
+//! then proves that it still holds the shadow rows by reading them again: from then on, any newer
+//! writer either waits for its data commit or aborts it.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use super::database::Database;
+use super::schema;
+use super::transaction::aborted;
+use crate::db::target::{Lookup, Target, TargetError, Transaction};
+use crate::model::{Mutation, Row, RowView, Schema, Table, Timestamp, Type};
+
+pub struct Apart {
+    data: Database,
+    shadow: Database,
+    prefix: Prefix,
+}
+
+/// What the names of shadow tables start with, in lower case.
+#[derive(Clone)]
+struct Prefix(Arc<str>);
+
+impl Prefix {
+    fn marks(&self, table: &str) -> bool {
+        let table = table.to_lowercase();
+        table.split('.').any(|part| part.starts_with(&*self.0))
+    }
+}
+
+/// The first table that a statement or a query names, without quotes.
+fn first_table(sql: &str) -> String {
+    let is_one_of = |word: &str, all: &[&str]| all.iter().any(|one| word.eq_ignore_ascii_case(one));
+    let words = sql.split(|c: char| c.is_whitespace() || c == '(');
+    let mut after = words.skip_while(|word| !is_one_of(word, &["TABLE", "FROM", "ON"])).skip(1);
+    let name = after.find(|word| !is_one_of(word, &["", "IF", "NOT", "EXISTS"]));
+    name.unwrap_or_default().replace(['`', '"'], "")
+}
+
+impl Apart {
+    pub fn new(data: Database, shadow: Database, prefix: &str) -> Self {
+        let prefix = format!("{}_", prefix.strip_suffix('_').unwrap_or(prefix)).to_lowercase();
+        Self { data, shadow, prefix: Prefix(prefix.into()) }
+    }
+
+    fn holder(&self, table: &str) -> &Database {
+        if self.prefix.marks(table) { &self.shadow } else { &self.data }
+    }
+
+    /// DDL for the named schemas that these statements use and the shadow database lacks.
+    async fn missing_schemas(&self, statements: &[String]) -> Result<Vec<String>, TargetError> {
+        let mut wanted: Vec<String> = statements
+            .iter()
+            .filter_map(|sql| Some(first_table(sql).split_once('.')?.0.to_owned()))
+            .collect();
+        if wanted.is_empty() {
+            return Ok(wanted);
+        }
+        wanted.sort();
+        wanted.dedup();
+        let known = schema::named_schemas(&self.shadow.client).await?;
+        let dialect = schema::dialect(&self.shadow.client).await?;
+        wanted.retain(|name| !known.iter().any(|known| known.eq_ignore_ascii_case(name)));
+        Ok(wanted.iter().map(|name| format!("CREATE SCHEMA {}", dialect.quote(name))).collect())
+    }
+}
+
+#[async_trait]
+impl Target for Apart {
+    async fn schema(&self) -> Result<Schema, TargetError> {
+        let (data, shadow) = tokio::try_join!(self.data.schema(), self.shadow.schema())?;
+        if data.dialect != shadow.dialect {
+            return Err(TargetError::Settings(
+                "target.database and target.shadow_database speak different dialects; create the \
+                 shadow database in the dialect of the other"
+                    .into(),
+            ));
+        }
+        let data_tables = data.tables().iter().filter(|table| !self.prefix.marks(&table.name));
+        let shadow_tables = shadow.tables().iter().filter(|table| self.prefix.marks(&table.name));
+        Ok(Schema::new(data.dialect, data_tables.chain(shadow_tables).cloned().collect()))
+    }
+
+    async fn alter(&self, statements: &[String]) -> Result<(), TargetError> {
+        let (shadow, data): (Vec<String>, Vec<String>) =
+            statements.iter().cloned().partition(|sql| self.prefix.marks(&first_table(sql)));
+        self.data.alter(&data).await?;
+        self.shadow.alter(&[self.missing_schemas(&shadow).await?, shadow].concat()).await
+    }
+
+    fn begin(&self) -> Box<dyn Transaction> {
+        let (data, shadow) = (self.data.begin(), self.shadow.begin());
+        Box::new(Both { data, shadow, prefix: self.prefix.clone(), guards: Vec::new() })
+    }
+
+    async fn read(&self, lookup: Lookup<'_>) -> Result<Vec<Row>, TargetError> {
+        self.holder(&lookup.table.name).read(lookup).await
+    }
+
+    async fn scan(
+        &self,
+        table: &Table,
+        columns: &[usize],
+        after: Option<RowView<'_>>,
+        limit: usize,
+    ) -> Result<Vec<Row>, TargetError> {
+        self.holder(&table.name).scan(table, columns, after, limit).await
+    }
+
+    async fn query(&self, sql: &str, columns: &[Type]) -> Result<Vec<Row>, TargetError> {
+        self.holder(&first_table(sql)).query(sql, columns).await
+    }
+
+    fn most_transactions(&self) -> usize {
+        self.data.most_transactions()
+    }
+}
+
+struct Both {
+    data: Box<dyn Transaction>,
+    shadow: Box<dyn Transaction>,
+    prefix: Prefix,
+    guards: Vec<Guard>,
+}
+
+/// A read of shadow rows, kept to be made again.
+struct Guard {
+    table: Table,
+    by: Vec<usize>,
+    values: Vec<Row>,
+    columns: Vec<usize>,
+    limit: Option<usize>,
+    found: Vec<Row>,
+}
+
+impl Both {
+    async fn lock_data(&mut self, mutations: &[Mutation<'_>]) -> Result<(), TargetError> {
+        for mutation in mutations {
+            let (Mutation::Upsert { table, rows, .. } | Mutation::Delete { table, keys: rows }) =
+                mutation;
+            let key = table.key_columns();
+            let keys: Vec<RowView<'_>> = rows.iter().map(|row| row.split_at(key.len()).0).collect();
+            let columns = if key.is_empty() { &[0] } else { &key[..] };
+            self.data.read(Lookup { table, by: &key, values: &keys, columns, limit: None }).await?;
+        }
+        Ok(())
+    }
+
+    async fn confirm_guards(&mut self) -> Result<(), TargetError> {
+        for Guard { table, by, values, columns, limit, found } in &mut self.guards {
+            let values: Vec<RowView<'_>> = values.iter().map(Row::view).collect();
+            let lookup = Lookup { table, by, values: &values, columns, limit: *limit };
+            let mut again = self.shadow.read(lookup).await?;
+            again.sort_unstable();
+            found.sort_unstable();
+            if again != *found {
+                return Err(aborted("another writer changed the shadow rows"));
+            }
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Transaction for Both {
+    async fn read(&mut self, lookup: Lookup<'_>) -> Result<Vec<Row>, TargetError> {
+        if !self.prefix.marks(&lookup.table.name) {
+            return self.data.read(lookup).await;
+        }
+        let found = self.shadow.read(lookup).await?;
+        self.guards.push(Guard {
+            table: lookup.table.clone(),
+            by: lookup.by.to_vec(),
+            values: lookup.values.iter().map(|value| value.to_row()).collect(),
+            columns: lookup.columns.to_vec(),
+            limit: lookup.limit,
+            found: found.clone(),
+        });
+        Ok(found)
+    }
+
+    async fn commit(
+        mut self: Box<Self>,
+        mutations: &[Mutation<'_>],
+    ) -> Result<Timestamp, TargetError> {
+        let (shadow, data): (Vec<Mutation<'_>>, Vec<Mutation<'_>>) =
+            mutations.iter().cloned().partition(|mutation| {
+                let (Mutation::Upsert { table, .. } | Mutation::Delete { table, .. }) = mutation;
+                self.prefix.marks(&table.name)
+            });
+        if !data.is_empty() && !self.guards.is_empty() {
+            let guarded = async {
+                self.lock_data(&data).await?;
+                self.confirm_guards().await
+            };
+            if let Err(error) = guarded.await {
+                self.rollback().await;
+                return Err(error);
+            }
+        }
+        match self.data.commit(&data).await {
+            Ok(at) => match self.shadow.commit(&shadow).await {
+                Ok(_) => Ok(at),
+                // A refusal promises that nothing was written, and the data was.
+                Err(TargetError::Refused { message, .. }) => Err(TargetError::Failed(format!(
+                    "the shadow database refused its rows: {message}; make each shadow table's \
+                     key match its data table's"
+                ))),
+                Err(error) => Err(error),
+            },
+            Err(error) => {
+                self.shadow.rollback().await;
+                Err(error)
+            }
+        }
+    }
+
+    async fn rollback(self: Box<Self>) {
+        tokio::join!(self.data.rollback(), self.shadow.rollback());
+    }
+}

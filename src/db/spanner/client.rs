@@ -1,0 +1,245 @@
+//! Sessions of one database, and the calls that run in them.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use prost::Message;
+use tokio::sync::OnceCell;
+use tonic::Status;
+
+use super::proto::read_request::LockHint;
+use super::proto::transaction_options::read_only::TimestampBound;
+use super::proto::transaction_options::{Mode, ReadOnly, ReadWrite};
+use super::proto::transaction_selector::Selector;
+use super::proto::{self, request_options};
+use super::request::Request;
+use super::results::Results;
+use super::service::{Call, Service};
+use super::settings::{Priority, Settings};
+use super::status::{classify, malformed, session_is_lost};
+use crate::db::target::TargetError;
+use crate::model::Dialect;
+
+/// For every call but a scan or a query of the caller's own.
+pub const DEADLINE: Duration = Duration::from_secs(120);
+/// Spanner drops a multiplexed session after 28 days.
+const SESSION_LIFE: Duration = Duration::from_secs(7 * 24 * 3_600);
+const MAX_TAG_CHARACTERS: usize = 50;
+
+pub struct Client {
+    pub service: Arc<Service>,
+    pub database: String,
+    pub dialect: OnceCell<Dialect>,
+    /// Reads in a transaction ask for exclusive locks.
+    pub locks_exclusively: bool,
+    pub commit_delay: Option<prost_types::Duration>,
+    excluded_from_change_streams: bool,
+    priority: request_options::Priority,
+    tag: String,
+    sessions: Mutex<Sessions>,
+    /// Held while a session is made, so that many first calls make one between them.
+    creating: tokio::sync::Mutex<()>,
+}
+
+/// The service shares one multiplexed session among all calls. The emulator answers with plain
+/// ones, which hold one transaction each, and are pooled.
+#[derive(Default)]
+struct Sessions {
+    multiplexed: Option<(String, Instant)>,
+    idle: Vec<String>,
+}
+
+/// A session in use.
+pub struct Session {
+    pub name: String,
+    pub client: Arc<Client>,
+    /// It goes back to the pool, unless it turns out to be lost.
+    pooled: AtomicBool,
+}
+
+impl Client {
+    pub fn new(service: Arc<Service>, database: &str, settings: &Settings, job: &str) -> Self {
+        let tag = format!("txBy={job}");
+        let printable = tag.chars().map(|c| if c.is_ascii_graphic() { c } else { '_' });
+        Self {
+            service,
+            database: database.to_owned(),
+            dialect: OnceCell::new(),
+            locks_exclusively: false,
+            commit_delay: settings
+                .commit_delay_ms
+                .map(|delay| prost_types::Duration { seconds: 0, nanos: delay as i32 * 1_000_000 }),
+            excluded_from_change_streams: settings.exclude_from_change_streams,
+            priority: match settings.priority {
+                Priority::High => request_options::Priority::High,
+                Priority::Medium => request_options::Priority::Medium,
+                Priority::Low => request_options::Priority::Low,
+            },
+            tag: printable.take(MAX_TAG_CHARACTERS).collect(),
+            sessions: Mutex::default(),
+            creating: tokio::sync::Mutex::default(),
+        }
+    }
+
+    pub async fn session(self: &Arc<Self>) -> Result<Session, TargetError> {
+        if let Some(session) = self.ready_session() {
+            return Ok(session);
+        }
+        let _creating = self.creating.lock().await;
+        if let Some(session) = self.ready_session() {
+            return Ok(session);
+        }
+        let request = proto::CreateSessionRequest {
+            database: self.database.clone(),
+            session: Some(proto::Session { multiplexed: true, ..Default::default() }),
+        };
+        let method = "/google.spanner.v1.Spanner/CreateSession";
+        let made: proto::Session = self
+            .unary(method, true, request.encode_to_vec())
+            .await
+            .map_err(|status| match classify(&status, &self.database) {
+                // No row was sent, so no row is to blame.
+                TargetError::Refused { message, .. } => TargetError::Failed(format!(
+                    "Spanner gives no session on {}: {message}",
+                    self.database
+                )),
+                error => error,
+            })?;
+        if made.multiplexed {
+            self.sessions().multiplexed = Some((made.name.clone(), Instant::now()));
+        }
+        Ok(Session { name: made.name, client: self.clone(), pooled: (!made.multiplexed).into() })
+    }
+
+    fn ready_session(self: &Arc<Self>) -> Option<Session> {
+        let mut sessions = self.sessions();
+        let (name, pooled) = match &sessions.multiplexed {
+            Some((name, made)) if made.elapsed() < SESSION_LIFE => (name.clone(), false),
+            _ => (sessions.idle.pop()?, true),
+        };
+        Some(Session { name, client: self.clone(), pooled: pooled.into() })
+    }
+
+    fn sessions(&self) -> MutexGuard<'_, Sessions> {
+        self.sessions.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn read_write(&self) -> proto::TransactionOptions {
+        proto::TransactionOptions {
+            mode: Some(Mode::ReadWrite(ReadWrite::default())),
+            exclude_txn_from_change_streams: self.excluded_from_change_streams,
+            ..Default::default()
+        }
+    }
+
+    pub fn request_options(&self, read_write: bool) -> Option<proto::RequestOptions> {
+        let mut options = proto::RequestOptions::default();
+        options.set_priority(self.priority);
+        let tag = if read_write { &mut options.transaction_tag } else { &mut options.request_tag };
+        tag.clone_from(&self.tag);
+        Some(options)
+    }
+
+    async fn unary<Reply: Message + Default>(
+        &self,
+        method: &'static str,
+        to_leader: bool,
+        request: Vec<u8>,
+    ) -> Result<Reply, Status> {
+        let call =
+            Call { method, database: &self.database, to_leader, deadline: DEADLINE, request };
+        let mut reply = None;
+        let mut receive = |message: &[u8]| {
+            reply = Some(Reply::decode(message).map_err(malformed)?);
+            Ok(())
+        };
+        self.service.call(call, &mut receive).await?;
+        reply.ok_or_else(|| Status::unavailable("the reply was empty"))
+    }
+}
+
+/// The newest committed data, without locks.
+pub fn strong_read() -> proto::TransactionOptions {
+    let timestamp_bound = Some(TimestampBound::Strong(true));
+    let mode = Some(Mode::ReadOnly(ReadOnly { timestamp_bound, ..Default::default() }));
+    proto::TransactionOptions { mode, ..Default::default() }
+}
+
+/// The transaction that a read or a query runs in.
+pub struct Within {
+    pub selector: Selector,
+    pub read_write: bool,
+    pub deadline: Duration,
+}
+
+impl Session {
+    pub async fn unary<Reply: Message + Default>(
+        &self,
+        method: &'static str,
+        to_leader: bool,
+        request: Vec<u8>,
+    ) -> Result<Reply, TargetError> {
+        self.client.unary(method, to_leader, request).await.map_err(|status| self.failed(&status))
+    }
+
+    /// Also gives what came before a failure, which may name a transaction to roll back.
+    pub async fn run(
+        &self,
+        request: Request,
+        within: Within,
+    ) -> (Results, Result<(), TargetError>) {
+        let Request { is_query, mut body, types } = request;
+        let session = self.name.clone();
+        let transaction = Some(proto::TransactionSelector { selector: Some(within.selector) });
+        let request_options = self.client.request_options(within.read_write);
+        let method = if is_query {
+            let head = proto::ExecuteSqlRequest {
+                session,
+                transaction,
+                request_options,
+                ..Default::default()
+            };
+            body.extend(head.encode_to_vec());
+            "/google.spanner.v1.Spanner/ExecuteStreamingSql"
+        } else {
+            let mut head =
+                proto::ReadRequest { session, transaction, request_options, ..Default::default() };
+            if within.read_write && self.client.locks_exclusively {
+                head.set_lock_hint(LockHint::Exclusive);
+            }
+            body.extend(head.encode_to_vec());
+            "/google.spanner.v1.Spanner/StreamingRead"
+        };
+        let call = Call {
+            method,
+            database: &self.client.database,
+            to_leader: within.read_write,
+            deadline: within.deadline,
+            request: body,
+        };
+        let mut results = Results::new(types);
+        let ended = self.client.service.call(call, &mut |message| results.receive(message)).await;
+        let ended = ended.and_then(|()| results.end()).map_err(|status| self.failed(&status));
+        (results, ended)
+    }
+
+    fn failed(&self, status: &Status) -> TargetError {
+        if session_is_lost(status) {
+            let mut sessions = self.client.sessions();
+            sessions.multiplexed.take_if(|(name, _)| *name == self.name);
+            // The idle ones have been unused for longer still.
+            sessions.idle.clear();
+            self.pooled.store(false, Ordering::Relaxed);
+        }
+        classify(status, &self.client.database)
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        if *self.pooled.get_mut() {
+            self.client.sessions().idle.push(std::mem::take(&mut self.name));
+        }
+    }
+}

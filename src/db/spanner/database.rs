@@ -1,0 +1,64 @@
+//! One Spanner database as a [`Target`].
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+
+use super::client::Client;
+use super::request::Request;
+use super::transaction::{ReadWrite, look_up, read_once};
+use super::{admin, schema};
+use crate::db::target::{Lookup, Target, TargetError, Transaction};
+use crate::model::{Row, RowView, Schema, Table, Type};
+
+const SCAN_DEADLINE: Duration = Duration::from_secs(600);
+/// A query may total a whole table.
+const QUERY_DEADLINE: Duration = Duration::from_secs(3_600);
+
+#[derive(Clone)]
+pub struct Database {
+    pub client: Arc<Client>,
+    pub most_transactions: usize,
+}
+
+#[async_trait]
+impl Target for Database {
+    async fn schema(&self) -> Result<Schema, TargetError> {
+        schema::read(&self.client).await
+    }
+
+    async fn alter(&self, statements: &[String]) -> Result<(), TargetError> {
+        admin::alter(&self.client, statements).await
+    }
+
+    fn begin(&self) -> Box<dyn Transaction> {
+        Box::new(ReadWrite::new(self.client.clone()))
+    }
+
+    async fn read(&self, lookup: Lookup<'_>) -> Result<Vec<Row>, TargetError> {
+        look_up(&self.client, lookup, None).await
+    }
+
+    async fn scan(
+        &self,
+        table: &Table,
+        columns: &[usize],
+        after: Option<RowView<'_>>,
+        limit: usize,
+    ) -> Result<Vec<Row>, TargetError> {
+        if limit == 0 {
+            // To Spanner, a limit of 0 is none.
+            return Ok(Vec::new());
+        }
+        read_once(&self.client, Request::scan(table, columns, after, limit), SCAN_DEADLINE).await
+    }
+
+    async fn query(&self, sql: &str, columns: &[Type]) -> Result<Vec<Row>, TargetError> {
+        read_once(&self.client, Request::query(sql, columns), QUERY_DEADLINE).await
+    }
+
+    fn most_transactions(&self) -> usize {
+        self.most_transactions
+    }
+}

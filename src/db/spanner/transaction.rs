@@ -1,0 +1,192 @@
+//! Reads, alone or in a read-write transaction, and the commit.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use prost::Message;
+
+use super::client::{Client, DEADLINE, Session, Within, strong_read};
+use super::proto::commit_response::MultiplexedSessionRetry;
+use super::proto::transaction_selector::Selector;
+use super::proto::{self, MultiplexedSessionPrecommitToken, commit_request};
+use super::request::{Piece, Request};
+use super::{schema, wire};
+use crate::db::target::{Lookup, TargetError, Transaction};
+use crate::model::{Mutation, Row, Timestamp};
+
+/// A transaction that its first read begins, in the same call.
+pub struct ReadWrite {
+    client: Arc<Client>,
+    session: Option<Session>,
+    /// Set while it may hold locks.
+    id: Option<Vec<u8>>,
+    /// The newest that a multiplexed session has given, which the commit must hand back.
+    precommit_token: Option<MultiplexedSessionPrecommitToken>,
+    /// Why its locks can no longer be trusted.
+    broken: Option<TargetError>,
+}
+
+/// Runs one request on the newest committed data.
+pub async fn read_once(
+    client: &Arc<Client>,
+    request: Request,
+    deadline: Duration,
+) -> Result<Vec<Row>, TargetError> {
+    let within =
+        Within { selector: Selector::SingleUse(strong_read()), read_write: false, deadline };
+    let (results, ended) = client.session().await?.run(request, within).await;
+    ended.map(|()| results.rows)
+}
+
+/// Runs a lookup in as many requests as it takes.
+pub async fn look_up(
+    client: &Arc<Client>,
+    mut lookup: Lookup<'_>,
+    mut transaction: Option<&mut ReadWrite>,
+) -> Result<Vec<Row>, TargetError> {
+    let mut rows = Vec::new();
+    while let Some(piece) = Piece::take(&mut lookup) {
+        let request = match piece.by_key() {
+            Some(request) => request,
+            None => piece.query(schema::dialect(client).await?),
+        };
+        let found = match &mut transaction {
+            Some(transaction) => transaction.run(request).await?,
+            None => read_once(client, request, DEADLINE).await?,
+        };
+        lookup.limit = lookup.limit.map(|limit| limit.saturating_sub(found.len()));
+        rows.extend(found);
+    }
+    Ok(rows)
+}
+
+impl ReadWrite {
+    pub fn new(client: Arc<Client>) -> Self {
+        Self { client, session: None, id: None, precommit_token: None, broken: None }
+    }
+
+    async fn session(&mut self) -> Result<&Session, TargetError> {
+        if let Some(error) = &self.broken {
+            return Err(error.clone());
+        }
+        match &mut self.session {
+            Some(session) => Ok(session),
+            none => Ok(none.insert(self.client.session().await?)),
+        }
+    }
+
+    async fn run(&mut self, request: Request) -> Result<Vec<Row>, TargetError> {
+        let selector = match &self.id {
+            Some(id) => Selector::Id(id.clone()),
+            None => Selector::Begin(self.client.read_write()),
+        };
+        let within = Within { selector, read_write: true, deadline: DEADLINE };
+        let (results, mut ended) = self.session().await?.run(request, within).await;
+        self.id = self.id.take().or(results.transaction);
+        let tokens = self.precommit_token.take().into_iter().chain(results.precommit_tokens);
+        self.precommit_token = tokens.max_by_key(|token| token.seq_num);
+        if ended.is_ok() && self.id.is_none() {
+            ended = Err(aborted("Spanner answered the first read without beginning a transaction"));
+        }
+        if let Err(error @ TargetError::Aborted { .. }) = &ended {
+            self.broken = Some(error.clone());
+        }
+        ended.map(|()| results.rows)
+    }
+
+    async fn send_commit(
+        &mut self,
+        mutations: &[Mutation<'_>],
+    ) -> Result<proto::CommitResponse, TargetError> {
+        let transaction = match &self.id {
+            Some(id) => commit_request::Transaction::TransactionId(id.clone()),
+            None => commit_request::Transaction::SingleUseTransaction(self.client.read_write()),
+        };
+        let mut request = proto::CommitRequest {
+            transaction: Some(transaction),
+            precommit_token: self.precommit_token.clone(),
+            max_commit_delay: self.client.commit_delay,
+            request_options: self.client.request_options(true),
+            ..Default::default()
+        };
+        let session = self.session().await?;
+        request.session.clone_from(&session.name);
+        let mut request = request.encode_to_vec();
+        wire::mutations(&mut request, mutations);
+        session.unary("/google.spanner.v1.Spanner/Commit", true, request).await
+    }
+
+    /// The call that frees its locks, if it holds any.
+    fn release(&mut self) -> Option<impl Future<Output = ()> + use<>> {
+        let (transaction_id, session) = (self.id.take()?, self.session.take()?);
+        let request = proto::RollbackRequest { session: session.name.clone(), transaction_id };
+        Some(async move {
+            let method = "/google.spanner.v1.Spanner/Rollback";
+            // If this fails, Spanner frees the locks of an idle transaction by itself.
+            let _ = session.unary::<()>(method, true, request.encode_to_vec()).await;
+        })
+    }
+}
+
+#[async_trait]
+impl Transaction for ReadWrite {
+    async fn read(&mut self, lookup: Lookup<'_>) -> Result<Vec<Row>, TargetError> {
+        look_up(&self.client.clone(), lookup, Some(self)).await
+    }
+
+    async fn commit(
+        mut self: Box<Self>,
+        mutations: &[Mutation<'_>],
+    ) -> Result<Timestamp, TargetError> {
+        let mut reply = self.send_commit(mutations).await;
+        if let Ok(proto::CommitResponse {
+            multiplexed_session_retry: Some(MultiplexedSessionRetry::PrecommitToken(token)),
+            ..
+        }) = reply
+        {
+            // Spanner has kept the mutations, and wants the commit again with this token.
+            self.precommit_token = Some(token);
+            reply = match self.id {
+                Some(_) => self.send_commit(&[]).await,
+                None => Err(aborted("Spanner asked again for a commit that has no transaction")),
+            };
+        }
+        match reply {
+            Ok(proto::CommitResponse {
+                commit_timestamp: Some(at),
+                multiplexed_session_retry: None,
+                ..
+            }) => {
+                self.id = None;
+                Ok(Timestamp::new(at.seconds, at.nanos.unsigned_abs()))
+            }
+            Ok(_) => Err(aborted("Spanner did not complete the commit")),
+            Err(error @ (TargetError::Aborted { .. } | TargetError::Refused { .. })) => {
+                self.id = None;
+                Err(error)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    async fn rollback(mut self: Box<Self>) {
+        if let Some(release) = self.release() {
+            release.await;
+        }
+    }
+}
+
+impl Drop for ReadWrite {
+    fn drop(&mut self) {
+        if let (Some(release), Ok(runtime)) =
+            (self.release(), tokio::runtime::Handle::try_current())
+        {
+            runtime.spawn(release);
+        }
+    }
+}
+
+pub fn aborted(message: &str) -> TargetError {
+    TargetError::Aborted { message: message.to_owned(), retry_after: None }
+}

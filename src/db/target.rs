@@ -1,0 +1,121 @@
+//! Databases that take Spanner's mutations, behind one trait.
+
+use async_trait::async_trait;
+
+pub use super::cost::{Cost, Tariff, cost};
+use crate::model::{Classify, ErrorClass, Mutation, Row, RowView, Schema, Table, Timestamp, Type};
+
+/// What one commit may hold, index entries included.
+pub const MAX_MUTATIONS: usize = 80_000;
+/// What one commit may hold, in bytes.
+pub const MAX_COMMIT_BYTES: usize = 100 << 20;
+/// What one key of a table or an index may hold, in bytes.
+pub const MAX_KEY_BYTES: usize = 8 << 10;
+
+/// Why a commit's contents were refused, by gRPC's code. Texts are no contract.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RefusalCode {
+    NotFound,
+    AlreadyExists,
+    FailedPrecondition,
+    OutOfRange,
+    InvalidArgument,
+}
+
+/// No call is retried inside a target: its caller decides by the variant.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum TargetError {
+    /// The transaction lost a conflict, or was lost with its session. Begin another.
+    #[error("the transaction was aborted: {message}")]
+    Aborted { message: String, retry_after: Option<std::time::Duration> },
+    /// Unreachable or overloaded. A commit may have happened all the same.
+    #[error("the target is unavailable: {message}")]
+    Unavailable { message: String, retry_after: Option<std::time::Duration> },
+    /// The request's contents were refused, and nothing was written.
+    #[error("{message}")]
+    Refused { code: RefusalCode, message: String },
+    /// The settings or the DDL are wrong.
+    #[error("{0}")]
+    Settings(String),
+    /// Refused credentials, a missing database, or anything else that waiting does not mend.
+    #[error("{0}")]
+    Failed(String),
+}
+
+impl Classify for TargetError {
+    fn class(&self) -> ErrorClass {
+        match self {
+            Self::Aborted { .. } | Self::Unavailable { .. } => ErrorClass::Unavailable,
+            Self::Settings(_) => ErrorClass::Usage,
+            Self::Refused { .. } | Self::Failed(_) => ErrorClass::Failed,
+        }
+    }
+}
+
+pub(super) fn default_shadow_prefix() -> String {
+    "shadow_".to_owned()
+}
+
+pub(super) fn yes() -> bool {
+    true
+}
+
+/// The rows of a table whose columns `by` equal one of `values`. `NULL` matches `NULL`.
+///
+/// By the key or a prefix of it, this is one read by key; otherwise it is a query.
+#[derive(Clone, Copy, Debug)]
+pub struct Lookup<'a> {
+    pub table: &'a Table,
+    pub by: &'a [usize],
+    /// Distinct, and any number of them.
+    pub values: &'a [RowView<'a>],
+    /// The columns to return.
+    pub columns: &'a [usize],
+    /// At most this many rows are wanted in all.
+    pub limit: Option<usize>,
+}
+
+/// A database with Spanner's rules.
+///
+/// Values come back in the form that [`Write`](crate::model::Write) describes.
+#[async_trait]
+pub trait Target: Send + Sync {
+    /// Its tables as they are now.
+    async fn schema(&self) -> Result<Schema, TargetError>;
+
+    /// Runs DDL in its own dialect, and returns once that has taken effect.
+    async fn alter(&self, statements: &[String]) -> Result<(), TargetError>;
+
+    /// A read-write transaction. It starts with its first call, and is rolled back if dropped.
+    fn begin(&self) -> Box<dyn Transaction>;
+
+    /// Reads the newest committed rows, without locks.
+    async fn read(&self, lookup: Lookup<'_>) -> Result<Vec<Row>, TargetError>;
+
+    /// Up to `limit` rows in the table's own order, starting after the key `after`.
+    async fn scan(
+        &self,
+        table: &Table,
+        columns: &[usize],
+        after: Option<RowView<'_>>,
+        limit: usize,
+    ) -> Result<Vec<Row>, TargetError>;
+
+    /// Runs a read-only query whose columns have these types.
+    async fn query(&self, sql: &str, columns: &[Type]) -> Result<Vec<Row>, TargetError>;
+
+    /// How many read-write transactions it can usefully run at once.
+    fn most_transactions(&self) -> usize;
+}
+
+/// Reads under locks, then one commit.
+#[async_trait]
+pub trait Transaction: Send {
+    async fn read(&mut self, lookup: Lookup<'_>) -> Result<Vec<Row>, TargetError>;
+
+    /// Applies the mutations in order, all or none, and returns the commit's time.
+    async fn commit(self: Box<Self>, mutations: &[Mutation<'_>]) -> Result<Timestamp, TargetError>;
+
+    /// Frees its locks before returning.
+    async fn rollback(self: Box<Self>);
+}

@@ -1,0 +1,161 @@
+//! The migration's writer, for a user's pipeline.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use super::{DeadLetter, RowChange};
+use crate::beam::{
+    BoxError, Count, Create, DoFn, Map, Output, PCollection, PTransform, ParDo, Read, Source,
+    SourceOutput, WorkerContext,
+};
+use crate::config::PipelineFile;
+use crate::connect;
+use crate::model::{Batch, Fault, Timestamp};
+use crate::run::parts::Sink;
+use crate::sink::guarded::TableSink;
+use crate::sink::guarded::committer::Success;
+use crate::sink::guarded::repair::{Settled, Signal};
+
+/// The tagged outputs of [`WriteSpanner`]. Every change ends in exactly one.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Written {
+    /// The transactions that applied changes, or found them superseded.
+    pub success: PCollection<Committed>,
+    /// Changes that still waited for another, such as a parent, when the input ended or when too
+    /// many waited to keep in memory.
+    pub retry: PCollection<DeadLetter>,
+    /// Changes that only a person can mend.
+    pub severe: PCollection<DeadLetter>,
+    /// Changes that the mapping drops.
+    pub skipped: PCollection<DeadLetter>,
+}
+
+/// What one transaction did.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Committed {
+    /// Changes that it wrote.
+    pub applied: u64,
+    /// Changes for which the same or a newer version was written.
+    pub superseded: u64,
+    /// When it committed, if it wrote anything.
+    pub at: Option<Timestamp>,
+}
+
+/// Writes changes to the `[target]` of a pipeline file, Spanner or the embedded one, as a migration
+/// does: in batches, parents first, behind shadow tables, and waiting out outages.
+///
+/// The changes of a time are written once that time is complete, and it finishes only when each has
+/// been committed, has a letter, or waits. Writing a change again, or an older one, does nothing. The
+/// file's `[mapping]` applies to changes from a source. Changes that the pipeline made outrank
+/// those of every earlier run, by process 0's clock, so after a restart a row may pass through old
+/// values before it is current again.
+///
+/// A waiting change is tried again as later ones are written. A delete whose cascade would reach
+/// other rows waits for their own deletes, or for the end of the input.
+///
+/// ```no_run
+/// # use spanferry::{beam::*, job::{PipelineFile, Value, io::*}};
+/// # async fn example() -> Result<(), BoxError> {
+/// let (pipeline, file) = (Pipeline::new(), PipelineFile::load("pipeline.toml").await?);
+/// let row = RowChange::upsert("singers", 0, [("id", Value::Int(1)), ("name", Value::Text("Ada"))]);
+/// let written = pipeline.apply("rows", Create::of([row])).apply("write", WriteSpanner::open(&file).await?);
+/// written.severe.apply("file", WriteDeadLetters::to("dlq"));
+/// # Ok(()) }
+/// ```
+pub struct WriteSpanner(TableSink);
+
+impl WriteSpanner {
+    /// Connects, and reads the target's schema. The runtime must outlive the pipeline's run.
+    /// `max_rows_per_second` holds for each process.
+    pub async fn open(file: &PipelineFile) -> Result<Self, Fault> {
+        let mapping = connect::mapping(file).await?;
+        let catalog = connect::catalog(file, &mapping, connect::target(file).await?).await?;
+        Ok(Self(TableSink::new(file, mapping, catalog, 1)))
+    }
+}
+
+impl PTransform<PCollection<RowChange>> for WriteSpanner {
+    type Output = Written;
+
+    fn expand(self, changes: PCollection<RowChange>) -> Written {
+        let pipeline = changes.pipeline().clone();
+        let lineage = Read::from(Lineage).expand(pipeline.clone());
+        let batching = ParDo::new(IntoBatches::default())
+            .side_input(&lineage, |into, lineage| into.lineage = lineage[0]);
+
+        // A global result comes at the end of time, and so after every change.
+        let the_end = Count::globally().expand(Create::<()>::of([]).expand(pipeline));
+        let last_pass =
+            Signal { settled: Settled::Wholly, thorough: true, patient: true, spill: true };
+        let outcomes = self
+            .0
+            .wire(batching.expand(changes), Map::new(move |_: u64| last_pass).expand(the_end));
+
+        let committed = |success: Success| {
+            let total = success.tally.total();
+            Committed {
+                applied: total.applied,
+                superseded: total.superseded,
+                at: success.commit.map(|(at, _)| at),
+            }
+        };
+        Written {
+            success: Map::new(committed).expand(outcomes.success),
+            retry: Map::new(DeadLetter).expand(outcomes.spilled),
+            severe: Map::new(DeadLetter).expand(outcomes.severe),
+            skipped: Map::new(DeadLetter).expand(outcomes.skipped),
+        }
+    }
+}
+
+/// The next second of the clock. It waits for that second, so that a later run gets a greater one.
+struct Lineage;
+
+impl Source for Lineage {
+    type Item = u32;
+
+    async fn run(self, mut out: SourceOutput<u32>) -> Result<(), BoxError> {
+        let now = SystemTime::UNIX_EPOCH.elapsed()?;
+        let next = now.as_secs() + 1;
+        tokio::time::sleep(Duration::from_secs(next) - now).await;
+        out.emit(next.try_into()?, 0).await;
+        Ok(())
+    }
+}
+
+#[derive(Clone, Default)]
+struct IntoBatches {
+    lineage: u32,
+    worker: usize,
+    made: u64,
+    bundle: Vec<RowChange>,
+}
+
+impl DoFn for IntoBatches {
+    type Input = RowChange;
+    type Outputs = Output<Batch>;
+
+    fn setup(&mut self, worker: &WorkerContext) -> Result<(), BoxError> {
+        self.worker = worker.index();
+        Ok(())
+    }
+
+    fn process(&mut self, change: RowChange, _: &mut Output<Batch>) -> Result<(), BoxError> {
+        self.bundle.push(change);
+        Ok(())
+    }
+
+    fn finish_bundle(&mut self, out: &mut Output<Batch>) -> Result<(), BoxError> {
+        let place: Arc<str> = format!("run {}, worker {}", self.lineage, self.worker).into();
+        let mut batches = Vec::new();
+        self.bundle
+            .drain(..)
+            .for_each(|change| change.join(&mut batches, self.lineage, &place, &mut self.made));
+        out.extend(batches);
+        Ok(())
+    }
+}

@@ -1,0 +1,325 @@
+//! One value into one column: exactly, by a rule, or not at all.
+
+use super::identity::{Strictness, refuse_respelling};
+use super::loss::{Loss, Outcome};
+use super::text::{self, Spelling};
+use super::{json, number, time};
+use crate::mapping::{Rule, Rules};
+use crate::model::{
+    Cell, Column, Dialect, Engine, Feed, Reason, Refusal, RowBuilder, Shape, Type, Value,
+};
+
+/// Buffers that conversions reuse, so that they do not allocate.
+#[derive(Clone, Debug, Default)]
+pub struct Scratch {
+    text: String,
+    bytes: Vec<u8>,
+    json: json::Inspector,
+}
+
+/// How values go into one column.
+#[derive(Clone, Debug)]
+pub struct Cast {
+    column: Column,
+    dialect: Dialect,
+    rules: Rules,
+    is_key: bool,
+    /// How to read text that goes into `BYTES`.
+    reads: Spelling,
+    /// How to spell bytes that go into `STRING`.
+    spells: Spelling,
+    /// The source's column is a `BIT`, so its bytes are a number.
+    from_bits: bool,
+    /// The source's column holds documents, so bytes are one that could not be read as text.
+    from_json: bool,
+    /// The source's column refers to large objects, so a number is one whose bytes are missing.
+    from_objects: bool,
+    /// Which spellings of a value it takes.
+    strictness: Strictness,
+}
+
+impl Cast {
+    /// `position` is that of the shape's column that the values come from, if they come from one.
+    pub fn new(
+        column: &Column,
+        dialect: Dialect,
+        is_key: bool,
+        mut rules: Rules,
+        shape: &Shape,
+        position: Option<usize>,
+    ) -> Self {
+        let declared = position.and_then(|position| shape.types.get(position));
+        let declared_as = |prefix| declared.is_some_and(|name| name.starts_with(prefix));
+        if declared_as("set(") {
+            rules = rules.with(&[Rule::SplitCommas]);
+        }
+        let (reads, spells) = match shape.engine {
+            _ if rules.has(Rule::Hex) => (Spelling::Hex, Spelling::Hex),
+            _ if rules.has(Rule::Base64) => (Spelling::Base64, Spelling::Base64),
+            // TiDB has no arrays, so they come as JSON, which holds bytes in base64.
+            Engine::TiDb if matches!(column.kind, Type::Array(_)) && !rules.has(Rule::Utf8) => {
+                (Spelling::Base64, Spelling::Base64)
+            }
+            _ if rules.has(Rule::Utf8) || shape.feed != Feed::Datastream || position.is_none() => {
+                (Spelling::Utf8, Spelling::Utf8)
+            }
+            _ if shape.mapped => (Spelling::Hex, Spelling::Base64),
+            Engine::MySql | Engine::TiDb => (Spelling::Hex, Spelling::Base64),
+            // This rule asks for what Google's template expects.
+            Engine::Postgres if rules.has(Rule::ElseUtf8) => (Spelling::Base64, Spelling::Base64),
+            _ if rules.has(Rule::ElseUtf8) => (Spelling::Hex, Spelling::Base64),
+            _ => (Spelling::Unknown, Spelling::Base64),
+        };
+        let is_text = |name: &String| {
+            let name = name.to_lowercase();
+            ["char", "text", "enum"].iter().any(|word| name.contains(word))
+        };
+        let strictness = match position {
+            Some(_) if !is_key || rules.has(Rule::AnySpelling) => Strictness::Any,
+            Some(_) if declared.is_some_and(is_text) => Strictness::OneSpelling,
+            Some(_) => Strictness::PlainNumbers,
+            None => Strictness::Any,
+        };
+        Self {
+            column: column.clone(),
+            dialect,
+            rules,
+            is_key,
+            reads,
+            spells,
+            from_bits: declared_as("bit"),
+            from_json: shape.feed == Feed::Live && declared_as("json"),
+            from_objects: declared_as("oid") || declared_as("large object"),
+            strictness,
+        }
+    }
+
+    /// Makes it refuse `NULL`, which a unique key lets many rows have.
+    pub(super) fn refuse_null(&mut self) {
+        self.column.nullable = false;
+    }
+
+    /// Whether it may give two texts one value, although no rule says so.
+    pub(super) fn may_join_texts(&self) -> bool {
+        self.strictness != Strictness::OneSpelling
+            && match self.column.kind {
+                Type::String(_) | Type::Int64 => false,
+                Type::Bytes(_) => self.reads != Spelling::Utf8,
+                _ => true,
+            }
+    }
+
+    /// Appends the value in the form that [`Write`](crate::model::Write) describes.
+    #[inline]
+    pub fn push(
+        &self,
+        value: Value<'_>,
+        out: &mut RowBuilder,
+        scratch: &mut Scratch,
+    ) -> Result<(), Refusal> {
+        match self.convert(&self.column.kind, value, self.column.nullable, out, scratch) {
+            Ok(()) => Ok(()),
+            Err(loss) => self.refuse(loss, out),
+        }
+    }
+
+    /// Like [`Cast::push`], without the cause of a refusal. A value that fits as it is goes straight in.
+    #[inline(always)]
+    pub(super) fn push_cell(
+        &self,
+        cell: Cell<'_>,
+        out: &mut RowBuilder,
+        scratch: &mut Scratch,
+    ) -> Option<()> {
+        use Cell::Other;
+        match (cell, &self.column.kind) {
+            (Other(Value::Null), _) if self.column.nullable => out.push(Value::Null),
+            (Other(Value::Int(number)), Type::Int64) => out.push(Value::Int(number)),
+            (Other(Value::Float(float)), Type::Float64) => out.push(self.float(float)),
+            (Other(Value::Timestamp(instant)), Type::Timestamp) if instant.fits_spanner() => {
+                out.push(Value::Timestamp(instant));
+            }
+            (Cell::Text(text), Type::String(length))
+                if text.len() <= length.unwrap_or(Type::MAX_CHARACTERS) as usize =>
+            {
+                out.push_cell(Cell::Text(text));
+            }
+            (Cell::Decimal(text), Type::Numeric | Type::PgNumeric)
+                if let Some(digits) = number::plain_numeric(text) =>
+            {
+                out.push_cell(Cell::Decimal(digits));
+            }
+            _ => return self.unpack_and_push(cell, out, scratch),
+        }
+        Some(())
+    }
+
+    #[inline(never)]
+    fn unpack_and_push(
+        &self,
+        cell: Cell<'_>,
+        out: &mut RowBuilder,
+        scratch: &mut Scratch,
+    ) -> Option<()> {
+        self.push(cell.value(), out, scratch).ok()
+    }
+
+    #[cold]
+    fn refuse(&self, loss: Loss, out: &mut RowBuilder) -> Result<(), Refusal> {
+        if self.rules.has(Rule::InvalidToNull) && self.column.nullable {
+            out.push(Value::Null);
+            return Ok(());
+        }
+        let (name, kind) = (&self.column.name, self.dialect.spell(&self.column.kind));
+        let mut message = format!("column `{name}` ({kind}): {}", loss.cause);
+        if self.is_key && loss.reason != Reason::NullNotAllowed {
+            message.push_str(" (a key column takes lossy rules only from `column_rules`)");
+        }
+        Err(Refusal::new(loss.reason, message))
+    }
+
+    /// Appends nothing unless it succeeds.
+    #[inline]
+    fn convert(
+        &self,
+        kind: &Type,
+        value: Value<'_>,
+        nullable: bool,
+        out: &mut RowBuilder,
+        scratch: &mut Scratch,
+    ) -> Outcome<()> {
+        let (rules, buffer) = (self.rules, &mut scratch.text);
+        let converted = match (kind, value) {
+            (_, Value::Null) => Value::Null,
+            (Type::Int64, Value::Int(_)) => value,
+            (Type::Json, Value::Bytes(_)) if self.from_json => {
+                return Err(Loss::new("the document is not UTF-8; mend it in the source"));
+            }
+            (Type::Bytes(_), Value::Int(_)) if self.from_objects => {
+                let cause = "the large object is gone; set the column to NULL in the source";
+                return Err(Loss::new(cause));
+            }
+            (Type::String(length), Value::Int(micros)) if rules.has(Rule::TimeMicros) => {
+                buffer.clear();
+                text::write_time(micros, buffer);
+                Value::Text(text::fit_text(buffer, *length, rules)?)
+            }
+            (Type::String(length), _) => {
+                let text = text::to_text(value, self.spells, buffer)?;
+                Value::Text(text::fit_text(text, *length, rules)?)
+            }
+            (Type::Json, _) => {
+                let text = match value {
+                    Value::Json(text) | Value::Text(text) => text,
+                    other => {
+                        buffer.clear();
+                        json::write(other, buffer)?;
+                        buffer
+                    }
+                };
+                Value::Json(scratch.json.inspect(
+                    text,
+                    rules,
+                    self.dialect == Dialect::PostgreSql,
+                )?)
+            }
+            (_, Value::Text(text))
+                if rules.has(Rule::NullText) && text.eq_ignore_ascii_case("NULL") =>
+            {
+                Value::Null
+            }
+            (Type::Bool | Type::Int64 | Type::Numeric | Type::PgNumeric, Value::Bytes(bits))
+                if self.from_bits && bits.len() <= 8 =>
+            {
+                let whole = bits.iter().fold(0, |whole, &byte| whole << 8 | u64::from(byte));
+                return self.convert(
+                    kind,
+                    Value::Decimal(&whole.to_string()),
+                    nullable,
+                    out,
+                    scratch,
+                );
+            }
+            (Type::Bool, _) => Value::Bool(number::to_bool(value, rules, buffer)?),
+            (Type::Int64, _) => Value::Int(number::to_int(value, rules, buffer)?),
+            (Type::Float32, Value::Float32(_)) => value,
+            (Type::Float32, _) => Value::Float32(number::to_float(value, rules, buffer)?),
+            (Type::Float64, Value::Float(float)) => self.float(float),
+            (Type::Float64, _) => self.float(number::to_float(value, rules, buffer)?),
+            (Type::Numeric | Type::PgNumeric, _) => {
+                let limits =
+                    if *kind == Type::Numeric { number::NUMERIC } else { number::PG_NUMERIC };
+                buffer.clear();
+                number::write_numeric(value, limits, rules, buffer)?;
+                Value::Decimal(buffer)
+            }
+            (Type::Bytes(length), _) => {
+                let bytes = text::to_bytes(value, self.reads, rules, &mut scratch.bytes)?;
+                Value::Bytes(text::fit_bytes(bytes, *length, rules)?)
+            }
+            (Type::Date, _) => time::to_date(value, rules, nullable)?,
+            (Type::Timestamp, _) => time::to_timestamp(value, rules, nullable)?,
+            (Type::Uuid, _) => {
+                *buffer = text::to_uuid(value)?;
+                Value::Text(buffer)
+            }
+            (Type::Array(element), _) => return self.push_array(element, value, out, scratch),
+            (Type::Other(_), _) => return Err(Loss::new("no value is converted to this type")),
+        };
+        if !nullable && converted.is_null() {
+            let cause = "the value is NULL, and the column is NOT NULL".into();
+            return Err(Loss { reason: Reason::NullNotAllowed, cause });
+        }
+        if self.strictness != Strictness::Any && !matches!(kind, Type::String(_)) {
+            refuse_respelling(value, converted, self.strictness, self.reads, rules)?;
+        }
+        out.push(converted);
+        Ok(())
+    }
+
+    /// Keys that Spanner takes as equal must have equal bytes.
+    #[inline(always)]
+    fn float(&self, float: f64) -> Value<'static> {
+        Value::Float(match float {
+            _ if float.is_nan() => f64::NAN,
+            _ if float == 0.0 && self.is_key => 0.0,
+            _ => float,
+        })
+    }
+
+    fn push_array(
+        &self,
+        kind: &Type,
+        value: Value<'_>,
+        out: &mut RowBuilder,
+        scratch: &mut Scratch,
+    ) -> Outcome<()> {
+        let (mut parsed, mut converted) = (RowBuilder::default(), RowBuilder::default());
+        let elements = match value {
+            Value::Array(elements) => elements,
+            Value::Text("") if self.rules.has(Rule::SplitCommas) => parsed.view(),
+            Value::Text(words) if self.rules.has(Rule::SplitCommas) => {
+                words.split(',').for_each(|word| parsed.push(Value::Text(word)));
+                parsed.view()
+            }
+            Value::Text(text) | Value::Json(text) => {
+                json::push_elements(text, *kind == Type::Json, &mut parsed)?;
+                parsed.view()
+            }
+            other => return Err(Loss::wrong_kind(other)),
+        };
+        for (number, element) in (1..).zip(elements.iter()) {
+            if matches!(element, Value::Array(_)) && *kind != Type::Json {
+                return Err(Loss::new(
+                    "the array has several dimensions; a JSON column holds that",
+                ));
+            }
+            self.convert(kind, element, true, &mut converted, scratch).map_err(|loss| Loss {
+                cause: format!("element {number}: {}", loss.cause).into(),
+                ..loss
+            })?;
+        }
+        out.push(Value::Array(converted.view()));
+        Ok(())
+    }
+}

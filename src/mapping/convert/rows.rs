@@ -1,0 +1,217 @@
+//! One change into its writes: one pass over its values, and no allocation.
+
+use super::{Plan, Planned, Scratch};
+use crate::db::target::MAX_KEY_BYTES;
+use crate::model::{
+    Cell, Change, Op, Part, Reason, Refusal, RowBuilder, RowView, Value, WriteKind, Writes,
+};
+
+/// The buffers that converting a row needs.
+#[derive(Clone, Debug, Default)]
+pub struct RowWriter {
+    /// The row, then the key that it had if the change tells it.
+    out: RowBuilder,
+    computed: RowBuilder,
+    scratch: Scratch,
+    /// These are always empty; they lend their allocations to each row's cells.
+    cells: Vec<Value<'static>>,
+    packed: Vec<Cell<'static>>,
+}
+
+/// A change under the target's types.
+pub struct Converted<'a> {
+    kind: WriteKind,
+    row: RowView<'a>,
+    key_size: usize,
+    /// The key that the row had, if it had another.
+    old_key: Option<RowView<'a>>,
+}
+
+impl Converted<'_> {
+    /// `change` is its index in `out`.
+    #[inline]
+    pub fn push_writes(self, change: usize, out: &mut Writes) {
+        let Self { kind, row, key_size, old_key } = self;
+        if let Some(key) = old_key {
+            out.push(change, WriteKind::Delete, Part::OldKey, key, key.packed().len());
+        }
+        let part = if old_key.is_some() { Part::NewKey } else { Part::Whole };
+        out.push(change, kind, part, row, key_size);
+    }
+}
+
+/// Empties the vector and changes its lifetime. Collecting in place keeps the allocation.
+fn recycle<Old, New: Copy>(mut cells: Vec<Old>, filler: New) -> Vec<New> {
+    cells.clear();
+    cells.into_iter().map(|_| filler).collect()
+}
+
+impl RowWriter {
+    /// With `removes`, the change deletes its row, which has left the filter.
+    #[inline]
+    pub fn convert(
+        &mut self,
+        plan: &Plan,
+        change: &Change,
+        place: &str,
+        removes: bool,
+    ) -> Result<Converted<'_>, Refusal> {
+        let deletes = change.op == Op::Delete || removes;
+        let kind = if deletes { WriteKind::Delete } else { WriteKind::Upsert };
+        self.out.clear();
+        if !deletes
+            && change.before.is_none()
+            && let Some(key_size) = self.copy_columns(plan, change)
+        {
+            return Ok(Converted { kind, row: self.out.view(), key_size, old_key: None });
+        }
+        self.out.clear();
+        let mut cells = recycle(std::mem::take(&mut self.cells), Value::Null);
+        cells.extend(change.row.iter());
+        let sizes = match deletes {
+            true => self.delete(plan, &mut cells, change, place),
+            false => self.upsert(plan, &mut cells, change, place),
+        };
+        self.cells = recycle(cells, Value::Null);
+        let (key_size, size) = sizes?;
+        let old_key = (self.out.size() > size)
+            .then(|| self.out.between(size..self.out.size()))
+            .filter(|&old| old != self.out.between(0..key_size));
+        Ok(Converted { kind, row: self.out.between(0..size), key_size, old_key })
+    }
+
+    /// The usual upsert, whose columns all come straight from the source's and fit; it gives the
+    /// key's size. Any other is left to the general way, which also says what is wrong.
+    fn copy_columns(&mut self, plan: &Plan, change: &Change) -> Option<usize> {
+        let sources = plan.sources.as_ref()?;
+        let Self { out, scratch, packed, .. } = self;
+        let (mut cells, mut key_size) = (change.row.view().cells(), 0);
+        if plan.is_in_order {
+            for (index, column) in plan.columns.iter().enumerate() {
+                column.cast.push_cell(cells.next()?, out, scratch)?;
+                key_size = if index < plan.key_len { out.size() } else { key_size };
+            }
+        } else {
+            let mut all = recycle(std::mem::take(packed), Cell::NULL);
+            all.extend(cells);
+            for (index, (column, &source)) in plan.columns.iter().zip(sources).enumerate() {
+                column.cast.push_cell(*all.get(source)?, out, scratch)?;
+                key_size = if index < plan.key_len { out.size() } else { key_size };
+            }
+            *packed = recycle(all, Cell::NULL);
+        }
+        (key_size <= MAX_KEY_BYTES).then_some(key_size)
+    }
+
+    /// Gives the sizes of the key and of the row.
+    fn upsert<'a>(
+        &mut self,
+        plan: &Plan,
+        cells: &mut Vec<Value<'a>>,
+        change: &'a Change,
+        place: &str,
+    ) -> Result<(usize, usize), Refusal> {
+        if let Some(obstacle) = plan.obstacles.first() {
+            return Err(obstacle.clone());
+        }
+        self.push_key(plan, cells, change, place)?;
+        let key_size = self.out.size();
+        self.push(&plan.columns[plan.key_len..], cells, change, place)?;
+        let size = self.out.size();
+        if let Some(before) = &change.before {
+            rewind(plan, cells, before.view());
+            self.push_key(plan, cells, change, place).map_err(|Refusal { reason, message }| {
+                Refusal::new(reason, format!("in the old key, {message}"))
+            })?;
+        }
+        Ok((key_size, size))
+    }
+
+    fn delete<'a>(
+        &mut self,
+        plan: &Plan,
+        cells: &mut Vec<Value<'a>>,
+        change: &'a Change,
+        place: &str,
+    ) -> Result<(usize, usize), Refusal> {
+        match &change.before {
+            _ if change.op == Op::Delete => refuse_untold_key(plan, cells)?,
+            Some(before) => rewind(plan, cells, before.view()),
+            None => {}
+        }
+        self.push_key(plan, cells, change, place)?;
+        Ok((self.out.size(), self.out.size()))
+    }
+
+    fn push_key(
+        &mut self,
+        plan: &Plan,
+        cells: &[Value<'_>],
+        change: &Change,
+        place: &str,
+    ) -> Result<(), Refusal> {
+        let start = self.out.size();
+        self.push(plan.key(), cells, change, place)?;
+        let key = self.out.between(start..self.out.size());
+        if key.packed().len() <= MAX_KEY_BYTES {
+            return Ok(());
+        }
+        let sizes = key.iter().map(|value| match value {
+            Value::Text(text) => text.len(),
+            Value::Bytes(bytes) => bytes.len(),
+            _ => 8,
+        });
+        match sizes.sum() {
+            ..=MAX_KEY_BYTES => Ok(()),
+            size => Err(Refusal::new(
+                Reason::RowTooLarge,
+                format!("the key has {size} bytes, and Spanner allows {MAX_KEY_BYTES}"),
+            )),
+        }
+    }
+
+    fn push(
+        &mut self,
+        columns: &[Planned],
+        cells: &[Value<'_>],
+        change: &Change,
+        place: &str,
+    ) -> Result<(), Refusal> {
+        for Planned { projected, cast, .. } in columns {
+            let value = projected.read(cells, change, place, &mut self.computed)?;
+            cast.push(value, &mut self.out, &mut self.scratch)?;
+        }
+        Ok(())
+    }
+}
+
+/// Turns the new row's cells into the old row's. Those that the old row does not tell stay.
+fn rewind<'a>(plan: &Plan, cells: &mut Vec<Value<'a>>, before: RowView<'a>) {
+    let width = cells.len();
+    cells.extend(before.iter());
+    if plan.projection.tells_only_key(&cells[width..]) {
+        for &at in plan.projection.source_key().iter().filter(|&&at| at < width) {
+            cells[at] = cells.get(width + at).copied().unwrap_or(Value::Null);
+        }
+        cells.truncate(width);
+    } else {
+        cells.drain(..width);
+    }
+}
+
+/// A delete whose `NULL`s only stand for what it does not tell would miss its row.
+fn refuse_untold_key(plan: &Plan, cells: &[Value<'_>]) -> Result<(), Refusal> {
+    let told = plan.projection.source_key();
+    let untold = plan.key().iter().find(|column| !column.projected.source.reads_only(told));
+    match untold {
+        Some(column) if plan.projection.tells_only_key(cells) => Err(Refusal::new(
+            Reason::MissingKey,
+            format!(
+                "the delete does not tell key column `{}`; set the source table's REPLICA \
+                 IDENTITY to FULL",
+                column.projected.name
+            ),
+        )),
+        _ => Ok(()),
+    }
+}

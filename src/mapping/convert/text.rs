@@ -1,0 +1,150 @@
+//! Values into `STRING`, `BYTES` and `UUID`.
+
+use std::fmt::Write;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+
+use super::loss::{Loss, Outcome};
+use super::{json, number};
+use crate::mapping::{Rule, Rules, spell_uuid};
+use crate::model::{Reason, Type, Value};
+
+/// How text stands for bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Spelling {
+    Hex,
+    Base64,
+    Utf8,
+    /// Nobody has said.
+    Unknown,
+}
+
+pub fn to_text<'a>(value: Value<'a>, bytes: Spelling, buffer: &'a mut String) -> Outcome<&'a str> {
+    buffer.clear();
+    match value {
+        Value::Text(text) | Value::Decimal(text) | Value::Json(text) => return Ok(text),
+        Value::Bytes(raw) => match bytes {
+            Spelling::Hex => *buffer = hex::encode(raw),
+            Spelling::Base64 | Spelling::Unknown => BASE64_STANDARD.encode_string(raw, buffer),
+            Spelling::Utf8 => {
+                return std::str::from_utf8(raw).map_err(|_| {
+                    Loss::new("the bytes are not UTF-8; the `hex` or `base64` rule spells them")
+                });
+            }
+        },
+        Value::Float32(float) => number::write_float(float, buffer),
+        Value::Float(float) => number::write_float(float, buffer),
+        Value::Array(_) => json::write(value, buffer)?,
+        other => _ = write!(buffer, "{other}"),
+    }
+    Ok(buffer)
+}
+
+/// MySQL's `TIME`, as Datastream's Avro files give it: `-838:59:59`, `00:00:00.000005`.
+pub fn write_time(micros: i64, out: &mut String) {
+    let (seconds, fraction) =
+        (micros.unsigned_abs() / 1_000_000, micros.unsigned_abs() % 1_000_000);
+    let sign = if micros < 0 { "-" } else { "" };
+    _ = write!(out, "{sign}{:02}:{:02}:{:02}", seconds / 3_600, seconds / 60 % 60, seconds % 60);
+    if fraction > 0 {
+        _ = write!(out, ".{fraction:06}");
+    }
+}
+
+fn too_long(size: usize, unit: &str) -> Loss {
+    Loss { reason: Reason::ValueTooLong, cause: format!("the value has {size} {unit}").into() }
+}
+
+#[inline]
+pub fn fit_text(text: &str, length: Option<u32>, rules: Rules) -> Outcome<&str> {
+    let most = length.unwrap_or(Type::MAX_CHARACTERS) as usize;
+    if text.len() <= most {
+        return Ok(text);
+    }
+    match text.char_indices().nth(most) {
+        None => Ok(text),
+        Some((end, _)) if rules.has(Rule::Truncate) => Ok(&text[..end]),
+        Some(_) => Err(too_long(text.chars().count(), "characters")),
+    }
+}
+
+pub fn fit_bytes(bytes: &[u8], length: Option<u32>, rules: Rules) -> Outcome<&[u8]> {
+    match bytes.get(..length.unwrap_or(Type::MAX_BYTES) as usize) {
+        None => Ok(bytes),
+        Some(head) if head.len() == bytes.len() || rules.has(Rule::Truncate) => Ok(head),
+        Some(_) => Err(too_long(bytes.len(), "bytes")),
+    }
+}
+
+pub fn to_bytes<'a>(
+    value: Value<'a>,
+    spelling: Spelling,
+    rules: Rules,
+    buffer: &'a mut Vec<u8>,
+) -> Outcome<&'a [u8]> {
+    buffer.clear();
+    match value {
+        Value::Bytes(bytes) => return Ok(bytes),
+        Value::Json(text) => return Ok(text.as_bytes()),
+        Value::Bool(value) => buffer.push(u8::from(value)),
+        Value::Int(whole) => write_twos_complement(whole.into(), buffer),
+        Value::Decimal(digits) => {
+            let whole = digits.parse().map_err(|_| Loss::new("only whole numbers are bytes"))?;
+            write_twos_complement(whole, buffer);
+        }
+        Value::Text(text) => {
+            let (is_read, expected) = match spelling {
+                Spelling::Utf8 => return Ok(text.as_bytes()),
+                Spelling::Unknown if text.is_empty() => return Ok(&[]),
+                Spelling::Unknown => {
+                    return Err(Loss::new(
+                        "the file does not say how this text stands for bytes; give the `base64`, \
+                         `hex` or `utf8` rule",
+                    ));
+                }
+                Spelling::Hex => (read_hex(text, buffer).is_some(), "hex"),
+                Spelling::Base64 => (BASE64_STANDARD.decode_vec(text, buffer).is_ok(), "base64"),
+            };
+            if !is_read {
+                return rules.has(Rule::ElseUtf8).then_some(text.as_bytes()).ok_or_else(|| {
+                    Loss::new(format!(
+                        "the text is not {expected}; the `utf8` rule stores it as is"
+                    ))
+                });
+            }
+        }
+        other => return Err(Loss::wrong_kind(other)),
+    }
+    Ok(buffer)
+}
+
+/// Big-endian, in the fewest bytes that keep the sign.
+fn write_twos_complement(whole: i128, out: &mut Vec<u8>) {
+    let sign_bits = whole.leading_zeros().max(whole.leading_ones());
+    out.extend_from_slice(&whole.to_be_bytes()[(sign_bits as usize - 1) / 8..]);
+}
+
+/// An odd number of digits is read as if a zero led them.
+fn read_hex(text: &str, out: &mut Vec<u8>) -> Option<()> {
+    let (lone, pairs) = text.as_bytes().split_at(text.len() % 2);
+    if let [digit] = lone {
+        out.push(char::from(*digit).to_digit(16)? as u8);
+    }
+    out.resize(lone.len() + pairs.len() / 2, 0);
+    hex::decode_to_slice(pairs, &mut out[lone.len()..]).ok()
+}
+
+pub fn to_uuid(value: Value<'_>) -> Outcome<String> {
+    let mut bits = [0; 16];
+    match value {
+        Value::Bytes(bytes) if bytes.len() == bits.len() => bits.copy_from_slice(bytes),
+        Value::Text(text) => {
+            let digits = text.trim_start_matches('{').trim_end_matches('}').replace('-', "");
+            hex::decode_to_slice(digits, &mut bits)
+                .map_err(|_| Loss::new("the text is not a UUID"))?;
+        }
+        other => return Err(Loss::wrong_kind(other)),
+    }
+    Ok(spell_uuid(u128::from_be_bytes(bits)))
+}

@@ -1,0 +1,177 @@
+//! Reads the files that the settings name, and compiles patterns and expressions.
+
+use std::path::Path;
+
+use xxhash_rust::xxh3::Xxh3;
+
+use super::session::Session;
+use super::{
+    Mapping, Overrides, Patterns, Rule, Rules, Settings, Shards, TableMapping, TableSettings,
+    expression,
+};
+use crate::model::{Classify, ErrorClass};
+use crate::store::{StoreError, read_text};
+
+/// Everything that is wrong with the `[mapping]` section.
+#[derive(Debug, thiserror::Error)]
+#[error("{}", .problems.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n"))]
+pub struct MappingError {
+    pub problems: Vec<MappingProblem>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("mapping.{key}: {cause}")]
+pub struct MappingProblem {
+    /// The setting, within `[mapping]`.
+    pub key: String,
+    pub cause: String,
+    pub doubt: Affected,
+    class: ErrorClass,
+}
+
+/// Whose tables and columns in the target are unknown while a setting has a problem.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Affected {
+    Nothing,
+    /// A name under `[mapping.tables]`.
+    Table(String),
+    Everything,
+}
+
+impl Classify for MappingError {
+    fn class(&self) -> ErrorClass {
+        self.problems.first().map_or(ErrorClass::Usage, |problem| problem.class)
+    }
+}
+
+/// Goes on after a problem, so that all are reported at once.
+#[derive(Default)]
+struct Loader {
+    problems: Vec<MappingProblem>,
+    fingerprint: Xxh3,
+}
+
+impl Mapping {
+    pub async fn load(settings: &Settings, base: &Path) -> Result<Self, MappingError> {
+        match Self::load_what_is_sound(settings, base).await {
+            (mapping, problems) if problems.is_empty() => Ok(mapping),
+            (_, problems) => Err(MappingError { problems }),
+        }
+    }
+
+    /// The mapping without the settings that have a problem, and those problems.
+    pub async fn load_what_is_sound(
+        settings: &Settings,
+        base: &Path,
+    ) -> (Self, Vec<MappingProblem>) {
+        let mut loader = Loader::default();
+        loader.fingerprint.update(&serde_json::to_vec(settings).unwrap_or_default());
+
+        let session =
+            loader.file("session_file", &settings.session_file, base, Session::parse).await;
+        let overrides = loader.overrides(settings, base).await;
+        let mut shards = Shards::default();
+        let add = |text: &str| shards.add_configuration(text);
+        loader.file("shards_file", &settings.shards_file, base, add).await;
+        let (context, add) = (&settings.transformation_context_file, |text: &str| {
+            shards.add_transformation_context(text)
+        });
+        loader.file("transformation_context_file", context, base, add).await;
+        shards.add_databases(settings.shards.clone());
+
+        loader.rules("rules", &settings.rules);
+        let tables = settings.tables.iter();
+        let mapping = Self {
+            tables: tables.map(|(name, table)| (name.clone(), loader.table(name, table))).collect(),
+            included: loader.patterns("include_tables", &settings.include_tables),
+            dropped: loader.patterns("drop_tables", &settings.drop_tables),
+            rules: Rules::of(&settings.rules),
+            shard_column: settings.shard_column.clone(),
+            merges_schemas: settings.merge_schemas,
+            fingerprint: loader.fingerprint.digest(),
+            session,
+            overrides,
+            shards,
+        };
+        (mapping, loader.problems)
+    }
+}
+
+impl Loader {
+    fn note<T>(&mut self, key: &str, result: Result<T, String>) -> Option<T> {
+        self.note_with(Affected::Everything, key, result)
+    }
+
+    fn note_with<T>(&mut self, doubt: Affected, key: &str, result: Result<T, String>) -> Option<T> {
+        let (key, class) = (key.into(), ErrorClass::Usage);
+        result.map_err(|cause| self.problems.push(MappingProblem { key, cause, doubt, class })).ok()
+    }
+
+    async fn file<T>(
+        &mut self,
+        key: &str,
+        location: &Option<String>,
+        base: &Path,
+        parse: impl FnOnce(&str) -> Result<T, String>,
+    ) -> Option<T> {
+        let location = location.as_ref()?;
+        let unread = |error: StoreError| MappingProblem {
+            key: key.into(),
+            cause: error.to_string(),
+            doubt: Affected::Everything,
+            class: error.class(),
+        };
+        let text = read_text(location, base).await;
+        let text = text.map_err(|error| self.problems.push(unread(error))).ok()?;
+        self.fingerprint.update(text.as_bytes());
+        self.note(key, parse(&text).map_err(|cause| format!("{location}: {cause}")))
+    }
+
+    async fn overrides(&mut self, settings: &Settings, base: &Path) -> Overrides {
+        let Settings { overrides_file: file, table_overrides, column_overrides, .. } = settings;
+        if file.is_some() && (table_overrides.is_some() || column_overrides.is_some()) {
+            let cause = "it cannot be combined with `table_overrides` or `column_overrides`; \
+                move those renames into the file";
+            self.note::<()>("overrides_file", Err(cause.into()));
+        }
+        let mut overrides =
+            self.file("overrides_file", file, base, Overrides::parse).await.unwrap_or_default();
+        if let Some(text) = table_overrides {
+            self.note("table_overrides", overrides.add_tables(text));
+        }
+        if let Some(text) = column_overrides {
+            self.note("column_overrides", overrides.add_columns(text));
+        }
+        overrides
+    }
+
+    fn patterns(&mut self, key: &str, patterns: &[String]) -> Patterns {
+        self.note(key, Patterns::compile(patterns).map_err(|error| error.to_string()))
+            .unwrap_or_default()
+    }
+
+    fn rules(&mut self, key: &str, rules: &[Rule]) {
+        if Rules::of(rules).spells_bytes_twice() {
+            let cause = "give only one of `hex`, `base64` and `utf8`";
+            self.note_with::<()>(Affected::Nothing, key, Err(cause.into()));
+        }
+    }
+
+    fn table(&mut self, name: &str, settings: &TableSettings) -> TableMapping {
+        self.rules(&format!("tables.{name}.rules"), &settings.rules);
+        for (column, rules) in &settings.column_rules {
+            self.rules(&format!("tables.{name}.column_rules.{column}"), rules);
+        }
+        let mut compile = |doubt, key: &str, text: &str| {
+            self.note_with(doubt, &format!("tables.{name}.{key}"), expression::compile(text))
+        };
+        let filter =
+            settings.filter.as_ref().and_then(|text| compile(Affected::Nothing, "filter", text));
+        let computed = settings.computed.iter().filter_map(|(column, text)| {
+            let program =
+                compile(Affected::Table(name.into()), &format!("computed.{column}"), text)?;
+            Some((column.clone(), program))
+        });
+        TableMapping { filter, computed: computed.collect(), settings: settings.clone() }
+    }
+}

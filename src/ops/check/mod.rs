@@ -1,0 +1,296 @@
+//! Finds what would go wrong in a run, all at once and without writing anything.
+
+mod names;
+mod sample;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use tokio::time::timeout;
+
+use self::sample::Sample;
+use crate::config::{PipelineError, PipelineFile, SourceSettings, TargetSettings};
+use crate::connect;
+use crate::db::embedded;
+use crate::mapping::{Affected, Mapping, MappingProblem, Settings};
+use crate::model::{ErrorClass, Fault, Finding, Schema, VersionKind};
+use crate::run::binding::{Binder, BindingError, Origin};
+use crate::run::checkpoint::Head;
+use crate::run::error::JobError;
+use crate::schema::cache::{SchemaError, Tables};
+use crate::sink::storage;
+use crate::source::{Survey, datastream, ticdc};
+use crate::store::{Generation, Store, StoreError};
+
+/// A refused connection fails at once; this bounds a server that never answers.
+const PATIENCE: Duration = Duration::from_secs(30);
+/// A survey reads a catalog, or hundreds of files.
+const SURVEY_PATIENCE: Duration = Duration::from_secs(300);
+/// The name that a store is tried with.
+const PROBE: &str = ".spanferry-check";
+
+#[derive(Default)]
+struct Findings {
+    all: Vec<Finding>,
+}
+
+impl Findings {
+    fn add(
+        &mut self,
+        is_problem: bool,
+        place: impl Into<String>,
+        cause: impl ToString,
+        remedy: impl Into<String>,
+    ) {
+        let finding = Finding {
+            is_problem,
+            place: place.into(),
+            cause: cause.to_string(),
+            remedy: remedy.into(),
+        };
+        if !self.all.contains(&finding) {
+            self.all.push(finding);
+        }
+    }
+
+    fn problem(
+        &mut self,
+        place: impl Into<String>,
+        cause: impl ToString,
+        remedy: impl Into<String>,
+    ) {
+        self.add(true, place, cause, remedy);
+    }
+
+    fn warning(
+        &mut self,
+        place: impl Into<String>,
+        cause: impl ToString,
+        remedy: impl Into<String>,
+    ) {
+        self.add(false, place, cause, remedy);
+    }
+
+    /// Notes why a place cannot be used, if it cannot.
+    fn reached<T>(&mut self, place: &str, result: Reached<T>) -> Option<T> {
+        const UNREACHABLE: &str =
+            "Check its address, and that it is running and reachable from here.";
+        match result {
+            Ok(Ok(value)) => return Some(value),
+            Ok(Err(fault)) if fault.class() == ErrorClass::Unavailable => {
+                self.problem(place, fault, UNREACHABLE)
+            }
+            Ok(Err(fault)) => self.problem(
+                place,
+                fault,
+                "Mend the setting, or the job's access to what it names.",
+            ),
+            Err(_) => self.problem(place, "it does not answer", UNREACHABLE),
+        }
+        None
+    }
+}
+
+type Reached<T> = Result<Result<T, Fault>, tokio::time::error::Elapsed>;
+
+/// The findings for a file that cannot be loaded.
+pub fn unreadable(error: PipelineError) -> Vec<Finding> {
+    let mut findings = Findings::default();
+    match error {
+        PipelineError::Invalid { problems, .. } => {
+            for problem in problems {
+                findings.problem(problem.place(), &problem.cause, &problem.remedy);
+            }
+        }
+        other => {
+            let remedy = "Mend that, or write a new one with `spanferry init`.";
+            findings.problem("the pipeline file", other, remedy);
+        }
+    }
+    findings.all
+}
+
+/// Problems come first, then warnings. What `run` would create is neither.
+pub async fn check(file: &PipelineFile) -> Vec<Finding> {
+    let ((mapping, flaws), survey, schema, letters, state) = tokio::join!(
+        Mapping::load_what_is_sound(&file.mapping, &file.base),
+        timeout(SURVEY_PATIENCE, async { Ok(survey(file).await) }),
+        timeout(PATIENCE, target_schema(file)),
+        timeout(PATIENCE, probe(&file.dead_letters.path, &file.base)),
+        timeout(PATIENCE, probe_state(file)),
+    );
+    let mut findings = Findings::default();
+    let mut sample =
+        Sample::decode(findings.reached("source", survey).unwrap_or_default(), &mut findings);
+    let schema = findings.reached("target", schema).flatten();
+    if let TargetSettings::Embedded(settings) = &file.target
+        && let Some(folder) = file.base.join(&settings.path).parent()
+    {
+        findings.reached("target.path", Ok(probe_folder(folder).map_err(Fault::from)));
+    }
+    findings.reached("dead_letters.path", letters);
+    if findings.reached("state.path", state).is_some() && schema.is_some() {
+        // A source that does not answer has a finding of its own.
+        if let Ok(Err(fault)) = timeout(PATIENCE, probe_binding(file)).await
+            && (fault.downcast_ref::<BindingError>().is_some()
+                || matches!(fault.downcast_ref(), Some(JobError::Sealed)))
+        {
+            findings.problem("target", fault, "Until then, `run` refuses.");
+        }
+    }
+
+    if file.mapping.requires_step {
+        let cause =
+            "the job needs a step that this program lacks, so the sample is tried without it";
+        findings.warning(
+            "mapping.requires_step",
+            cause,
+            "Run the job from the program that has the step.",
+        );
+    }
+    let is_live = crate::connect::live::settings(file).is_ok();
+    names::against_source(&file.mapping, &sample.shapes, is_live, &mut findings);
+    let mut changes = sample.batches.iter().flat_map(|batch| &batch.changes);
+    let kind = changes.next().map(|change| change.version.kind());
+    let kind = if is_live { Some(VersionKind::Log) } else { kind };
+
+    // What a flaw leaves in doubt is not tried, as each finding would be that flaw again.
+    let knows_names = flaws.iter().all(|flaw| flaw.doubt != Affected::Everything);
+    for MappingProblem { key, cause, doubt, .. } in flaws {
+        let then = match &doubt {
+            Affected::Nothing => "",
+            Affected::Table(_) => "; then this table can be checked too",
+            Affected::Everything => "; then the source's tables can be checked too",
+        };
+        let remedy = format!("Mend it as docs/mapping.md describes{then}.");
+        findings.problem(format!("mapping.{key}"), cause, remedy);
+        sample.leave_out(&doubt);
+    }
+    if knows_names {
+        let unfit = timeout(PATIENCE, storage::findings(file, &mapping)).await;
+        let unfit = findings.reached("source", unfit).unwrap_or_default();
+        findings.all.extend(unfit);
+    }
+    let schema = schema.and_then(|whole| {
+        names::renames(&file.mapping, &whole, &mut findings);
+        if knows_names {
+            names::cascades(&file.mapping, &mapping, &whole, &mut findings);
+        }
+        data_tables(file, &mapping, whole, kind, &mut findings)
+    });
+    if let Some(schema) = schema.as_ref().filter(|_| is_live && knows_names) {
+        // The survey has reported a source that cannot be reached.
+        let untold =
+            timeout(PATIENCE, crate::connect::live::untold_keys(file, &mapping, schema)).await;
+        findings.all.extend(untold.into_iter().flatten().flatten());
+    }
+    sample.try_out(Arc::new(mapping), schema.as_ref(), &mut findings);
+    findings.all.sort_by_key(|finding| !finding.is_problem);
+    findings.all
+}
+
+async fn survey(file: &PipelineFile) -> Survey {
+    match &file.source {
+        SourceSettings::Datastream(settings) => datastream::survey(settings, &file.base).await,
+        SourceSettings::Ticdc(settings) => ticdc::survey(settings, &file.base).await,
+        SourceSettings::MySql(_) | SourceSettings::Postgres(_) => {
+            crate::connect::live::survey(file).await
+        }
+    }
+}
+
+/// `None` for a target that has no tables.
+async fn target_schema(file: &PipelineFile) -> Result<Option<Schema>, Fault> {
+    Ok(match &file.target {
+        TargetSettings::Spanner(_) => Some(connect::target(file).await?.schema().await?),
+        TargetSettings::Embedded(settings) => {
+            Some(embedded::declared_schema(settings, &file.base).await?)
+        }
+        TargetSettings::Storage(settings) => {
+            probe(&settings.path, &file.base).await.map(|()| None)?
+        }
+    })
+}
+
+/// Tries the state's folder, and whether a checkpoint there lets this job run.
+async fn probe_state(file: &PipelineFile) -> Result<(), Fault> {
+    probe(&file.state.path, &file.base).await?;
+    let state = connect::state(file).await?.impatient();
+    let Some(head) = Head::read(&state).await? else { return Ok(()) };
+    head.check_identity(&connect::identity(file), &state)?;
+    Origin::check(&head.origins, &Origin::of(file)?)?;
+    if head.sealed { Err(JobError::Sealed.into()) } else { Ok(()) }
+}
+
+/// Whether the target's records let this state run. To open the embedded target would write to it.
+async fn probe_binding(file: &PipelineFile) -> Result<(), Fault> {
+    if !matches!(file.target, TargetSettings::Spanner(_)) || crate::run::status(file).await?.running
+    {
+        return Ok(());
+    }
+    let head = Head::read(&connect::state(file).await?).await?;
+    let head =
+        head.unwrap_or_else(|| Head { identity: connect::identity(file), ..Head::default() });
+    Binder::open(file).await?.admit(&head).await.map(drop)
+}
+
+/// Tries a folder that the job will write to, and leaves nothing in it.
+async fn probe(location: &str, base: &Path) -> Result<(), Fault> {
+    let store = Store::open(location, base).await?.impatient();
+    store.list(PROBE).await?;
+    if !store.is_bucket() {
+        return Ok(probe_folder(Path::new(&store.location("")))?);
+    }
+    // GCS tests the permission first and the condition, which no object meets, after it.
+    match store.swap(PROBE, Bytes::from_static(b"\n"), Some(Generation(1))).await {
+        Ok(_) | Err(StoreError::Conflict { .. }) => Ok(store.delete(PROBE).await?),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// Makes a file without a name in the folder, or in the nearest one above it that exists.
+fn probe_folder(folder: &Path) -> Result<(), StoreError> {
+    let nearest = folder.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
+    let location = nearest.display().to_string();
+    if !nearest.is_dir() {
+        return Err(StoreError::Invalid { location, cause: "it is not a folder" });
+    }
+    let refused =
+        |error| StoreError::Failed { location, cause: format!("it takes no new file: {error}") };
+    tempfile::tempfile_in(nearest).map(drop).map_err(refused)
+}
+
+/// Checks the target's shadow tables, and gives its schema without them.
+fn data_tables(
+    file: &PipelineFile,
+    mapping: &Mapping,
+    whole: Schema,
+    kind: Option<VersionKind>,
+    findings: &mut Findings,
+) -> Option<Arc<Schema>> {
+    // What is wrong with the cascades has a finding of its own.
+    let without_cascades = PipelineFile { mapping: Settings::default(), ..file.clone() };
+    let guarding = connect::guarding(file, mapping, &whole)
+        .or_else(|_| connect::guarding(&without_cascades, mapping, &whole))
+        .ok()?;
+    let tables = Tables::new(whole, &guarding, Instant::now());
+    match kind.map(|kind| tables.shadow_ddl(&guarding, kind)) {
+        Some(Err(error)) => findings.problem(
+            "target.shadow_prefix",
+            error,
+            "Each table needs a shadow table of its own, with its key.",
+        ),
+        Some(Ok(statements)) if !statements.is_empty() && !guarding.create => {
+            let remedy = "Run those statements, or let the job run them.";
+            findings.problem(
+                "target.create_shadow_tables",
+                SchemaError::ShadowsMissing(statements),
+                remedy,
+            );
+        }
+        _ => {}
+    }
+    Some(tables.schema)
+}

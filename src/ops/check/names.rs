@@ -1,0 +1,111 @@
+//! The names in `[mapping]`, held against the source's tables and the target's.
+
+use std::sync::Arc;
+
+use super::Findings;
+use crate::config::nearest;
+use crate::mapping::{Mapping, Settings, TableSettings};
+use crate::model::{Schema, Shape};
+
+/// The choice that `name` may be a slip for.
+fn slip_for<'a>(name: &str, choices: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let is_close =
+        |choice: &&str| strsim::jaro(&name.to_lowercase(), &choice.to_lowercase()) > 0.75;
+    nearest(name, choices).filter(is_close)
+}
+
+pub fn suggest<'a>(name: &str, choices: impl IntoIterator<Item = &'a str>) -> String {
+    match slip_for(name, choices) {
+        Some(likeliest) => format!("Did you mean `{likeliest}`? Names match by case."),
+        None => "Use the source's name for it.".into(),
+    }
+}
+
+/// Whether `[mapping.tables.NAME]` is about this shape.
+pub fn is_named(shape: &Shape, name: &str) -> bool {
+    let table = shape.bare_table();
+    name == table || name == format!("{}.{table}", shape.schema)
+}
+
+/// Files tell only of the tables that have changed so far, so what they lack is a mere warning.
+pub fn against_source(
+    settings: &Settings,
+    shapes: &[Arc<Shape>],
+    are_all: bool,
+    findings: &mut Findings,
+) {
+    if shapes.is_empty() {
+        return;
+    }
+    for (name, table) in &settings.tables {
+        let place = format!("mapping.tables.{name}");
+        let columns: Vec<&str> = shapes
+            .iter()
+            .filter(|shape| is_named(shape, name))
+            .flat_map(|shape| &shape.columns)
+            .map(String::as_str)
+            .collect();
+        if columns.is_empty() {
+            let remedy = suggest(name, shapes.iter().map(|shape| shape.table.as_str()));
+            findings.add(are_all, &place, "no table of this name was seen in the source", remedy);
+            continue;
+        }
+        for (key, column) in source_columns(table).filter(|(_, name)| !columns.contains(name)) {
+            let cause = format!("no column `{column}` was seen in the source's table");
+            findings.add(
+                are_all,
+                format!("{place}.{key}"),
+                cause,
+                suggest(column, columns.iter().copied()),
+            );
+        }
+    }
+}
+
+/// Each setting that names a column of the source, with that column.
+fn source_columns(table: &TableSettings) -> impl Iterator<Item = (&str, &str)> {
+    let ruled = table.column_rules.keys().filter(|name| !table.computed.contains_key(*name));
+    (table.rename_columns.keys().map(|name| ("rename_columns", name.as_str())))
+        .chain(table.drop_columns.iter().map(|name| ("drop_columns", name.as_str())))
+        .chain(ruled.map(|name| ("column_rules", name.as_str())))
+}
+
+/// The remedy for a table that the target lacks.
+fn missing(name: &str, schema: &Schema) -> String {
+    match slip_for(name, schema.tables().iter().map(|table| table.name.as_str())) {
+        Some(likeliest) => format!("Create it. Or did you mean `{likeliest}`?"),
+        None => "Create it.".to_owned(),
+    }
+}
+
+pub fn renames(settings: &Settings, schema: &Schema, findings: &mut Findings) {
+    for (name, table) in &settings.tables {
+        if let Some(new) = table.rename.as_ref().filter(|new| schema.table(new).is_none()) {
+            let cause = format!("the target has no table `{new}`");
+            findings.problem(format!("mapping.tables.{name}.rename"), cause, missing(new, schema));
+        }
+    }
+}
+
+pub fn cascades(settings: &Settings, mapping: &Mapping, schema: &Schema, findings: &mut Findings) {
+    for name in &settings.unlogged_cascades {
+        let place = "mapping.unlogged_cascades";
+        match mapping.find_table(name, schema).or_else(|| schema.table(name)) {
+            None => findings.problem(
+                place,
+                format!("the target has no table for `{name}`"),
+                missing(name, schema),
+            ),
+            Some(table) if table.interleave.is_none() && table.foreign_keys.is_empty() => findings
+                .problem(
+                    place,
+                    format!(
+                        "`{}` has no parent in the target, so its rows cannot follow one",
+                        table.name
+                    ),
+                    "Interleave it, or give it a foreign key.",
+                ),
+            Some(_) => {}
+        }
+    }
+}

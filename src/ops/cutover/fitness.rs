@@ -1,0 +1,135 @@
+//! What a comparison of rows cannot show: rules that the target lacks, and tables that the job
+//! has never heard of.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::Halt;
+use crate::connect::live;
+use crate::db::driver::Table;
+use crate::model::{Engine, Fault, Schema};
+use crate::ops::verify::sides::Sides;
+use crate::retry::patiently;
+use crate::schema::ddl::{Options, Phase, Rule, Statement};
+use crate::schema::relations::Relations;
+use crate::schema::wanted;
+
+const MYSQL_TABLES: &str = "SELECT table_schema, table_name FROM information_schema.tables
+    WHERE table_schema = DATABASE() AND table_type IN ('BASE TABLE', 'SYSTEM VERSIONED')";
+/// A partitioned table stands for its partitions, and an extension's tables are not the user's.
+const POSTGRES_TABLES: &str = "SELECT n.nspname, c.relname
+    FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+    WHERE c.relkind IN ('r', 'p') AND c.relpersistence <> 't' AND NOT c.relispartition
+        AND n.nspname !~ '^(pg_|information_schema$)'
+        AND EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped)
+        AND NOT EXISTS (SELECT FROM pg_depend
+            WHERE classid = 'pg_class'::regclass AND objid = c.oid AND deptype = 'e')";
+
+/// Each table of the source must be migrated, or left out by the pipeline file in so many words.
+pub async fn require_every_table(sides: &Sides) -> Result<(), Halt> {
+    let settings = live::settings(&sides.file).map_err(Fault::from)?;
+    let selection = settings.selection().map_err(Fault::from)?;
+    let mut passed_over = BTreeSet::new();
+    for shard in &sides.shards {
+        let engine = sides.engine();
+        let query = if engine == Engine::Postgres { POSTGRES_TABLES } else { MYSQL_TABLES };
+        for row in shard.driver.query(query).await? {
+            let Ok([Some(schema), Some(name)]) = <[_; 2]>::try_from(row) else { continue };
+            let is_bare = engine != Engine::Postgres || schema == "public";
+            let name = if is_bare { name } else { format!("{schema}.{name}") };
+            let is_selected = selection.has(&name)
+                && (engine != Engine::Postgres
+                    || settings.schemas.is_empty()
+                    || settings.schemas.contains(&schema));
+            if is_selected && shard.catalog.table(&name).is_none() {
+                let table =
+                    Table { engine, schema, name, shard: shard.name.clone(), ..Table::default() };
+                let is_dropped =
+                    matches!(sides.mapping.project(&Arc::new(table.shape())), Ok(None));
+                passed_over.extend((!is_dropped).then(|| format!("`{}`", table.name)));
+            }
+        }
+    }
+    if passed_over.is_empty() {
+        return Ok(());
+    }
+    Err(Halt::Obstacle(format!(
+        "the job passes over the source's {}, and `spanferry check` says why; list each in \
+         `tables` to migrate it, or in `exclude_tables` to leave it behind",
+        Vec::from_iter(passed_over).join(", ")
+    )))
+}
+
+/// The target must have each table, unique index and foreign key that `schema` gives, by any name.
+pub async fn require_rules(sides: &Sides) -> Result<(), Halt> {
+    let mut options = Options { dialect: sides.schema.dialect, ..Options::default() };
+    for shard in &sides.shards {
+        options.wide.extend(wanted::wide_columns(&*shard.driver, &shard.catalog).await?);
+    }
+    // Shards have the same tables.
+    let Some(shard) = sides.shards.first() else { return Ok(()) };
+    let script = wanted::script(&shard.catalog, &sides.mapping, &sides.schema, &options)?;
+    let relations = Relations::of(&sides.schema, &[]);
+    let lacking = script.statements.iter().filter_map(|it| lack(&sides.schema, &relations, it));
+    let lacking = Vec::from_iter(BTreeSet::from_iter(lacking));
+    if lacking.is_empty() {
+        return Ok(());
+    }
+    Err(Halt::Obstacle(format!(
+        "the target lacks {}; `spanferry schema --apply` creates them, and \
+         `--allow-schema-differences` accepts a schema of your own design",
+        lacking.join(", ")
+    )))
+}
+
+/// What the target lacks of a statement, for people.
+fn lack(target: &Schema, relations: &[Relations], statement: &Statement) -> Option<String> {
+    let name = &statement.table;
+    let Some(at) = target.position(name) else {
+        return (statement.phase == Phase::Tables).then(|| format!("the table `{name}`"));
+    };
+    let table = &target.tables()[at];
+    match statement.rule.as_ref()? {
+        Rule::Unique { columns } => {
+            let wanted: Vec<_> = columns.iter().filter_map(|it| table.position(it)).collect();
+            let unique = table.indexes.iter().filter(|index| index.unique);
+            let mut held = unique.map(|index| &index.columns).chain([&relations[at].key]);
+            let is_held = held.any(|held| held.iter().all(|column| wanted.contains(column)));
+            (!is_held).then(|| format!("a unique index on `{name}` ({})", columns.join(", ")))
+        }
+        Rule::Reference { columns, parent, parent_columns } => {
+            let is_held = relations[at].parents.iter().any(|link| {
+                let held = || link.columns.iter().zip(&link.parent_columns);
+                let is_linked = |(own, theirs): (&String, &String)| {
+                    let wanted =
+                        table.position(own).zip(target.tables()[link.parent].position(theirs));
+                    held().any(|(&own, &theirs)| wanted == Some((own, theirs)))
+                };
+                target.position(parent) == Some(link.parent)
+                    && columns.iter().zip(parent_columns).all(is_linked)
+            });
+            (!is_held).then(|| {
+                format!("a foreign key from `{name}` ({}) to `{parent}`", columns.join(", "))
+            })
+        }
+    }
+}
+
+/// The rules were checked, and the job's notes follow the cascades, by the schema as it was then.
+pub async fn require_same_target(sides: &Sides) -> Result<(), Halt> {
+    let now = patiently(|| sides.target.schema()).await?;
+    for old in sides.pairs.values().flatten().map(|pair| &pair.table) {
+        let is_same = now.table(&old.name).is_some_and(|new| {
+            (&new.key, &new.interleave, &new.foreign_keys)
+                == (&old.key, &old.interleave, &old.foreign_keys)
+                && old.indexes.iter().all(|index| !index.unique || new.indexes.contains(index))
+        });
+        if !is_same {
+            let name = &old.name;
+            return Err(Halt::Obstacle(format!(
+                "the target's `{name}` was altered meanwhile; start again"
+            )));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,221 @@
+//! Makes Spanner's sequences skip the keys that were copied.
+//!
+//! They give bit-reversed numbers from all over the range of `INT64`, so instead of a next value
+//! they have a range to skip. Changing it is DDL and takes its time, so that is done before the
+//! writers stop, with room for what they write until then.
+
+use std::collections::BTreeMap;
+
+use crate::db::driver::Kind;
+use crate::db::target::TargetError;
+use crate::model::{Dialect, Fault, Row, Type, Value};
+use crate::ops::verify::pair::Pair;
+use crate::ops::verify::sides::Sides;
+use crate::retry::patiently;
+
+const LEAST_ROOM: i64 = 1 << 32;
+const TEXT: Type = Type::String(None);
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Counter {
+    Identity {
+        table: String,
+        column: String,
+    },
+    /// As its column's default spells it.
+    Sequence(String),
+}
+
+#[derive(Default)]
+pub struct Sequences {
+    /// Each counter that a migrated column uses, with the pair and the column's place in it.
+    uses: Vec<(Counter, String, usize)>,
+    /// How far each skips by now.
+    skips: BTreeMap<Counter, i64>,
+    /// The statements that were run, or would be.
+    pub statements: Vec<String>,
+}
+
+impl Sequences {
+    pub async fn find(sides: &Sides) -> Result<Self, Fault> {
+        let mut sequences = Self::default();
+        let Some(any) = sides.pairs.values().flatten().next().filter(|_| sides.target_has_sql)
+        else {
+            return Ok(sequences);
+        };
+        let query = "SELECT table_schema, table_name, column_name, column_default, \
+            identity_skip_range_max FROM information_schema.columns \
+            WHERE is_identity = 'YES' OR column_default IS NOT NULL";
+        let defaults = patiently(|| any.target.query(query, const { &[TEXT; 5] })).await?;
+        for pair in sides.pairs.values().flatten() {
+            for (at, planned) in pair.plan().columns.iter().enumerate() {
+                let column = &pair.table.columns[planned.position];
+                let source = planned.projected.source.position();
+                let Some(source) = source.and_then(|at| pair.members[0].table.columns.get(at))
+                else {
+                    continue;
+                };
+                if column.kind != Type::Int64
+                    || !matches!(source.kind, Kind::Int | Kind::Decimal { .. })
+                {
+                    continue;
+                }
+                let row = defaults.iter().find(|row| {
+                    let name =
+                        [text(row, 1).to_owned(), format!("{}.{}", text(row, 0), text(row, 1))];
+                    let is_default_schema = ["", "public"].contains(&text(row, 0));
+                    name[usize::from(!is_default_schema)] == pair.table.name
+                        && text(row, 2) == column.name
+                });
+                let counter = match row
+                    .map(|row| text(row, 3))
+                    .filter(|default| !default.is_empty())
+                {
+                    Some(default) => sequence_in(default).map(Counter::Sequence),
+                    // The emulator does not tell which columns are identities.
+                    None => (row.is_some() || source.auto_increment).then(|| Counter::Identity {
+                        table: pair.table.name.clone(),
+                        column: column.name.clone(),
+                    }),
+                };
+                let Some(counter) = counter else { continue };
+                let skip = match &counter {
+                    Counter::Identity { .. } => row.and_then(|row| text(row, 4).parse().ok()),
+                    Counter::Sequence(name) => skip_of(pair, name).await?,
+                };
+                // A range of the user's is only ever widened.
+                sequences.skips.insert(counter.clone(), skip.unwrap_or(0));
+                sequences.uses.push((counter, pair.table.name.clone(), at));
+            }
+        }
+        Ok(sequences)
+    }
+
+    /// Makes each counter skip the source's highest key. `first` is for the call before the freeze,
+    /// which does not trust a range that may start above 1.
+    pub async fn advance(
+        &mut self,
+        sides: &Sides,
+        first: bool,
+        dry_run: bool,
+    ) -> Result<(), Fault> {
+        let mut needs = BTreeMap::new();
+        for (counter, table, at) in &self.uses {
+            let Some(Ok(pair)) = sides.pairs.get(table) else { continue };
+            let (_, need) = needs.entry(counter.clone()).or_insert((pair, 0));
+            *need = highest(pair, *at).await?.max(*need);
+        }
+        for (counter, (pair, highest)) in needs {
+            let skip = self.skips.entry(counter.clone()).or_default();
+            if !first && highest <= *skip {
+                continue;
+            }
+            let room = highest.max(LEAST_ROOM).min((i64::MAX - highest) / 2);
+            *skip = if highest + room / 2 <= *skip { *skip } else { highest + room };
+            let statement = [counter.skip(*skip, pair.schema.dialect)];
+            let altered =
+                if dry_run { Ok(()) } else { patiently(|| pair.target.alter(&statement)).await };
+            match altered {
+                Err(fault) if is_no_identity(pair, &counter, &fault) => *skip = i64::MAX,
+                altered => self.statements.extend(altered.map(|()| statement)?),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Counter {
+    fn skip(&self, last: i64, dialect: Dialect) -> String {
+        match self {
+            Self::Identity { table, column } => {
+                let (table, column) = (dialect.quote_table(table), dialect.quote(column));
+                let change = match dialect {
+                    Dialect::GoogleSql => format!("ALTER IDENTITY SET SKIP RANGE 1, {last}"),
+                    Dialect::PostgreSql => format!("SET SKIP RANGE 1 {last}"),
+                };
+                format!("ALTER TABLE {table} ALTER COLUMN {column} {change}")
+            }
+            Self::Sequence(name) if dialect == Dialect::GoogleSql => format!(
+                "ALTER SEQUENCE {name} SET OPTIONS (skip_range_min = 1, skip_range_max = {last})"
+            ),
+            Self::Sequence(name) => format!("ALTER SEQUENCE {name} SKIP RANGE 1 {last}"),
+        }
+    }
+}
+
+/// Whether a refusal is that of a column which the source counts up and the target does not.
+fn is_no_identity(pair: &Pair, counter: &Counter, fault: &Fault) -> bool {
+    let Counter::Identity { column, .. } = counter else { return false };
+    let is_plain =
+        pair.table.position(column).is_some_and(|at| !pair.table.columns[at].has_default);
+    is_plain
+        && matches!(
+            fault.downcast_ref(),
+            Some(TargetError::Refused { .. } | TargetError::Settings(_))
+        )
+}
+
+fn text(row: &Row, column: usize) -> &str {
+    if let Value::Text(text) = row.view().get(column) { text } else { "" }
+}
+
+/// The sequence in `GET_NEXT_SEQUENCE_VALUE(SEQUENCE name)` or `nextval('name'::text)`.
+fn sequence_in(default: &str) -> Option<String> {
+    let after =
+        |start: &str| Some(&default[default.to_ascii_lowercase().find(start)? + start.len()..]);
+    let name = match after("nextval('") {
+        Some(rest) => rest.split('\'').next()?,
+        None => after("get_next_sequence_value")?
+            .split(['(', ')'])
+            .nth(1)?
+            .trim()
+            .get("sequence".len()..)?,
+    };
+    Some(name.trim().to_owned())
+}
+
+async fn skip_of(pair: &Pair, sequence: &str) -> Result<Option<i64>, Fault> {
+    let query = match pair.schema.dialect {
+        Dialect::GoogleSql => {
+            "SELECT name, option_value FROM information_schema.sequence_options \
+             WHERE option_name = 'skip_range_max'"
+        }
+        Dialect::PostgreSql => {
+            "SELECT sequence_name, CAST(skip_range_max AS varchar) FROM information_schema.sequences"
+        }
+    };
+    let name = sequence.rsplit('.').next().unwrap_or_default().trim_matches(['`', '"']);
+    let rows = patiently(|| pair.target.query(query, const { &[TEXT; 2] })).await?;
+    let own = rows.iter().filter(|row| text(row, 0).eq_ignore_ascii_case(name));
+    Ok(own.filter_map(|row| text(row, 1).parse().ok()).max())
+}
+
+/// The source's highest value of a column, or 0.
+async fn highest(pair: &Pair, at: usize) -> Result<i64, Fault> {
+    let mut highest = 0;
+    for member in &pair.members {
+        let source = member.plan.columns[at].projected.source.position();
+        let Some(column) = source.and_then(|at| member.table.columns.get(at)) else { continue };
+        let query = format!(
+            "SELECT MAX({}) FROM {}",
+            member.driver.quote(&column.name),
+            member.table.sql_name
+        );
+        let found =
+            patiently(|| member.driver.query(&query)).await?.into_iter().flatten().flatten();
+        highest =
+            found.filter_map(|value| value.split('.').next()?.parse().ok()).fold(highest, i64::max);
+    }
+    Ok(highest)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_default_names_its_sequence() {
+        let defaults = ["get_next_sequence_value( Sequence `s`.ids )", "nextval('ids'::text)", "7"];
+        assert_eq!(defaults.map(sequence_in), [Some("`s`.ids".into()), Some("ids".into()), None]);
+    }
+}

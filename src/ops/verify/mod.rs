@@ -1,0 +1,171 @@
+//! Compares a live source with its target, row by row, while both are being written.
+
+pub(super) mod balance;
+pub(super) mod lookups;
+mod page;
+pub(super) mod pair;
+mod proof;
+pub(super) mod reading;
+pub(super) mod recheck;
+mod report;
+pub(super) mod sides;
+mod totals;
+mod walk;
+mod whole;
+
+use std::collections::BTreeMap;
+
+use indicatif::ProgressBar;
+
+pub use report::{Mismatch, Report, TableReport};
+
+use crate::config::{PipelineFile, nearest};
+use crate::db::driver::LiveError;
+use crate::model::{Fault, Row};
+use crate::run::{Request, submit};
+use crate::source::live::Command;
+use crate::store::Store;
+use page::Page;
+use proof::Proofs;
+use reading::Suspect;
+use report::Kind;
+use sides::Sides;
+use walk::Walk;
+
+pub(super) const ROWS_PER_READING: usize = 2_000;
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// By the source's or the target's name; all if empty.
+    pub tables: Vec<String>,
+    pub repair: bool,
+    /// Also compares counts and sums that each server works out.
+    pub totals: bool,
+    /// Does not go on from a verification that was cut short.
+    pub restart: bool,
+    /// Counts the source's rows.
+    pub progress: ProgressBar,
+}
+
+/// What a comparison found, by the target's table.
+pub(super) struct Compared {
+    pub reports: BTreeMap<String, TableReport>,
+    /// The rows that never held still, where they have keys.
+    pub changing: BTreeMap<String, Vec<Suspect>>,
+}
+
+pub async fn verify(file: &PipelineFile, options: &Options) -> Result<Report, Fault> {
+    let mut sides = Sides::open(file, false).await?;
+    let tables = select(&sides, &options.tables)?;
+    let mut found = compare(&sides, &tables, options).await?.reports;
+    let before: u64 = found.values().map(TableReport::mismatches).sum();
+    if options.repair && before > 0 {
+        let mended = repair(&sides, &found).await?;
+        // The first run of a job makes the shadow tables.
+        sides = Sides::open(file, true).await?;
+        sides.catch_up().await?;
+        for pair in mended.iter().filter_map(|table| sides.pairs.get(table)).flatten() {
+            while !sides.await_settled(pair).await? && sides.is_copying(pair).await? {
+                tracing::info!("waiting for the job to copy {} again", pair.table.name);
+            }
+        }
+        found.extend(compare(&sides, &mended, options).await?.reports);
+    }
+    let mut report = Report::of(&file.name, found.into_values().collect());
+    report.repaired = before.saturating_sub(report.mismatches);
+    Ok(report)
+}
+
+/// Writes `verify.json` and `verify.html`, and says where they are.
+pub async fn publish(report: &Report, folder: &Store) -> Result<[String; 2], Fault> {
+    let names = ["verify.json", "verify.html"];
+    folder.write(names[0], format!("{:#}\n", serde_json::json!(report)).into()).await?;
+    folder.write(names[1], Page(report).to_string().into()).await?;
+    Ok(names.map(|name| folder.location(name)))
+}
+
+/// Compares these tables of the target.
+pub(super) async fn compare(
+    sides: &Sides,
+    tables: &[String],
+    options: &Options,
+) -> Result<Compared, Fault> {
+    let mut earlier =
+        if options.restart { Proofs::default() } else { Proofs::unfinished(&sides.state).await? };
+    earlier.tables.retain(|table, _| tables.contains(table));
+    if !earlier.tables.is_empty() {
+        tracing::info!("going on from a verification that was cut short");
+    }
+    let pairs = || sides.pairs.iter().filter(|(name, _)| tables.contains(name));
+    let members = pairs().flat_map(|(_, pair)| pair).flat_map(|pair| &pair.members);
+    options.progress.reset();
+    options.progress.set_length(members.filter_map(|member| member.table.estimated_rows).sum());
+    let mut walk = Walk::new(sides, earlier, options.totals, &options.progress).await?;
+    for (name, pair) in pairs() {
+        walk.table(name, pair).await?;
+    }
+    options.progress.finish_and_clear();
+    Proofs::forget(&sides.state).await?;
+    let reports = walk.proofs.tables.into_iter().map(|(name, it)| (name, it.report)).collect();
+    Ok(Compared { reports, changing: walk.changing })
+}
+
+/// The target's names for the tables that a user named.
+fn select(sides: &Sides, wanted: &[String]) -> Result<Vec<String>, Fault> {
+    if wanted.is_empty() {
+        return Ok(sides.pairs.keys().cloned().collect());
+    }
+    let find = |name: &String| {
+        let by_source = sides.pairs.iter().find(|(_, pair)| {
+            pair.iter().flat_map(|pair| &pair.members).any(|member| member.table.name == *name)
+        });
+        let found =
+            by_source.or_else(|| sides.pairs.iter().find(|it| it.0.eq_ignore_ascii_case(name)));
+        found.map(|(table, _)| table.clone()).ok_or_else(|| {
+            let known: Vec<_> = sides.pairs.keys().map(String::as_str).collect();
+            let hint = nearest(name, known).map(|near| format!("; did you mean `{near}`?"));
+            LiveError::Settings(format!(
+                "the job migrates no table `{name}`{}",
+                hint.unwrap_or_default()
+            ))
+            .into()
+        })
+    };
+    wanted.iter().map(find).collect()
+}
+
+/// Has the job read the rows that differ again, or the whole table where they are not all known.
+/// Gives the tables that it touched.
+async fn repair(
+    sides: &Sides,
+    found: &BTreeMap<String, TableReport>,
+) -> Result<Vec<String>, Fault> {
+    let (mut commands, mut recopy, mut mended) = (Vec::new(), Vec::new(), Vec::new());
+    for (name, report) in found.iter().filter(|(_, report)| report.mismatches() > 0) {
+        let Some(Ok(pair)) = sides.pairs.get(name) else { continue };
+        mended.push(name.clone());
+        // A row of the source whose key cannot be converted may be any of those that seem extra.
+        let is_unplaced = |it: &Mismatch| it.kind == Kind::Missing && it.cause.is_some();
+        let keeps_extras = !pair.is_keyed() && report.listed.iter().any(is_unplaced);
+        let mendable = || report.listed.iter().filter(|it| !keeps_extras || it.kind != Kind::Extra);
+        for (index, member) in pair.members.iter().enumerate() {
+            let table = &member.table;
+            let rereads = mendable().flat_map(|mismatch| &mismatch.rereads);
+            let own = rereads.filter(|reread| reread.member == index);
+            let keys: Vec<Row> = own.filter_map(|reread| reread.key.clone()).collect();
+            // A new copy ends in a sweep, which must trace the target's keys back to the source's.
+            if pair.is_numbered() || (pair.is_keyed() && !report.overflow.is_empty()) {
+                recopy.push(table.name.clone());
+            } else if !keys.is_empty() {
+                commands.push(Command::reread(table.shard.clone(), &table.name, &keys));
+            }
+        }
+    }
+    recopy.sort_unstable();
+    recopy.dedup();
+    commands.extend((!recopy.is_empty()).then_some(Command::Recopy { tables: recopy }));
+    for command in commands {
+        submit(&sides.file, Request::Source(command.to_json())).await?;
+    }
+    Ok(mended)
+}

@@ -1,0 +1,305 @@
+//! A job's source and target, as a command beside the job sees them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::lookups::Trust;
+use super::pair::{Member, Pair};
+use crate::config::{PipelineFile, SourceSettings, TargetSettings};
+use crate::connect::{self, live};
+use crate::db::driver::{self, Catalog, Driver, LiveError};
+use crate::db::target::Target;
+use crate::mapping::Mapping;
+use crate::mapping::convert::Plan;
+use crate::model::{Engine, Fault, Refusal, Schema};
+use crate::retry::patiently;
+use crate::run::{Ledger, Request, Status, Totals, submit};
+use crate::schema::shadow;
+use crate::source::live::{self as source, AcceptedSchema, Saved};
+use crate::store::Store;
+
+const POLL: Duration = Duration::from_millis(50);
+/// How long a running job may stay at one position while it is waited for.
+const LONGEST_STALL: Duration = Duration::from_secs(300);
+/// How long a table that the job is mending or copying is waited for.
+const LONGEST_UNREST: Duration = Duration::from_secs(20);
+
+pub struct Sides {
+    pub file: PipelineFile,
+    pub state: Store,
+    pub shards: Vec<Shard>,
+    /// By the target's name: the table, or why it cannot be compared.
+    pub pairs: BTreeMap<String, Result<Arc<Pair>, String>>,
+    pub target: Arc<dyn Target>,
+    pub schema: Arc<Schema>,
+    pub mapping: Arc<Mapping>,
+    /// The target works out sums in Spanner's SQL.
+    pub target_has_sql: bool,
+    /// Where the job is not running, it is run to catch up.
+    pub runs_job: bool,
+    /// Two such runs at once would fence each other.
+    errand: tokio::sync::Mutex<()>,
+}
+
+pub struct Shard {
+    pub name: Option<String>,
+    pub driver: Arc<dyn Driver>,
+    pub catalog: Catalog,
+}
+
+/// What all pairs share.
+struct Destination {
+    target: Arc<dyn Target>,
+    schema: Arc<Schema>,
+    mapping: Arc<Mapping>,
+    shadow_prefix: String,
+    ledger: Ledger,
+}
+
+impl Sides {
+    pub async fn open(file: &PipelineFile, runs_job: bool) -> Result<Self, Fault> {
+        let mut beside = file.clone();
+        if let SourceSettings::MySql(own) | SourceSettings::Postgres(own) = &mut beside.source {
+            // A replica may be behind the target, which would look like a difference.
+            (own.bystander, own.copy_url) = (true, None);
+            own.shards.iter_mut().for_each(|shard| shard.copy_url = None);
+            (own.max_replica_lag_seconds, own.replicas) = (None, Vec::new());
+        }
+        live::settings(file)?;
+        let (mapping, target) = (connect::mapping(file).await?, connect::target(file).await?);
+        let schema = Arc::new(target.schema().await?);
+        let mut shards = Vec::new();
+        for (settings, driver) in live::drivers_for(&beside, &mapping, &schema)? {
+            shards.push(Shard { name: settings.shard, catalog: driver.catalog().await?, driver });
+        }
+        let shadow_prefix = connect::guarding(file, &mapping, &schema)?.prefix;
+        let state = connect::state(file).await?;
+        let ledger = Status::read(&state).await?.ledger;
+        let destination = Destination { target, schema, mapping, shadow_prefix, ledger };
+        let pairs = destination.pairs(&shards);
+        let Destination { target, schema, mapping, .. } = destination;
+        if pairs.is_empty() {
+            let message =
+                "the source has no table that [source] and [mapping] keep and its user may see";
+            return Err(LiveError::Settings(message.into()).into());
+        }
+        Ok(Self {
+            pairs,
+            shards,
+            state,
+            target,
+            schema,
+            mapping,
+            target_has_sql: matches!(file.target, TargetSettings::Spanner(_)),
+            runs_job,
+            errand: Default::default(),
+            file: file.clone(),
+        })
+    }
+
+    pub fn engine(&self) -> Engine {
+        match self.file.source {
+            SourceSettings::Postgres(_) => Engine::Postgres,
+            _ => Engine::MySql,
+        }
+    }
+
+    /// What the last checkpoint says of each shard, and whether the job is running.
+    pub async fn checkpoint(&self) -> Result<(Vec<Saved>, bool), Fault> {
+        let status = Status::read(&self.state).await?;
+        let saved = status.position.as_ref().map(source::read_position).transpose()?;
+        Ok((saved.unwrap_or_default(), status.running))
+    }
+
+    /// How many changes of the table the job has read, and how many of them wait.
+    pub async fn totals(&self, pair: &Pair) -> Result<Totals, Fault> {
+        let mut sum = Totals::default();
+        for (table, totals) in Status::read(&self.state).await?.ledger.tables {
+            if pair.is_fed_by(&table) {
+                sum.read += totals.read;
+                sum.retry += totals.retry;
+            }
+        }
+        Ok(sum)
+    }
+
+    /// The pair that a shard's table is in, and its place among the members.
+    pub fn member(&self, shard: &Option<String>, table: &str) -> Option<(&Pair, usize)> {
+        let is_it = |it: &Member| it.table.shard == *shard && it.table.name == table;
+        let mut pairs = self.pairs.values().flatten();
+        pairs.find_map(|pair| Some((&**pair, pair.members.iter().position(is_it)?)))
+    }
+
+    /// Waits until the job has applied all that the source has committed so far. False if the job
+    /// is not running, so that the target stays as it is.
+    pub async fn catch_up(&self) -> Result<bool, Fault> {
+        let (_errand, mut heads) = (self.errand.lock().await, Vec::new());
+        let (mut last, mut since) = (Vec::new(), Instant::now());
+        loop {
+            let (saved, is_running) = self.checkpoint().await?;
+            if !is_running && !self.runs_job {
+                return Ok(false);
+            }
+            for shard in &self.shards[heads.len()..] {
+                heads.push(patiently(|| shard.driver.head()).await?);
+            }
+            let has_passed = |(shard, head): (&Shard, _)| {
+                let own = saved.iter().find(|saved| saved.shard == shard.name);
+                own.is_some_and(|saved| shard.driver.reaches(&saved.mark.position, head))
+            };
+            if !is_running {
+                return submit(&self.file, Request::CatchUp(None)).await.map(|_| true);
+            } else if self.shards.iter().zip(&heads).all(has_passed) {
+                return Ok(true);
+            } else if saved != last {
+                (last, since) = (saved, Instant::now());
+            } else if since.elapsed() > LONGEST_STALL {
+                let message = "the job is running but does not advance; see `spanferry status`";
+                return Err(LiveError::Failed(message.into()).into());
+            }
+            tokio::time::sleep(POLL).await;
+        }
+    }
+
+    /// Whether the job is copying the table, or about to.
+    pub async fn is_copying(&self, pair: &Pair) -> Result<bool, Fault> {
+        let (saved, is_running) = self.checkpoint().await?;
+        let copies = |(saved, table): (&Saved, &String)| {
+            saved.plans.restart
+                || saved.plans.recopy.contains(table)
+                || saved.copies.iter().any(|copy| copy.table == *table)
+        };
+        Ok(is_running && standings(&saved, pair).any(copies))
+    }
+
+    /// Waits a while for a copy of the table to end, and says whether there is none now. A table
+    /// without a key is copied again after each change, so only its first copy counts.
+    pub async fn await_copy(&self, pair: &Pair) -> Result<bool, Fault> {
+        let (saved, _) = self.checkpoint().await?;
+        let is_first = |(saved, table): (&Saved, &String)| {
+            saved.copies.iter().any(|copy| copy.table == *table && !copy.again)
+        };
+        if pair.is_numbered() && !standings(&saved, pair).any(is_first) {
+            return Ok(true);
+        }
+        let started = Instant::now();
+        while self.is_copying(pair).await? {
+            if !pause(started).await {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Waits a while for the job to have nothing left to do for the table but to follow the log.
+    pub async fn await_settled(&self, pair: &Pair) -> Result<bool, Fault> {
+        let started = Instant::now();
+        while !self.is_settled(pair).await? {
+            if !pause(started).await {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    pub async fn is_settled(&self, pair: &Pair) -> Result<bool, Fault> {
+        Ok(self.unsettled().await?.iter().all(|(shard, table)| {
+            pair.members.iter().all(|it| (&it.table.shard, &it.table.name) != (shard, table))
+        }))
+    }
+
+    /// The source's tables, with their shards, that the job has yet to copy, mend or adopt.
+    pub async fn unsettled(&self) -> Result<Vec<(Option<String>, String)>, Fault> {
+        let mut unsettled = Vec::new();
+        for shard in &self.shards {
+            let catalog = patiently(|| shard.driver.catalog()).await?;
+            let (saved, _) = self.checkpoint().await?;
+            let saved =
+                saved.into_iter().find(|saved| saved.shard == shard.name).unwrap_or_default();
+            let outlines = match saved.outlines.as_ref().filter(|_| !saved.plans.restart) {
+                // The job removes the old object when it adopts another.
+                Some(name) => AcceptedSchema::load(&self.state.child("source"), name, &shard.name)
+                    .await
+                    .unwrap_or_default(),
+                None => AcceptedSchema::default(),
+            };
+            let changed = outlines
+                .differences(&catalog, &*shard.driver)
+                .into_iter()
+                .filter(|it| it.needs_copy);
+            let tables = (changed.map(|it| it.after.table.clone()))
+                .chain(saved.plans.recopy)
+                .chain(saved.plans.stale)
+                .chain(saved.copies.into_iter().map(|copy| copy.table))
+                .chain(saved.doubts.into_iter().map(|doubt| doubt.table));
+            unsettled.extend(tables.map(|table| (shard.name.clone(), table)));
+        }
+        Ok(unsettled)
+    }
+}
+
+/// Pauses between two looks at a table, and says whether it is still worth another.
+pub async fn pause(started: Instant) -> bool {
+    tokio::time::sleep(10 * POLL).await;
+    started.elapsed() < LONGEST_UNREST
+}
+
+/// The pair's source tables, each with what the checkpoint says of its shard.
+fn standings<'a>(
+    saved: &'a [Saved],
+    pair: &'a Pair,
+) -> impl Iterator<Item = (&'a Saved, &'a String)> {
+    pair.members.iter().filter_map(|member| {
+        Some((saved.iter().find(|saved| saved.shard == member.table.shard)?, &member.table.name))
+    })
+}
+
+impl Destination {
+    fn pairs(&self, shards: &[Shard]) -> BTreeMap<String, Result<Arc<Pair>, String>> {
+        let mut members = BTreeMap::<String, Vec<Result<Member, String>>>::new();
+        for shard in shards {
+            for table in &shard.catalog.tables {
+                let Some(plan) = self.plan(table).transpose() else { continue };
+                let name = plan.as_ref().map_or(&table.name, |plan| &plan.layout.table).clone();
+                let member = plan.map_err(|refusal| refusal.message).and_then(|plan| {
+                    let obstacle = plan.obstacles.first().map(|refusal| &refusal.message);
+                    match table.unsupported.as_ref().or(obstacle) {
+                        Some(cause) => Err(cause.clone()),
+                        None => {
+                            Ok(Member { driver: shard.driver.clone(), table: table.clone(), plan })
+                        }
+                    }
+                });
+                members.entry(name).or_default().push(member);
+            }
+        }
+        members.into_iter().map(|(name, members)| (name, self.pair(members))).collect()
+    }
+
+    fn plan(&self, table: &driver::Table) -> Result<Option<Plan>, Refusal> {
+        let projection = self.mapping.project(&Arc::new(table.shape()))?;
+        projection.map(|projection| Plan::new(&projection, &self.schema)).transpose()
+    }
+
+    fn pair(&self, members: Vec<Result<Member, String>>) -> Result<Arc<Pair>, String> {
+        let members = members.into_iter().collect::<Result<Vec<_>, _>>()?;
+        let first = &members[0];
+        if let Some(other) = members.iter().find(|it| it.plan.layout != first.plan.layout) {
+            let (one, other) = (&first.table.name, &other.table.name);
+            return Err(format!("`{one}` and `{other}` both go there, with different columns"));
+        }
+        let table = self.schema.tables()[first.plan.table].clone();
+        let pair = Pair {
+            target: self.target.clone(),
+            schema: self.schema.clone(),
+            mapping: self.mapping.clone(),
+            shadow: shadow::find(&self.shadow_prefix, &self.schema, &table.name).cloned(),
+            table,
+            members,
+            dropped: 0,
+            trust: Trust::default(),
+        };
+        Ok(Arc::new(Pair { dropped: pair.dropped_in(&self.ledger), ..pair }))
+    }
+}

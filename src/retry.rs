@@ -1,0 +1,66 @@
+//! The one backoff.
+
+use std::time::Duration;
+
+use crate::model::{ErrorClass, Fault};
+
+/// The pauses between failures in a row. Each is about twice the last, and its jitter keeps writers
+/// that failed together from returning together.
+#[derive(Clone, Debug)]
+pub struct Backoff {
+    first: Duration,
+    longest: Duration,
+    failures: u32,
+}
+
+impl Default for Backoff {
+    /// For an outage.
+    fn default() -> Self {
+        Self::between(Duration::from_millis(50), Duration::from_secs(10))
+    }
+}
+
+impl Backoff {
+    pub const fn between(first: Duration, longest: Duration) -> Self {
+        Self { first, longest, failures: 0 }
+    }
+
+    pub fn failures(&self) -> u32 {
+        self.failures
+    }
+
+    /// The next failure is a first one.
+    pub fn reset(&mut self) {
+        self.failures = 0;
+    }
+
+    /// Counts a failure, and gives the pause that follows it.
+    pub fn pause(&mut self) -> Duration {
+        let ceiling = self.first.saturating_mul(1 << self.failures.min(20)).min(self.longest);
+        self.failures = self.failures.saturating_add(1);
+        ceiling.mul_f64(0.5 + fastrand::f64() / 2.0)
+    }
+
+    /// Takes that pause. A failure that lasts is logged.
+    pub async fn wait_out(&mut self, fault: &Fault) {
+        if self.failures >= 2 {
+            tracing::warn!("{fault}; waiting, and trying again");
+        }
+        tokio::time::sleep(self.pause()).await;
+    }
+}
+
+/// Makes a call again for as long as it fails with an outage.
+pub async fn patiently<T, E: Into<Fault>, Call: Future<Output = Result<T, E>>>(
+    mut call: impl FnMut() -> Call,
+) -> Result<T, Fault> {
+    let mut backoff = Backoff::default();
+    loop {
+        match call().await.map_err(Into::into) {
+            Err(fault) if fault.class() == ErrorClass::Unavailable => {
+                backoff.wait_out(&fault).await
+            }
+            result => return result,
+        }
+    }
+}

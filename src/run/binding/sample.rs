@@ -1,0 +1,328 @@
+//! Notices a table that was emptied or made anew, which Spanner's schema does not show.
+//!
+//! A job deletes a row only by writing its shadow row, or that of a parent that it goes with. So a
+//! sampled row whose shadow rows are as they were must still be there. A table counts as lost when
+//! such a row is missing and no other such row is left. A shadow row is never deleted at all.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::time::Instant;
+
+use futures::{StreamExt, TryStreamExt};
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::db::driver::cells;
+use crate::db::target::{Lookup, TargetError};
+use crate::model::{Fault, Row, Table, Type, Value};
+use crate::schema::cache::{SchemaCache, SchemaError, Tables};
+use crate::schema::relations::Link;
+use crate::schema::shadow;
+
+const ROWS: usize = 8;
+const TABLES_AT_ONCE: usize = 16;
+const EXPIRING: &str = "SELECT table_name FROM information_schema.tables \
+    WHERE row_deletion_policy_expression IS NOT NULL";
+
+/// By the target's table.
+pub type Samples = BTreeMap<String, Sample>;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Sample {
+    /// The types of the table's key.
+    key: Vec<Type>,
+    /// How many parents a row can go with.
+    links: usize,
+    /// Each is a row, followed by the parents that it goes with.
+    rows: Vec<Vec<Seen>>,
+    /// A key of the shadow table.
+    #[serde(with = "cells::optional")]
+    shadowed: Option<Row>,
+}
+
+impl Sample {
+    /// The next look takes the table's rows as they are.
+    pub fn forget_rows(&mut self) {
+        self.rows.clear();
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Seen {
+    table: String,
+    #[serde(with = "cells::optional")]
+    key: Option<Row>,
+    /// A digest of its shadow row.
+    version: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Loss {
+    Table,
+    Rows,
+    Shadow,
+}
+
+#[derive(Default)]
+pub struct Look {
+    pub losses: BTreeMap<String, Loss>,
+    /// The samples that differ now, those of tables with losses too.
+    pub samples: Samples,
+}
+
+/// Holds these tables against their samples.
+pub async fn look(
+    catalog: &SchemaCache,
+    names: &BTreeSet<String>,
+    samples: &Samples,
+) -> Result<Look, Fault> {
+    let (began, mut tables) = (Instant::now(), catalog.current());
+    let mut look = Reader { catalog, tables: &tables }.look(names, samples).await?;
+    if look.losses.is_empty() {
+        return Ok(look);
+    }
+    // Another process may have made a shadow table, or be between its two commits.
+    tables = catalog.read_after(began).await?;
+    look = Reader { catalog, tables: &tables }.look(names, samples).await?;
+    for table in look.losses.keys() {
+        // A shadow that cannot be told from another table is not lost.
+        shadow::place(&catalog.guarding.prefix, &tables.whole, table).map_err(SchemaError::from)?;
+    }
+    if look.losses.values().any(|loss| *loss == Loss::Rows) {
+        // A target without SQL has no row deletion policy either.
+        let expiring = catalog.target.query(EXPIRING, &[Type::String(None)]).await;
+        let expires = |table: &str| {
+            let bare = Value::Text(table.rsplit('.').next().unwrap_or(table));
+            expiring.iter().flatten().any(|row| row.view().get(0) == bare)
+        };
+        look.losses.retain(|table, loss| *loss != Loss::Rows || !expires(table));
+    }
+    // A missing parent explains a child's loss only if the parent's own is explained.
+    let emptied = look.losses.iter().filter(|(_, loss)| **loss == Loss::Rows);
+    let mut emptied: Vec<_> =
+        emptied.filter_map(|(name, _)| tables.schema.position(name)).collect();
+    while let Some(parent) = emptied.pop() {
+        for link in tables.relations[parent].children.iter().filter(|it| it.removes_children()) {
+            let name = &tables.schema.tables()[link.child].name;
+            if samples.get(name).is_some_and(|sample| !sample.rows.is_empty())
+                && look.losses.insert(name.clone(), Loss::Rows) != Some(Loss::Rows)
+            {
+                emptied.push(link.child);
+            }
+        }
+    }
+    Ok(look)
+}
+
+#[derive(Clone, Copy)]
+struct Reader<'a> {
+    catalog: &'a SchemaCache,
+    tables: &'a Tables,
+}
+
+impl Reader<'_> {
+    async fn look(self, names: &BTreeSet<String>, samples: &Samples) -> Result<Look, Fault> {
+        let each = names.iter().map(|name| self.look_at(name, samples.get(name)));
+        let each = futures::stream::iter(each.collect::<Vec<_>>());
+        let found: Vec<_> = each.buffered(TABLES_AT_ONCE).try_collect().await?;
+        let mut look = Look::default();
+        for (name, (loss, sample)) in names.iter().zip(found) {
+            look.losses.extend(loss.map(|loss| (name.clone(), loss)));
+            let sample = sample.filter(|sample| Some(sample) != samples.get(name));
+            look.samples.extend(sample.map(|sample| (name.clone(), sample)));
+        }
+        Ok(look)
+    }
+
+    async fn look_at(
+        self,
+        name: &str,
+        old: Option<&Sample>,
+    ) -> Result<(Option<Loss>, Option<Sample>), TargetError> {
+        let had_rows = old.is_some_and(|old| !old.rows.is_empty());
+        let gone = Ok((had_rows.then_some(Loss::Table), None));
+        let Some(at) = self.tables.schema.position(name) else { return gone };
+        let looking = async {
+            let (loss, is_fresh) = match old {
+                Some(old) => self.judge(at, old).await?,
+                None => (None, false),
+            };
+            let shadowed = old.and_then(|old| old.shadowed.clone()).filter(|_| loss.is_none());
+            Ok((loss, if is_fresh { None } else { Some(self.sample(at, shadowed).await?) }))
+        };
+        match looking.await {
+            // It, or its shadow, was dropped since the schema was read.
+            Err(TargetError::Refused { .. }) => gone,
+            found => found,
+        }
+    }
+
+    /// Also says whether the sample is still as good as a new one.
+    async fn judge(self, at: usize, old: &Sample) -> Result<(Option<Loss>, bool), TargetError> {
+        let table = &self.tables.schema.tables()[at];
+        if key_types(table) != old.key {
+            return Ok(((!old.rows.is_empty()).then_some(Loss::Rows), false));
+        }
+        // A row is missed first, so that whatever deleted it shows in the versions.
+        let keys = old.rows.iter().filter_map(|row| row.first()?.key.clone());
+        let present = self.present(table, keys.collect()).await?;
+        let mut by_table = BTreeMap::<&str, Vec<Row>>::new();
+        for seen in old.rows.iter().flatten() {
+            by_table.entry(&seen.table).or_default().extend(seen.key.clone());
+        }
+        let mut now = HashMap::new();
+        for (name, keys) in by_table {
+            let Some(table) = self.tables.schema.table(name) else { continue };
+            let has_parents =
+                old.rows.iter().flat_map(|row| row.iter().skip(1)).any(|it| it.table == name);
+            let wanted = if has_parents { keys.clone() } else { Vec::new() };
+            now.insert(
+                name,
+                (self.present(table, wanted).await?, self.versions(table, keys).await?),
+            );
+        }
+        let is_untouched = |(place, seen): (usize, &Seen)| {
+            now.get(&*seen.table).zip(seen.key.as_ref()).is_some_and(
+                |((parents, versions), key)| {
+                    (place == 0 || parents.contains(key))
+                        && versions.get(key).copied() == seen.version
+                },
+            )
+        };
+        let untouched = old.rows.iter().filter(|row| row.iter().enumerate().all(is_untouched));
+        let (kept, missing): (Vec<_>, Vec<_>) = untouched
+            .filter_map(|row| row.first()?.key.as_ref())
+            .partition(|key| present.contains(*key));
+        if kept.is_empty() && !missing.is_empty() {
+            return Ok((Some(Loss::Rows), false));
+        }
+        if let Some(key) = &old.shadowed
+            && self.versions(table, vec![key.clone()]).await?.is_empty()
+        {
+            return Ok((Some(Loss::Shadow), false));
+        }
+        let is_fresh = kept.len() > ROWS / 2 && old.links == self.links(at).count();
+        Ok((None, is_fresh && (old.shadowed.is_some() || self.shadowed(table).await?.is_none())))
+    }
+
+    async fn sample(self, at: usize, shadowed: Option<Row>) -> Result<Sample, TargetError> {
+        let (table, target) = (&self.tables.schema.tables()[at], &self.catalog.target);
+        let mut columns = table.key_columns();
+        columns.extend(self.links(at).flat_map(|link| &link.columns));
+        let mut distinct = HashSet::new();
+        columns.retain(|column| distinct.insert(*column));
+        let mut sample =
+            Sample { key: key_types(table), links: self.links(at).count(), ..Sample::default() };
+        if table.key.is_empty() {
+            return Ok(sample);
+        }
+        let found = target.scan(table, &columns, None, ROWS).await?;
+        let keys: Vec<_> = found.iter().map(|row| key_of(table, row)).collect();
+        let mut rows: Vec<_> =
+            self.seen(table, keys.clone()).await?.into_iter().map(|it| vec![it]).collect();
+        for link in self.links(at) {
+            let parent = &self.tables.schema.tables()[link.parent];
+            let place = |column: &usize| columns.iter().position(|it| it == column);
+            let places: Vec<_> = link.columns.iter().filter_map(place).collect();
+            for (row, seen) in found.iter().zip(&mut rows) {
+                let value = row.view().pick(&places);
+                if !link.interleaved && value.iter().any(|value| value.is_null()) {
+                    continue;
+                }
+                let mut keys = vec![value];
+                if !link.to_key {
+                    keys = self
+                        .read(parent, &link.parent_columns, keys, &parent.key_columns())
+                        .await?;
+                }
+                match keys.is_empty() {
+                    true => {
+                        seen.push(Seen { table: parent.name.clone(), key: None, version: None })
+                    }
+                    false => seen.extend(self.seen(parent, keys).await?),
+                }
+            }
+        }
+        // Only a row that outlasted the reading of its versions is known to go with them.
+        let still = self.read(table, &table.key_columns(), keys, &columns).await?;
+        let rows = found.iter().zip(rows).filter(|(row, _)| still.contains(row));
+        sample.rows = rows.map(|(_, seen)| seen).collect();
+        sample.shadowed = if shadowed.is_some() { shadowed } else { self.shadowed(table).await? };
+        Ok(sample)
+    }
+
+    fn links(&self, at: usize) -> impl Iterator<Item = &Link> {
+        self.tables.relations[at].parents.iter().filter(|link| link.removes_children())
+    }
+
+    fn shadow(&self, table: &Table) -> Option<&Table> {
+        let found = shadow::find(&self.catalog.guarding.prefix, &self.tables.whole, &table.name);
+        found.filter(|shadow| key_types(shadow) == key_types(table))
+    }
+
+    async fn shadowed(self, table: &Table) -> Result<Option<Row>, TargetError> {
+        let Some(shadow) = self.shadow(table) else { return Ok(None) };
+        Ok(self.catalog.target.scan(shadow, &shadow.key_columns(), None, 1).await?.pop())
+    }
+
+    async fn seen(self, table: &Table, keys: Vec<Row>) -> Result<Vec<Seen>, TargetError> {
+        let versions = self.versions(table, keys.clone()).await?;
+        let seen = |key: Row| Seen {
+            table: table.name.clone(),
+            version: versions.get(&key).copied(),
+            key: Some(key),
+        };
+        Ok(keys.into_iter().map(seen).collect())
+    }
+
+    async fn present(self, table: &Table, keys: Vec<Row>) -> Result<HashSet<Row>, TargetError> {
+        let key = table.key_columns();
+        Ok(self.read(table, &key, keys, &key).await?.into_iter().collect())
+    }
+
+    async fn versions(
+        self,
+        table: &Table,
+        keys: Vec<Row>,
+    ) -> Result<HashMap<Row, u64>, TargetError> {
+        let Some(shadow) = self.shadow(table) else { return Ok(HashMap::new()) };
+        let key = shadow.key_columns();
+        let others = (0..shadow.columns.len()).filter(|at| !key.contains(at));
+        let columns: Vec<_> = key.iter().copied().chain(others).collect();
+        let digest = |row: &Row| {
+            let version = row.iter().skip(key.len()).filter(|value| !value.is_null());
+            (key_of(shadow, row), xxh3_64(Row::of(version).view().to_string().as_bytes()))
+        };
+        Ok(self.read(shadow, &key, keys, &columns).await?.iter().map(digest).collect())
+    }
+
+    async fn read(
+        self,
+        table: &Table,
+        by: &[usize],
+        mut values: Vec<Row>,
+        columns: &[usize],
+    ) -> Result<Vec<Row>, TargetError> {
+        values.retain(|value| value.iter().count() == by.len());
+        values.sort_unstable();
+        values.dedup();
+        if values.is_empty() {
+            return Ok(Vec::new());
+        }
+        let values: Vec<_> = values.iter().map(Row::view).collect();
+        self.catalog.target.read(Lookup { table, by, values: &values, columns, limit: None }).await
+    }
+}
+
+fn key_of(table: &Table, row: &Row) -> Row {
+    row.view().split_at(table.key.len()).0.to_row()
+}
+
+/// Without their lengths, which may grow.
+fn key_types(table: &Table) -> Vec<Type> {
+    let kinds = table.key.iter().map(|part| match &table.columns[part.column].kind {
+        Type::String(_) => Type::String(None),
+        Type::Bytes(_) => Type::Bytes(None),
+        other => other.clone(),
+    });
+    kinds.collect()
+}

@@ -1,0 +1,229 @@
+//! The checkpoint: the source's position, the ledger and which letter files are live, saved
+//! together by one compare-and-swap.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::binding::Origin;
+use super::error::JobError;
+use crate::dead_letter::{LetterFile, Owner, Tally};
+use crate::model::{Fault, Tag, Timestamp};
+use crate::source::Progress;
+use crate::store::{Generation, Store, StoreError, versioned};
+
+const NAME: &str = "checkpoint.json";
+
+/// What a checkpoint is only good for.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Identity {
+    pub name: String,
+    /// The source's kind.
+    pub source: String,
+    pub target: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Head {
+    pub identity: Identity,
+    /// See [`Owner::id`].
+    pub id: u32,
+    /// Rises with each start, which fences the run before.
+    pub generation: u64,
+    /// The last epoch that is covered, for each generation that wrote letters.
+    pub covered: BTreeMap<u64, u64>,
+    /// Files whose letters are resolved or filed anew, but that may not have been removed yet.
+    pub retired: Vec<String>,
+    pub tally: Tally,
+    pub position: Option<serde_json::Value>,
+    pub progress: Progress,
+    /// What each process did in the last run.
+    pub processes: Vec<Share>,
+    /// Set by a cutover or a cleanup.
+    pub sealed: bool,
+    /// How many changes had been applied when the job last started over.
+    pub applied_before_reset: u64,
+    pub saved_at: Timestamp,
+    /// What the position is a position in.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub origins: Vec<Origin>,
+    /// The mark that the job's [record](super::binding) in the target has reached; 0 without one.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub mark: u64,
+    /// A live source has yet to be told to copy every table again.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub owes_copy: bool,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// One process's part in a run.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Share {
+    /// The records that it decoded or copied.
+    pub read: u64,
+    /// The rows that it committed.
+    pub written: u64,
+}
+
+/// What a letter file is to a job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    /// Its letters are in the ledger.
+    Live,
+    /// It is retired, or was written after the checkpoint.
+    Void,
+    /// Google's template wrote it.
+    Template,
+    /// This job wrote it under a checkpoint that is lost.
+    Orphan,
+    /// It is another job's.
+    Foreign,
+}
+
+impl Head {
+    pub async fn read(state: &Store) -> Result<Option<Self>, Fault> {
+        Ok(versioned::read(state, NAME).await?.map(|(head, _)| head))
+    }
+
+    pub fn owner(&self) -> Owner {
+        Owner { job: self.identity.name.clone(), id: self.id, generation: self.generation }
+    }
+
+    /// Until something is read, a mistyped source can simply be mended.
+    pub fn note_origins(&mut self, origins: &[Origin]) {
+        if self.position.is_some() && self.tally.total().read > 0 {
+            origins.clone_into(&mut self.origins);
+        }
+    }
+
+    pub fn standing(&self, file: &LetterFile) -> Standing {
+        if self.retired.contains(&file.name) {
+            return Standing::Void;
+        }
+        match file.stamp() {
+            None if file.tag == Tag::Skipped => Standing::Foreign,
+            None => Standing::Template,
+            Some(stamp) if stamp.owner.job != self.identity.name => Standing::Foreign,
+            Some(stamp) if stamp.owner.id != self.id => Standing::Orphan,
+            // A later run has taken over, and only its own checkpoint can judge its files.
+            Some(stamp) if stamp.owner.generation > self.generation => Standing::Foreign,
+            Some(stamp)
+                if self
+                    .covered
+                    .get(&stamp.owner.generation)
+                    .is_some_and(|&last| stamp.epoch <= last) =>
+            {
+                Standing::Live
+            }
+            Some(_) => Standing::Void,
+        }
+    }
+
+    /// Refuses a checkpoint that another job saved.
+    pub fn check_identity(&self, given: &Identity, state: &Store) -> Result<(), JobError> {
+        let stored = &self.identity;
+        let pairs = [
+            ("name", &stored.name, &given.name),
+            ("source", &stored.source, &given.source),
+            ("target", &stored.target, &given.target),
+        ];
+        match pairs.into_iter().find(|(_, stored, given)| stored != given) {
+            Some((what, stored, given)) => Err(JobError::OtherJob {
+                location: state.location(NAME),
+                what,
+                stored: stored.clone(),
+                given: given.clone(),
+            }),
+            None => Ok(()),
+        }
+    }
+}
+
+/// The checkpoint, in the hands of the one run that may save it.
+pub struct Checkpoint {
+    pub head: Head,
+    state: Store,
+    stored: Generation,
+}
+
+impl Checkpoint {
+    /// Raises the generation, once `admit` has accepted, and perhaps edited, what is stored.
+    pub async fn claim(
+        state: &Store,
+        identity: &Identity,
+        admit: impl Fn(&mut Head) -> Result<(), JobError>,
+    ) -> Result<Self, Fault> {
+        loop {
+            let (mut head, stored) = match versioned::read::<Head>(state, NAME).await? {
+                Some((head, stored)) => (head, Some(stored)),
+                None => (
+                    Head { identity: identity.clone(), id: fastrand::u32(..), ..Head::default() },
+                    None,
+                ),
+            };
+            admit(&mut head)?;
+            head.check_identity(identity, state)?;
+            head.generation += 1;
+            head.saved_at = Timestamp::now();
+            match state.swap(NAME, versioned::encode(&head), stored).await {
+                Err(StoreError::Conflict { .. }) => {}
+                stored => return Ok(Self { head, state: state.clone(), stored: stored? }),
+            }
+        }
+    }
+
+    pub async fn save(&mut self) -> Result<(), Fault> {
+        self.head.saved_at = Timestamp::now();
+        self.stored =
+            match self.state.swap(NAME, versioned::encode(&self.head), Some(self.stored)).await {
+                Err(StoreError::Conflict { .. }) => return Err(JobError::Fenced.into()),
+                stored => stored?,
+            };
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const GOLDEN: &str = include_str!("../../tests/golden/checkpoint-1.json");
+
+    fn golden() -> Head {
+        versioned::decode(GOLDEN.as_bytes(), NAME.into()).unwrap()
+    }
+
+    #[test]
+    fn the_golden_checkpoint_is_read_and_written_unchanged() {
+        let json = |bytes: &[u8]| serde_json::from_slice::<serde_json::Value>(bytes).unwrap();
+        assert_eq!(json(&versioned::encode(&golden())), json(GOLDEN.as_bytes()));
+        assert_eq!(golden().tally.total().accounted(), 10);
+    }
+
+    #[test]
+    fn a_later_format_is_refused() {
+        let error = versioned::decode::<Head>(br#"{"format": 2}"#, NAME.into()).unwrap_err();
+        assert!(matches!(error, JobError::LaterFormat { format: 2, .. }));
+    }
+
+    #[test]
+    fn only_covered_files_of_this_checkpoint_are_live() {
+        for (name, standing) in [
+            ("shop-0000002a-g1-e7-w0.json", Standing::Live),
+            ("shop-0000002a-g1-e8-w0.json", Standing::Void),
+            ("shop-0000002a-g2-e0-w0.json", Standing::Void),
+            ("shop-0000002a-g1-e3-r0.json", Standing::Void),
+            ("shop-0000002a-g4-e0-w0.json", Standing::Foreign),
+            ("shop-0000002b-g1-e7-w0.json", Standing::Orphan),
+            ("other-0000002a-g1-e9-w0.json", Standing::Foreign),
+            ("error-pane-0-00003-of-00020.json", Standing::Template),
+        ] {
+            let file =
+                LetterFile { tag: Tag::Retry, name: format!("retry/2025/01/01/00/00/{name}") };
+            assert_eq!(golden().standing(&file), standing, "{name}");
+        }
+    }
+}

@@ -1,0 +1,216 @@
+//! Sends epochs into the dataflow, and takes their reports.
+
+use std::time::{Duration, Instant};
+
+use super::{Coordinator, EPOCHS_IN_FLIGHT};
+use crate::beam::Epoch;
+use crate::dead_letter::Tally;
+use crate::model::{Fault, Tag};
+use crate::run::checkpoint::Share;
+use crate::run::error::JobError;
+use crate::run::messages::{Input, Report};
+use crate::run::read::{Assignment, Task};
+use crate::sink::guarded::repair::Signal;
+use crate::source::Work;
+
+/// A new index changes what a commit costs, and nothing else would tell of it.
+const BETWEEN_RELOADS: Duration = Duration::from_secs(60);
+/// A severe letter may come from a column that has been widened since.
+const BETWEEN_RELOADS_ON_LETTERS: Duration = Duration::from_secs(5);
+/// While it waits for reports, the coordinator still looks at its checkpoint this often.
+const PATIENCE: Duration = Duration::from_millis(500);
+
+/// An epoch that has not been reported yet.
+#[derive(Default)]
+pub struct Flight {
+    pub is_from_source: bool,
+    pub weight: usize,
+    /// The letter files that it replaces.
+    pub retires: Vec<String>,
+    /// Their letters.
+    pub replaces: Tally,
+    /// Those of their letters that the ledger did not have.
+    pub adopts: Tally,
+    /// Those that newer changes have made needless.
+    pub superseded: Tally,
+}
+
+/// Counts the times that every process is to read the target's schema again.
+pub struct Reloads {
+    count: u64,
+    asked_at: Instant,
+}
+
+impl Reloads {
+    pub fn new() -> Self {
+        Self { count: 0, asked_at: Instant::now() }
+    }
+
+    pub fn ask(&mut self) {
+        *self = Self { count: self.count + 1, asked_at: Instant::now() };
+    }
+
+    fn ask_after(&mut self, interval: Duration) {
+        if self.asked_at.elapsed() >= interval {
+            self.ask();
+        }
+    }
+}
+
+impl Coordinator {
+    pub(super) async fn send_work(&mut self, work: Vec<Work>, weight: usize, signal: Signal) {
+        self.reloads.ask_after(BETWEEN_RELOADS);
+        for work in work {
+            self.assign(Task::Source(work)).await;
+        }
+        self.close_epoch(Flight { is_from_source: true, ..Flight::default() }, weight, signal)
+            .await;
+    }
+
+    /// An epoch with nothing but a signal for repair.
+    pub(super) async fn send_signal(&mut self, signal: Signal) {
+        self.close_epoch(Flight::default(), 0, signal).await;
+    }
+
+    pub(super) async fn assign(&mut self, task: Task) {
+        self.out.emit(Input::Assignment(Assignment { task, reloads: self.reloads.count }), 0).await;
+    }
+
+    pub(super) async fn close_epoch(&mut self, flight: Flight, weight: usize, signal: Signal) {
+        // A change expires only when nothing that it could be waiting for is known to be unread.
+        let signal = Signal { patient: !self.resting.is_caught_up(), ..signal };
+        self.out.emit(Input::Signal(signal), weight).await;
+        self.in_flight.push_back(Flight { weight, ..flight });
+        self.next_epoch += 1;
+        self.out.advance_to(self.next_epoch).await;
+    }
+
+    fn weight_in_flight(&self) -> usize {
+        self.in_flight.iter().map(|flight| flight.weight).sum()
+    }
+
+    /// Waits until there is room for another epoch.
+    pub(super) async fn make_room(&mut self) -> Result<(), Fault> {
+        while self.weight_in_flight() >= self.read_ahead.max(1) {
+            let before = self.in_flight.len();
+            self.collect(PATIENCE).await?;
+            if self.in_flight.len() < before && !self.parts.sink.is_backed_up() {
+                self.read_ahead =
+                    self.parts.budget.min(self.read_ahead + self.parts.budget / EPOCHS_IN_FLIGHT);
+            }
+        }
+        self.out.room().await;
+        Ok(())
+    }
+
+    /// Waits until every epoch is reported.
+    pub(super) async fn drain(&mut self) -> Result<(), Fault> {
+        while !self.in_flight.is_empty() {
+            self.collect(PATIENCE).await?;
+        }
+        Ok(())
+    }
+
+    /// Takes the reports that have come, waiting up to `patience` for the first, and saves a
+    /// checkpoint when one is due.
+    pub(super) async fn collect(&mut self, patience: Duration) -> Result<(), Fault> {
+        let mut next = self.reports.try_recv().ok();
+        if next.is_none()
+            && !patience.is_zero()
+            && let Ok(report) = tokio::time::timeout(patience, self.reports.recv()).await
+        {
+            next = Some(report.ok_or(JobError::Interrupted)?);
+        }
+        while let Some(report) = next {
+            self.find_letters(&report).await?;
+            self.absorb(report)?;
+            self.save_if_due().await?;
+            next = self.reports.try_recv().ok();
+        }
+        self.save_if_due().await
+    }
+
+    /// No checkpoint may count letters that only another machine's disk holds.
+    async fn find_letters(&mut self, report: &Epoch<Report>) -> Result<(), Fault> {
+        let store = &self.parts.letters.0;
+        for element in report.elements.iter().filter(|_| self.is_cluster) {
+            if let Report::Filed(filed) = element
+                && store.find(&filed.file.name).await?.is_none()
+            {
+                return Err(JobError::UnsharedLetters {
+                    location: store.location(&filed.file.name),
+                }
+                .into());
+            }
+        }
+        Ok(())
+    }
+
+    fn absorb(&mut self, report: Epoch<Report>) -> Result<(), Fault> {
+        let flight = self.in_flight.pop_front().ok_or(JobError::Interrupted)?;
+        let head = &mut self.checkpoint.head;
+        for (table, adopted) in &flight.adopts.tables {
+            head.tally.table(table).read += adopted.accounted();
+        }
+        head.tally.add(&flight.adopts);
+        head.tally.remove_letters(&flight.replaces);
+        head.tally.add(&flight.superseded);
+        head.retired.extend(flight.retires);
+        let (mut notes, mut doubts, mut severe) = (Vec::new(), Vec::new(), 0);
+        let spilled = self.spilled.len();
+        for element in report.elements {
+            match element {
+                Report::Begun => {}
+                Report::Note(note) => notes.push(note),
+                Report::Read(process, read) => {
+                    share(&mut head.processes, process).read += read.total().read;
+                    head.tally.add(&read);
+                }
+                Report::Success(process, success) => {
+                    share(&mut head.processes, process).written += success.rows;
+                    success.commit.inspect(|(_, took)| self.metrics.add_commit(*took));
+                    self.resting.saw_resolved(success.tally.total().accounted());
+                    head.tally.add(&success.tally);
+                }
+                Report::Repaired(repaired) => {
+                    self.retries.update(repaired.released, repaired.held, &mut head.tally);
+                    self.next_pass = repaired.next_pass.map(|wait| Instant::now() + wait);
+                    doubts.extend(repaired.doubts);
+                }
+                Report::Filed(filed) => {
+                    head.tally.add(&filed.letters);
+                    head.covered.insert(head.generation, report.time);
+                    severe += filed.letters.total().letters(Tag::Severe);
+                    self.spilled.extend((filed.file.tag == Tag::Retry).then_some(filed));
+                }
+            }
+        }
+        // Repair is full, so more epochs would only queue before it.
+        if self.spilled.len() > spilled {
+            self.read_ahead = (self.read_ahead / 2).max(self.parts.budget / EPOCHS_IN_FLIGHT);
+        }
+        self.saving.saw_epoch(report.time);
+        if severe > 0 {
+            self.reloads.ask_after(BETWEEN_RELOADS_ON_LETTERS);
+        }
+        if let Some(source) = &mut self.source {
+            if flight.is_from_source {
+                source.finished(notes)?;
+                let was_tripped = self.breaker.tripped.is_some();
+                self.breaker.count(severe, Instant::now());
+                if let Some(letters) = self.breaker.tripped.filter(|_| !was_tripped) {
+                    tracing::error!("{}", JobError::Paused { letters });
+                }
+            }
+            if !doubts.is_empty() {
+                source.doubt(doubts);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn share(shares: &mut Vec<Share>, process: usize) -> &mut Share {
+    shares.resize(shares.len().max(process + 1), Share::default());
+    &mut shares[process]
+}

@@ -1,0 +1,317 @@
+//! The one task, on process 0, that feeds epochs into the dataflow and saves what comes back.
+//!
+//! An epoch's report arrives only when all its commits and letters are durable. So the ledger, the
+//! source's position and the letter files agree after every report, and any of those moments can
+//! be a checkpoint.
+
+mod epochs;
+mod letters;
+mod rest;
+mod saving;
+mod serving;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::{mpsc, watch};
+use tokio_util::sync::CancellationToken;
+
+use super::binding::{Binding, Origin};
+use super::breaker::Breaker;
+use super::checkpoint::{Checkpoint, Head};
+use super::error::JobError;
+use super::heartbeat::Heart;
+use super::messages::{Input, Report};
+use super::metrics::Metrics;
+use super::parts::Parts;
+use super::retries::Retries;
+use super::status::Status;
+use crate::beam::{self, BoxError, Epoch, SourceOutput};
+use crate::model::{ErrorClass, Fault, Timestamp};
+use crate::retry::{Backoff, patiently};
+use crate::run::filing::Filed;
+use crate::sink::guarded::repair::{Settled, Signal};
+use crate::source::live::Command;
+use crate::source::{Context, Slice, Source};
+
+/// The budget is shared by this many epochs, so that reading, converting and committing overlap.
+const EPOCHS_IN_FLIGHT: usize = 16;
+/// How long to wait for a report when the source has nothing to give: at first, and at most.
+const IDLE: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(200)];
+
+/// When a run ends by itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Mode {
+    /// Once the source's input has settled.
+    #[default]
+    Batch,
+    /// Never.
+    Follow,
+    /// Once the requests are done. It opens the source only for one that needs it.
+    Requests,
+}
+
+/// What a coordinator starts from.
+pub struct Start {
+    pub parts: Arc<Parts>,
+    pub mode: Mode,
+    /// Workers in all processes.
+    pub workers: usize,
+    pub is_cluster: bool,
+    pub stop: CancellationToken,
+    pub status: watch::Sender<Status>,
+    pub reports: mpsc::UnboundedReceiver<Epoch<Report>>,
+}
+
+impl beam::Source for Start {
+    type Item = Input;
+
+    async fn run(self, out: SourceOutput<Input>) -> Result<(), BoxError> {
+        let parts = self.parts.clone();
+        let admit = |head: &mut Head| {
+            if head.sealed && self.mode != Mode::Requests {
+                return Err(JobError::Sealed);
+            }
+            head.check_identity(&parts.identity, &parts.state)?;
+            Origin::check(&head.origins, &parts.origins)?;
+            head.note_origins(&parts.origins);
+            Ok(())
+        };
+        let checkpoint = Checkpoint::claim(&parts.state, &parts.identity, admit).await?;
+        let status = self.status.subscribe();
+        let mut heart = Heart::new(parts.state.clone(), checkpoint.head.generation, move || {
+            status.borrow().beat()
+        });
+        let mut coordinator = Coordinator::new(self, out, checkpoint);
+        let result = tokio::select! {
+            result = coordinator.run() => result,
+            fault = heart.beat() => Err(fault),
+        };
+        heart.stop().await;
+        Ok(result?)
+    }
+}
+
+struct Coordinator {
+    parts: Arc<Parts>,
+    mode: Mode,
+    workers: usize,
+    is_cluster: bool,
+    stop: CancellationToken,
+    status: watch::Sender<Status>,
+    reports: mpsc::UnboundedReceiver<Epoch<Report>>,
+    out: SourceOutput<Input>,
+    source: Option<Box<dyn Source>>,
+    /// Its head is as of the last report, and so runs ahead of what is saved.
+    checkpoint: Checkpoint,
+    /// For a target that keeps a record of the job.
+    binding: Option<Binding>,
+    in_flight: VecDeque<epochs::Flight>,
+    next_epoch: u64,
+    /// How much of the budget is used. It grows for as long as the target keeps up.
+    read_ahead: usize,
+    idle: Duration,
+    retries: Retries,
+    /// Retry files whose changes are not in memory.
+    spilled: Vec<Filed>,
+    /// When repair wants an epoch.
+    next_pass: Option<Instant>,
+    reloads: epochs::Reloads,
+    saving: saving::Saving,
+    resting: rest::Resting,
+    serving: serving::Serving,
+    breaker: Breaker,
+    metrics: Metrics,
+}
+
+impl Coordinator {
+    fn new(start: Start, out: SourceOutput<Input>, mut checkpoint: Checkpoint) -> Self {
+        let Start { parts, mode, workers, is_cluster, stop, status, reports } = start;
+        checkpoint.head.processes.clear();
+        Self {
+            breaker: Breaker::new(parts.pause_after),
+            read_ahead: parts.budget / 8,
+            idle: IDLE[0],
+            metrics: Metrics { budget_bytes: parts.budget as u64, ..Metrics::default() },
+            parts,
+            mode,
+            workers,
+            is_cluster,
+            stop,
+            status,
+            reports,
+            out,
+            source: None,
+            checkpoint,
+            binding: None,
+            in_flight: VecDeque::new(),
+            next_epoch: 0,
+            retries: Retries::default(),
+            spilled: Vec::new(),
+            next_pass: None,
+            reloads: epochs::Reloads::new(),
+            saving: saving::Saving::new(),
+            resting: rest::Resting::new(),
+            serving: serving::Serving::default(),
+        }
+    }
+
+    async fn run(&mut self) -> Result<(), Fault> {
+        self.publish();
+        self.out.emit(Input::Owner(self.checkpoint.head.owner()), 0).await;
+        // A sealed job only answers requests, and has no more business with the target.
+        if !self.checkpoint.head.sealed {
+            match self.stop.clone().run_until_cancelled(self.bind()).await {
+                Some(bound) => bound?,
+                None => return Ok(()),
+            }
+            if self.mode != Mode::Requests {
+                self.open_source().await?;
+            }
+            self.take_up_letters().await?;
+        }
+        // A source that looks for a cascade's children must find them in the target or waiting.
+        self.drain().await?;
+        // What was read before the source failed is still finished and saved.
+        let ending = self.feed().await?;
+        self.drain().await?;
+        self.save().await?;
+        let unbound = self.unbind().await;
+        ending?;
+        if let Some(source) = &mut self.source {
+            source.close().await?;
+        }
+        unbound
+    }
+
+    async fn bind(&mut self) -> Result<(), Fault> {
+        let Some(binder) = &self.parts.binder else { return Ok(()) };
+        self.binding = Binding::begin(binder, &mut self.checkpoint, &self.parts.state).await?;
+        match &mut self.binding {
+            Some(binding) if self.mode != Mode::Requests => binding.look_first().await,
+            _ => Ok(()),
+        }
+    }
+
+    /// Leaves the target with the last word on the checkpoint and the tables.
+    async fn unbind(&mut self) -> Result<(), Fault> {
+        let (Some(binding), head) = (&mut self.binding, &self.checkpoint.head) else {
+            return Ok(());
+        };
+        let looked = match self.mode == Mode::Requests || head.sealed {
+            true => Ok(()),
+            false => binding.look_last(self.stop.is_cancelled()).await,
+        };
+        // `cleanup` may be dropping a sealed job's record already, and the seal says enough.
+        if !head.sealed {
+            binding.try_confirm(head).await?;
+        }
+        looked
+    }
+
+    async fn open_source(&mut self) -> Result<(), Fault> {
+        let head = &self.checkpoint.head;
+        let context = Context {
+            job: head.identity.name.clone(),
+            base: self.parts.base.clone(),
+            position: head.position.clone(),
+            state: self.parts.state.child("source"),
+            generation: head.generation,
+            started: Timestamp::now(),
+            follow: self.mode == Mode::Follow,
+            workers: self.workers,
+            mirror: self.parts.sink.mirror(self.retries.rows.clone()),
+        };
+        let opening = patiently(|| (self.parts.open_source)(context.clone()));
+        if let Some(source) = self.stop.run_until_cancelled(opening).await {
+            let mut source = self.parts.sink.watch(source?);
+            if self.checkpoint.head.owes_copy {
+                source.command(Command::Reset.to_json()).await?;
+                // The next checkpoint has the position that shows it.
+                self.checkpoint.head.owes_copy = false;
+            }
+            self.source = Some(source);
+        }
+        Ok(())
+    }
+
+    /// Feeds the source's slices until the run ends. The inner result says why it did.
+    async fn feed(&mut self) -> Result<Result<(), Fault>, Fault> {
+        let mut backoff = Backoff::default();
+        while !self.stop.is_cancelled() {
+            self.collect(Duration::ZERO).await?;
+            if let Some(binding) = self.binding.as_mut().filter(|_| self.mode != Mode::Requests)
+                && binding.watch(&self.checkpoint.head).await?
+            {
+                self.serving.expect_request();
+            }
+            self.serve().await?;
+            if self.checkpoint.head.sealed
+                || (self.mode == Mode::Requests && !self.serving.awaits_source())
+            {
+                break;
+            }
+
+            self.make_room().await?;
+            let slice = match (&mut self.source, self.breaker.tripped) {
+                (_, Some(letters)) if self.mode != Mode::Follow => {
+                    return Ok(Err(JobError::Paused { letters }.into()));
+                }
+                (Some(source), None) => {
+                    match source.next(self.parts.budget / EPOCHS_IN_FLIGHT).await {
+                        Ok(slice) => slice,
+                        Err(fault) if fault.class() == ErrorClass::Unavailable => {
+                            self.stop.run_until_cancelled(backoff.wait_out(&fault)).await;
+                            continue;
+                        }
+                        Err(fault) => return Ok(Err(fault)),
+                    }
+                }
+                _ => Slice::default(),
+            };
+            backoff.reset();
+            if self.take_slice(slice).await? && self.mode == Mode::Batch {
+                break;
+            }
+        }
+        Ok(Ok(()))
+    }
+
+    /// Says whether the job is at rest: nothing is left that it could do without new input.
+    async fn take_slice(&mut self, slice: Slice) -> Result<bool, Fault> {
+        // A spilled change may be the one that moves a child out of a cascade's reach.
+        let settled = match (slice.settled, slice.caught_up) {
+            _ if !self.spilled.is_empty() => Settled::No,
+            (true, _) => Settled::Wholly,
+            (_, true) if slice.work.is_empty() => Settled::Listed,
+            _ => Settled::No,
+        };
+        let signal = Signal { settled, ..Signal::default() };
+        if slice.caught_up || slice.settled {
+            self.resting.saw_the_end();
+        }
+        if slice.reload_schema {
+            self.reloads.ask();
+        }
+        if !slice.work.is_empty() {
+            self.resting.saw_input();
+            self.idle = IDLE[0];
+            self.send_work(slice.work, slice.weight, signal).await;
+            return Ok(false);
+        }
+        if slice.caught_up && self.in_flight.is_empty() && self.rest().await? {
+            self.serving.caught_up();
+            if self.mode != Mode::Follow {
+                return Ok(true);
+            }
+        }
+        if self.in_flight.is_empty() && self.next_pass.is_some_and(|due| due <= Instant::now()) {
+            self.send_signal(signal).await;
+        }
+        // A report ends the wait. With none to come, it is the source that waits.
+        self.idle = if self.in_flight.is_empty() { IDLE[0] } else { IDLE[1].min(2 * self.idle) };
+        self.collect(self.idle).await?;
+        Ok(false)
+    }
+}

@@ -1,0 +1,155 @@
+//! Saves checkpoints: new files first, then the head, and only then is anything removed or
+//! acknowledged.
+
+use std::time::{Duration, Instant};
+
+use futures::{StreamExt, TryStreamExt};
+
+use super::Coordinator;
+use crate::dead_letter::Stamp;
+use crate::model::{ErrorClass, Fault, Timestamp};
+use crate::retry::Backoff;
+use crate::run::error::JobError;
+use crate::run::heartbeat::Beat;
+use crate::run::status::Status;
+
+const BETWEEN_PUBLISHES: Duration = Duration::from_millis(100);
+const REMOVALS_AT_ONCE: usize = 16;
+
+pub struct Saving {
+    /// The last epoch that was reported, until it is saved.
+    unsaved: Option<u64>,
+    pub is_changed: bool,
+    saved_at: Instant,
+    published_at: Instant,
+}
+
+impl Saving {
+    pub fn new() -> Self {
+        Self {
+            unsaved: None,
+            is_changed: false,
+            saved_at: Instant::now(),
+            published_at: Instant::now(),
+        }
+    }
+
+    pub fn saw_epoch(&mut self, epoch: u64) {
+        self.unsaved = Some(epoch);
+    }
+}
+
+impl Coordinator {
+    pub(super) async fn save_if_due(&mut self) -> Result<(), Fault> {
+        let is_awaited = self.source.as_ref().is_some_and(|source| source.awaits_save());
+        if is_awaited || self.saving.saved_at.elapsed() >= self.parts.between_saves {
+            self.save().await?;
+        } else if self.saving.published_at.elapsed() >= BETWEEN_PUBLISHES {
+            self.publish();
+        }
+        Ok(())
+    }
+
+    /// Saves what has been reported, unless that ends inside a transaction of the source.
+    pub(super) async fn save(&mut self) -> Result<(), Fault> {
+        if self.source.as_ref().is_none_or(|source| source.at_boundary()) {
+            let is_awaited = self.source.as_ref().is_some_and(|source| source.awaits_save());
+            let mark = self.checkpoint.head.mark;
+            self.save_head(is_awaited).await?;
+            let head = &self.checkpoint.head;
+            match self.binding.as_mut().filter(|_| !head.sealed) {
+                Some(binding) if is_awaited => binding.confirm(head).await?,
+                // While there is work, the next checkpoint's record does that.
+                Some(binding) if head.mark == mark && self.in_flight.is_empty() => {
+                    binding.try_confirm(head).await?;
+                }
+                _ => {}
+            }
+            self.remove_retired().await?;
+            if let Some(source) = &mut self.source {
+                match source.saved().await {
+                    Err(fault) if fault.class() == ErrorClass::Unavailable => {
+                        tracing::warn!("{fault}")
+                    }
+                    result => result?,
+                }
+            }
+            self.close_requests().await?;
+            self.saving.saved_at = Instant::now();
+        }
+        self.publish();
+        Ok(())
+    }
+
+    async fn save_head(&mut self, is_awaited: bool) -> Result<(), Fault> {
+        let head = &mut self.checkpoint.head;
+        let total = head.tally.total();
+        if total.read != total.accounted() {
+            return Err(
+                JobError::Unbalanced { read: total.read, accounted: total.accounted() }.into()
+            );
+        }
+        if let Some(source) = &mut self.source {
+            let mut backoff = Backoff::default();
+            let position = loop {
+                match source.position().await {
+                    Err(fault) if fault.class() == ErrorClass::Unavailable => {
+                        backoff.wait_out(&fault).await
+                    }
+                    position => break Some(position?),
+                }
+            };
+            self.saving.is_changed |= position != head.position;
+            (head.position, head.progress) = (position, source.progress());
+            head.note_origins(&self.parts.origins);
+        }
+        if let Some(binding) = &mut self.binding {
+            let must_prove = is_awaited || self.serving.has_answers();
+            self.saving.is_changed |= binding.cover(head, must_prove).await?;
+        }
+        if let Some(epoch) = self.saving.unsaved.take() {
+            let stamp = Stamp { owner: head.owner(), epoch };
+            if self.retries.write(&self.parts.letters, &stamp, &mut head.retired).await? {
+                head.covered.insert(head.generation, epoch);
+            }
+            self.saving.is_changed = true;
+        }
+        if std::mem::take(&mut self.saving.is_changed) {
+            self.checkpoint.save().await?;
+        }
+        Ok(())
+    }
+
+    /// Removes the files that the saved head retires.
+    pub(super) async fn remove_retired(&mut self) -> Result<(), Fault> {
+        let store = self.parts.letters.0.clone();
+        let remove = |name: String| {
+            let store = store.clone();
+            async move { store.delete(&name).await }
+        };
+        let removals = std::mem::take(&mut self.checkpoint.head.retired)
+            .into_iter()
+            .map(remove)
+            .collect::<Vec<_>>();
+        Ok(futures::stream::iter(removals).buffer_unordered(REMOVALS_AT_ONCE).try_collect().await?)
+    }
+
+    pub(super) fn publish(&mut self) {
+        let head = &self.checkpoint.head;
+        let age = |since: Timestamp| (Timestamp::now().seconds() - since.seconds()).max(0) as f64;
+        self.metrics.oldest_retry_seconds = self.retries.oldest().map(age);
+        self.metrics.budget_used_bytes = self.out.used_bytes() as u64;
+        self.metrics.counters = self.out.counters().snapshot();
+        let beat = Beat {
+            paused: self.breaker.tripped.map(|letters| JobError::Paused { letters }.to_string()),
+            progress: self
+                .source
+                .as_ref()
+                .map_or_else(|| head.progress.clone(), |source| source.progress()),
+            metrics: self.metrics.clone(),
+            ..Beat::default()
+        };
+        self.status.send_replace(Status::of(head, Some(beat)));
+        self.saving.published_at = Instant::now();
+    }
+}

@@ -1,0 +1,112 @@
+//! Tells others that a run is alive, and tells the run when a later one has taken over.
+//!
+//! Nothing depends on it for safety: that is the checkpoint's compare-and-swap and the guard.
+
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use super::checkpoint::Head;
+use super::error::JobError;
+use super::metrics::Metrics;
+use crate::model::{Fault, Timestamp};
+use crate::source::Progress;
+use crate::store::{Generation, Store, StoreError, versioned};
+
+const NAME: &str = "heartbeat.json";
+const INTERVAL: Duration = Duration::from_secs(2);
+/// A run that has been silent for this many seconds counts as dead.
+const SILENCE: i64 = 10;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Beat {
+    pub generation: u64,
+    pub at: Timestamp,
+    pub paused: Option<String>,
+    pub progress: Progress,
+    pub metrics: Metrics,
+}
+
+impl Beat {
+    /// The last one, unless its run is dead.
+    pub async fn read(state: &Store) -> Result<Option<Self>, Fault> {
+        let beat = state
+            .read(NAME)
+            .await?
+            .and_then(|(bytes, _)| versioned::decode::<Self>(&bytes, String::new()).ok());
+        Ok(beat
+            .filter(|beat| Timestamp::now().seconds().saturating_sub(beat.at.seconds()) < SILENCE))
+    }
+}
+
+/// Tells whether a run is alive by watching its heartbeat change, which needs no two clocks to agree.
+#[derive(Default)]
+pub struct Pulse(Option<(Generation, Instant)>);
+
+impl Pulse {
+    pub async fn is_alive(&mut self, state: &Store) -> Result<bool, Fault> {
+        let Some(beat) = state.find(NAME).await? else { return Ok(false) };
+        self.0.take_if(|(known, _)| *known != beat.generation);
+        let (_, since) = self.0.get_or_insert((beat.generation, Instant::now()));
+        Ok(since.elapsed().as_secs() < SILENCE.unsigned_abs())
+    }
+}
+
+pub struct Heart {
+    state: Store,
+    generation: u64,
+    news: Box<dyn Fn() -> Beat + Send + Sync>,
+    stored: Option<Generation>,
+}
+
+impl Heart {
+    pub fn new(
+        state: Store,
+        generation: u64,
+        news: impl Fn() -> Beat + Send + Sync + 'static,
+    ) -> Self {
+        Self { state, generation, news: Box::new(news), stored: None }
+    }
+
+    /// Beats until the run is fenced, or the store refuses it.
+    pub async fn beat(&mut self) -> Fault {
+        loop {
+            // A write that stalls must not pass for the run's death.
+            match tokio::time::timeout(INTERVAL, self.beat_once()).await {
+                Ok(Err(fault)) => return fault,
+                Ok(Ok(())) => tokio::time::sleep(INTERVAL).await,
+                Err(_) => {}
+            }
+        }
+    }
+
+    async fn beat_once(&mut self) -> Result<(), Fault> {
+        loop {
+            let beat = Beat { generation: self.generation, at: Timestamp::now(), ..(self.news)() };
+            match self.state.swap(NAME, versioned::encode(&beat), self.stored).await {
+                Err(StoreError::Conflict { .. }) => {}
+                stored => {
+                    self.stored = Some(stored?);
+                    return Ok(());
+                }
+            }
+            self.stored = self.state.find(NAME).await?.map(|object| object.generation);
+            if Head::read(&self.state).await?.is_none_or(|head| head.generation != self.generation)
+            {
+                return Err(JobError::Fenced.into());
+            }
+        }
+    }
+
+    /// Spares others the wait for its silence. It may fail: the beat then lapses by itself.
+    pub async fn stop(self) {
+        let state = self.state.impatient();
+        if Beat::read(&state)
+            .await
+            .is_ok_and(|beat| beat.is_some_and(|beat| beat.generation == self.generation))
+        {
+            let _ = state.delete(NAME).await;
+        }
+    }
+}

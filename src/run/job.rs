@@ -1,0 +1,202 @@
+//! Runs a job.
+
+use std::sync::Arc;
+
+use tokio::runtime::Handle;
+use tokio::sync::{mpsc, watch};
+use tokio_util::sync::CancellationToken;
+
+use super::binding::Binder;
+use super::coordinator::{Mode, Start};
+use super::error::JobError;
+use super::parts::Parts;
+use super::status::{Ledger, Status};
+use super::wiring;
+use crate::beam::{self, DoFn, Graph, Output, Pipeline, Read};
+use crate::config::{PipelineFile, TargetSettings};
+use crate::connect::{self, live};
+use crate::db::target::Target;
+use crate::mapping::step::{Event, Step};
+use crate::model::Fault;
+use crate::sink::guarded::TableSink;
+use crate::sink::guarded::claims::Claims;
+
+/// A migration, as a pipeline file describes it.
+#[derive(Clone)]
+pub struct Job {
+    file: PipelineFile,
+    steps: Vec<Step>,
+}
+
+/// How a [`Job`] runs.
+#[derive(Clone, Debug)]
+pub struct RunOptions {
+    pub(crate) mode: Mode,
+    pub(crate) dataflow: beam::RunOptions,
+    pub(crate) workers: usize,
+    pub(crate) processes: usize,
+    pub(crate) stop: CancellationToken,
+    /// Shows the run as it goes.
+    pub(crate) status: watch::Sender<Status>,
+}
+
+impl Default for RunOptions {
+    /// A batch run on all cores.
+    fn default() -> Self {
+        Self {
+            mode: Mode::Batch,
+            dataflow: beam::RunOptions::default(),
+            workers: std::thread::available_parallelism().map_or(1, usize::from),
+            processes: 1,
+            stop: CancellationToken::new(),
+            status: watch::Sender::default(),
+        }
+    }
+}
+
+impl RunOptions {
+    /// Goes on until [`RunOptions::stop`], rather than until the input has settled.
+    #[must_use]
+    pub fn follow(mut self) -> Self {
+        self.mode = Mode::Follow;
+        self
+    }
+
+    /// The number of worker threads.
+    #[must_use]
+    pub fn workers(mut self, workers: usize) -> Self {
+        self.workers = workers;
+        self
+    }
+
+    /// Runs as one of `processes` that share the job.
+    pub(crate) fn cluster(mut self, cluster: beam::ClusterOptions, processes: usize) -> Self {
+        (self.dataflow, self.processes) = (self.dataflow.cluster(cluster), processes);
+        self
+    }
+
+    /// Makes a run with these options, or with a clone of them, finish its epochs and return.
+    pub fn stop(&self) {
+        self.stop.cancel();
+    }
+}
+
+impl Job {
+    /// The job of this file.
+    pub fn new(file: PipelineFile) -> Self {
+        Self { file, steps: Vec::new() }
+    }
+
+    /// The job of the pipeline file at this path or `gs://` address.
+    pub async fn load(location: &str) -> Result<Self, Fault> {
+        Ok(Self::new(PipelineFile::load(location).await?))
+    }
+
+    /// Adds a step of your own. It sees every change before the mapping does, and again whenever
+    /// its letter is replayed. It must give exactly one event for each that it takes.
+    #[must_use]
+    pub fn step(mut self, do_fn: impl DoFn<Input = Event, Outputs = Output<Event>>) -> Self {
+        self.steps.push(Step::new(do_fn));
+        self
+    }
+
+    /// Goes on from the job's checkpoint, and gives its ledger since its first run.
+    ///
+    /// Bad records are no error: they are in the ledger, as letters. An outage is waited out.
+    pub async fn run(&self, options: &RunOptions) -> Result<Ledger, Fault> {
+        if self.file.mapping.requires_step && self.steps.is_empty() {
+            let message = "`mapping.requires_step` is set, and this program has no step; run the \
+                job from the one that has it";
+            return Err(JobError::Unsupported(message).into());
+        }
+        let opening = async {
+            let parts = self.open(options.processes).await?;
+            if let Some(catalog) = parts.sink.catalog().filter(|_| options.mode != Mode::Requests) {
+                live::refuse_untold_keys(&self.file, &catalog.current().schema).await?;
+            }
+            Ok::<_, Fault>(parts)
+        };
+        match options.stop.run_until_cancelled(opening).await {
+            Some(parts) => execute(parts?, options).await,
+            None => Ok(Status::read(&connect::state(&self.file).await?).await?.ledger),
+        }
+    }
+
+    pub(crate) fn file(&self) -> &PipelineFile {
+        &self.file
+    }
+
+    pub(crate) async fn open(&self, processes: usize) -> Result<Parts, Fault> {
+        match &self.file.target {
+            TargetSettings::Storage(settings) => {
+                let mapping = connect::mapping(&self.file).await?;
+                let sink =
+                    crate::sink::storage::open(&self.file, settings, mapping.clone()).await?;
+                let parts = Parts::around(sink, &self.file, &mapping).await?;
+                Ok(Parts { steps: self.steps.clone(), ..parts })
+            }
+            _ => {
+                let target = super::watch::recorder::witnessed(
+                    &self.file,
+                    connect::target(&self.file).await?,
+                );
+                self.open_on(target.await?, processes).await
+            }
+        }
+    }
+
+    /// Its parts, with this target in place of its own.
+    #[doc(hidden)]
+    pub async fn open_on(&self, target: Arc<dyn Target>, processes: usize) -> Result<Parts, Fault> {
+        let (file, mapping) = (&self.file, connect::mapping(&self.file).await?);
+        let catalog = connect::catalog(file, &mapping, target).await?;
+        let claims =
+            Some(Claims::new(connect::state(file).await?, mapping.clone(), catalog.clone()));
+        let binder = Some(Binder::new(file, mapping.clone(), catalog.clone())?);
+        let sink = Arc::new(TableSink::new(file, mapping.clone(), catalog, processes));
+        let parts = Parts::around(sink, file, &mapping).await?;
+        Ok(Parts { steps: self.steps.clone(), claims, binder, ..parts })
+    }
+}
+
+fn build(parts: Parts, options: &RunOptions) -> Pipeline {
+    let (pipeline, parts) = (Pipeline::new(), Arc::new(parts));
+    let (reporter, reports) = mpsc::unbounded_channel();
+    let coordinator = Start {
+        parts: parts.clone(),
+        mode: options.mode,
+        workers: options.workers * options.processes,
+        is_cluster: options.processes > 1,
+        stop: options.stop.clone(),
+        status: options.status.clone(),
+        reports,
+    };
+    wiring::wire(&pipeline.apply("source", Read::from(coordinator)), &parts, reporter);
+    pipeline
+}
+
+/// The dataflow that these parts make.
+pub fn graph(parts: Parts) -> Graph {
+    build(parts, &RunOptions::default()).graph()
+}
+
+/// Runs the job that these parts make.
+pub async fn execute(parts: Parts, options: &RunOptions) -> Result<Ledger, Fault> {
+    let dataflow = options
+        .dataflow
+        .clone()
+        .workers(options.workers)
+        .budget(parts.budget)
+        .runtime(Handle::current());
+    let pipeline = build(parts, options);
+    let ran = tokio::task::spawn_blocking(move || pipeline.run(&dataflow)).await;
+    match ran.map_err(|_| JobError::Interrupted)? {
+        Ok(_) => Ok(options.status.borrow().ledger.clone()),
+        Err(error) => {
+            let wrapped = JobError::Dataflow { kind: error.kind(), message: error.to_string() };
+            // Our own steps fail with a fault, which says more without the step's name around it.
+            let own = error.into_cause().and_then(|cause| cause.downcast::<Fault>().ok());
+            Err(own.map_or_else(|| wrapped.into(), |fault| *fault))
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! What the coordinator sends into the dataflow, and what comes back.
+
+use serde::{Deserialize, Serialize};
+
+use crate::beam::{self, BoxError, DoFn, Element, Output, WorkerContext};
+use crate::dead_letter::{Letter, Owner, Tally};
+use crate::run::filing::Filed;
+use crate::run::read::Assignment;
+use crate::sink::guarded::committer::Success;
+use crate::sink::guarded::repair::{Repaired, Signal};
+
+#[derive(Clone, Debug)]
+pub enum Input {
+    /// Comes before any epoch.
+    Owner(Owner),
+    Assignment(Assignment),
+    /// Letters to file as they are.
+    Letters(Vec<Letter>),
+    /// Each epoch has one.
+    Signal(Signal),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Report {
+    /// Each epoch has one, so that none goes unreported.
+    Begun,
+    Note(Vec<u8>),
+    /// With the process that did it.
+    Read(usize, Tally),
+    Success(usize, Success),
+    Repaired(Repaired),
+    Filed(Filed),
+}
+
+beam::outputs! {
+    pub struct RouteOutputs => Routes {
+        owners: (u64, Owner),
+        assignments: Assignment,
+        letters: Letter,
+        signals: Signal,
+        begun: (),
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Route {
+    workers: u64,
+}
+
+impl DoFn for Route {
+    type Input = Input;
+    type Outputs = RouteOutputs;
+
+    fn setup(&mut self, worker: &WorkerContext) -> Result<(), BoxError> {
+        self.workers = worker.peers() as u64;
+        Ok(())
+    }
+
+    fn process(&mut self, input: Input, out: &mut RouteOutputs) -> Result<(), BoxError> {
+        match input {
+            Input::Owner(owner) => {
+                out.owners.extend((0..self.workers).map(|worker| (worker, owner.clone())))
+            }
+            Input::Assignment(assignment) => out.assignments.emit(assignment),
+            Input::Letters(letters) => out.letters.extend(letters),
+            Input::Signal(signal) => {
+                out.signals.emit(signal);
+                out.begun.emit(());
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Makes a report that names the process it comes from.
+#[derive(Clone)]
+pub struct Sign<T> {
+    report: fn(usize, T) -> Report,
+    process: usize,
+}
+
+impl<T> Sign<T> {
+    pub fn new(report: fn(usize, T) -> Report) -> Self {
+        Self { report, process: 0 }
+    }
+}
+
+impl<T: Element> DoFn for Sign<T> {
+    type Input = T;
+    type Outputs = Output<Report>;
+
+    fn setup(&mut self, worker: &WorkerContext) -> Result<(), BoxError> {
+        self.process = worker.process();
+        Ok(())
+    }
+
+    fn process(&mut self, element: T, out: &mut Output<Report>) -> Result<(), BoxError> {
+        out.emit((self.report)(self.process, element));
+        Ok(())
+    }
+}

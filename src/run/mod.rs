@@ -1,0 +1,26 @@
+//! A run of a job: its wiring, coordinator, checkpoint and supervisor.
+
+pub mod binding;
+mod breaker;
+pub mod checkpoint;
+mod coordinator;
+pub mod error;
+mod filing;
+mod heartbeat;
+pub mod job;
+mod messages;
+pub mod metrics;
+pub mod parts;
+pub mod read;
+pub mod requests;
+pub mod retries;
+pub mod status;
+mod submit;
+pub mod supervisor;
+pub mod watch;
+mod wiring;
+
+pub use job::{Job, RunOptions};
+pub use requests::Request;
+pub use status::{Ledger, LetterCount, Status, Totals};
+pub use submit::{status, submit};

@@ -1,0 +1,60 @@
+//! What commands do to a job, whether it is running or not.
+
+use std::time::Duration;
+
+use super::checkpoint::Head;
+use super::coordinator::Mode;
+use super::heartbeat::Pulse;
+use super::job::{Job, RunOptions};
+use super::requests::{Inbox, Request};
+use super::status::{Ledger, Status};
+use crate::config::PipelineFile;
+use crate::connect;
+use crate::dead_letter::Filter;
+use crate::model::{Fault, Tag};
+
+const BETWEEN_LOOKS: Duration = Duration::from_millis(200);
+
+/// The job as of its last checkpoint. It writes nothing.
+pub async fn status(file: &PipelineFile) -> Result<Status, Fault> {
+    Status::read(&connect::state(file).await?).await
+}
+
+/// Has the running job carry out the request; if none is running, runs the job for just that.
+pub async fn submit(file: &PipelineFile, request: Request) -> Result<Status, Fault> {
+    Job::new(file.clone()).submit(request).await
+}
+
+impl Job {
+    /// Sends every letter of these tags through the job again, with today's mapping, steps and
+    /// schema. If the job is running, that run does it.
+    pub async fn replay(&self, tags: &[Tag]) -> Result<Ledger, Fault> {
+        Ok(self.replay_matching(Filter::of(tags)).await?.ledger)
+    }
+
+    pub(crate) async fn replay_matching(&self, filter: Filter) -> Result<Status, Fault> {
+        let mapping = connect::mapping(self.file()).await?.fingerprint();
+        self.submit(Request::Replay { filter, mapping }).await
+    }
+
+    async fn submit(&self, request: Request) -> Result<Status, Fault> {
+        let state = connect::state(self.file()).await?;
+        if let Some(head) = Head::read(&state).await? {
+            head.check_identity(&connect::identity(self.file()), &state)?;
+        }
+        let inbox = Inbox(state.clone());
+        let (name, mut pulse) = (inbox.post(&request).await?, Pulse::default());
+        while !inbox.is_done(&name).await? {
+            if pulse.is_alive(&state).await? {
+                tokio::time::sleep(BETWEEN_LOOKS).await;
+            } else if let Err(fault) =
+                self.run(&RunOptions { mode: Mode::Requests, ..RunOptions::default() }).await
+            {
+                // The user sees this fail, and would not expect a later run to do it.
+                inbox.close(&name).await?;
+                return Err(fault);
+            }
+        }
+        Status::read(&state).await
+    }
+}

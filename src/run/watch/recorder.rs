@@ -1,0 +1,323 @@
+//! The job's side of a [watch](crate::run::watch): it notes the rows that each commit touches.
+//!
+//! It stands between the job and its target and sees the mutations themselves, so it depends on
+//! nothing that the job believes. A commit is noted before it is sent, in case the process dies,
+//! and again once it has ended, since a cutover may have compared those rows in between. Both
+//! precede the checkpoint that covers the commit.
+
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Instant;
+
+use async_trait::async_trait;
+
+use super::{FRESH, LAPSES_AFTER_SECONDS, Note, REQUEST, Request};
+use crate::config::PipelineFile;
+use crate::connect::{self, live};
+use crate::db::target::{Lookup, Target, TargetError, Transaction};
+use crate::model::{Fault, Mutation, Row, RowView, Schema, Table, Timestamp, Type};
+use crate::run::watch;
+use crate::schema::relations::Relations;
+use crate::store::{Store, versioned};
+
+/// The target for a job to write to. Only a job with a live source can be cut over.
+pub async fn witnessed(
+    file: &PipelineFile,
+    target: Arc<dyn Target>,
+) -> Result<Arc<dyn Target>, Fault> {
+    if live::settings(file).is_err() {
+        return Ok(target);
+    }
+    let (state, known, looking) =
+        (connect::state(file).await?, Mutex::default(), Default::default());
+    Ok(Arc::new(Witnessed(Arc::new(Witness { target, state, known, looking }))))
+}
+
+struct Witnessed(Arc<Witness>);
+
+struct Witness {
+    target: Arc<dyn Target>,
+    state: Store,
+    /// When the last look for a request began, and what it found.
+    known: Mutex<Option<(Instant, Option<Arc<Asked>>)>>,
+    looking: tokio::sync::Mutex<()>,
+}
+
+/// A request, with the target's schema as it was then.
+struct Asked {
+    request: Request,
+    schema: Schema,
+    relations: Vec<Relations>,
+}
+
+struct Noted {
+    transaction: Box<dyn Transaction>,
+    witness: Arc<Witness>,
+}
+
+impl Witness {
+    async fn asked(&self) -> Result<Option<Arc<Asked>>, TargetError> {
+        let known = || self.known.lock().unwrap_or_else(PoisonError::into_inner);
+        let within = |age| known().clone().filter(|(at, _)| at.elapsed() < age).map(|it| it.1);
+        // One commit looks early, so that the others need not wait for the store.
+        let _looking = match (within(FRESH), self.looking.try_lock()) {
+            (_, Ok(looking)) => looking,
+            (Some(asked), Err(_)) => return Ok(asked),
+            (None, Err(_)) => self.looking.lock().await,
+        };
+        if let Some(asked) = within(FRESH / 2) {
+            return Ok(asked);
+        }
+        let (began, earlier) = (Instant::now(), known().clone().and_then(|it| it.1));
+        let asked = match (self.request().await.map_err(unnoted)?, earlier) {
+            (None, _) => None,
+            (Some(request), Some(earlier)) if earlier.request == request => Some(earlier),
+            (Some(request), _) => {
+                let schema = self.target.schema().await?;
+                Some(Arc::new(Asked { request, relations: Relations::of(&schema, &[]), schema }))
+            }
+        };
+        *known() = Some((began, asked.clone()));
+        Ok(asked)
+    }
+
+    async fn request(&self) -> Result<Option<Request>, Fault> {
+        let Some(object) = self.state.find(REQUEST).await? else { return Ok(None) };
+        if Timestamp::now().seconds() - object.modified.seconds() > LAPSES_AFTER_SECONDS {
+            watch::clear(&self.state).await?;
+        }
+        Ok(versioned::read(&self.state, REQUEST).await?.map(|(request, _)| request))
+    }
+
+    /// The target's schema is no longer that of the request. That ends the cutover, and must not
+    /// pass for a fault of the rows.
+    async fn give_up(&self) -> Result<(), TargetError> {
+        watch::clear(&self.state).await.map_err(|error| unnoted(error.into()))
+    }
+
+    async fn leave(&self, asked: &Asked, note: &Note) -> Result<(), TargetError> {
+        let name = format!("{}{:032x}.json", asked.request.notes(), fastrand::u128(..));
+        self.state
+            .write(&name, versioned::encode(note))
+            .await
+            .map_err(|error| unnoted(error.into()))
+    }
+}
+
+fn unnoted(fault: Fault) -> TargetError {
+    TargetError::Failed(format!("cannot tell a cutover what the job writes: {fault}"))
+}
+
+impl Asked {
+    /// The keys that the mutations name.
+    fn note(&self, mutations: &[Mutation<'_>]) -> Note {
+        let mut note = Note::default();
+        for mutation in mutations {
+            let (Mutation::Upsert { table, rows, .. } | Mutation::Delete { table, keys: rows }) =
+                mutation;
+            if self.request.tables.contains_key(&table.name) {
+                let keys = rows.iter().map(|row| row.split_at(table.key.len()).0.to_row());
+                note.tables.entry(table.name.clone()).or_default().keys.extend(keys);
+            }
+        }
+        note
+    }
+
+    /// The same, with what they are about to take away.
+    async fn foresee(
+        &self,
+        transaction: &mut dyn Transaction,
+        mutations: &[Mutation<'_>],
+    ) -> Result<Note, TargetError> {
+        let mut note = self.note(mutations);
+        for mutation in mutations {
+            match mutation {
+                Mutation::Upsert { table, columns, rows } => {
+                    let replaced = self.replaced(transaction, table, columns, rows).await?;
+                    if let Some(touched) = note.tables.get_mut(&table.name) {
+                        touched.released.extend(replaced);
+                    }
+                }
+                Mutation::Delete { table, keys } => {
+                    self.follow_delete(transaction, table, keys, &mut note).await?;
+                }
+            }
+        }
+        Ok(note)
+    }
+
+    fn requested(&self, table: &Table) -> Vec<usize> {
+        let names = self.request.tables.get(&table.name).into_iter().flatten();
+        names.filter_map(|name| table.position(name)).collect()
+    }
+
+    /// What the requested columns hold now, in those of the rows where that changes.
+    async fn replaced(
+        &self,
+        transaction: &mut dyn Transaction,
+        table: &Table,
+        written: &[String],
+        rows: &[RowView<'_>],
+    ) -> Result<Vec<Row>, TargetError> {
+        let (key, requested) = (table.key_columns(), self.requested(table));
+        if requested.iter().all(|column| key.contains(column)) {
+            return Ok(Vec::new());
+        }
+        let mut columns = Columns(key.clone());
+        let places = columns.add(&requested);
+        let place =
+            |&column: &usize| written.iter().position(|it| *it == table.columns[column].name);
+        let (compared, new): (Vec<_>, Vec<_>) =
+            columns.0.iter().enumerate().filter_map(|(at, it)| Some((at, place(it)?))).unzip();
+        let new: HashSet<_> = rows.iter().map(|row| row.pick(&new)).collect();
+        let keys = rows.iter().map(|row| row.split_at(key.len()).0).collect();
+        let held = read(transaction, table, &key, keys, &columns.0).await?;
+        let changing = held.iter().filter(|row| !new.contains(&row.view().pick(&compared)));
+        Ok(changing.map(|row| row.view().pick(&places)).collect())
+    }
+
+    /// Notes the rows that go with these keys, by the target's own cascades at any depth.
+    async fn follow_delete(
+        &self,
+        transaction: &mut dyn Transaction,
+        table: &Table,
+        keys: &[RowView<'_>],
+        note: &mut Note,
+    ) -> Result<(), TargetError> {
+        let Some(first) = self.schema.position(&table.name) else { return Ok(()) };
+        let keys: Vec<_> = keys.iter().map(|key| key.to_row()).collect();
+        let mut next = vec![(first, &self.relations[first].key, keys)];
+        let mut seen = HashSet::new();
+        while let Some((at, by, values)) = next.pop() {
+            let (table, relations) = (&self.schema.tables()[at], &self.relations[at]);
+            let mut columns = Columns(relations.key.clone());
+            let requested = columns.add(&self.requested(table));
+            let links = relations.children.iter().filter(|link| link.cascades);
+            let links: Vec<_> = links.map(|it| (it, columns.add(&it.parent_columns))).collect();
+            let values = values.iter().map(Row::view).collect();
+            let mut rows = read(transaction, table, by, values, &columns.0).await?;
+            let key_of = |row: &Row| row.view().split_at(relations.key.len()).0.to_row();
+            rows.retain(|row| seen.insert((at, key_of(row))));
+            if self.request.tables.contains_key(&table.name) && !rows.is_empty() {
+                let touched = note.tables.entry(table.name.clone()).or_default();
+                touched.keys.extend(rows.iter().map(key_of));
+                let deleted = rows.iter().filter(|_| !requested.is_empty());
+                touched.released.extend(deleted.map(|row| row.view().pick(&requested)));
+            }
+            for (link, places) in links {
+                let values = rows.iter().map(|row| row.view().pick(&places));
+                let refers = |it: &Row| link.interleaved || it.iter().all(|it| !it.is_null());
+                let values: Vec<_> = values.filter(refers).collect();
+                next.extend((!values.is_empty()).then_some((link.child, &link.columns, values)));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Columns to read, each once.
+struct Columns(Vec<usize>);
+
+impl Columns {
+    /// Gives their places in the rows.
+    fn add(&mut self, columns: &[usize]) -> Vec<usize> {
+        let place = |column: &usize| {
+            self.0.iter().position(|known| known == column).unwrap_or_else(|| {
+                self.0.push(*column);
+                self.0.len() - 1
+            })
+        };
+        columns.iter().map(place).collect()
+    }
+}
+
+async fn read(
+    transaction: &mut dyn Transaction,
+    table: &Table,
+    by: &[usize],
+    mut values: Vec<RowView<'_>>,
+    columns: &[usize],
+) -> Result<Vec<Row>, TargetError> {
+    values.sort_unstable();
+    values.dedup();
+    if values.is_empty() {
+        return Ok(Vec::new());
+    }
+    transaction.read(Lookup { table, by, values: &values, columns, limit: None }).await
+}
+
+#[async_trait]
+impl Transaction for Noted {
+    async fn read(&mut self, lookup: Lookup<'_>) -> Result<Vec<Row>, TargetError> {
+        self.transaction.read(lookup).await
+    }
+
+    async fn commit(self: Box<Self>, mutations: &[Mutation<'_>]) -> Result<Timestamp, TargetError> {
+        let Self { mut transaction, witness } = *self;
+        let mut foreseen = None;
+        if let Some(asked) = witness.asked().await? {
+            let note = match asked.foresee(&mut *transaction, mutations).await {
+                Err(TargetError::Refused { message, .. }) => {
+                    witness.give_up().await?;
+                    return Err(TargetError::Aborted { message, retry_after: Some(FRESH) });
+                }
+                note => note?,
+            };
+            witness.leave(&asked, &note).await?;
+            foreseen = Some((asked, note));
+        }
+        let result = transaction.commit(mutations).await;
+        if matches!(result, Err(TargetError::Refused { .. } | TargetError::Aborted { .. })) {
+            return result;
+        }
+        match (witness.asked().await?, foreseen) {
+            (None, _) => {}
+            (Some(asked), Some((same, note))) if Arc::ptr_eq(&asked, &same) => {
+                witness.leave(&asked, &note).await?;
+            }
+            (Some(asked), _) => witness.leave(&asked, &asked.note(mutations)).await?,
+        }
+        result
+    }
+
+    async fn rollback(self: Box<Self>) {
+        self.transaction.rollback().await;
+    }
+}
+
+#[async_trait]
+impl Target for Witnessed {
+    async fn schema(&self) -> Result<Schema, TargetError> {
+        self.0.target.schema().await
+    }
+
+    async fn alter(&self, statements: &[String]) -> Result<(), TargetError> {
+        self.0.target.alter(statements).await
+    }
+
+    fn begin(&self) -> Box<dyn Transaction> {
+        Box::new(Noted { transaction: self.0.target.begin(), witness: self.0.clone() })
+    }
+
+    async fn read(&self, lookup: Lookup<'_>) -> Result<Vec<Row>, TargetError> {
+        self.0.target.read(lookup).await
+    }
+
+    async fn scan(
+        &self,
+        table: &Table,
+        columns: &[usize],
+        after: Option<RowView<'_>>,
+        limit: usize,
+    ) -> Result<Vec<Row>, TargetError> {
+        self.0.target.scan(table, columns, after, limit).await
+    }
+
+    async fn query(&self, sql: &str, columns: &[Type]) -> Result<Vec<Row>, TargetError> {
+        self.0.target.query(sql, columns).await
+    }
+
+    fn most_transactions(&self) -> usize {
+        self.0.target.most_transactions()
+    }
+}

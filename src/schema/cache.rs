@@ -1,0 +1,225 @@
+//! What a process knows of the target's schema, and the shadow tables that go with it.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, PoisonError, RwLock};
+use std::time::{Duration, Instant};
+
+use super::relations::Relations;
+use super::shadow::{self, Design, NameError, Shadow};
+use crate::db::target::{Target, TargetError};
+use crate::model::{Classify, ErrorClass, Fault, Schema, Table, VersionKind};
+use crate::retry::{Backoff, patiently};
+
+/// However many rows name an unknown table, the schema is read no more often than this.
+const BETWEEN_RELOADS: Duration = Duration::from_millis(500);
+/// Another process may be creating the same shadow tables, so a refused statement gets more tries.
+const DDL_TRIES: u32 = 6;
+
+#[derive(Debug, thiserror::Error)]
+pub enum SchemaError {
+    #[error(
+        "the target lacks shadow tables, and `create_shadow_tables` is off. Turn it on, or run:\n{};",
+        .0.join(";\n")
+    )]
+    ShadowsMissing(Vec<String>),
+    #[error(
+        "the key of `{shadow}` differs from that of `{table}`. If the table was made anew, drop \
+         `{shadow}`; otherwise set another `shadow_prefix`"
+    )]
+    ShadowKey { shadow: String, table: String },
+    #[error(transparent)]
+    Name(#[from] NameError),
+    #[error("cannot create the shadow tables: {0}")]
+    Ddl(TargetError),
+}
+
+impl Classify for SchemaError {
+    fn class(&self) -> ErrorClass {
+        match self {
+            Self::ShadowsMissing(_) | Self::ShadowKey { .. } | Self::Name(_) => ErrorClass::Usage,
+            Self::Ddl(_) => ErrorClass::Failed,
+        }
+    }
+}
+
+/// What decides the shadow tables, beside the target's schema.
+#[derive(Clone, Debug, Default)]
+pub struct Guarding {
+    /// Ends in `_`.
+    pub prefix: String,
+    pub create: bool,
+    /// The target's tables whose cascades the source does not log.
+    pub unlogged_cascades: Vec<String>,
+    /// See [`Version::count_restarts`](crate::model::Version::count_restarts).
+    pub restarts: Vec<i64>,
+}
+
+/// The shadows for one kind of version.
+#[derive(Debug)]
+pub struct Shadows {
+    /// By the position of their tables.
+    pub of_tables: Vec<Shadow>,
+    /// Only a source with [`VersionKind::Log`] sets floors.
+    pub floors: Option<Shadow>,
+}
+
+/// The target's schema at one moment.
+#[derive(Debug)]
+pub struct Tables {
+    /// The data tables alone.
+    pub schema: Arc<Schema>,
+    /// By the position of their tables.
+    pub relations: Vec<Relations>,
+    /// With the shadow tables.
+    pub whole: Schema,
+    shadows: BTreeMap<VersionKind, Shadows>,
+    asked_at: Instant,
+}
+
+impl Tables {
+    pub fn new(whole: Schema, guarding: &Guarding, asked_at: Instant) -> Self {
+        use VersionKind::{Log, MySql, Oracle, Postgres};
+        let data = whole.tables().iter().filter(|table| !shadow::is_own(&guarding.prefix, table));
+        let schema = Arc::new(Schema::new(whole.dialect, data.cloned().collect()));
+        let relations = Relations::of(&schema, &guarding.unlogged_cascades);
+        let mut tables = Self { schema, relations, whole, shadows: BTreeMap::new(), asked_at };
+        let floors = shadow::floors();
+        for kind in [MySql, Postgres, Oracle, Log] {
+            let resolved = tables.designs(guarding, kind, &floors).map(|found| {
+                found
+                    .ok()
+                    .and_then(|(design, existing)| design.resolve(existing?, &guarding.restarts))
+            });
+            if let Some(mut of_tables) = resolved.collect::<Option<Vec<_>>>() {
+                let floors = of_tables.pop_if(|_| kind == Log);
+                tables.shadows.insert(kind, Shadows { of_tables, floors });
+            }
+        }
+        tables
+    }
+
+    /// The shadows for this kind, once [`SchemaCache::guarded`] has made them.
+    pub fn shadows(&self, kind: VersionKind) -> Option<&Shadows> {
+        self.shadows.get(&kind)
+    }
+
+    /// Whether any table is a shadow.
+    pub fn has_shadows(&self) -> bool {
+        let is_data = |table: &Table| self.schema.table(&table.name).is_some();
+        self.whole.tables().iter().any(|table| !is_data(table) && table.name != shadow::RECORDS)
+    }
+
+    /// The statements that give every table its shadow.
+    pub fn shadow_ddl(
+        &self,
+        guarding: &Guarding,
+        kind: VersionKind,
+    ) -> Result<Vec<String>, SchemaError> {
+        let mut statements = Vec::new();
+        for found in self.designs(guarding, kind, &shadow::floors()) {
+            let (design, existing) = found?;
+            if let Some(shadow) = existing.filter(|shadow| !design.has_key_of(shadow)) {
+                let (shadow, table) = (shadow.name.clone(), design.table.name.clone());
+                return Err(SchemaError::ShadowKey { shadow, table });
+            }
+            statements.extend(design.ddl(self.schema.dialect, existing));
+        }
+        Ok(statements)
+    }
+
+    fn designs<'a>(
+        &'a self,
+        guarding: &'a Guarding,
+        kind: VersionKind,
+        floors: &'a Table,
+    ) -> impl Iterator<Item = Result<(Design<'a>, Option<&'a Table>), NameError>> {
+        let data = self.schema.tables().iter().zip(self.relations.iter().map(move |table| {
+            // MySQL's files tell of no cascade, so a late child is held against its parent's delete.
+            table.keeps_deletes()
+                || (kind == VersionKind::MySql && table.children.iter().any(|link| link.cascades))
+        }));
+        data.chain((kind == VersionKind::Log).then_some((floors, false))).map(
+            move |(table, keeps_deletes)| {
+                let name = shadow::place(&guarding.prefix, &self.whole, &table.name)?;
+                let existing = self.whole.table(&name);
+                Ok((Design { name, table, kind, keeps_deletes }, existing))
+            },
+        )
+    }
+}
+
+/// The target, and its schema as last read. One is shared by all the workers of a process.
+pub struct SchemaCache {
+    pub target: Arc<dyn Target>,
+    pub guarding: Guarding,
+    current: RwLock<Arc<Tables>>,
+    /// Held while the schema is read or altered, so that many callers share one call.
+    busy: tokio::sync::Mutex<()>,
+    door: tokio::sync::Mutex<()>,
+}
+
+impl SchemaCache {
+    /// `schema` is what the target has just given.
+    pub fn new(target: Arc<dyn Target>, schema: Schema, guarding: Guarding) -> Arc<Self> {
+        let current = RwLock::new(Arc::new(Tables::new(schema, &guarding, Instant::now())));
+        let (busy, door) = Default::default();
+        Arc::new(Self { target, guarding, current, busy, door })
+    }
+
+    /// Held during a transaction, if the target runs only one at a time and would abort another.
+    /// It lets the job's record go next, ahead of the commits that wait for their turn.
+    pub async fn door(&self) -> Option<tokio::sync::MutexGuard<'_, ()>> {
+        if self.target.most_transactions() == 1 { Some(self.door.lock().await) } else { None }
+    }
+
+    pub fn current(&self) -> Arc<Tables> {
+        self.current.read().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// The schema as it was at some moment after `since`.
+    pub async fn read_after(&self, since: Instant) -> Result<Arc<Tables>, Fault> {
+        let fresh = || Some(self.current()).filter(|tables| tables.asked_at >= since);
+        if let Some(tables) = fresh() {
+            return Ok(tables);
+        }
+        let _busy = self.busy.lock().await;
+        if let Some(tables) = fresh() {
+            return Ok(tables);
+        }
+        tokio::time::sleep_until((self.current().asked_at + BETWEEN_RELOADS).into()).await;
+        self.reload().await
+    }
+
+    /// The schema, once every table in it has a shadow for versions of this kind.
+    pub async fn guarded(&self, kind: VersionKind) -> Result<Arc<Tables>, Fault> {
+        let tables = self.current();
+        if tables.shadows(kind).is_some() {
+            return Ok(tables);
+        }
+        let _busy = self.busy.lock().await;
+        let (mut tables, mut backoff) = (self.current(), Backoff::default());
+        while tables.shadows(kind).is_none() {
+            let statements = tables.shadow_ddl(&self.guarding, kind)?;
+            if !self.guarding.create {
+                return Err(SchemaError::ShadowsMissing(statements).into());
+            }
+            tracing::info!(statements = statements.len(), "creating shadow tables");
+            if let Err(error) = self.target.alter(&statements).await {
+                if error.class() != ErrorClass::Unavailable && backoff.failures() >= DDL_TRIES {
+                    return Err(SchemaError::Ddl(error).into());
+                }
+                tokio::time::sleep(backoff.pause()).await;
+            }
+            tables = self.reload().await?;
+        }
+        Ok(tables)
+    }
+
+    async fn reload(&self) -> Result<Arc<Tables>, Fault> {
+        let asked_at = Instant::now();
+        let schema = patiently(|| self.target.schema()).await?;
+        let tables = Arc::new(Tables::new(schema, &self.guarding, asked_at));
+        *self.current.write().unwrap_or_else(PoisonError::into_inner) = tables.clone();
+        Ok(tables)
+    }
+}

@@ -1,0 +1,185 @@
+//! Keeps the newest change of each key on top, with the older ones beneath it.
+
+use std::cmp::Ordering;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::entry::Entry;
+use super::order;
+use crate::model::{RowView, VersionKind};
+
+/// The changes of one key. The older ones are superseded once the newest commits.
+#[derive(Clone, Debug)]
+pub struct KeyChanges {
+    pub newest: Entry,
+    pub older: Vec<Entry>,
+}
+
+impl KeyChanges {
+    /// The stack of entries of one key, unless there are none.
+    pub fn of(entries: Vec<Entry>) -> Option<Self> {
+        let mut entries = entries.into_iter();
+        let mut stack = Self { newest: entries.next()?, older: Vec::new() };
+        entries.for_each(|entry| stack.push(entry));
+        order::settle_ties(&mut stack);
+        Some(stack)
+    }
+
+    #[inline]
+    pub fn key(&self) -> RowView<'_> {
+        self.newest.key()
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = &Entry> {
+        self.older.iter().chain([&self.newest])
+    }
+
+    pub fn into_entries(self) -> impl Iterator<Item = Entry> {
+        self.older.into_iter().chain([self.newest])
+    }
+
+    fn push(&mut self, mut entry: Entry) {
+        if outranks(&entry, &self.newest) {
+            std::mem::swap(&mut entry, &mut self.newest);
+        }
+        self.older.push(entry);
+    }
+}
+
+/// At one version, an insert follows the delete that made room for it.
+fn outranks(one: &Entry, other: &Entry) -> bool {
+    match order::between(one, other).0 {
+        Ordering::Equal => {
+            one.version().replaces(other.version()) || (other.is_delete() && !one.is_delete())
+        }
+        order => order.is_gt(),
+    }
+}
+
+/// Stacks of one table, sorted by key.
+#[derive(Clone, Debug)]
+pub struct Run {
+    pub table: String,
+    pub kind: VersionKind,
+    pub stacks: Vec<KeyChanges>,
+}
+
+impl Run {
+    /// Other stacks of the same table.
+    pub fn with(&self, stacks: Vec<KeyChanges>) -> Self {
+        Self { table: self.table.clone(), kind: self.kind, stacks }
+    }
+}
+
+/// An entry with what sorting needs of it, noted while that is in the processor's cache.
+#[derive(Clone, Debug)]
+pub struct Sortable {
+    /// The first bytes of its key, which settle most comparisons.
+    start: [u64; 2],
+    kind: VersionKind,
+    pub entry: Entry,
+}
+
+impl From<Entry> for Sortable {
+    #[inline]
+    fn from(entry: Entry) -> Self {
+        let (key, row) = (entry.key().packed(), entry.row().packed());
+        let start = match row.first_chunk() {
+            Some(&start) => u128::from_be_bytes(start),
+            None => {
+                (0..16).fold(0, |start, at| start << 8 | u128::from(*row.get(at).unwrap_or(&0)))
+            }
+        };
+        let after_key = u128::MAX.unbounded_shr(8 * key.len().min(16) as u32);
+        let start = start & !after_key;
+        Self { start: [(start >> 64) as u64, start as u64], kind: entry.version().kind(), entry }
+    }
+}
+
+/// Stacks the entries by table and key.
+pub fn collapse(entries: impl IntoIterator<Item = Entry>) -> Vec<Run> {
+    collapse_lists(vec![entries.into_iter().map(Sortable::from).collect()])
+}
+
+/// The same, for entries that come in lists.
+pub fn collapse_lists(lists: Vec<Vec<Sortable>>) -> Vec<Run> {
+    let mut groups: BTreeMap<(String, VersionKind), Vec<Vec<Sortable>>> = BTreeMap::new();
+    let is_alike = |one: &Sortable, other: &Sortable| {
+        one.kind == other.kind
+            && Arc::ptr_eq(&one.entry.header().layout, &other.entry.header().layout)
+    };
+    for list in lists {
+        let sizes: Vec<usize> = list.chunk_by(is_alike).map(<[_]>::len).collect();
+        let mut add = |part: Vec<Sortable>| {
+            let group = (part[0].entry.header().layout.table.clone(), part[0].kind);
+            groups.entry(group).or_default().push(part);
+        };
+        if sizes.len() == 1 {
+            add(list);
+        } else {
+            let mut rest = list.into_iter();
+            sizes.into_iter().for_each(|size| add(rest.by_ref().take(size).collect()));
+        }
+    }
+    groups
+        .into_iter()
+        .map(|((table, kind), parts)| Run { table, kind, stacks: stack(parts) })
+        .collect()
+}
+
+fn stack(parts: Vec<Vec<Sortable>>) -> Vec<KeyChanges> {
+    let mut entries = Vec::with_capacity(parts.iter().map(Vec::len).sum());
+    parts.into_iter().for_each(|mut part| entries.append(&mut part));
+    entries.sort_by(|one, other| {
+        one.start.cmp(&other.start).then_with(|| one.entry.key().cmp(&other.entry.key()))
+    });
+    let mut deep = Vec::new();
+    let (mut stacks, mut last) = (Vec::<KeyChanges>::with_capacity(entries.len()), None);
+    for Sortable { start, entry, .. } in entries {
+        let may_be_same = last.replace(start) == Some(start);
+        let count = stacks.len();
+        match stacks.last_mut() {
+            Some(stack) if may_be_same && stack.key() == entry.key() => {
+                deep.extend(stack.older.is_empty().then_some(count - 1));
+                stack.push(entry);
+            }
+            _ => stacks.push(KeyChanges { newest: entry, older: Vec::new() }),
+        }
+    }
+    deep.into_iter().for_each(|at| order::settle_ties(&mut stacks[at]));
+    stacks
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{
+        Change, Layout, Op, Part, Row, Value, Version, WriteHeader, WriteKind, Writes,
+    };
+
+    #[test]
+    fn keys_sort_and_meet_by_all_their_bytes_and_by_nothing_else() {
+        let layout = Arc::new(Layout { table: "t".into(), columns: Vec::new() });
+        let (shape, identity) = Default::default();
+        let header = WriteHeader { layout, shape, place: "".into(), identity };
+        let mut keys: Vec<Row> = (0..20)
+            .flat_map(|size| {
+                ["", "\0", "a"].map(|end| Row::of([Value::Text(&("k".repeat(size) + end))]))
+            })
+            .collect();
+        let change =
+            |number| Change::new(Op::Insert, Version::logged(0, number, 0), Row::default(), 0);
+        let mut writes = Writes::new(header, (0..3).map(change).collect());
+        for (change, rest) in [&[Value::Int(1)][..], &[], &[Value::Null]].into_iter().enumerate() {
+            for key in &keys {
+                let row = Row::of(key.iter().chain(rest.iter().copied()));
+                writes.push(change, WriteKind::Upsert, Part::Whole, row.view(), key.size());
+            }
+        }
+        let writes = Arc::new(writes);
+        let runs = collapse((0..writes.len()).map(|index| Entry::new(writes.clone(), index, None)));
+        keys.sort();
+        assert!(runs[0].stacks.iter().map(|stack| stack.key().to_row()).eq(keys));
+        assert!(runs[0].stacks.iter().all(|stack| stack.older.len() == 2));
+    }
+}

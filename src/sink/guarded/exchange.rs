@@ -1,0 +1,145 @@
+//! Sends each write to the worker that owns the key of its interleave root, so that a parent and
+//! its children meet.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use super::collapse::Sortable;
+use super::entry::Entry;
+use crate::beam::{
+    BoxError, DoFn, Exchange, Output, PCollection, PTransform, ParDo, WorkerContext,
+};
+use crate::model::{Part, Position, RowView, Writes};
+use crate::schema::cache::SchemaCache;
+use crate::schema::relations::Relations;
+
+/// Tickets of one worker differ from all others' in their high bits.
+const TICKETS_A_WORKER: u64 = 1 << 44;
+
+/// The writes of one batch that are for one worker.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(into = "Parcel", from = "Parcel")]
+pub struct Share {
+    worker: u64,
+    writes: Arc<Writes>,
+    pub entries: Vec<Sortable>,
+}
+
+/// A share on its way to another process, without the rest of its batch.
+#[derive(Serialize, Deserialize)]
+struct Parcel {
+    worker: u64,
+    writes: Arc<Writes>,
+    tickets: Vec<Option<u64>>,
+}
+
+impl From<Share> for Parcel {
+    fn from(Share { worker, writes, entries }: Share) -> Self {
+        let entries = entries.iter().map(|sortable| &sortable.entry);
+        let writes = Arc::new(writes.pick(entries.clone().map(Entry::index)));
+        Self { worker, writes, tickets: entries.map(|entry| entry.ticket).collect() }
+    }
+}
+
+impl From<Parcel> for Share {
+    fn from(Parcel { worker, writes, tickets }: Parcel) -> Self {
+        let entry = |(index, ticket)| Entry::new(writes.clone(), index, ticket).into();
+        let entries = tickets.into_iter().enumerate().map(entry).collect();
+        Self { worker, writes, entries }
+    }
+}
+
+pub struct ExchangeByKey(pub Arc<SchemaCache>);
+
+impl PTransform<PCollection<Writes>> for ExchangeByKey {
+    type Output = PCollection<Share>;
+
+    fn expand(self, writes: PCollection<Writes>) -> PCollection<Share> {
+        let deal = Deal { catalog: self.0, worker: 0, workers: 1, ticket: 0 };
+        writes
+            .apply("deal", ParDo::new(deal))
+            .apply("send", Exchange::by(|share: &Share| share.worker))
+    }
+}
+
+/// A hash that rows share if they go to one worker. `name` is the hash of the table's name.
+///
+/// Outside an interleave the key's last byte does not count, so integers go in runs of 256. Rows
+/// that were decoded together then stay together in memory, which nearly halves their cost. An
+/// interleave's root may have few rows with many children each, so all of its key counts.
+fn neighbourhood(key: RowView<'_>, name: u64, relations: Option<&Relations>) -> u64 {
+    match relations.filter(|table| table.is_interleaved) {
+        Some(table) => xxh3_64(key.split_at(table.root_key_columns).0.packed()),
+        None => xxh3_64_with_seed(key.packed().split_last().map_or(&[], |(_, run)| run), name),
+    }
+}
+
+#[derive(Clone)]
+struct Deal {
+    catalog: Arc<SchemaCache>,
+    worker: u64,
+    workers: u64,
+    ticket: u64,
+}
+
+impl DoFn for Deal {
+    type Input = Writes;
+    type Outputs = Output<Share>;
+
+    fn setup(&mut self, worker: &WorkerContext) -> Result<(), BoxError> {
+        (self.worker, self.workers) = (worker.index() as u64, worker.peers() as u64);
+        self.ticket = (self.worker + 1) * TICKETS_A_WORKER;
+        Ok(())
+    }
+
+    fn process(&mut self, writes: Writes, out: &mut Output<Share>) -> Result<(), BoxError> {
+        let writes = Arc::new(writes);
+        let (tables, header) = (self.catalog.current(), &writes.header);
+        let relations =
+            tables.schema.position(&header.layout.table).map(|table| &tables.relations[table]);
+        let name = xxh3_64(header.layout.table.as_bytes());
+        let room = writes.len() / self.workers as usize * 9 / 8;
+        let mut shares: Vec<_> = (0..self.workers).map(|_| Vec::with_capacity(room)).collect();
+        for (index, write) in writes.iter().enumerate() {
+            // A copied page stays together, so that its commits each hold one range of keys.
+            let worker =
+                if matches!(write.change.version.position, Position::Log { transaction: 0, .. }) {
+                    self.worker
+                } else {
+                    neighbourhood(write.key, name, relations) % self.workers
+                };
+            self.ticket += u64::from(write.part == Part::OldKey);
+            let ticket = (write.part != Part::Whole).then_some(self.ticket);
+            shares[worker as usize].push(Entry::new(writes.clone(), index, ticket).into());
+        }
+        let shares = shares.into_iter().zip(0..).filter(|(entries, _)| !entries.is_empty());
+        out.extend(shares.map(|(entries, worker)| Share {
+            worker,
+            writes: writes.clone(),
+            entries,
+        }));
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{Row, Value};
+
+    #[test]
+    fn near_keys_of_one_table_meet_and_so_do_a_root_and_its_children() {
+        let of = |name: u64, is_interleaved: bool, key: &[i64]| {
+            let table = Relations { is_interleaved, root_key_columns: 1, ..Relations::default() };
+            let key = Row::of(key.iter().copied().map(Value::Int));
+            neighbourhood(key.view(), name, Some(&table))
+        };
+        assert_eq!(of(0, false, &[256]), of(0, false, &[511]));
+        assert_ne!(of(0, false, &[511]), of(0, false, &[512]));
+        assert_ne!(of(0, false, &[1]), of(1, false, &[1]));
+        assert_eq!(of(0, true, &[1]), of(1, true, &[1, 999]));
+        assert_ne!(of(0, true, &[1]), of(0, true, &[2]));
+    }
+}

@@ -1,0 +1,117 @@
+//! The map and convert steps as the dataflow runs them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::future::{BoxFuture, FutureExt};
+
+use crate::beam::{self, AsyncDoFn, BoxError, DoFn, Output};
+use crate::dead_letter::Letter;
+use crate::mapping::convert::{self, Converter};
+use crate::mapping::{MAX_PLANS, Mapped, Mapper};
+use crate::model::{Batch, Shape, Tag, Writes};
+use crate::schema::cache::SchemaCache;
+
+/// A shape that the target did not know is not asked about again for this long.
+const BETWEEN_ASKS: Duration = Duration::from_secs(3);
+
+beam::outputs! {
+    pub struct MapOutputs => Maps {
+        mapped: Mapped,
+        skipped: Letter,
+        severe: Letter,
+    }
+}
+
+impl DoFn for Mapper {
+    type Input = Batch;
+    type Outputs = MapOutputs;
+
+    fn process(&mut self, batch: Batch, out: &mut MapOutputs) -> Result<(), BoxError> {
+        let (mapped, rejected) = self.map(batch);
+        out.mapped.extend(mapped);
+        for letter in rejected.into_iter().map(Letter::from) {
+            if letter.tag == Tag::Skipped {
+                out.skipped.emit(letter)
+            } else {
+                out.severe.emit(letter)
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Reads the target's schema again before a row is given up for an unknown table or column.
+#[derive(Clone)]
+pub struct Refresh {
+    catalog: Arc<SchemaCache>,
+    asked: HashMap<Arc<Shape>, Instant>,
+}
+
+impl Refresh {
+    pub fn new(catalog: Arc<SchemaCache>) -> Self {
+        Self { catalog, asked: HashMap::new() }
+    }
+}
+
+impl AsyncDoFn for Refresh {
+    type Input = Mapped;
+    type Outputs = Output<Mapped>;
+
+    fn concurrency(&self) -> usize {
+        256
+    }
+
+    fn process(&mut self, mapped: Mapped) -> BoxFuture<'static, Result<Output<Mapped>, BoxError>> {
+        let since = (!convert::fits(&mapped, &self.catalog.current().schema)).then(|| {
+            if self.asked.len() >= MAX_PLANS {
+                self.asked.clear();
+            }
+            let asked = self.asked.entry(mapped.batch().shape.clone()).or_insert_with(Instant::now);
+            if asked.elapsed() > BETWEEN_ASKS {
+                *asked = Instant::now();
+            }
+            *asked
+        });
+        let catalog = self.catalog.clone();
+        async move {
+            if let Some(since) = since {
+                catalog.read_after(since).await?;
+            }
+            Ok(Output::from_iter([mapped]))
+        }
+        .boxed()
+    }
+}
+
+beam::outputs! {
+    pub struct ConvertOutputs => Converts {
+        writes: Writes,
+        severe: Letter,
+    }
+}
+
+#[derive(Clone)]
+pub struct Convert {
+    catalog: Arc<SchemaCache>,
+    converter: Converter,
+}
+
+impl Convert {
+    pub fn new(catalog: Arc<SchemaCache>) -> Self {
+        Self { catalog, converter: Converter::default() }
+    }
+}
+
+impl DoFn for Convert {
+    type Input = Mapped;
+    type Outputs = ConvertOutputs;
+
+    fn process(&mut self, mapped: Mapped, out: &mut ConvertOutputs) -> Result<(), BoxError> {
+        let (writes, rejected) = self.converter.convert(mapped, &self.catalog.current().schema);
+        out.writes.extend(writes);
+        out.severe.extend(rejected.into_iter().map(Letter::from));
+        Ok(())
+    }
+}

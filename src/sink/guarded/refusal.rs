@@ -1,0 +1,54 @@
+//! What it means when the target refuses one row alone. Only the code counts: texts are no contract.
+
+use super::entry::Entry;
+use super::plan::Commit;
+use crate::db::target::RefusalCode;
+use crate::model::Reason;
+use crate::schema::cache::Tables;
+
+/// Whether the refusal is about a row's own values, so that no other change can lift it.
+pub fn is_about_one_row(code: RefusalCode) -> bool {
+    matches!(code, RefusalCode::OutOfRange | RefusalCode::InvalidArgument)
+}
+
+/// The reason for a row whose transaction found nothing that blocks it.
+///
+/// It still waits if a constraint could not be examined: one on a column that the target computes
+/// or that the change leaves out, or a foreign key to columns that an update can change.
+pub fn reason(tables: &Tables, entry: &Entry, code: RefusalCode) -> Reason {
+    let Some(position) = tables.schema.position(&entry.header().layout.table) else {
+        return Reason::UnknownTable;
+    };
+    let (table, relations) = (&tables.schema.tables()[position], &tables.relations[position]);
+    let is_given =
+        |&column: &usize| entry.header().layout.columns.contains(&table.columns[column].name);
+    let is_required = |column: &usize| {
+        let column = &table.columns[*column];
+        !column.nullable && !column.has_default && column.generated.is_none()
+    };
+    match code {
+        RefusalCode::OutOfRange if !table.checks.is_empty() => Reason::CheckViolated,
+        RefusalCode::AlreadyExists if table.indexes.iter().any(|index| index.unique) => {
+            Reason::UniqueHeld
+        }
+        RefusalCode::FailedPrecondition if !entry.is_delete() => {
+            if (0..table.columns.len()).any(|column| is_required(&column) && !is_given(&column)) {
+                Reason::NullNotAllowed
+            } else if relations.parents.iter().any(|link| !link.columns.iter().all(is_given)) {
+                Reason::MissingParent
+            } else if relations.children.iter().any(|link| !link.to_key) {
+                Reason::RemainingChild
+            } else {
+                Reason::Refused
+            }
+        }
+        RefusalCode::FailedPrecondition if !relations.children.is_empty() => Reason::RemainingChild,
+        _ => Reason::Refused,
+    }
+}
+
+/// Whether the refusal may come from a change of the schema that `tables` does not show.
+pub fn may_be_news(commit: &Commit, tables: &Tables, code: RefusalCode) -> bool {
+    let mut stacks = commit.runs.iter().flat_map(|run| &run.stacks);
+    stacks.any(|stack| reason(tables, &stack.newest, code) != Reason::CheckViolated)
+}

@@ -1,0 +1,154 @@
+//! The changes that wait: when they are tried again, when they expire, and which of them spill.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::cases::{Cases, Parked};
+use super::{Input, RepairOutputs, Settled, Signal};
+use crate::model::{Fault, Part, Reason, Refusal, Row, Shape, Timestamp};
+use crate::sink::guarded::committer::{Committer, Outcome, Resolution};
+
+const EXPIRY_HOURS: i64 = 72;
+const FIRST_BACKOFF: Duration = Duration::from_secs(1);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(300);
+/// Passes take at most a third of the time, however many changes wait.
+const REST_PER_WORK: u32 = 2;
+/// A row that is an orphan in the source too stays one, however often it is read again.
+const MOST_DOUBTS: u8 = 3;
+/// Beside the change there is its letter, and a pass copies the one and a checkpoint the other.
+const WEIGHT_WHILE_WAITING: usize = 4;
+
+pub struct Waiting {
+    pub(super) committer: Arc<Committer>,
+    pub(super) parked: Vec<Parked>,
+    pub(super) cases: Cases,
+    budget: usize,
+    /// Something has happened since the last pass that may unblock a change.
+    is_stirred: bool,
+    /// How far the input had settled for the last pass.
+    was_settled: Settled,
+    rested_at: Instant,
+    backoff: Duration,
+    due_at: Instant,
+    doubted: HashMap<u64, u8>,
+}
+
+impl Waiting {
+    pub fn new(committer: Arc<Committer>, budget: usize) -> Self {
+        let now = Instant::now();
+        Self {
+            committer,
+            parked: Vec::new(),
+            cases: Cases::default(),
+            budget,
+            is_stirred: false,
+            was_settled: Settled::No,
+            rested_at: now,
+            backoff: FIRST_BACKOFF,
+            due_at: now,
+            doubted: HashMap::new(),
+        }
+    }
+
+    /// Takes an epoch's verdicts, makes a pass if one is due, and tells what changed.
+    pub async fn take(&mut self, inputs: Vec<Input>) -> Result<RepairOutputs, Fault> {
+        let (mut out, mut signal) = (RepairOutputs::default(), Signal::default());
+        for input in inputs {
+            match input {
+                Input::Signal(given) => signal = given,
+                Input::Applied => self.is_stirred = true,
+                Input::Resolution(verdict) => {
+                    self.is_stirred = true;
+                    self.parked.extend(self.cases.record(*verdict));
+                }
+            }
+        }
+        self.is_stirred |= signal.settled > self.was_settled;
+        let mut doubts = Vec::new();
+        if !self.parked.is_empty() && (signal.thorough || Instant::now() >= self.next_pass()) {
+            let began = Instant::now();
+            let has_resolved = self.pass(signal, &mut out).await?;
+            self.backoff = if has_resolved || self.is_stirred {
+                FIRST_BACKOFF
+            } else {
+                (2 * self.backoff).min(LONGEST_BACKOFF)
+            };
+            self.rested_at = Instant::now() + REST_PER_WORK * began.elapsed();
+            self.due_at = self.rested_at + self.backoff;
+            (self.is_stirred, self.was_settled) = (false, signal.settled);
+            if !signal.patient {
+                self.expire();
+            }
+            if signal.settled == Settled::Wholly {
+                doubts = self.doubts();
+            }
+        }
+        self.spill(if signal.spill { 0 } else { self.budget }, &mut out);
+        let mut repaired = self.cases.close_epoch(&self.parked, &mut out);
+        repaired.doubts = doubts;
+        if self.parked.is_empty() {
+            self.doubted.clear();
+        } else {
+            repaired.next_pass = Some(self.next_pass().saturating_duration_since(Instant::now()));
+        }
+        out.retry.emit(repaired);
+        Ok(out)
+    }
+
+    fn next_pass(&self) -> Instant {
+        if self.is_stirred { self.rested_at } else { self.due_at }
+    }
+
+    fn expire(&mut self) {
+        let limit = Timestamp::new(Timestamp::now().seconds() - EXPIRY_HOURS * 3_600, 0);
+        let is_old =
+            |parked: &mut Parked| parked.entry.waiting_since().is_some_and(|since| since < limit);
+        for Parked { entry, block } in self.parked.extract_if(.., is_old) {
+            let message = format!("it waited for {EXPIRY_HOURS} hours: {}", block.refusal.message);
+            let outcome = Outcome::Severe(Refusal::new(block.refusal.reason, message));
+            self.cases.record(Resolution { entry, outcome });
+            self.is_stirred = true;
+        }
+    }
+
+    fn doubts(&mut self) -> Vec<(Arc<Shape>, Row)> {
+        let mut doubts = Vec::new();
+        for parked in &self.parked {
+            let (part, change) = (parked.entry.part(), parked.entry.change());
+            let (shape, row, before) = match &change.original {
+                Some(original) => (&original.shape, &original.row, &original.before),
+                None => (&parked.entry.header().shape, &change.row, &change.before),
+            };
+            let row = before.as_ref().filter(|_| part == Part::OldKey).unwrap_or(row);
+            let name = xxhash_rust::xxh3::xxh3_64_with_seed(row.view().packed(), parked.token());
+            let times = self.doubted.entry(name).or_default();
+            if *times < MOST_DOUBTS {
+                *times += 1;
+                doubts.push((shape.clone(), row.clone()));
+            }
+        }
+        doubts
+    }
+
+    /// Past the budget, lets go of changes until half of it is free. Those that wait for a parent
+    /// that is not here go first: they need no other waiting change to share their commit.
+    fn spill(&mut self, budget: usize, out: &mut RepairOutputs) {
+        let weight = |parked: &Parked| WEIGHT_WHILE_WAITING * parked.entry.change().weight();
+        let mut total: usize = self.parked.iter().map(weight).sum();
+        if total <= budget {
+            return;
+        }
+        let here: HashSet<u64> = self.parked.iter().map(Parked::token).collect();
+        self.parked.sort_by_cached_key(|parked| {
+            let stands_alone = parked.reason() == Reason::MissingParent
+                && !parked.block.wants.iter().any(|token| here.contains(token));
+            (stands_alone, parked.token())
+        });
+        while let Some(parked) = self.parked.pop_if(|_| total > budget / 2) {
+            total -= weight(&parked);
+            out.spilled.extend(self.cases.spill(&parked));
+        }
+        self.parked.retain(|parked| self.cases.is_open(parked));
+    }
+}

@@ -1,0 +1,346 @@
+//! What the target needs when a live source's schema changes.
+
+use std::mem::discriminant;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::{TableMirror, View};
+use crate::connect::live;
+use crate::db::driver::{self, Catalog, LiveError, SchemaChanges};
+use crate::mapping::{Projection, Rule};
+use crate::model::{Dialect, Fault, Schema, Shape, Table, Type};
+use crate::schema::ddl::{Options, Phase, key_type, spanner_type};
+use crate::schema::{shadow, wanted};
+use crate::source::{Mirror, SchemaChange};
+
+#[derive(Default)]
+struct Needs {
+    statements: Vec<String>,
+    /// They do more than add a table or nullable columns.
+    needs_consent: bool,
+}
+
+impl TableMirror {
+    /// Whether the job adds tables and columns by itself, and the target lacks some of this one's.
+    /// The source may have gained them after `schema` ran, and before the job had a position.
+    pub(super) fn has_to_add(&self, shape: &Arc<Shape>) -> bool {
+        let view = || View::of(shape, &self.mapping, self.catalog.current());
+        live::settings(&self.file).is_ok_and(|it| it.schema_changes == SchemaChanges::Add)
+            && self.destination(shape).is_some()
+            && !view().is_some_and(|view| view.has_all_columns())
+    }
+
+    /// Returns once the target fits the change; until then the error says what it lacks.
+    pub(super) async fn follow(&self, change: &SchemaChange) -> Result<(), Fault> {
+        let Ok(settings) = live::settings(&self.file) else { return Ok(()) };
+        if settings.schema_changes == SchemaChanges::Ignore {
+            return Ok(());
+        }
+        let mut shards = live::drivers(&self.file)?.into_iter();
+        let Some((_, driver)) = shards.find(|(shard, _)| shard.shard == change.shape.shard) else {
+            return Ok(());
+        };
+        let tables = self.catalog.read_after(Instant::now()).await?;
+        let Needs { statements, needs_consent } =
+            self.needs(change, &driver.catalog().await?, &tables.whole)?;
+        if statements.is_empty() {
+            return Ok(());
+        }
+        if needs_consent || settings.schema_changes == SchemaChanges::Pause {
+            return Err(LiveError::Paused { table: change.shape.table.clone(), statements }.into());
+        }
+        tracing::info!("following the source's schema: {}", statements.join("; "));
+        self.catalog.target.alter(&statements).await?;
+        self.catalog.read_after(Instant::now()).await.map(drop)
+    }
+
+    /// The target's foreign key would refuse rows that the source now has, or cascade into them.
+    pub(super) async fn follow_release(
+        &self,
+        shape: &Arc<Shape>,
+        columns: &[String],
+    ) -> Result<(), Fault> {
+        if !live::settings(&self.file).is_ok_and(|it| it.schema_changes != SchemaChanges::Ignore) {
+            return Ok(());
+        }
+        let projection =
+            self.mapping.project(shape).map_err(|refusal| LiveError::Settings(refusal.message))?;
+        let tables = self.catalog.read_after(Instant::now()).await?;
+        let (target, mut needs) = (&tables.whole, Needs::default());
+        let Some((projection, at)) =
+            projection.and_then(|it| it.position_in(target).map(|at| (it, at)))
+        else {
+            return Ok(());
+        };
+        let table = &target.tables()[at];
+        let held = |at: usize| table.position(&projection.column_from(at)?.name);
+        let columns = shape
+            .positions(columns)
+            .and_then(|all| all.into_iter().map(held).collect::<Option<Vec<_>>>());
+        let Some(columns) = columns else { return Ok(()) };
+        // A shard column may lead it.
+        let is_fed = |at: &usize| (0..shape.columns.len()).any(|from| held(from) == Some(*at));
+        let is_it = |key: &[usize]| key.iter().copied().filter(is_fed).eq(columns.iter().copied());
+        for key in table.foreign_keys.iter().filter(|key| is_it(&key.columns)) {
+            needs.drop_constraint(table, &key.name, target.dialect);
+        }
+        let enforced = table.interleave.as_ref().filter(|it| it.on_delete.is_some());
+        if let Some(parent) = enforced.and_then(|it| target.table(&it.parent))
+            && table.key_columns().get(..parent.key.len()).is_some_and(is_it)
+        {
+            let [table, parent] = [table, parent].map(|it| target.dialect.quote_table(&it.name));
+            needs.with_consent(format!("ALTER TABLE {table} SET INTERLEAVE IN {parent}"));
+        }
+        match needs.statements {
+            statements if statements.is_empty() => Ok(()),
+            statements => Err(LiveError::Paused { table: shape.table.clone(), statements }.into()),
+        }
+    }
+
+    fn needs(
+        &self,
+        change: &SchemaChange,
+        catalog: &Catalog,
+        target: &Schema,
+    ) -> Result<Needs, Fault> {
+        let project = |shape: &Arc<Shape>| {
+            self.mapping.project(shape).map_err(|refusal| LiveError::Settings(refusal.message))
+        };
+        let held =
+            |projection: &Projection| projection.position_in(target).map(|at| &target.tables()[at]);
+        let before = change.before.as_ref().map(project).transpose()?.flatten();
+        let mut needs = Needs::default();
+        if change.shape.columns.is_empty() {
+            if let Some(table) =
+                before.as_deref().and_then(held).filter(|table| !self.is_shared(&table.name))
+            {
+                needs.drop_table(table, target, &self.catalog.guarding.prefix);
+            }
+            return Ok(needs);
+        }
+        let (Some(after), Some(source)) =
+            (project(&change.shape)?, catalog.table(&change.shape.table))
+        else {
+            return Ok(needs);
+        };
+        let is_rekeyed = |table: &Table| {
+            let feeds = |projection: &Projection, name: &String| {
+                let column = projection
+                    .column_from(projection.shape.columns.iter().position(|it| it == name)?)?;
+                table.position(&column.name)
+            };
+            let is_keyed_as = |projection: &Projection| {
+                let key = projection.shape.primary_key.iter().map(|name| feeds(projection, name));
+                let own = |at: &usize| {
+                    projection.columns.iter().any(|column| {
+                        column.source.position().is_some()
+                            && table.position(&column.name) == Some(*at)
+                    })
+                };
+                key.eq(table.key_columns().into_iter().filter(own).map(Some))
+            };
+            // Spanner cannot change the type of a key, as from `INT` to `BIGINT UNSIGNED`.
+            let is_outgrown = |column: &driver::Column| {
+                let wanted = key_type(&column.kind, target.dialect);
+                let own = feeds(&after, &column.name).filter(|at| table.key_columns().contains(at));
+                let own = own.map(|at| &table.columns[at].kind);
+                is_retyped(before.as_deref(), column)
+                    && own.is_some_and(|own| {
+                        !holds(own, &wanted) && discriminant(own) != discriminant(&wanted)
+                    })
+            };
+            (before.as_deref().is_some_and(is_keyed_as) && !is_keyed_as(&after))
+                || source.columns.iter().any(is_outgrown)
+        };
+        match held(&after) {
+            Some(table) if !is_rekeyed(table) => {
+                needs.alter_table(table, target.dialect, source, before.as_deref(), &after);
+            }
+            table => {
+                table.inspect(|table| {
+                    needs.drop_table(table, target, &self.catalog.guarding.prefix)
+                });
+                let options = Options { dialect: target.dialect, ..Options::default() };
+                let script = wanted::script(catalog, &self.mapping, target, &options)?;
+                let is_own = |name: &String| {
+                    *name == after.table || Some(name) == after.named_table.as_ref()
+                };
+                let own = script.statements.iter().filter(|statement| is_own(&statement.table));
+                // A table that is made again gets no foreign keys, as its parents may have yet to
+                // change too. Those of a new table may refer to other new ones, which come with it.
+                let statements: Vec<_> = if table.is_some() {
+                    own.filter(|statement| statement.phase != Phase::Constraints).collect()
+                } else {
+                    script
+                        .statements
+                        .iter()
+                        .filter(|statement| target.table(&statement.table).is_none())
+                        .collect()
+                };
+                needs
+                    .statements
+                    .extend(statements.into_iter().map(|statement| statement.sql.clone()));
+            }
+        }
+        Ok(needs)
+    }
+}
+
+impl Needs {
+    fn with_consent(&mut self, statement: String) {
+        if !self.statements.contains(&statement) {
+            self.statements.push(statement);
+        }
+        self.needs_consent = true;
+    }
+
+    fn drop_index(&mut self, table: &Table, name: &str, dialect: Dialect) {
+        let schema = table.name.split_once('.').filter(|_| !name.contains('.'));
+        let name = schema.map_or(name.to_owned(), |(schema, _)| format!("{schema}.{name}"));
+        self.with_consent(format!("DROP INDEX {}", dialect.quote_table(&name)));
+    }
+
+    fn drop_constraint(&mut self, table: &Table, name: &str, dialect: Dialect) {
+        let name = dialect.quote(name.rsplit('.').next().unwrap_or(name));
+        self.with_consent(format!(
+            "ALTER TABLE {} DROP CONSTRAINT {name}",
+            dialect.quote_table(&table.name)
+        ));
+    }
+
+    /// What keeps Spanner from dropping a column goes before it.
+    fn drop_column(&mut self, table: &Table, column: usize, dialect: Dialect) {
+        for key in table.foreign_keys.iter().filter(|key| key.columns.contains(&column)) {
+            self.drop_constraint(table, &key.name, dialect);
+        }
+        for index in table.indexes.iter().filter(|index| !is_managed(&index.name)) {
+            if index.columns.contains(&column) || index.storing.contains(&column) {
+                self.drop_index(table, &index.name, dialect);
+            }
+        }
+        let (name, column) =
+            (dialect.quote_table(&table.name), dialect.quote(&table.columns[column].name));
+        self.with_consent(format!("ALTER TABLE {name} DROP COLUMN {column}"));
+    }
+
+    fn drop_table(&mut self, table: &Table, target: &Schema, shadow_prefix: &str) {
+        for child in target.tables() {
+            for key in child.foreign_keys.iter().filter(|key| key.parent == table.name) {
+                self.drop_constraint(child, &key.name, target.dialect);
+            }
+        }
+        let shadow = shadow::find(shadow_prefix, target, &table.name);
+        for table in [table].into_iter().chain(shadow) {
+            for index in table.indexes.iter().filter(|index| !is_managed(&index.name)) {
+                self.drop_index(table, &index.name, target.dialect);
+            }
+            self.with_consent(format!("DROP TABLE {}", target.dialect.quote_table(&table.name)));
+        }
+    }
+
+    fn alter_table(
+        &mut self,
+        table: &Table,
+        dialect: Dialect,
+        source: &driver::Table,
+        before: Option<&Projection>,
+        after: &Projection,
+    ) {
+        let alter = format!("ALTER TABLE {}", dialect.quote_table(&table.name));
+        let held = |projection: &Projection, name: &String| {
+            let at = projection.shape.columns.iter().position(|column| column == name)?;
+            table.position(&projection.column_from(at)?.name)
+        };
+        let gone: Vec<_> = before
+            .into_iter()
+            .flat_map(|before| &before.columns)
+            .filter(|old| after.columns.iter().all(|new| !new.name.eq_ignore_ascii_case(&old.name)))
+            .filter_map(|old| table.position(&old.name))
+            .collect();
+        let freed = before.into_iter().flat_map(|before| {
+            let kept = |key: &&Vec<String>| {
+                after.shape.unique_keys.iter().flatten().any(|kept| kept == *key)
+            };
+            let keys = before.shape.unique_keys.iter().flatten().filter(move |key| !kept(key));
+            keys.filter_map(|key| {
+                key.iter().map(|name| held(before, name)).collect::<Option<Vec<_>>>()
+            })
+        });
+        let freed: Vec<_> = freed.collect();
+        for index in table.indexes.iter().filter(|index| !is_managed(&index.name)) {
+            if index.unique && freed.iter().any(|key| index.columns.ends_with(key)) {
+                self.drop_index(table, &index.name, dialect);
+            }
+        }
+        for &column in &gone {
+            self.drop_column(table, column, dialect);
+        }
+
+        for projected in &after.columns {
+            let Some(column) = projected
+                .source
+                .position()
+                .and_then(|at| source.position(&after.shape.columns[at]))
+            else {
+                continue;
+            };
+            let column = &source.columns[column];
+            let (name, wanted) =
+                (dialect.quote(&projected.name), spanner_type(&column.kind, dialect));
+            let add = format!("{alter} ADD COLUMN {name} {}", dialect.spell(&wanted));
+            let Some(at) = table.position(&projected.name) else {
+                if !projected.rules.has(Rule::DropUnknownColumns) {
+                    self.statements.push(add);
+                    self.needs_consent |= !column.nullable;
+                }
+                continue;
+            };
+            let (own, is_key) = (&table.columns[at], table.key_columns().contains(&at));
+            let wanted = if is_key { key_type(&column.kind, dialect) } else { wanted };
+            let is_narrow = is_retyped(before, column) && !holds(&own.kind, &wanted);
+            let is_strict = column.nullable && !own.nullable && !is_key;
+            if is_narrow && discriminant(&own.kind) != discriminant(&wanted) {
+                // Spanner cannot change a type, and the table is about to be copied again.
+                self.drop_column(table, at, dialect);
+                self.with_consent(add);
+            } else if is_narrow || is_strict {
+                let kind = dialect.spell(if is_narrow { &wanted } else { &own.kind });
+                let required = if own.nullable || is_strict { "" } else { " NOT NULL" };
+                self.with_consent(match dialect {
+                    Dialect::GoogleSql => format!("{alter} ALTER COLUMN {name} {kind}{required}"),
+                    Dialect::PostgreSql if is_narrow => {
+                        format!("{alter} ALTER COLUMN {name} TYPE {kind}")
+                    }
+                    Dialect::PostgreSql => format!("{alter} ALTER COLUMN {name} DROP NOT NULL"),
+                });
+            }
+        }
+    }
+}
+
+fn is_retyped(before: Option<&Projection>, column: &driver::Column) -> bool {
+    let shape = before.map(|before| &before.shape);
+    let mut columns = shape.into_iter().flat_map(|shape| shape.columns.iter().zip(&shape.types));
+    columns.any(|(name, was)| *name == column.name && *was != column.declared)
+}
+
+/// Spanner names the indexes that it keeps for foreign keys, and drops them itself.
+fn is_managed(index: &str) -> bool {
+    index.starts_with("IDX_")
+}
+
+/// Whether a column of one type takes every value of another.
+fn holds(held: &Type, wanted: &Type) -> bool {
+    match (held, wanted) {
+        (Type::String(held), Type::String(wanted)) => {
+            held.unwrap_or(Type::MAX_CHARACTERS) >= wanted.unwrap_or(Type::MAX_CHARACTERS)
+        }
+        (Type::Bytes(held), Type::Bytes(wanted)) => {
+            held.is_none_or(|held| held >= wanted.unwrap_or(Type::MAX_BYTES))
+        }
+        (Type::String(None), Type::Numeric | Type::PgNumeric | Type::Int64 | Type::Json)
+        | (Type::Numeric | Type::PgNumeric, Type::Int64)
+        | (Type::Float64, Type::Float32) => true,
+        _ => held == wanted,
+    }
+}

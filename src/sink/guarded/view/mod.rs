@@ -1,0 +1,352 @@
+//! The target in a source's terms.
+
+mod changes;
+mod view;
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use async_trait::async_trait;
+
+use self::view::View;
+pub use self::view::{Matcher, source_value};
+use crate::config::PipelineFile;
+use crate::db::driver::LiveError;
+use crate::db::target::Lookup;
+use crate::mapping::canonical::{self, digest};
+use crate::mapping::convert::{Converter, Plan};
+use crate::mapping::{Mapper, Mapping};
+use crate::model::{
+    Batch, Change, Fault, Mutation, Op, Reason, Row, RowView, Shape, Version, VersionKind,
+    WriteKind, Writes,
+};
+use crate::run::binding;
+use crate::run::retries::WaitingRows;
+use crate::schema::cache::SchemaCache;
+use crate::schema::shadow::{Shadow, floor_key};
+use crate::source::{KeyPage, Mirror, Newest, SchemaChange};
+
+/// How many keys a sweep looks at in one step.
+const SWEPT_KEYS: usize = 10_000;
+
+pub fn new(
+    catalog: Arc<SchemaCache>,
+    mapping: Arc<Mapping>,
+    file: &PipelineFile,
+    waiting: WaitingRows,
+) -> Arc<dyn Mirror> {
+    Arc::new(TableMirror {
+        catalog,
+        mapping,
+        file: file.clone(),
+        waiting,
+        sources: Mutex::default(),
+    })
+}
+
+struct TableMirror {
+    catalog: Arc<SchemaCache>,
+    mapping: Arc<Mapping>,
+    file: PipelineFile,
+    waiting: WaitingRows,
+    /// The announced tables, by the target table that they go to.
+    sources: Mutex<HashMap<String, BTreeSet<String>>>,
+}
+
+impl TableMirror {
+    /// `None` if no row of the table can be in the target.
+    async fn view(&self, shape: &Arc<Shape>) -> Result<Option<View>, Fault> {
+        Ok(View::of(shape, &self.mapping, self.catalog.guarded(VersionKind::Log).await?))
+    }
+
+    /// The same, if all the rows that the view shows came from this table and shard.
+    async fn sole_view(&self, shape: &Arc<Shape>) -> Result<Option<View>, Fault> {
+        let Some(view) = self.view(shape).await? else {
+            let schema = &self.catalog.current().schema;
+            let projection = self.mapping.project(shape).ok().flatten();
+            let held = projection.filter(|it| it.position_in(schema).is_some());
+            return match held.and_then(|it| Plan::new(&it, schema).err()) {
+                Some(refusal) => Err(LiveError::Failed(format!(
+                    "cannot remove the rows that `{}` no longer has: {}",
+                    shape.table, refusal.message
+                ))
+                .into()),
+                None => Ok(None),
+            };
+        };
+        let cause = if shape.shard.is_some() && !view.has_shard() {
+            "has no shard column to tell this shard's rows by"
+        } else if self.is_shared(&view.table().name) {
+            "holds the rows of other tables too"
+        } else if !view.has_shard()
+            && binding::has_other_source(&self.catalog, &self.file.name, &view.table().name).await?
+        {
+            "holds the rows of another job too"
+        } else {
+            return Ok(Some(view));
+        };
+        Err(LiveError::Failed(format!(
+            "cannot remove the rows that `{}` no longer has, since the target's `{}` {cause}. \
+             Empty that table yourself, and start over with another [state] path",
+            shape.table,
+            view.table().name
+        ))
+        .into())
+    }
+
+    fn is_shared(&self, target: &str) -> bool {
+        let sources = self.sources.lock().unwrap_or_else(PoisonError::into_inner);
+        sources.get(&target.to_lowercase()).is_some_and(|sources| sources.len() > 1)
+    }
+
+    fn note_source(&self, shape: &Arc<Shape>) {
+        let mut sources = self.sources.lock().unwrap_or_else(PoisonError::into_inner);
+        if shape.columns.is_empty() {
+            sources.values_mut().for_each(|sources| _ = sources.remove(&shape.table));
+        } else if let Some(name) = self.destination(shape) {
+            sources.entry(name).or_default().insert(shape.table.clone());
+        }
+    }
+
+    /// A page of this shard's rows, each as its key in the target and its values in `columns`, and
+    /// the key that the next page starts after.
+    async fn page(
+        &self,
+        view: &View,
+        columns: &[usize],
+        after: Option<Row>,
+    ) -> Result<(Vec<(Row, Row)>, Option<Row>), Fault> {
+        let shard = view.matcher(&[])?;
+        let (own_shard, key_size) = (shard.convert(Default::default()), view.table().key.len());
+        let columns = [&view.table().key_columns(), &shard.positions(), columns].concat();
+        let after = after.as_ref().map(Row::view);
+        let rows = self.catalog.target.scan(view.table(), &columns, after, SWEPT_KEYS).await?;
+        let parts = rows.iter().map(|row| row.view().split_at(key_size));
+        let next = parts.clone().nth(SWEPT_KEYS - 1).map(|(key, _)| key.to_row());
+        let own = parts.filter_map(|(key, rest)| {
+            let (shard, values) = rest.split_at(usize::from(view.has_shard()));
+            (Some(shard) == own_shard.as_ref().map(Row::view))
+                .then(|| (key.to_row(), values.to_row()))
+        });
+        Ok((own.collect(), next))
+    }
+
+    /// The versions that a shadow holds for these keys.
+    async fn versions(
+        &self,
+        shadow: &Shadow,
+        mut keys: Vec<RowView<'_>>,
+    ) -> Result<HashMap<Row, Version>, Fault> {
+        keys.sort_unstable();
+        keys.dedup();
+        if keys.is_empty() {
+            return Ok(HashMap::new());
+        }
+        let rows = self.catalog.target.read(shadow.lookup(&keys)).await?;
+        let held = shadow.parse(&rows).into_iter();
+        Ok(held.filter_map(|(key, held)| Some((key.to_row(), held.version?))).collect())
+    }
+
+    fn waiting_rows(&self, table: &Shape) -> Vec<(Arc<Shape>, Row)> {
+        let mut rows = self.waiting.rows(&table.table);
+        rows.retain(|(shape, _)| shape.shard == table.shard);
+        rows
+    }
+}
+
+#[async_trait]
+impl Mirror for TableMirror {
+    async fn rows_where(
+        &self,
+        table: &Arc<Shape>,
+        by: &[usize],
+        values: &[Row],
+        wanted: &[usize],
+    ) -> Result<Vec<Row>, Fault> {
+        let Some(view) = self.view(table).await? else { return Ok(Vec::new()) };
+        let (matcher, picked) = (view.matcher(by)?, view.columns(wanted)?);
+        let values: BTreeSet<_> =
+            values.iter().filter_map(|row| matcher.convert(row.view())).collect();
+
+        // A change leaves the waiting ones only after its commit, so these are looked at first.
+        let names = |columns: &[usize]| -> Vec<_> {
+            columns.iter().map(|&at| table.columns[at].clone()).collect()
+        };
+        let (by_names, wanted_names) = (names(by), names(wanted));
+        let waiting = self.waiting_rows(table).into_iter().filter_map(|(shape, row)| {
+            let own = matcher.convert(row.view().pick(&shape.positions(&by_names)?).view())?;
+            values.contains(&own).then_some(row.view().pick(&shape.positions(&wanted_names)?))
+        });
+        let mut rows: Vec<_> = waiting.collect();
+
+        let values: Vec<_> = values.iter().map(Row::view).collect();
+        if !values.is_empty() {
+            let (by, columns) = (matcher.positions(), picked.positions());
+            let lookup = Lookup {
+                table: view.table(),
+                by: &by,
+                values: &values,
+                columns: &columns,
+                limit: None,
+            };
+            for row in self.catalog.target.read(lookup).await? {
+                rows.push(picked.restore(row.view())?);
+            }
+        }
+        Ok(rows)
+    }
+
+    fn destination(&self, table: &Arc<Shape>) -> Option<String> {
+        let Ok(projection) = self.mapping.project(table) else {
+            return Some(table.table.to_lowercase());
+        };
+        let (projection, schema) = (projection?, &self.catalog.current().schema);
+        let found = projection.position_in(schema).map(|at| &schema.tables()[at].name);
+        Some(found.or(projection.named_table.as_ref()).unwrap_or(&projection.table).to_lowercase())
+    }
+
+    fn leaves_out_rows(&self, table: &Arc<Shape>) -> bool {
+        self.mapping.project(table).is_ok_and(|it| it.is_none_or(|it| it.has_filter()))
+    }
+
+    fn key_sources(&self, table: &Arc<Shape>) -> Option<Vec<usize>> {
+        crate::connect::live::key_sources(&self.mapping, &self.catalog.current().schema, table)
+    }
+
+    async fn raise_floor(&self, table: &Arc<Shape>, floor: &Version) -> Result<(), Fault> {
+        let Some(view) = self.sole_view(table).await? else { return Ok(()) };
+        let floors = view
+            .floors()
+            .ok_or_else(|| LiveError::Failed("the table of floors is missing".into()))?;
+        let key = floor_key(&view.table().name, table.shard.as_deref());
+        let mut transaction = self.catalog.target.begin();
+        let rows = transaction.read(floors.lookup(&[key.view()])).await?;
+        let held = floors.parse(&rows).into_values().find_map(|held| held.version);
+        if held.is_some_and(|held| held.compare(floor).is_ge()) {
+            transaction.rollback().await;
+            return Ok(());
+        }
+        let row = floors.row(key.view(), Some(floor), None);
+        let raise = Mutation::Upsert {
+            table: &floors.table,
+            columns: &floors.names,
+            rows: vec![row.view()],
+        };
+        Ok(transaction.commit(&[raise]).await.map(drop)?)
+    }
+
+    async fn keys_below(
+        &self,
+        table: &Arc<Shape>,
+        floor: &Version,
+        after: Option<Row>,
+    ) -> Result<KeyPage, Fault> {
+        let Some(view) = self.sole_view(table).await? else { return Ok(KeyPage::default()) };
+        let Some(shadow) = view.shadow() else { return Ok(KeyPage::default()) };
+        let key = view.columns(&table.positions(&table.primary_key).unwrap_or_default())?;
+        let (rows, next) = self.page(&view, &key.positions(), after).await?;
+        let held = self.versions(shadow, rows.iter().map(|(key, _)| key.view()).collect()).await?;
+        let is_older = |key: &Row| held.get(key).is_none_or(|held| held.compare(floor).is_lt());
+        let older = rows.iter().filter(|(key, _)| is_older(key));
+        let keys = older.map(|(_, own)| key.restore(own.view())).collect::<Result<_, _>>()?;
+        Ok(KeyPage { keys, next })
+    }
+
+    async fn unchecked_references(
+        &self,
+        table: &Arc<Shape>,
+        by: &[usize],
+        after: Option<Row>,
+    ) -> Result<KeyPage, Fault> {
+        let Some(view) = self.view(table).await? else { return Ok(KeyPage::default()) };
+        let (mut keys, mut next, picked) = (BTreeSet::new(), None, view.columns(by)?);
+        if after.is_none() {
+            let names: Vec<_> = by.iter().map(|&at| table.columns[at].clone()).collect();
+            let values =
+                |(shape, row): (Arc<Shape>, Row)| Some(row.view().pick(&shape.positions(&names)?));
+            keys.extend(self.waiting_rows(table).into_iter().filter_map(values));
+        }
+        if !view.checks(&picked.positions()) {
+            let rows;
+            (rows, next) = self.page(&view, &picked.positions(), after).await?;
+            for (_, values) in rows.iter().filter(|(_, it)| !it.iter().any(|it| it.is_null())) {
+                keys.insert(picked.restore(values.view())?);
+            }
+        }
+        Ok(KeyPage { keys: keys.into_iter().collect(), next })
+    }
+
+    async fn newest(&self, table: &Arc<Shape>, rows: Vec<Row>) -> Result<Vec<Newest>, Fault> {
+        let mut newest = vec![Newest::Unknown; rows.len()];
+        let Some(view) = self.view(table).await? else { return Ok(newest) };
+        let Some((shadow, floors)) = view.shadow().zip(view.floors()) else { return Ok(newest) };
+        // A delete needs only its key converted.
+        let delete = |(row, number)| Change::new(Op::Delete, Version::copied(0), row, number);
+        let changes = rows.into_iter().zip(0..).map(delete).collect();
+        let batch = Batch { shape: table.clone(), place: "".into(), changes };
+        let (Some(mapped), _) = Mapper::new(self.mapping.clone()).map(batch) else {
+            return Ok(newest);
+        };
+        let (writes, rejected) = Converter::default().convert(mapped, view.schema());
+        for rejected in rejected {
+            if matches!(rejected.refusal.reason, Reason::Unconvertible | Reason::ValueTooLong) {
+                newest[rejected.change.record as usize] = Newest::Unfit;
+            }
+        }
+        let writes: Vec<_> = writes.iter().flat_map(Writes::iter).collect();
+        let held = self.versions(shadow, writes.iter().map(|write| write.key).collect()).await?;
+        let floor = floor_key(&view.table().name, table.shard.as_deref());
+        let floor = self.versions(floors, vec![floor.view()]).await?.into_values().next();
+        for write in writes {
+            let known = held.get(&write.key.to_row()).into_iter().chain(&floor);
+            let known = known.max_by(|one, other| one.compare(other)).cloned();
+            newest[write.change.record as usize] = known.map_or(Newest::None, Newest::Version);
+        }
+        Ok(newest)
+    }
+
+    async fn announce(&self, change: &SchemaChange) -> Result<(), Fault> {
+        let is_news = !change.statement.is_empty() && !change.statement.starts_with("TRUNCATE");
+        if is_news || (change.is_first() && self.has_to_add(&change.shape)) {
+            self.follow(change).await?;
+        }
+        self.note_source(&change.shape);
+        Ok(())
+    }
+
+    async fn release(&self, table: &Arc<Shape>, columns: &[String]) -> Result<(), Fault> {
+        self.follow_release(table, columns).await
+    }
+
+    async fn differing(&self, mut batch: Batch) -> Result<Vec<Row>, Fault> {
+        let Some(view) = self.view(&batch.shape).await? else { return Ok(Vec::new()) };
+        let waiting: HashSet<_> =
+            self.waiting_rows(&batch.shape).into_iter().map(|(_, row)| row).collect();
+        batch.changes.retain(|change| !waiting.contains(&change.row));
+        let (Some(mapped), _) = Mapper::new(self.mapping.clone()).map(batch) else {
+            return Ok(Vec::new());
+        };
+        let (writes, _) = Converter::default().convert(mapped, view.schema());
+        let writes = writes.iter().flat_map(Writes::iter);
+        let writes: Vec<_> = writes.filter(|write| write.kind == WriteKind::Upsert).collect();
+        if writes.is_empty() {
+            return Ok(Vec::new());
+        }
+        let keys: Vec<_> = writes.iter().map(|write| write.key).collect();
+        let (table, by, columns) = (view.table(), view.table().key_columns(), view.written());
+        let lookup = Lookup { table, by: &by, values: &keys, columns: &columns, limit: None };
+        let fingerprint =
+            |row: RowView<'_>| digest(canonical::row(row, view.schema().dialect).view());
+        let held: HashSet<_> = self
+            .catalog
+            .target
+            .read(lookup)
+            .await?
+            .iter()
+            .map(Row::view)
+            .map(fingerprint)
+            .collect();
+        let differing = writes.into_iter().filter(|write| !held.contains(&fingerprint(write.row)));
+        Ok(differing.map(|write| write.change.row.clone()).collect())
+    }
+}

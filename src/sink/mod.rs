@@ -1,0 +1,4 @@
+//! Where changes go.
+
+pub mod guarded;
+pub mod storage;

@@ -1,0 +1,232 @@
+//! The tables' definitions as the target last accepted them, and how a catalog differs from them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::db::driver::{Catalog, Column, Driver, ForeignKey, LiveError, Table};
+use crate::model::{Engine, Fault, Feed, Shape};
+use crate::store::Store;
+
+const FORMAT: u32 = 1;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct AcceptedSchema(BTreeMap<String, AcceptedTable>);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct AcceptedTable {
+    pub shape: Arc<Shape>,
+    pub keyless: bool,
+    nullable: Vec<bool>,
+    revision: String,
+    supported: bool,
+    references: Vec<Reference>,
+}
+
+/// A foreign key.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Reference {
+    columns: Vec<String>,
+    parent: String,
+    parent_columns: Vec<String>,
+    /// Whether it changes children.
+    acts: bool,
+}
+
+/// A table that is new, changed or gone.
+pub struct Difference {
+    pub before: Option<Arc<Shape>>,
+    /// It has no columns if the table is gone.
+    pub after: Arc<Shape>,
+    /// Whether more than its revision has changed.
+    pub is_redefined: bool,
+    /// Whether it has values that the log has not given.
+    pub needs_copy: bool,
+    /// The columns of each foreign key that it no longer has.
+    pub released: Vec<Vec<String>>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    format: u32,
+    tables: Vec<StoredTable>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredTable {
+    engine: Engine,
+    schema: String,
+    name: String,
+    columns: Vec<String>,
+    types: Vec<String>,
+    nullable: Vec<bool>,
+    key: Vec<String>,
+    unique_keys: Option<Vec<Vec<String>>>,
+    keyless: bool,
+    revision: String,
+    supported: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    references: Vec<Reference>,
+}
+
+impl AcceptedTable {
+    fn of(table: &Table) -> Self {
+        let reference = |key: &ForeignKey| Reference {
+            columns: key.columns.iter().map(|&at| table.columns[at].name.clone()).collect(),
+            parent: key.parent.clone(),
+            parent_columns: key.parent_columns.clone(),
+            acts: key.acts(),
+        };
+        Self {
+            shape: Arc::new(table.shape()),
+            keyless: table.key.is_empty(),
+            nullable: table.columns.iter().map(|column| column.nullable).collect(),
+            revision: table.revision.clone(),
+            supported: table.unsupported.is_none(),
+            references: table.foreign_keys.iter().map(reference).collect(),
+        }
+    }
+
+    /// The columns of the foreign keys that are not among `kept`.
+    fn released(&self, kept: &[Reference]) -> Vec<Vec<String>> {
+        let is_gone = |old: &&Reference| {
+            kept.iter().all(|new| Reference { acts: old.acts, ..new.clone() } != **old)
+        };
+        self.references.iter().filter(is_gone).map(|old| old.columns.clone()).collect()
+    }
+
+    /// Whether the rows that were copied and logged so far are still the rows of `table`.
+    fn holds_for(&self, table: &Table, now: &Self, driver: &dyn Driver) -> bool {
+        let kept = table.columns.iter().all(|column| {
+            match self.shape.columns.iter().position(|name| *name == column.name) {
+                Some(position) => self.shape.types.get(position) == Some(&column.declared),
+                None => column.nullable && column.default.is_none() && column.generated.is_none(),
+            }
+        });
+        let column = |(name, declared): (&String, &String)| Column {
+            name: name.clone(),
+            declared: declared.clone(),
+            ..Column::default()
+        };
+        let columns = self.shape.columns.iter().zip(&self.shape.types).take(self.nullable.len());
+        let old = Table {
+            name: table.name.clone(),
+            columns: columns.map(column).collect(),
+            revision: self.revision.clone(),
+            ..Table::default()
+        };
+        // Cascades are traced by the newest catalog, which may not know the one that was at work.
+        let is_traced = |old: &Reference| !old.acts || now.references.contains(old);
+        kept && (!driver.hides_cascades() || self.references.iter().all(is_traced))
+            && (&self.shape.primary_key, self.supported) == (&now.shape.primary_key, now.supported)
+            && !driver.rewritten(&old, table)
+    }
+}
+
+impl AcceptedSchema {
+    pub fn of(catalog: &Catalog) -> Self {
+        Self(
+            catalog
+                .tables
+                .iter()
+                .map(|table| (table.name.clone(), AcceptedTable::of(table)))
+                .collect(),
+        )
+    }
+
+    pub fn get(&self, table: &str) -> Option<&AcceptedTable> {
+        self.0.get(table)
+    }
+
+    pub fn shapes(&self) -> impl Iterator<Item = &Arc<Shape>> {
+        self.0.values().map(|outline| &outline.shape)
+    }
+
+    /// Tables that are gone come last.
+    pub fn differences(&self, catalog: &Catalog, driver: &dyn Driver) -> Vec<Difference> {
+        let present = catalog.tables.iter().filter_map(|table| {
+            let (before, now) = (self.get(&table.name), AcceptedTable::of(table));
+            (before != Some(&now)).then(|| Difference {
+                needs_copy: !before.is_some_and(|before| before.holds_for(table, &now, driver)),
+                is_redefined: before.is_none_or(|before| {
+                    (&before.shape, &before.nullable) != (&now.shape, &now.nullable)
+                }),
+                released: before.map_or_else(Vec::new, |before| before.released(&now.references)),
+                before: before.map(|before| before.shape.clone()),
+                after: now.shape,
+            })
+        });
+        let gone = self.0.values().filter(|old| catalog.table(&old.shape.table).is_none());
+        let gone = gone.map(|old| Difference {
+            released: old.released(&[]),
+            before: Some(old.shape.clone()),
+            after: Arc::new(Shape {
+                columns: Vec::new(),
+                types: Vec::new(),
+                primary_key: Vec::new(),
+                unique_keys: None,
+                ..Shape::clone(&old.shape)
+            }),
+            is_redefined: true,
+            needs_copy: false,
+        });
+        present.chain(gone).collect()
+    }
+
+    pub async fn save(&self, store: &Store, name: &str) -> Result<(), Fault> {
+        let table = |outline: &AcceptedTable| {
+            let shape = Shape::clone(&outline.shape);
+            StoredTable {
+                engine: shape.engine,
+                schema: shape.schema,
+                name: shape.table,
+                columns: shape.columns,
+                types: shape.types,
+                nullable: outline.nullable.clone(),
+                key: shape.primary_key,
+                unique_keys: shape.unique_keys,
+                keyless: outline.keyless,
+                revision: outline.revision.clone(),
+                supported: outline.supported,
+                references: outline.references.clone(),
+            }
+        };
+        let stored = Stored { format: FORMAT, tables: self.0.values().map(table).collect() };
+        Ok(store.write(name, serde_json::json!(stored).to_string().into()).await?)
+    }
+
+    pub async fn load(store: &Store, name: &str, shard: &Option<String>) -> Result<Self, Fault> {
+        let damaged = |cause: String| {
+            LiveError::Failed(format!(
+                "cannot read the tables' definitions in {}: {cause}. Restore the file, or start \
+                 over with another [state] path",
+                store.location(name)
+            ))
+        };
+        let (bytes, _) = store.read(name).await?.ok_or_else(|| damaged("it is missing".into()))?;
+        let stored: Stored =
+            serde_json::from_slice(&bytes).map_err(|error| damaged(error.to_string()))?;
+        if stored.format != FORMAT {
+            return Err(damaged(format!("its format is {}, not {FORMAT}", stored.format)).into());
+        }
+        let outline = |table: StoredTable| {
+            let shape = Arc::new(Shape {
+                engine: table.engine,
+                feed: Feed::Live,
+                schema: table.schema,
+                table: table.name.clone(),
+                columns: table.columns,
+                types: table.types,
+                primary_key: table.key,
+                unique_keys: table.unique_keys,
+                shard: shard.clone(),
+                ..Shape::default()
+            });
+            let StoredTable { name, keyless, nullable, revision, supported, references, .. } =
+                table;
+            (name, AcceptedTable { shape, keyless, nullable, revision, supported, references })
+        };
+        Ok(Self(stored.tables.into_iter().map(outline).collect()))
+    }
+}

@@ -1,0 +1,257 @@
+//! Decides when rows in doubt are read again.
+//!
+//! RereadQueue are answered in rounds, one after another. A round first waits until the log read so far
+//! is visible: its reads then show at least that, and take its version, so every later change
+//! still wins. It then waits for the slices given out until that moment, as they may hold stale
+//! rows that it must find in the target. Slices given out later were read after the cascade.
+
+use std::collections::{HashMap, VecDeque};
+
+use super::cascades::Cascades;
+use super::draft::Draft;
+use super::journal;
+use super::position::{About, RereadRequest};
+use super::reread::{Answer, Reread};
+use super::site::Site;
+use crate::db::driver::{Catalog, LogPosition};
+use crate::model::{Fault, Version};
+
+/// RereadQueue of one kind are merged up to this many values.
+const MERGED_VALUES: usize = 1_000;
+/// The log waits while doubts hold more values, which bounds memory and the position.
+const MOST_VALUES: usize = 10_000;
+
+#[derive(Default)]
+pub struct RereadQueue {
+    queue: Vec<RereadRequest>,
+    round: Option<Round>,
+    answered: Vec<Answered>,
+    /// Entries of the journal that the next position makes needless.
+    pub spent: Vec<String>,
+    /// The target may hold rows that are ahead of the log, up to here.
+    ahead: Option<LogPosition>,
+    /// The same of what earlier runs wrote, which may have been in the path of any cascade.
+    ahead_at_start: Option<LogPosition>,
+    /// The same of rows that were read for a cascade, by their table and depth.
+    ahead_of_cascades: HashMap<(String, u8), LogPosition>,
+    /// Counts re-reads, to name them.
+    rereads: u64,
+}
+
+struct Round {
+    doubts: VecDeque<RereadRequest>,
+    position: LogPosition,
+    version: Version,
+    /// The newest slice when `position` was first visible.
+    fence: Option<u64>,
+    /// The answer to the first of `doubts`, so far.
+    reread: Option<Reread>,
+}
+
+/// It stays in the position until its last slice has finished. Its sequels then take its place.
+struct Answered {
+    doubt: RereadRequest,
+    slice: u64,
+    answer: Answer,
+}
+
+/// How far a shard has come.
+pub struct Standing<'a> {
+    pub catalog: &'a Catalog,
+    pub cascades: &'a Cascades,
+    /// The last boundary that the scanner has passed.
+    pub scanned: &'a LogPosition,
+    /// The end of the newest transaction that it has begun, and the version of a read after that.
+    pub begun: (&'a LogPosition, Version),
+    /// The number of the newest finished slice.
+    pub finished: u64,
+}
+
+impl RereadQueue {
+    /// Takes up what earlier runs left. They may have written anything before `head`.
+    pub async fn resume(
+        site: &Site,
+        saved: Vec<RereadRequest>,
+        head: &LogPosition,
+    ) -> Result<Self, Fault> {
+        let ahead = Some(head.clone());
+        let mut doubts = Self { ahead_at_start: ahead.clone(), ahead, ..Self::default() };
+        saved.into_iter().for_each(|doubt| doubts.add(doubt));
+        for (name, entry) in journal::read(site).await? {
+            doubts.spent.push(name);
+            for doubt in entry {
+                doubts.add(RereadRequest { not_before: Some(head.clone()), ..doubt });
+            }
+        }
+        Ok(doubts)
+    }
+
+    /// Notes how far the log has been read.
+    pub fn pass(&mut self, site: &Site, scanned: &LogPosition) {
+        for ahead in [&mut self.ahead, &mut self.ahead_at_start] {
+            ahead.take_if(|ahead| site.driver.reaches(scanned, ahead));
+        }
+        self.ahead_of_cascades.retain(|_, ahead| !site.driver.reaches(scanned, ahead));
+    }
+
+    /// Whether no row is in doubt, and none that was read again is ahead of the log.
+    pub fn is_settled(&self) -> bool {
+        self.ahead.is_none() && self.all().next().is_none()
+    }
+
+    pub fn add(&mut self, doubt: RereadRequest) {
+        merge(&mut self.queue, doubt);
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &RereadRequest> {
+        let taken = self.round.iter().flat_map(|round| &round.doubts);
+        self.answered.iter().map(|answered| &answered.doubt).chain(taken).chain(&self.queue)
+    }
+
+    /// The version of the rows that the round under way has yet to give.
+    pub fn rereading(&self) -> Option<&Version> {
+        self.round.as_ref().map(|round| &round.version)
+    }
+
+    /// Whether the log should wait. RereadQueue that wait for the log do not count.
+    pub fn is_full(&self) -> bool {
+        self.all().filter(|doubt| doubt.not_before.is_none()).map(size).sum::<usize>() > MOST_VALUES
+    }
+
+    /// If a cascade through the table may be untraced yet, the least depth that it has come to.
+    pub fn wariness(&self, cascades: &Cascades, table: &str) -> Option<u8> {
+        let open = self.all().filter_map(|doubt| Some((&doubt.table, doubt.cascade_depth()?)));
+        let ahead = self.ahead_of_cascades.keys().map(|(table, depth)| (table, *depth));
+        let depths = open.chain(ahead).filter(|(from, _)| cascades.leads(from, table));
+        depths.map(|(_, depth)| depth).chain(self.ahead_at_start.as_ref().map(|_| 0)).min()
+    }
+
+    /// Whether any could be answered without more of the log.
+    pub fn is_busy(&self, site: &Site, scanned: &LogPosition) -> bool {
+        self.all().any(|doubt| is_due(doubt, site, scanned))
+    }
+
+    /// Gives up the round under way, and keeps only some doubts. No slice may be in flight.
+    pub fn retain(&mut self, keep: impl Fn(&RereadRequest) -> bool) {
+        if let Some(Round { mut doubts, reread, .. }) = self.round.take() {
+            // The rows that it has given are gone from the target, and lead to no children again.
+            if let Some((doubt, reread)) = doubts.front_mut().zip(reread) {
+                let Answer { sequels, journal, .. } = reread.break_off();
+                doubt.then = sequels;
+                self.spent.extend(journal);
+            }
+            self.queue.extend(doubts);
+        }
+        let dropped: Vec<_> = self.queue.extract_if(.., |doubt| !keep(doubt)).collect();
+        self.queue.extend(dropped.into_iter().flat_map(|doubt| doubt.then).filter(keep));
+    }
+
+    /// The doubts that follow from those whose slices have finished, and how far the log must be
+    /// read before the target is no longer ahead of it.
+    pub fn finished(&mut self, slice: u64) -> (Vec<RereadRequest>, Option<LogPosition>) {
+        let (mut sequels, mut head) = (Vec::new(), None);
+        for Answered { doubt, answer, .. } in
+            self.answered.extract_if(.., |answered| answered.slice <= slice)
+        {
+            self.spent.extend(answer.journal);
+            let inherit = |sequel| RereadRequest { is_late: doubt.is_late, ..sequel };
+            sequels.extend(answer.sequels.into_iter().map(inherit));
+            head = answer.head.or(head);
+        }
+        (sequels, head)
+    }
+
+    pub async fn fill(
+        &mut self,
+        site: &Site,
+        at: Standing<'_>,
+        draft: &mut Draft,
+    ) -> Result<(), Fault> {
+        if self.round.is_none() {
+            let due = self.queue.extract_if(.., |doubt| is_due(doubt, site, at.scanned));
+            let doubts: VecDeque<_> = due.collect();
+            self.round = (!doubts.is_empty()).then(|| Round {
+                doubts,
+                position: at.begun.0.clone(),
+                version: at.begun.1.clone(),
+                fence: None,
+                reread: None,
+            });
+        }
+        let Some(round) = &mut self.round else { return Ok(()) };
+        if round.fence.is_none() && site.driver.shows(&round.position).await? {
+            round.fence = Some(draft.newest());
+        }
+        if round.fence.is_none_or(|fence| fence > at.finished) {
+            return Ok(());
+        }
+        while let Some(doubt) = round.doubts.front() {
+            let reread = match &mut round.reread {
+                Some(reread) => reread,
+                none => {
+                    self.rereads += 1;
+                    let place =
+                        site.name(format!("re-read {}.{}", site.context.generation, self.rereads));
+                    none.insert(Reread::look(site, at.catalog, at.cascades, doubt, place).await?)
+                }
+            };
+            if let Some(answer) = reread.step(site, at.cascades, &round.version, draft).await? {
+                if let Some(head) = &answer.head {
+                    self.ahead = Some(head.clone());
+                    let read = doubt.cascade_depth().map(|depth| (doubt.table.clone(), depth));
+                    self.ahead_of_cascades.extend(read.map(|read| (read, head.clone())));
+                }
+                round.reread = None;
+                let answered = |doubt| Answered { doubt, slice: draft.newest(), answer };
+                self.answered.extend(round.doubts.pop_front().map(answered));
+            }
+            if !draft.has_room() || draft.is_late() {
+                break;
+            }
+        }
+        self.round.take_if(|round| round.doubts.is_empty());
+        Ok(())
+    }
+}
+
+fn is_due(doubt: &RereadRequest, site: &Site, scanned: &LogPosition) -> bool {
+    doubt.not_before.as_ref().is_none_or(|position| site.driver.reaches(scanned, position))
+}
+
+/// Adds a doubt to a list, as part of one that is alike if there is one.
+fn merge(list: &mut Vec<RereadRequest>, doubt: RereadRequest) {
+    let is_alike = |held: &&mut RereadRequest| {
+        (&held.table, &held.not_before) == (&doubt.table, &doubt.not_before)
+            && size(held) < MERGED_VALUES
+    };
+    for held in list.iter_mut().rev().filter(is_alike) {
+        match (&mut held.about, &doubt.about) {
+            (About::Keys(held), About::Keys(keys)) => held.extend_from_slice(keys),
+            (About::Waiting { keys, digests }, About::Waiting { keys: more, digests: theirs }) => {
+                keys.extend_from_slice(more);
+                digests.extend_from_slice(theirs);
+            }
+            (About::Children(held), About::Children(more))
+                if (&held.columns, &held.changed, held.effect, held.depth)
+                    == (&more.columns, &more.changed, more.effect, more.depth) =>
+            {
+                held.old.extend_from_slice(&more.old);
+                held.new.extend_from_slice(&more.new);
+            }
+            _ => continue,
+        }
+        held.is_late &= doubt.is_late;
+        doubt.then.iter().for_each(|sequel| merge(&mut held.then, sequel.clone()));
+        return;
+    }
+    list.push(doubt);
+}
+
+fn size(doubt: &RereadRequest) -> usize {
+    let own = match &doubt.about {
+        About::Keys(keys) | About::Waiting { keys, .. } => keys.len(),
+        About::Children(children) => children.old.len() + children.new.len(),
+        About::Below { .. } | About::Surplus { .. } => 1,
+    };
+    own + doubt.then.iter().map(size).sum::<usize>()
+}
