@@ -206,7 +206,7 @@ mod tests {
     #[test]
     fn a_later_format_is_refused() {
         let error = versioned::decode::<Head>(br#"{"format": 2}"#, NAME.into()).unwrap_err();
-        assert!(matches!(error, JobError::LaterFormat { format: 2, .. }));
+        assert!(matches!(error, versioned::DecodeError::LaterFormat { format: 2, .. }));
     }
 
     #[test]

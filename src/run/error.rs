@@ -18,10 +18,6 @@ pub enum JobError {
          from it would leave out what it has read: give this job its own `state.path`"
     )]
     OtherJob { location: String, what: &'static str, stored: String, given: String },
-    #[error("{location} cannot be read: {cause}. Restore it, or remove it to read all input again")]
-    Unreadable { location: String, cause: serde_json::Error },
-    #[error("{location} has format {format}, which this release cannot read; use a newer release")]
-    LaterFormat { location: String, format: u32 },
     #[error(
         "{read} records were read and {accounted} have an outcome, so no checkpoint is saved. A \
          step of your own must give one event for each that it takes; without one, this is a bug"

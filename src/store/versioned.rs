@@ -4,11 +4,24 @@ use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::model::Fault;
-use crate::run::error::JobError;
+use crate::model::{Classify, ErrorClass, Fault};
 use crate::store::{Generation, Store};
 
 const FORMAT: u32 = 1;
+
+#[derive(Debug, thiserror::Error)]
+pub enum DecodeError {
+    #[error("{location} cannot be read: {cause}. Restore it, or remove it to read all input again")]
+    Unreadable { location: String, cause: serde_json::Error },
+    #[error("{location} has format {format}, which this release cannot read; use a newer release")]
+    LaterFormat { location: String, format: u32 },
+}
+
+impl Classify for DecodeError {
+    fn class(&self) -> ErrorClass {
+        ErrorClass::Failed
+    }
+}
 
 #[derive(Serialize)]
 struct Versioned<'a, T> {
@@ -22,16 +35,18 @@ pub fn encode<T: Serialize>(content: &T) -> Bytes {
     serde_json::to_vec(&Versioned { format: FORMAT, content }).unwrap_or_default().into()
 }
 
-pub fn decode<T: DeserializeOwned>(bytes: &[u8], location: String) -> Result<T, JobError> {
+pub fn decode<T: DeserializeOwned>(bytes: &[u8], location: String) -> Result<T, DecodeError> {
     #[derive(Deserialize)]
     struct Format {
         format: u32,
     }
     match serde_json::from_slice(bytes) {
-        Ok(Format { format }) if format > FORMAT => Err(JobError::LaterFormat { location, format }),
+        Ok(Format { format }) if format > FORMAT => {
+            Err(DecodeError::LaterFormat { location, format })
+        }
         read => read
             .and_then(|_| serde_json::from_slice(bytes))
-            .map_err(|cause| JobError::Unreadable { location, cause }),
+            .map_err(|cause| DecodeError::Unreadable { location, cause }),
     }
 }
 

@@ -14,10 +14,9 @@ use crate::model::{
 };
 use crate::retry::{Backoff, patiently};
 use crate::run::checkpoint::Head;
-use crate::run::error::JobError;
 use crate::schema::cache::{SchemaCache, SchemaError};
 use crate::schema::shadow::RECORDS;
-use crate::store::versioned;
+use crate::store::versioned::{self, DecodeError};
 
 const COLUMNS: [&str; 4] = ["kind", "job", "table_name", "content"];
 /// The `kind` of a row that holds a [`Record`].
@@ -107,7 +106,7 @@ fn decode<T: DeserializeOwned>(row: &Row) -> Result<T, Fault> {
     let job = text(row, 1).to_owned();
     versioned::decode(text(row, 3).as_bytes(), format!("the target's record of `{job}`")).map_err(
         |error| match error {
-            JobError::Unreadable { cause, .. } => {
+            DecodeError::Unreadable { cause, .. } => {
                 BindingError::Unreadable { job, cause: cause.to_string() }.into()
             }
             other => other.into(),
