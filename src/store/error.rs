@@ -21,6 +21,13 @@ pub enum StoreError {
     Failed { location: String, cause: String },
 }
 
+/// A read or listing that ran in the background has panicked.
+impl From<tokio::task::JoinError> for StoreError {
+    fn from(error: tokio::task::JoinError) -> Self {
+        Self::Failed { location: "a background read".into(), cause: error.to_string() }
+    }
+}
+
 impl Classify for StoreError {
     fn class(&self) -> ErrorClass {
         match self {

@@ -5,7 +5,6 @@ mod error;
 mod gcs;
 mod local;
 pub mod private;
-mod task;
 mod text;
 pub mod versioned;
 
@@ -18,7 +17,6 @@ use serde::{Deserialize, Serialize};
 pub use boundary::{Boundary, Place};
 pub use error::StoreError;
 pub use gcs::emulator_url;
-pub use task::Task;
 pub use text::{decode_text, read_text};
 
 use crate::model::Timestamp;

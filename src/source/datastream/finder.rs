@@ -2,14 +2,15 @@
 
 use std::{collections::HashMap, path::Path, time::Duration};
 
-use futures::future::try_join_all;
+use futures::{FutureExt, future::try_join_all};
 use tokio::{sync::mpsc, time::Instant};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::position::FileId;
 use super::pubsub::{Notification, Receipt, Subscription};
 use super::{DatastreamError, Settings};
 use crate::model::Timestamp;
-use crate::store::{Object, Store, Task};
+use crate::store::{Object, Store, StoreError};
 
 /// The least time between two listings. A slow listing rests for ten times its own length.
 const LOCAL_REST: Duration = Duration::from_millis(200);
@@ -61,7 +62,7 @@ pub struct Finder {
 }
 
 /// Gives the files, and how long it took to list them.
-type Listing = Task<(Result<Vec<Object>, DatastreamError>, Duration)>;
+type Listing = AbortOnDropHandle<(Result<Vec<Object>, DatastreamError>, Duration)>;
 
 struct Lister {
     store: Store,
@@ -78,7 +79,7 @@ struct Listener {
     subscription: Subscription,
     found: mpsc::Receiver<Result<Found, DatastreamError>>,
     last_heard: Instant,
-    _task: Task<()>,
+    _task: AbortOnDropHandle<()>,
 }
 
 /// The folder that the settings name, unless they have only a subscription.
@@ -197,12 +198,13 @@ impl Lister {
             let (store, settings) = (self.store.clone(), self.settings.clone());
             let started = Instant::now();
             let task =
-                Task::spawn(async move { (list(&store, &settings).await, started.elapsed()) });
-            self.running = Some((started, task));
+                tokio::spawn(async move { (list(&store, &settings).await, started.elapsed()) });
+            self.running = Some((started, AbortOnDropHandle::new(task)));
         }
         let Some((_, task)) = &mut self.running else { return Ok(None) };
-        let Some((files, took)) = task.try_take() else { return Ok(None) };
+        let Some(listed) = task.now_or_never() else { return Ok(None) };
         self.running = None;
+        let (files, took) = listed.map_err(StoreError::from)?;
         let mut files = files?;
         self.due = self.rest.map(|rest| Instant::now() + rest.max(took.min(SILENCE * 6) * 10));
         let listed = files.len();
@@ -226,14 +228,19 @@ impl Listener {
         let subscription = Subscription::open(name)?;
         let (sender, found) = mpsc::channel(1_024);
         let listening = subscription.clone();
-        let task = Task::spawn(async move {
+        let task = tokio::spawn(async move {
             let error = tokio::select! {
                 Err(error) = listen(&listening, within, &settings, &sender) => error,
                 never = listening.keep_leases() => match never {},
             };
             let _ = sender.send(Err(error)).await;
         });
-        Ok(Self { subscription, found, last_heard: Instant::now(), _task: task })
+        Ok(Self {
+            subscription,
+            found,
+            last_heard: Instant::now(),
+            _task: AbortOnDropHandle::new(task),
+        })
     }
 }
 

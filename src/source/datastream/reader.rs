@@ -4,13 +4,14 @@ use std::{collections::VecDeque, sync::Arc};
 
 use bytes::Bytes;
 use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::finder::File;
 use super::position::FileId;
 use crate::format::datastream::{Cut, Cutter, Plans, Step};
 use crate::format::{Chunk, Content};
 use crate::model::{Change, Timestamp};
-use crate::store::{Generation, Object, StoreError, Task};
+use crate::store::{Generation, Object, StoreError};
 
 pub const PIECE: u64 = 2 << 20;
 /// From a local folder, and from a bucket, whose answers take longer.
@@ -60,7 +61,7 @@ struct Queued {
 struct Piece {
     file: FileId,
     size: u64,
-    task: Task<Result<Option<(Bytes, Generation)>, StoreError>>,
+    task: AbortOnDropHandle<Result<Option<(Bytes, Generation)>, StoreError>>,
 }
 
 impl Queued {
@@ -149,7 +150,7 @@ impl Reader {
             let size = piece.size;
             self.pieces.pop_front();
             self.bytes_ahead -= size;
-            match fetched? {
+            match fetched?? {
                 Some((bytes, generation))
                     if generation == queued.file.object.generation
                         && bytes.len() as u64 == size =>
@@ -174,7 +175,8 @@ impl Reader {
         {
             let end = file.object.size.min(start + PIECE);
             let (store, name) = (file.store.clone(), file.object.name.clone());
-            let task = Task::spawn(async move { store.read_range(&name, start..end).await });
+            let read = async move { store.read_range(&name, start..end).await };
+            let task = AbortOnDropHandle::new(tokio::spawn(read));
             self.pieces.push_back(Piece { file: file.id, size: end - start, task });
             self.bytes_ahead += end - start;
             self.ahead = if end == file.object.size { (index + 1, 0) } else { (index, end) };

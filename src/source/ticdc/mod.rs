@@ -25,6 +25,7 @@ use std::{
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout_at};
+use tokio_util::task::AbortOnDropHandle;
 
 pub use error::TicdcError;
 pub use settings::Settings;
@@ -33,7 +34,7 @@ pub use survey::survey;
 use super::{Context, Progress, Slice, Source};
 use crate::format::ticdc::layout::{LOGICAL_BITS, METADATA};
 use crate::model::Fault;
-use crate::store::{Store, Task};
+use crate::store::{Store, StoreError};
 use commit::{Commits, Draft};
 use ddl::Barrier;
 use effect::{Effect, History};
@@ -123,7 +124,7 @@ struct Changefeed {
     context: Context,
     store: Store,
     listing: Listing,
-    refresh: Option<Task<Result<Option<Listing>, TicdcError>>>,
+    refresh: Option<AbortOnDropHandle<Result<Option<Listing>, TicdcError>>>,
     is_listed: bool,
     next_look: Instant,
     /// What is incomplete, and since when.
@@ -157,12 +158,14 @@ impl Changefeed {
     async fn look(&mut self, deadline: Instant) -> Result<(), TicdcError> {
         let is_wanted = !self.is_listed || (self.is_drained && self.context.follow);
         if is_wanted && self.refresh.is_none() && self.next_look <= Instant::now() {
-            self.refresh = Some(Task::spawn(self.listing.clone().refreshed(!self.is_listed)));
+            let refresh = tokio::spawn(self.listing.clone().refreshed(!self.is_listed));
+            self.refresh = Some(AbortOnDropHandle::new(refresh));
         }
         let Some(refresh) = &mut self.refresh else { return Ok(()) };
         let Ok(refreshed) = timeout_at(deadline, refresh).await else { return Ok(()) };
         (self.refresh, self.next_look) = (None, Instant::now() + self.rest());
-        let refreshed = refreshed.and_then(|listing| self.with_checkpoint(listing));
+        let refreshed =
+            refreshed.map_err(StoreError::from)?.and_then(|listing| self.with_checkpoint(listing));
         let refreshed = refreshed.inspect_err(|_| self.is_listed = false)?;
         if let Some(listing) = refreshed {
             let redefinitions = listing.redefinitions();

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use bytes::{Bytes, BytesMut};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::TicdcError;
 use super::listing::Index;
 use crate::format::ticdc::{Encoding, Record, RecordError, RecordReader};
 use crate::format::{Content, LARGEST_RECORD};
-use crate::store::{Generation, Store, StoreError, Task};
+use crate::store::{Generation, Store, StoreError};
 
 /// The next record to read: its file's number, and its own within that file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -69,7 +70,7 @@ struct File {
 
 struct Piece {
     size: u64,
-    task: Task<Result<Option<(Bytes, Generation)>, StoreError>>,
+    task: AbortOnDropHandle<Result<Option<(Bytes, Generation)>, StoreError>>,
 }
 
 impl Stream {
@@ -102,11 +103,11 @@ impl Stream {
         if file <= self.index.newest {
             let (Access { store, reads, .. }, name) =
                 (access.clone(), self.index.sequence.path(file));
-            let task = Task::spawn(async move {
+            let task = tokio::spawn(async move {
                 let _turn = reads.acquire().await;
                 store.read_range(&name, offset..offset + size).await
             });
-            self.ahead = Some(Piece { size, task });
+            self.ahead = Some(Piece { size, task: AbortOnDropHandle::new(task) });
         }
     }
 
@@ -183,8 +184,9 @@ impl Stream {
         let place = || access.store.location(&self.index.sequence.path(self.cursor.0));
         let incomplete =
             |cause: &str| TicdcError::Incomplete { file: place(), cause: cause.into() };
-        let (bytes, generation) =
-            found?.ok_or_else(|| incomplete("is missing, though its index names it"))?;
+        let (bytes, generation) = found
+            .map_err(StoreError::from)??
+            .ok_or_else(|| incomplete("is missing, though its index names it"))?;
         let file = self.file.get_or_insert_with(|| File {
             place: place().into(),
             reader: RecordReader::new(Arc::clone(&access.encoding), Arc::clone(&self.index.table)),
