@@ -42,5 +42,5 @@ pub mod internal {
         pub use crate::run::parts::Parts;
         pub use crate::sink::storage::StorageSink;
     }
-    expose!(db, dead_letter, format, mapping, model, schema, sink, source, store);
+    expose!(db, dead_letter, format, mapping, model, ops, schema, sink, source, store);
 }

@@ -4,6 +4,7 @@ mod environment;
 mod error;
 mod locations;
 mod reader;
+mod stand_ins;
 pub mod template;
 
 use std::fmt;
@@ -45,6 +46,8 @@ pub struct PipelineFile {
     pub run: RunSettings,
     #[doc(hidden)]
     pub cutover: CutoverSettings,
+    #[doc(hidden)]
+    pub stand_ins: stand_ins::StandIns,
 }
 
 #[derive(Clone, Debug)]
@@ -147,9 +150,20 @@ impl PipelineFile {
             return Err(reader.into_error());
         };
 
-        let (base, text) = (base.to_owned(), text.to_owned());
-        let mut file =
-            Self { name, base, text, source, target, mapping, dead_letters, state, run, cutover };
+        let (base, text, stand_ins) = (base.to_owned(), text.to_owned(), Default::default());
+        let mut file = Self {
+            name,
+            base,
+            text,
+            source,
+            target,
+            mapping,
+            dead_letters,
+            state,
+            run,
+            cutover,
+            stand_ins,
+        };
         for (path, kind) in [(&mut file.dead_letters.path, "dlq"), (&mut file.state.path, "state")]
         {
             if path.is_empty() {

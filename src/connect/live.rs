@@ -38,6 +38,9 @@ fn driver_with(
     shard: &Settings,
     target_keys: Option<TargetKeys>,
 ) -> Result<Arc<dyn Driver>, Fault> {
+    if let Some(drivers) = &file.stand_ins.drivers {
+        return Ok(drivers(shard));
+    }
     match &file.source {
         #[cfg(feature = "mysql")]
         SourceSettings::MySql(_) => crate::db::mysql::driver(shard, &file.base),

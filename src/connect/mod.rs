@@ -19,11 +19,18 @@ use crate::source::{Context, Fetcher, Source, datastream, ticdc};
 use crate::store::Store;
 
 pub async fn state(file: &PipelineFile) -> Result<Store, Fault> {
-    Ok(Store::open(&file.state.path, &file.base).await?)
+    store(file, &file.state.path, &file.stand_ins.state).await
 }
 
 pub async fn letters(file: &PipelineFile) -> Result<Folder, Fault> {
-    Ok(Folder(Store::open(&file.dead_letters.path, &file.base).await?))
+    store(file, &file.dead_letters.path, &file.stand_ins.letters).await.map(Folder)
+}
+
+async fn store(file: &PipelineFile, path: &str, stand_in: &Option<Store>) -> Result<Store, Fault> {
+    match stand_in {
+        Some(store) => Ok(store.clone()),
+        None => Ok(Store::open(path, &file.base).await?),
+    }
 }
 
 pub async fn mapping(file: &PipelineFile) -> Result<Arc<Mapping>, Fault> {
@@ -95,6 +102,9 @@ const NO_TABLES: JobError =
     JobError::Unsupported("this needs a target with tables, and `storage` has none");
 
 pub async fn target(file: &PipelineFile) -> Result<Arc<dyn Target>, Fault> {
+    if let Some(target) = &file.stand_ins.target {
+        return Ok(target.clone());
+    }
     Ok(match &file.target {
         TargetSettings::Spanner(settings) => spanner::open(settings, &file.name).await?,
         TargetSettings::Embedded(settings) => embedded::open(settings, &file.base).await?,

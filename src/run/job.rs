@@ -126,7 +126,8 @@ impl Job {
         &self.file
     }
 
-    pub(crate) async fn open(&self, processes: usize) -> Result<Parts, Fault> {
+    #[doc(hidden)]
+    pub async fn open(&self, processes: usize) -> Result<Parts, Fault> {
         match &self.file.target {
             TargetSettings::Storage(settings) => {
                 let mapping = connect::mapping(&self.file).await?;
