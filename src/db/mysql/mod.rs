@@ -1,5 +1,6 @@
 //! MySQL and MariaDB as a live source.
 
+mod admin;
 mod catalog;
 mod charset;
 mod check;
@@ -30,13 +31,15 @@ use tokio::sync::{mpsc, watch};
 
 use self::charset::Charsets;
 use self::gtid::Gtids;
-use self::read::Rows;
+use self::read::RowStream;
 use self::select::Select;
 use self::server::{Flavor, Server};
+use self::tokens::quote;
 use super::driver::{
-    Catalog, Column, Driver, EventSender, KeyRange, LiveError, LogPosition, Page, Settings, Table,
+    Aggregate, Catalog, Column, Driver, EventSender, ForeignKey, KeyRange, LiveError, Log,
+    LogPosition, Page, Rows, Settings, Table, aggregate_in_sql,
 };
-use crate::model::{Fault, Finding, Row};
+use crate::model::{Fault, Row};
 
 /// How many values one query matches.
 const VALUES_AT_ONCE: usize = 500;
@@ -69,7 +72,8 @@ impl MySql {
     /// The first rows of a query, up to about `bytes` of them, and whether that left any out.
     async fn rows(&self, sql: String, columns: &[&Column], bytes: usize) -> Result<Page, Fault> {
         let mut conn = self.reader().borrow().await?;
-        let mut rows = Rows::of(self.reader(), &self.charsets, &mut conn, sql, columns).await?;
+        let mut rows =
+            RowStream::of(self.reader(), &self.charsets, &mut conn, sql, columns).await?;
         let (mut page, mut size) = (Page::default(), 0);
         while let Some(row) = rows.next().await? {
             page.more = size > bytes;
@@ -80,6 +84,22 @@ impl MySql {
             page.rows.push(row);
         }
         rows.end().await.map(|()| page)
+    }
+
+    /// The columns that a foreign key refers to, as a table.
+    async fn parents(&self, child: &Table, key: &ForeignKey) -> Result<Table, Fault> {
+        // A dot is part of the name of a table of this database, or else follows another database's.
+        let is_local = self.server.table("SHOW TABLES").await?.contains(&[key.parent.clone()]);
+        let sql_name = match key.parent.split_once('.').filter(|_| !is_local) {
+            Some((database, table)) => format!("{}.{}", quote(database), quote(table)),
+            None => quote(&key.parent),
+        };
+        let column = |(&own, name): (&usize, &String)| Column {
+            name: name.clone(),
+            ..child.columns[own].clone()
+        };
+        let columns = key.columns.iter().zip(&key.parent_columns).map(column).collect();
+        Ok(Table { name: key.parent.clone(), sql_name, columns, ..Table::default() })
     }
 
     /// The transactions that a read on the log's server would show.
@@ -109,18 +129,7 @@ impl MySql {
 }
 
 #[async_trait]
-impl Driver for MySql {
-    async fn catalog(&self) -> Result<Catalog, Fault> {
-        catalog::read(&self.server, &self.settings).await
-    }
-
-    async fn check(&self, catalog: &Catalog) -> Result<Vec<Finding>, Fault> {
-        let mut findings = check::settings(&self.server).await?;
-        findings.extend(check::access(&self.server, catalog).await?);
-        findings.extend(scaffold::undecided(&self.server, &self.settings).await?);
-        Ok(findings)
-    }
-
+impl Log for MySql {
     async fn start(&self, _catalog: &Catalog) -> Result<LogPosition, Fault> {
         let mut findings = check::settings(&self.server).await?;
         findings.extend(scaffold::undecided(&self.server, &self.settings).await?);
@@ -141,20 +150,6 @@ impl Driver for MySql {
         both.is_some_and(|(position, goal)| position.includes(&goal))
     }
 
-    async fn shows(&self, position: &LogPosition) -> Result<bool, Fault> {
-        let visible = match (&self.replica, self.server.flavor().await?) {
-            (None, _) => self.visible().await?,
-            (Some(replica), Flavor::MySql) => {
-                Some(Gtids::parse(&replica.value("SELECT @@GLOBAL.gtid_executed").await?)?)
-            }
-            (Some(replica), Flavor::MariaDb) => {
-                Some(Gtids::parse(&replica.value("SELECT @@GLOBAL.gtid_slave_pos").await?)?)
-            }
-        };
-        let position = Gtids::parse(&position.0)?;
-        Ok(visible.is_some_and(|visible| visible.includes(&position)))
-    }
-
     async fn follow(
         &self,
         from: &LogPosition,
@@ -168,15 +163,26 @@ impl Driver for MySql {
     fn hides_cascades(&self) -> bool {
         true
     }
+}
 
-    async fn collation_keys(&self, column: &Column, texts: &[&str]) -> Result<Vec<Vec<u8>>, Fault> {
-        let (collation, mut keys) =
-            (column.collation.as_deref().unwrap_or("utf8mb4_bin"), Vec::new());
-        for texts in texts.chunks(VALUES_AT_ONCE) {
-            let weights = self.server.query(&select::weights(collation, texts)).await?.concat();
-            keys.extend(weights.into_iter().map(|it| it.unwrap_or_default().into_bytes()));
-        }
-        Ok(keys)
+#[async_trait]
+impl Rows for MySql {
+    async fn catalog(&self) -> Result<Catalog, Fault> {
+        catalog::read(&self.server, &self.settings).await
+    }
+
+    async fn shows(&self, position: &LogPosition) -> Result<bool, Fault> {
+        let visible = match (&self.replica, self.server.flavor().await?) {
+            (None, _) => self.visible().await?,
+            (Some(replica), Flavor::MySql) => {
+                Some(Gtids::parse(&replica.value("SELECT @@GLOBAL.gtid_executed").await?)?)
+            }
+            (Some(replica), Flavor::MariaDb) => {
+                Some(Gtids::parse(&replica.value("SELECT @@GLOBAL.gtid_slave_pos").await?)?)
+            }
+        };
+        let position = Gtids::parse(&position.0)?;
+        Ok(visible.is_some_and(|visible| visible.includes(&position)))
     }
 
     async fn nth_key(
@@ -231,7 +237,7 @@ impl Driver for MySql {
         let columns: Vec<_> = table.columns.iter().collect();
         let mut conn = self.reader().connect().await?;
         let mut rows =
-            Rows::of(self.reader(), &self.charsets, &mut conn, select::all(table), &columns)
+            RowStream::of(self.reader(), &self.charsets, &mut conn, select::all(table), &columns)
                 .await?;
         let (mut chunk, mut size) = (Vec::new(), 0);
         loop {
@@ -248,27 +254,32 @@ impl Driver for MySql {
         }
     }
 
-    async fn query(&self, sql: &str) -> Result<Vec<Vec<Option<String>>>, Fault> {
-        self.server.query(sql).await
+    async fn aggregate(
+        &self,
+        table: &Table,
+        wanted: &[(Aggregate, usize)],
+    ) -> Result<Vec<Option<String>>, Fault> {
+        let query = |sql: String| async move { self.server.query(&sql).await };
+        aggregate_in_sql(table, wanted, select::aggregate, query).await
     }
 
-    fn quote(&self, name: &str) -> String {
-        tokens::quote(name)
+    async fn read_parents(
+        &self,
+        child: &Table,
+        key: &ForeignKey,
+        values: &[Row],
+    ) -> Result<Vec<Row>, Fault> {
+        let parents = self.parents(child, key).await?;
+        self.read_where(&parents, &Vec::from_iter(0..parents.columns.len()), values).await
     }
 
-    async fn replica_lag(&self) -> Result<Option<f64>, Fault> {
-        let lags: Option<Vec<f64>> =
-            check::replica_status(&self.server).await?.into_iter().collect();
-        Ok(lags.and_then(|lags| lags.into_iter().reduce(f64::max)))
-    }
-
-    async fn warnings(&self, _position: &LogPosition) -> Result<Vec<String>, Fault> {
-        let mut findings = check::settings(&self.server).await?;
-        findings.extend(scaffold::undecided(&self.server, &self.settings).await?);
-        Ok(findings.iter().map(check::describe).collect())
-    }
-
-    async fn retention(&self) -> Result<Option<u32>, Fault> {
-        Ok(check::retention(&check::variables(&self.server).await?))
+    async fn collation_keys(&self, column: &Column, texts: &[&str]) -> Result<Vec<Vec<u8>>, Fault> {
+        let (collation, mut keys) =
+            (column.collation.as_deref().unwrap_or("utf8mb4_bin"), Vec::new());
+        for texts in texts.chunks(VALUES_AT_ONCE) {
+            let weights = self.server.query(&select::weights(collation, texts)).await?.concat();
+            keys.extend(weights.into_iter().map(|it| it.unwrap_or_default().into_bytes()));
+        }
+        Ok(keys)
     }
 }

@@ -14,7 +14,7 @@ use crate::db::driver::{Column, Kind};
 use crate::model::{Fault, Row, Value};
 
 /// The rows of a query as they arrive.
-pub struct Rows<'a> {
+pub struct RowStream<'a> {
     server: &'a Server,
     result: QueryResult<'a, 'static, BinaryProtocol>,
     forms: Vec<Form>,
@@ -31,7 +31,7 @@ enum Form {
     Inet6,
 }
 
-impl<'a> Rows<'a> {
+impl<'a> RowStream<'a> {
     /// `sql` must select `columns`.
     pub async fn of(
         server: &'a Server,

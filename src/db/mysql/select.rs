@@ -12,7 +12,7 @@ use super::revision::Revision;
 use super::server::Server;
 use super::tokens::quote;
 use super::types::{family, labels};
-use crate::db::driver::{Column, KeyRange, Kind, LiveError, Table};
+use crate::db::driver::{Aggregate, Column, KeyRange, Kind, LiveError, Table};
 use crate::model::{Fault, Row, Value};
 
 /// Where no index serves, the server sorts by only the first kilobyte of a value unless it is told
@@ -323,4 +323,23 @@ fn number(column: &Column, value: Value<'_>) -> Option<u64> {
         _ => text.split(',').try_fold(0, |all, label| Some(all | 1_u64 << (position(label)? % 64))),
     };
     number.or(text.is_empty().then_some(0))
+}
+
+/// An aggregate's SQL, with `{}` for the column, unless the server's value is not the driver's.
+pub fn aggregate(aggregate: Aggregate, column: &Column) -> Option<&'static str> {
+    let family = super::types::family(&column.declared);
+    match aggregate {
+        Aggregate::Sum if family == "bit" => None,
+        Aggregate::Characters if family == "varchar" || family.ends_with("text") => {
+            Some("SUM(CHAR_LENGTH({}))")
+        }
+        Aggregate::Bytes if family.ends_with("binary") || family.ends_with("blob") => {
+            Some("SUM(OCTET_LENGTH({}))")
+        }
+        Aggregate::Microseconds => {
+            Some("SUM(TIMESTAMPDIFF(MICROSECOND, '1970-01-01 00:00:00', {}))")
+        }
+        Aggregate::Days => Some("SUM(DATEDIFF({}, '1970-01-01'))"),
+        other => other.standard_sql(),
+    }
 }

@@ -38,7 +38,7 @@ pub struct Dialect {
 
 /// A name, quoted so that it stays one whatever it holds.
 pub fn quote(name: &str) -> String {
-    format!("`{}`", name.replace('`', "``"))
+    crate::db::driver::quote(crate::model::Engine::MySql, name)
 }
 
 /// For SQL that the server wrote.

@@ -93,7 +93,7 @@ impl Postgres {
         let (begun, mut read) = (Instant::now(), Vec::new());
         for found in self.control.select::<FoundTable>(&query).await? {
             let name = full_name(&found.schema, &found.name);
-            if self.has_schema(&found.schema) && self.selection.has(&name) {
+            if self.selects(&found.schema, &name) {
                 read.push(self.read_table(found, name).await?);
             }
         }
@@ -141,13 +141,18 @@ impl Postgres {
         Ok((table, revision))
     }
 
+    /// Whether the settings select the table of that full name.
+    pub(super) fn selects(&self, schema: &str, name: &str) -> bool {
+        self.has_schema(schema) && self.selection.has(name)
+    }
+
     fn has_schema(&self, schema: &str) -> bool {
         let wanted = &self.settings.schemas;
         wanted.is_empty() || wanted.iter().any(|name| name == schema)
     }
 }
 
-fn full_name(schema: &str, name: &str) -> String {
+pub fn full_name(schema: &str, name: &str) -> String {
     if schema == "public" { name.to_owned() } else { format!("{schema}.{name}") }
 }
 

@@ -1,5 +1,6 @@
 //! PostgreSQL 14 and later as a live source, through `pgoutput`.
 
+mod admin;
 mod catalog;
 mod check;
 mod columns;
@@ -38,8 +39,8 @@ use async_trait::async_trait;
 use tokio::sync::mpsc;
 
 use super::driver::{
-    Catalog, Driver, EventSender, KeyRange, LiveError, LogPosition, Page, Selection, Settings,
-    Table,
+    Aggregate, Catalog, Driver, EventSender, KeyRange, LiveError, Log, LogPosition, Page, Rows,
+    Selection, Settings, Table, aggregate_in_sql,
 };
 use crate::model::{Fault, Finding, Row, Shape, lsn_text};
 use endpoint::Endpoint;
@@ -118,15 +119,7 @@ fn problem(place: &str, cause: impl Into<String>, remedy: impl Into<String>) -> 
 }
 
 #[async_trait]
-impl Driver for Postgres {
-    async fn catalog(&self) -> Result<Catalog, Fault> {
-        Ok(self.read_catalog().await?)
-    }
-
-    async fn check(&self, catalog: &Catalog) -> Result<Vec<Finding>, Fault> {
-        Ok(self.findings(catalog).await?)
-    }
-
+impl Log for Postgres {
     async fn start(&self, catalog: &Catalog) -> Result<LogPosition, Fault> {
         if let Some(found) = Self::decoding_problems(&self.server().await?).into_iter().next() {
             let cause = format!("PostgreSQL's {}: {}", found.place, found.cause);
@@ -146,17 +139,6 @@ impl Driver for Postgres {
         matches!((position::lsn(position), position::lsn(goal)), (Ok(position), Ok(goal)) if position >= goal)
     }
 
-    /// The log gives only what `url` shows already, so only a replica can be behind.
-    async fn shows(&self, position: &LogPosition) -> Result<bool, Fault> {
-        if self.settings.copy_url.is_none() {
-            return Ok(true);
-        }
-        let position = sql::literal(&lsn_text(position::lsn(position)?));
-        let query =
-            format!("SELECT WHERE pg_is_in_recovery() AND pg_last_wal_replay_lsn() < {position}");
-        Ok(self.rows.query(&query).await?.is_empty())
-    }
-
     async fn follow(
         &self,
         from: &LogPosition,
@@ -174,6 +156,10 @@ impl Driver for Postgres {
         Ok(self.advance_slot(position).await?)
     }
 
+    fn rewritten(&self, old: &Table, new: &Table) -> bool {
+        revision::is_rewritten(old, new)
+    }
+
     fn logs(&self, table: &Table) -> bool {
         revision::Revision::of(table).watched.is_none()
     }
@@ -184,9 +170,23 @@ impl Driver for Postgres {
         (revision.watched.is_none() && !revision.full_identity)
             .then(|| format!("ALTER TABLE {} REPLICA IDENTITY FULL{partitions}", table.sql_name))
     }
+}
 
-    fn rewritten(&self, old: &Table, new: &Table) -> bool {
-        revision::is_rewritten(old, new)
+#[async_trait]
+impl Rows for Postgres {
+    async fn catalog(&self) -> Result<Catalog, Fault> {
+        Ok(self.read_catalog().await?)
+    }
+
+    /// The log gives only what `url` shows already, so only a replica can be behind.
+    async fn shows(&self, position: &LogPosition) -> Result<bool, Fault> {
+        if self.settings.copy_url.is_none() {
+            return Ok(true);
+        }
+        let position = sql::literal(&lsn_text(position::lsn(position)?));
+        let query =
+            format!("SELECT WHERE pg_is_in_recovery() AND pg_last_wal_replay_lsn() < {position}");
+        Ok(self.rows.query(&query).await?.is_empty())
     }
 
     async fn nth_key(
@@ -222,48 +222,14 @@ impl Driver for Postgres {
         Ok(Select::all(table).stream(&self.rows, rows).await?)
     }
 
-    async fn query(&self, sql: &str) -> Result<Vec<Vec<Option<String>>>, Fault> {
-        // A job's query is the user's `throttle_query`, which names tables as users do.
-        let path = if self.settings.bystander { "pg_catalog" } else { "\"$user\", public" };
-        Ok(self.control.query(&format!("SET LOCAL search_path = {path}; {sql}")).await?)
-    }
-
-    fn quote(&self, name: &str) -> String {
-        sql::name(name)
-    }
-
-    async fn replica_lag(&self) -> Result<Option<f64>, Fault> {
-        // The time of the last replayed commit says nothing while the primary is idle.
-        let query = "SELECT CASE WHEN pg_last_wal_receive_lsn() <= pg_last_wal_replay_lsn() THEN 0
-                ELSE extract(epoch FROM now() - pg_last_xact_replay_timestamp()) END
-            FROM pg_stat_wal_receiver";
-        let lag = self.control.query(query).await?.into_iter().flatten().flatten().next();
-        Ok(lag.and_then(|seconds| seconds.parse().ok()))
-    }
-
-    async fn warnings(&self, _position: &LogPosition) -> Result<Vec<String>, Fault> {
-        Ok(Vec::from_iter(slot::warning(&self.slot.name, self.find_slot().await?)))
-    }
-
-    async fn leftovers(&self) -> Result<Vec<String>, Fault> {
-        let mut found = Vec::new();
-        if self.slot.is_own && self.find_slot().await?.is_some_and(|slot| slot.fits) {
-            found.push(format!("replication slot {}", self.slot.name));
-        }
-        if self.publication.is_own && self.has_publication().await? {
-            found.push(format!("publication {}", self.publication.name));
-        }
-        Ok(found)
-    }
-
-    async fn remove_leftovers(&self) -> Result<(), Fault> {
-        if self.slot.is_own {
-            self.drop_slot().await?;
-        }
-        if self.publication.is_own {
-            let name = sql::name(&self.publication.name);
-            self.control.query(&format!("DROP PUBLICATION IF EXISTS {name}")).await?;
-        }
-        Ok(())
+    async fn aggregate(
+        &self,
+        table: &Table,
+        wanted: &[(Aggregate, usize)],
+    ) -> Result<Vec<Option<String>>, Fault> {
+        let query = |sql: String| async move {
+            Ok(self.control.query(&format!("SET LOCAL search_path = pg_catalog; {sql}")).await?)
+        };
+        aggregate_in_sql(table, wanted, sql::aggregate, query).await
     }
 }

@@ -5,49 +5,20 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Halt;
-use crate::connect::live;
-use crate::db::driver::Table;
-use crate::model::{Engine, Fault, Schema};
+use crate::model::Schema;
 use crate::ops::verify::sides::Sides;
 use crate::retry::patiently;
 use crate::schema::ddl::{Options, Phase, Rule, Statement};
 use crate::schema::relations::Relations;
 use crate::schema::wanted;
 
-const MYSQL_TABLES: &str = "SELECT table_schema, table_name FROM information_schema.tables
-    WHERE table_schema = DATABASE() AND table_type IN ('BASE TABLE', 'SYSTEM VERSIONED')";
-/// A partitioned table stands for its partitions, and an extension's tables are not the user's.
-const POSTGRES_TABLES: &str = "SELECT n.nspname, c.relname
-    FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-    WHERE c.relkind IN ('r', 'p') AND c.relpersistence <> 't' AND NOT c.relispartition
-        AND n.nspname !~ '^(pg_|information_schema$)'
-        AND EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped)
-        AND NOT EXISTS (SELECT FROM pg_depend
-            WHERE classid = 'pg_class'::regclass AND objid = c.oid AND deptype = 'e')";
-
 /// Each table of the source must be migrated, or left out by the pipeline file in so many words.
 pub async fn require_every_table(sides: &Sides) -> Result<(), Halt> {
-    let settings = live::settings(&sides.file).map_err(Fault::from)?;
-    let selection = settings.selection().map_err(Fault::from)?;
     let mut passed_over = BTreeSet::new();
     for shard in &sides.shards {
-        let engine = sides.engine();
-        let query = if engine == Engine::Postgres { POSTGRES_TABLES } else { MYSQL_TABLES };
-        for row in shard.driver.query(query).await? {
-            let Ok([Some(schema), Some(name)]) = <[_; 2]>::try_from(row) else { continue };
-            let is_bare = engine != Engine::Postgres || schema == "public";
-            let name = if is_bare { name } else { format!("{schema}.{name}") };
-            let is_selected = selection.has(&name)
-                && (engine != Engine::Postgres
-                    || settings.schemas.is_empty()
-                    || settings.schemas.contains(&schema));
-            if is_selected && shard.catalog.table(&name).is_none() {
-                let table =
-                    Table { engine, schema, name, shard: shard.name.clone(), ..Table::default() };
-                let is_dropped =
-                    matches!(sides.mapping.project(&Arc::new(table.shape())), Ok(None));
-                passed_over.extend((!is_dropped).then(|| format!("`{}`", table.name)));
-            }
+        for table in shard.driver.passed_over(&shard.catalog).await? {
+            let is_dropped = matches!(sides.mapping.project(&Arc::new(table.shape())), Ok(None));
+            passed_over.extend((!is_dropped).then(|| format!("`{}`", table.name)));
         }
     }
     if passed_over.is_empty() {

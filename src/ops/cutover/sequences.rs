@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::db::driver::Kind;
+use crate::db::driver::{Aggregate, Kind};
 use crate::db::target::TargetError;
 use crate::model::{Dialect, Fault, Row, Type, Value};
 use crate::ops::verify::pair::Pair;
@@ -194,17 +194,11 @@ async fn skip_of(pair: &Pair, sequence: &str) -> Result<Option<i64>, Fault> {
 async fn highest(pair: &Pair, at: usize) -> Result<i64, Fault> {
     let mut highest = 0;
     for member in &pair.members {
-        let source = member.plan.columns[at].projected.source.position();
-        let Some(column) = source.and_then(|at| member.table.columns.get(at)) else { continue };
-        let query = format!(
-            "SELECT MAX({}) FROM {}",
-            member.driver.quote(&column.name),
-            member.table.sql_name
-        );
-        let found =
-            patiently(|| member.driver.query(&query)).await?.into_iter().flatten().flatten();
-        highest =
-            found.filter_map(|value| value.split('.').next()?.parse().ok()).fold(highest, i64::max);
+        let Some(column) = member.plan.columns[at].projected.source.position() else { continue };
+        let wanted = [(Aggregate::Max, column)];
+        let found = patiently(|| member.driver.aggregate(&member.table, &wanted)).await?;
+        let found = found.iter().flatten().filter_map(|max| max.split('.').next()?.parse().ok());
+        highest = found.fold(highest, i64::max);
     }
     Ok(highest)
 }

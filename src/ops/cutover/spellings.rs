@@ -8,7 +8,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::links::{Link, Links, MOST_VALUES, refers};
-use crate::db::driver::{Column, Table};
+use crate::db::driver::Table;
 use crate::model::{ErrorClass, Fault, Row};
 use crate::ops::verify::sides::{Shard, Sides};
 use crate::retry::patiently;
@@ -48,9 +48,8 @@ impl Spellings {
             return Ok(());
         };
         values.retain(refers);
-        let (parents, asked) = (parents_of(shard, link), Vec::from_iter(values.iter().cloned()));
-        let columns = Vec::from_iter(0..parents.columns.len());
-        match patiently(|| shard.driver.read_where(&parents, &columns, &asked)).await {
+        let asked = Vec::from_iter(values.iter().cloned());
+        match patiently(|| shard.driver.read_parents(&link.child, &link.key, &asked)).await {
             Ok(found) => found.iter().for_each(|parent| _ = values.remove(parent)),
             // The user may not read a parent that is not migrated, and then any value may be one.
             Err(fault) if fault.class() != ErrorClass::Unavailable => tracing::debug!("{fault}"),
@@ -70,20 +69,4 @@ impl Spellings {
 
 fn shard_of<'a>(sides: &'a Sides, link: &Link) -> Option<&'a Shard> {
     sides.shards.iter().find(|shard| shard.name == link.child.shard)
-}
-
-/// The columns that the link refers to, as a table. The parent need not be in the catalog.
-fn parents_of(shard: &Shard, link: &Link) -> Table {
-    let (parent, quote) = (&link.key.parent, |name| shard.driver.quote(name));
-    let sql_name = match (shard.catalog.table(parent), parent.split_once('.')) {
-        (Some(table), _) => table.sql_name.clone(),
-        (None, Some((database, table))) => format!("{}.{}", quote(database), quote(table)),
-        (None, None) => quote(parent),
-    };
-    let column = |(&own, name): (&usize, &String)| Column {
-        name: name.clone(),
-        ..link.child.columns[own].clone()
-    };
-    let columns = link.key.columns.iter().zip(&link.key.parent_columns).map(column).collect();
-    Table { engine: link.child.engine, name: parent.clone(), sql_name, columns, ..Table::default() }
 }

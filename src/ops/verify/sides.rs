@@ -12,7 +12,7 @@ use crate::db::driver::{self, Catalog, Driver, LiveError};
 use crate::db::target::Target;
 use crate::mapping::Mapping;
 use crate::mapping::convert::Plan;
-use crate::model::{Engine, Fault, Refusal, Schema};
+use crate::model::{Fault, Refusal, Schema};
 use crate::retry::patiently;
 use crate::run::{Ledger, Request, Status, Totals, submit};
 use crate::schema::shadow;
@@ -96,13 +96,6 @@ impl Sides {
             errand: Default::default(),
             file: file.clone(),
         })
-    }
-
-    pub fn engine(&self) -> Engine {
-        match self.file.source {
-            SourceSettings::Postgres(_) => Engine::Postgres,
-            _ => Engine::MySql,
-        }
     }
 
     /// What the last checkpoint says of each shard, and whether the job is running.

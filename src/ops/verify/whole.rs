@@ -9,6 +9,7 @@ use super::pair::{Expected, Pair};
 use super::reading::{Entries, Entry, Reading, Suspect};
 use super::report::{Kind, Mismatch, shown};
 use super::sides::{Sides, pause};
+use crate::db::driver::Aggregate;
 use crate::mapping::canonical::digest;
 use crate::model::{Fault, Row, RowView, Value};
 use crate::retry::patiently;
@@ -37,10 +38,8 @@ pub struct Share {
 pub async fn measure(pair: &Pair) -> Result<(u64, u64), Fault> {
     let mut rows = 0;
     for member in &pair.members {
-        let query = format!("SELECT COUNT(*) FROM {}", member.table.sql_name);
-        let count =
-            patiently(|| member.driver.query(&query)).await?.into_iter().flatten().flatten();
-        rows += count.filter_map(|count| count.parse::<u64>().ok()).sum::<u64>();
+        let count = patiently(|| member.driver.aggregate(&member.table, &[(Aggregate::Rows, 0)]));
+        rows += count.await?.iter().flatten().filter_map(|it| it.parse::<u64>().ok()).sum::<u64>();
     }
     Ok((rows, rows.div_ceil(ROWS_PER_SHARE).max(1)))
 }

@@ -44,9 +44,7 @@ async fn look(settings: &Settings, connect: Connect<'_>, survey: &mut Survey) ->
         let remedy = "check the database in `url`, the user's grants, and `tables`";
         survey.findings.push(problem("source.tables", "no table is selected".into(), remedy));
     }
-    if let Some(query) = &settings.throttle_query
-        && let Err(fault) = driver.query(query).await
-    {
+    if let Err(fault) = driver.throttle_value().await {
         survey.findings.push(problem("source.throttle_query", fault.to_string(), "mend the query"));
     }
     for (url, replica) in replicas(settings, connect)? {

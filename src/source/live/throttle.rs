@@ -81,14 +81,12 @@ impl Throttle {
             };
             return Ok(Some(format!("the copy waits while the replica {url} {cause}")));
         }
-        let Some(query) = &site.settings.throttle_query else { return Ok(None) };
-        let rows = site.driver.query(query).await.map_err(|fault| match fault.class() {
+        let answer = site.driver.throttle_value().await.map_err(|fault| match fault.class() {
             ErrorClass::Unavailable => fault,
             _ => LiveError::Settings(format!("[source] `throttle_query` fails: {fault}")).into(),
         })?;
-        let answer = rows.first().and_then(|row| row.first()).and_then(Option::as_deref);
         let is_false = |text: &str| matches!(text, "f" | "false") || text.parse() == Ok(0.0);
-        Ok((!answer.is_none_or(is_false))
+        Ok((!answer.as_deref().is_none_or(is_false))
             .then(|| "the copy waits until `throttle_query` gives 0".to_owned()))
     }
 }

@@ -195,7 +195,8 @@ impl Shard {
             return Ok(());
         }
         self.site.context.mirror.raise_floor(&outline.shape, &floor).await?;
-        let statement = format!("TRUNCATE TABLE {}", self.site.driver.quote(&table));
+        let statement =
+            format!("TRUNCATE TABLE {}", crate::db::driver::quote(outline.shape.engine, &table));
         self.announce(Some(&outline.shape), &outline.shape, &statement, floor.clone()).await?;
         // Every row that it has from here on is in the log.
         self.copier.cancel(&table);
@@ -300,7 +301,10 @@ impl Shard {
             };
             let statement = match statement.is_empty() {
                 _ if is_first => String::new(),
-                true => format!("{verb} TABLE {}", self.site.driver.quote(table)),
+                true => format!(
+                    "{verb} TABLE {}",
+                    crate::db::driver::quote(difference.after.engine, table)
+                ),
                 false => statement.clone(),
             };
             if difference.is_redefined {

@@ -70,7 +70,7 @@ pub struct Shard {
     /// A read failed, perhaps because its table has changed.
     suspects_catalog: bool,
     warnings: (Vec<String>, Instant),
-    /// See [`Driver::retention`](crate::db::driver::Driver::retention).
+    /// See [`Admin::retention`](crate::db::driver::Admin::retention).
     retention: Option<u32>,
 }
 

@@ -1,0 +1,182 @@
+//! A database's log of committed changes.
+
+use std::{fmt, sync::Arc};
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
+
+use super::{Catalog, Table};
+use crate::model::{Change, Fault, Op, Row, Shape, Timestamp};
+
+/// Follows the log, and says what it leaves out.
+#[async_trait]
+pub trait Log: Send + Sync {
+    /// Prepares a log to follow from now on, and gives a position before which every commit is
+    /// visible. It is called when the job has no position, or has given its position up.
+    async fn start(&self, catalog: &Catalog) -> Result<LogPosition, Fault>;
+
+    /// A position after every transaction that has committed.
+    async fn head(&self) -> Result<LogPosition, Fault>;
+
+    /// Whether a log that has come to `position` has given all that precedes `goal`.
+    fn reaches(&self, position: &LogPosition, goal: &LogPosition) -> bool;
+
+    /// Sends the events after `from` until nobody listens, or the future is dropped. `saved` is the
+    /// newest durable position, which may be confirmed to the server. If the log no longer holds
+    /// `from`, the error is [`LiveError::LogLost`](super::LiveError).
+    async fn follow(
+        &self,
+        from: &LogPosition,
+        catalog: &Catalog,
+        events: EventSender,
+        saved: watch::Receiver<LogPosition>,
+    ) -> Result<(), Fault>;
+
+    /// Confirms a durable position when no log is open, at the end of a run.
+    async fn confirm(&self, _position: &LogPosition) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// Whether values may have changed between two readings of a table, with no rows logged. `old`
+    /// has only its name, its revision, and its columns' names and declared types.
+    fn rewritten(&self, old: &Table, new: &Table) -> bool {
+        old.revision != new.revision
+    }
+
+    /// Whether the table's changes are in the log. If not, its revision tells of them.
+    fn logs(&self, _table: &Table) -> bool {
+        true
+    }
+
+    /// If the log gives only the key of the table's old rows, the statement that makes it give all.
+    fn to_log_old_rows(&self, _table: &Table) -> Option<String> {
+        None
+    }
+
+    /// Whether foreign keys change children without logging them.
+    fn hides_cascades(&self) -> bool {
+        false
+    }
+}
+
+/// A place between two transactions, as its engine spells it. It is saved, and shown to people.
+/// What follows a `#` proves which log it is in, and is not shown.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct LogPosition(pub String);
+
+impl fmt::Display for LogPosition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.0.split('#').next().unwrap_or_default().trim_end())
+    }
+}
+
+/// A change as the log has it; see [`Change`] for `row` and `before`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Logged {
+    pub op: Op,
+    pub row: Row,
+    pub before: Option<Row>,
+}
+
+/// What a log holds, in commit order. All but `Opened`, `Heartbeat` and `CatalogChanged` stand
+/// between a `Begin` and its `Commit`, and are the same whenever the log is read again.
+#[derive(Debug)]
+pub enum Event {
+    /// Comes first. Another `server` than last time is a failover, which raises the lineage.
+    Opened { server: String },
+    /// A transaction that has committed.
+    Begin {
+        /// Once this is visible, so is the transaction.
+        position: LogPosition,
+        /// Its own rising number, above 0, such as an LSN. Without one, transactions are counted.
+        number: Option<u64>,
+        time: Timestamp,
+    },
+    /// Whole rows of a table of the catalog. The shape is [`Table::shape`], unless the table had
+    /// other columns then; share one `Arc` for as long as it holds. A keyless table is copied
+    /// again, so its `changes` matter only for hidden cascades.
+    Rows { shape: Arc<Shape>, changes: Vec<Logged> },
+    /// So many rows were left out. They are counted, so that the others keep their versions.
+    Skipped { rows: u64 },
+    /// The table of that name was emptied.
+    Truncate { table: String },
+    /// Rows of these tables may have changed, and the log does not say which. They are copied again.
+    Unlogged { tables: Vec<String> },
+    /// DDL. The catalog is read again, and the log is opened anew after this transaction.
+    Altered {
+        statement: String,
+        /// The tables whose values it may have changed without logging rows.
+        rewritten: Vec<String>,
+        /// The columns that it dropped, each after its table. One that is there again by the time
+        /// the catalog is read has lost its values.
+        dropped: Vec<(String, String)>,
+    },
+    /// The log can be opened at `position` to read what follows.
+    Commit { position: LogPosition },
+    /// Nothing else precedes `position`. An idle log should send one at least every few seconds.
+    Heartbeat { position: LogPosition },
+    /// The catalog is no longer the one that the log was opened with. It is read and compared, and
+    /// the log is opened anew, at the start of any transaction that this broke off.
+    CatalogChanged,
+}
+
+/// Where a log's events go. It holds a bounded number of bytes.
+pub struct EventSender {
+    events: mpsc::UnboundedSender<(Event, OwnedSemaphorePermit)>,
+    room: Arc<Semaphore>,
+}
+
+/// The other end of an [`EventSender`].
+pub struct EventReceiver {
+    events: mpsc::UnboundedReceiver<(Event, OwnedSemaphorePermit)>,
+    room: Arc<Semaphore>,
+}
+
+const BUFFERED_BYTES: usize = 16 << 20;
+
+/// A channel for [`Log::follow`].
+pub fn event_channel() -> (EventSender, EventReceiver) {
+    let (events, receiver) = mpsc::unbounded_channel();
+    let room = Arc::new(Semaphore::new(BUFFERED_BYTES));
+    (EventSender { events, room: room.clone() }, EventReceiver { events: receiver, room })
+}
+
+impl EventSender {
+    /// Waits for room, and says whether anyone still listens. If cancelled, it drops the event.
+    pub async fn send(&self, event: Event) -> bool {
+        let size = match &event {
+            Event::Rows { changes, .. } => changes.iter().map(Logged::size).sum(),
+            _ => Change::OVERHEAD,
+        };
+        let permits = size.min(BUFFERED_BYTES) as u32;
+        match self.room.clone().acquire_many_owned(permits).await {
+            Ok(permit) => self.events.send((event, permit)).is_ok(),
+            Err(_) => false,
+        }
+    }
+}
+
+impl EventReceiver {
+    /// The next event; `None` once the log has ended. It is cancel-safe.
+    pub async fn next(&mut self) -> Option<Event> {
+        self.events.recv().await.map(|(event, _)| event)
+    }
+
+    /// Whether [`EventReceiver::next`] would return at once.
+    pub fn is_ready(&self) -> bool {
+        !self.events.is_empty() || self.events.is_closed()
+    }
+
+    /// Whether enough has arrived to fill a slice of its own.
+    pub fn has_backlog(&self) -> bool {
+        BUFFERED_BYTES - self.room.available_permits() > BUFFERED_BYTES / 8
+    }
+}
+
+impl Logged {
+    fn size(&self) -> usize {
+        size_of::<Self>() + self.row.size() + self.before.as_ref().map_or(0, Row::size)
+    }
+}

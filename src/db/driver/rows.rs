@@ -1,0 +1,151 @@
+//! A database's tables, as a query sees them.
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+use tokio::sync::mpsc;
+
+use super::{Catalog, Column, ForeignKey, LogPosition, Table, cells, quote};
+use crate::model::{Fault, Row};
+
+/// Reads tables. A row has a value for each of [`Table::columns`], the same by every path. Rows
+/// come from `copy_url` where that is set; all else comes from `url`.
+#[async_trait]
+pub trait Rows: Send + Sync {
+    /// The selected tables as they are now, sorted by name.
+    async fn catalog(&self) -> Result<Catalog, Fault>;
+
+    /// Whether rows that are read from now on show every transaction before `position`.
+    async fn shows(&self, position: &LogPosition) -> Result<bool, Fault>;
+
+    /// The key of the range's `rows`th row, counted from 1, if it has so many.
+    async fn nth_key(
+        &self,
+        table: &Table,
+        range: &KeyRange,
+        rows: usize,
+    ) -> Result<Option<Row>, Fault>;
+
+    /// The range's first rows in key order: at most `rows`, and about `bytes` of [`Row::size`].
+    async fn read_page(
+        &self,
+        table: &Table,
+        range: &KeyRange,
+        rows: usize,
+        bytes: usize,
+    ) -> Result<Page, Fault>;
+
+    /// The rows whose `columns` equal one of `values`, of which there may be any number. A value
+    /// may have the target's type for it: a boolean for a number, text for a decimal.
+    async fn read_where(
+        &self,
+        table: &Table,
+        columns: &[usize],
+        values: &[Row],
+    ) -> Result<Vec<Row>, Fault>;
+
+    /// Sends every row, from one consistent read, about a megabyte at a time.
+    async fn read_all(&self, table: &Table, rows: mpsc::Sender<Vec<Row>>) -> Result<(), Fault>;
+
+    /// Has the server work out each aggregate over the column at that position. A result is a
+    /// decimal number, 0 if there are no values, or `None` if the server cannot give it for that
+    /// column. [`Aggregate::Rows`] always has one.
+    async fn aggregate(
+        &self,
+        table: &Table,
+        wanted: &[(Aggregate, usize)],
+    ) -> Result<Vec<Option<String>>, Fault>;
+
+    /// How the parents that a foreign key of `child` matches with these values spell them. The
+    /// parent need not be in the catalog. Leaving some out costs a cutover time, and nothing else.
+    async fn read_parents(
+        &self,
+        _child: &Table,
+        _key: &ForeignKey,
+        _values: &[Row],
+    ) -> Result<Vec<Row>, Fault> {
+        Ok(Vec::new())
+    }
+
+    /// For each text, bytes that are equal where the column's collation finds the texts equal.
+    async fn collation_keys(
+        &self,
+        _column: &Column,
+        texts: &[&str],
+    ) -> Result<Vec<Vec<u8>>, Fault> {
+        Ok(texts.iter().map(|&text| text.into()).collect())
+    }
+}
+
+/// Keys in the order of [`Table::key`], with its directions, as the server compares them. The
+/// copier turns those directions round to copy from the other end.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct KeyRange {
+    /// The key just before the range; `None` from the start.
+    #[serde(with = "cells::optional")]
+    pub after: Option<Row>,
+    /// The last key of the range; `None` to the end.
+    #[serde(with = "cells::optional")]
+    pub through: Option<Row>,
+}
+
+/// The first rows of a range.
+#[derive(Debug, Default)]
+pub struct Page {
+    pub rows: Vec<Row>,
+    /// Whether a limit cut it short, so that the range may hold more. It then has a row at least.
+    pub more: bool,
+}
+
+/// A number that a server works out over one column of a table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Aggregate {
+    /// How many rows there are, whatever the column.
+    Rows,
+    /// How many values are not `NULL`.
+    Count,
+    Max,
+    Sum,
+    /// How many booleans are true.
+    Trues,
+    Characters,
+    /// Characters but for trailing spaces, from a server whose text may arrive without those.
+    TrimmedCharacters,
+    Bytes,
+    /// The sum of timestamps, in microseconds since 1970.
+    Microseconds,
+    /// The sum of dates, in days since 1970.
+    Days,
+}
+
+impl Aggregate {
+    /// In standard SQL, with `{}` for the column; `None` where each engine has its own.
+    pub fn standard_sql(self) -> Option<&'static str> {
+        match self {
+            Self::Rows => Some("COUNT(*)"),
+            Self::Count => Some("COUNT({})"),
+            Self::Max => Some("MAX({})"),
+            Self::Sum => Some("SUM({})"),
+            Self::Trues => Some("COUNT(CASE WHEN {} THEN 1 END)"),
+            _ => None,
+        }
+    }
+}
+
+/// [`Rows::aggregate`] for an engine that spells each aggregate with `spell`.
+pub async fn aggregate_in_sql<Reply: Future<Output = Result<Vec<Vec<Option<String>>>, Fault>>>(
+    table: &Table,
+    wanted: &[(Aggregate, usize)],
+    spell: fn(Aggregate, &Column) -> Option<&'static str>,
+    query: impl FnOnce(String) -> Reply,
+) -> Result<Vec<Option<String>>, Fault> {
+    let expression = |&(aggregate, at): &(Aggregate, usize)| {
+        let column = table.columns.get(at)?;
+        Some(spell(aggregate, column)?.replace("{}", &quote(table.engine, &column.name)))
+    };
+    let expressions: Vec<_> = wanted.iter().map(expression).collect();
+    // The count makes it one row even if nothing else can be spelled.
+    let list: String = expressions.iter().flatten().map(|it| format!("{it}, ")).collect();
+    let row = query(format!("SELECT {list}COUNT(*) FROM {}", table.sql_name)).await?.concat();
+    let mut results = row.into_iter().map(|result| result.unwrap_or_else(|| "0".to_owned()));
+    Ok(expressions.iter().map(|it| it.as_ref().and_then(|_| results.next())).collect())
+}

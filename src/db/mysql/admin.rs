@@ -1,0 +1,134 @@
+//! The server's settings, replication and open transactions.
+
+use std::collections::HashSet;
+
+use async_trait::async_trait;
+
+use super::{MySql, check, scaffold};
+use crate::db::driver::{
+    Admin, Catalog, LogPosition, OpenTransaction, OpenWrites, Table, unless_refused,
+};
+use crate::model::{Engine, ErrorClass, Fault, Finding};
+
+const BASE_TABLES: &str = "SELECT table_schema, table_name FROM information_schema.tables
+    WHERE table_schema = DATABASE() AND table_type IN ('BASE TABLE', 'SYSTEM VERSIONED')";
+/// MariaDB shows a replica's status only with a further grant, but this to everyone.
+const MARIADB_CHANNELS: &str = "SHOW GLOBAL STATUS LIKE 'Slaves\\_running'";
+/// InnoDB fills this table itself, whichever instruments and consumers are enabled. It has the
+/// locks of prepared transactions, and those that a cascade from any parent has taken.
+const TABLE_LOCKS: &str = "SELECT DISTINCT object_schema, object_name
+    FROM performance_schema.data_locks WHERE lock_type = 'TABLE' AND lock_mode IN ('IX', 'X')";
+/// That table is empty, with no error, if the schema is off.
+const RECORDS_LOCKS: &str = "SELECT 1 FROM DUAL WHERE @@performance_schema";
+/// Statements that are still running on tables of other engines, where the server records them.
+const RUNNING_WRITES: &str = "SELECT DISTINCT object_schema, object_name
+    FROM performance_schema.metadata_locks
+    WHERE object_type = 'TABLE' AND lock_type LIKE 'SHARED%WRITE%'";
+/// This takes `PROCESS`, and does not say which tables were written. A prepared transaction may
+/// have no connection.
+const INNODB_WRITERS: &str = "SELECT t.trx_id, t.trx_mysql_thread_id,
+        p.db IS NULL OR p.db = DATABASE()
+    FROM information_schema.innodb_trx t
+    LEFT JOIN information_schema.processlist p ON p.id = t.trx_mysql_thread_id
+    WHERE t.trx_rows_modified > 0";
+
+#[async_trait]
+impl Admin for MySql {
+    async fn check(&self, catalog: &Catalog) -> Result<Vec<Finding>, Fault> {
+        let mut findings = check::settings(&self.server).await?;
+        findings.extend(check::access(&self.server, catalog).await?);
+        findings.extend(scaffold::undecided(&self.server, &self.settings).await?);
+        Ok(findings)
+    }
+
+    async fn open_writes(&self, catalog: &Catalog) -> Result<OpenWrites, Fault> {
+        if self.is_replicating().await? {
+            let remedy = "point `url` at the primary; or stop the writers, let it catch up and run \
+                `STOP REPLICA`";
+            return Ok(OpenWrites::Replica { remedy });
+        }
+        if let Some(locks) = self.write_locks().await? {
+            // The server may spell a lock's table in another case.
+            let fold = |names: [&String; 2]| names.map(|name| name.to_lowercase());
+            let locked: HashSet<_> = locks.iter().map(|lock| fold(lock.each_ref())).collect();
+            let tables = catalog.tables.iter();
+            let tables = tables.filter(|it| locked.contains(&fold([&it.schema, &it.name])));
+            return Ok(OpenWrites::Tables(tables.map(|table| table.name.clone()).collect()));
+        }
+        let Some(writers) = unless_refused(self.server.table(INNODB_WRITERS).await)? else {
+            let grant = "`GRANT PROCESS ON *.*` to it; on MySQL with `performance_schema` on, \
+                `GRANT SELECT ON performance_schema.*` is enough";
+            return Ok(OpenWrites::Hidden { grant });
+        };
+        let transaction = |[id, connection, is_here]: [String; 3]| {
+            let description = match connection.as_str() {
+                "" | "0" => "a prepared transaction; see `XA RECOVER`".to_owned(),
+                _ => format!("connection {connection}, uncommitted"),
+            };
+            OpenTransaction { id, description, is_elsewhere: is_here == "0" }
+        };
+        Ok(OpenWrites::Transactions(writers.into_iter().map(transaction).collect()))
+    }
+
+    async fn passed_over(&self, catalog: &Catalog) -> Result<Vec<Table>, Fault> {
+        let (selection, mut tables) = (self.settings.selection()?, Vec::new());
+        for [schema, name] in self.server.table(BASE_TABLES).await? {
+            if selection.has(&name) && catalog.table(&name).is_none() {
+                let shard = self.settings.shard.clone();
+                tables.push(Table {
+                    engine: Engine::MySql,
+                    schema,
+                    name,
+                    shard,
+                    ..Table::default()
+                });
+            }
+        }
+        Ok(tables)
+    }
+
+    async fn throttle_value(&self) -> Result<Option<String>, Fault> {
+        let Some(query) = &self.settings.throttle_query else { return Ok(None) };
+        Ok(self.server.query(query).await?.into_iter().flatten().next().flatten())
+    }
+
+    async fn replica_lag(&self) -> Result<Option<f64>, Fault> {
+        let lags: Option<Vec<f64>> =
+            check::replica_status(&self.server).await?.into_iter().collect();
+        Ok(lags.and_then(|lags| lags.into_iter().reduce(f64::max)))
+    }
+
+    async fn warnings(&self, _position: &LogPosition) -> Result<Vec<String>, Fault> {
+        let mut findings = check::settings(&self.server).await?;
+        findings.extend(scaffold::undecided(&self.server, &self.settings).await?);
+        Ok(findings.iter().map(check::describe).collect())
+    }
+
+    async fn retention(&self) -> Result<Option<u32>, Fault> {
+        Ok(check::retention(&check::variables(&self.server).await?))
+    }
+}
+
+impl MySql {
+    async fn is_replicating(&self) -> Result<bool, Fault> {
+        match self.replica_lag().await {
+            Err(fault) if fault.class() != ErrorClass::Unavailable => {
+                let channels = self.server.table(MARIADB_CHANNELS).await?.pop();
+                channels.map(|[_, running]| running != "0").ok_or(fault)
+            }
+            lag => Ok(lag?.is_some()),
+        }
+    }
+
+    /// The database and name of each table that is locked for writing, if the server tells.
+    async fn write_locks(&self) -> Result<Option<Vec<[String; 2]>>, Fault> {
+        let ask =
+            |query: &'static str| async move { unless_refused(self.server.table(query).await) };
+        if ask(RECORDS_LOCKS).await?.is_none_or(|rows| rows.is_empty()) {
+            return Ok(None);
+        }
+        let Some(mut locks) = ask(TABLE_LOCKS).await? else { return Ok(None) };
+        locks.extend(ask(RUNNING_WRITES).await?.into_iter().flatten());
+        Ok(Some(locks))
+    }
+}
