@@ -19,6 +19,12 @@ pub trait Admin: Send + Sync {
         Ok(Vec::new())
     }
 
+    /// The selected tables that are left out because a tool may have made them, although they may
+    /// be the user's. Nothing reports success until the settings say which.
+    async fn undecided(&self) -> Result<Vec<Finding>, Fault> {
+        Ok(Vec::new())
+    }
+
     /// The first value that the settings' `throttle_query` gives, as text.
     async fn throttle_value(&self) -> Result<Option<String>, Fault> {
         Ok(None)

@@ -84,8 +84,14 @@ pub struct Logged {
 /// between a `Begin` and its `Commit`, and are the same whenever the log is read again.
 #[derive(Debug)]
 pub enum Event {
-    /// Comes first. Another `server` than last time is a failover, which raises the lineage.
-    Opened { server: String },
+    /// Comes first.
+    Opened {
+        /// Another than last time is a failover, which raises the lineage.
+        server: String,
+        /// The server was restarted or replaced since the position was read. Its log is proven up
+        /// to there, but what followed may be gone: a restored backup looks like any restart.
+        is_restarted: bool,
+    },
     /// A transaction that has committed.
     Begin {
         /// Once this is visible, so is the transaction.

@@ -37,7 +37,7 @@ impl Admin for MySql {
     async fn check(&self, catalog: &Catalog) -> Result<Vec<Finding>, Fault> {
         let mut findings = check::settings(&self.server).await?;
         findings.extend(check::access(&self.server, catalog).await?);
-        findings.extend(scaffold::undecided(&self.server, &self.settings).await?);
+        findings.extend(self.undecided().await?);
         Ok(findings)
     }
 
@@ -87,6 +87,10 @@ impl Admin for MySql {
         Ok(tables)
     }
 
+    async fn undecided(&self) -> Result<Vec<Finding>, Fault> {
+        scaffold::undecided(&self.server, &self.settings).await
+    }
+
     async fn throttle_value(&self) -> Result<Option<String>, Fault> {
         let Some(query) = &self.settings.throttle_query else { return Ok(None) };
         Ok(self.server.query(query).await?.into_iter().flatten().next().flatten())
@@ -100,7 +104,7 @@ impl Admin for MySql {
 
     async fn warnings(&self, _position: &LogPosition) -> Result<Vec<String>, Fault> {
         let mut findings = check::settings(&self.server).await?;
-        findings.extend(scaffold::undecided(&self.server, &self.settings).await?);
+        findings.extend(self.undecided().await?);
         Ok(findings.iter().map(check::describe).collect())
     }
 

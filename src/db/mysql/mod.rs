@@ -31,10 +31,10 @@ use tokio::sync::{mpsc, watch};
 
 use self::charset::Charsets;
 use self::gtid::Gtids;
+use self::home::Home;
 use self::read::RowStream;
 use self::select::Select;
 use self::server::{Flavor, Server};
-use self::tokens::quote;
 use super::driver::{
     Aggregate, Catalog, Column, Driver, EventSender, ForeignKey, KeyRange, LiveError, Log,
     LogPosition, Page, Rows, Settings, Table, aggregate_in_sql,
@@ -88,18 +88,21 @@ impl MySql {
 
     /// The columns that a foreign key refers to, as a table.
     async fn parents(&self, child: &Table, key: &ForeignKey) -> Result<Table, Fault> {
-        // A dot is part of the name of a table of this database, or else follows another database's.
-        let is_local = self.server.table("SHOW TABLES").await?.contains(&[key.parent.clone()]);
-        let sql_name = match key.parent.split_once('.').filter(|_| !is_local) {
-            Some((database, table)) => format!("{}.{}", quote(database), quote(table)),
-            None => quote(&key.parent),
-        };
+        let is_migrated = self.settings.selection()?.has(&key.parent)
+            && self.server.table("SHOW TABLES").await?.contains(&[key.parent.clone()]);
+        let home = Home::of(&self.server).await?;
+        let parent = if is_migrated { home.table(&key.parent) } else { home.parent(&key.parent) };
         let column = |(&own, name): (&usize, &String)| Column {
             name: name.clone(),
             ..child.columns[own].clone()
         };
         let columns = key.columns.iter().zip(&key.parent_columns).map(column).collect();
-        Ok(Table { name: key.parent.clone(), sql_name, columns, ..Table::default() })
+        Ok(Table {
+            name: key.parent.clone(),
+            sql_name: parent.to_string(),
+            columns,
+            ..Table::default()
+        })
     }
 
     /// The transactions that a read on the log's server would show.

@@ -327,7 +327,7 @@ fn number(column: &Column, value: Value<'_>) -> Option<u64> {
 
 /// An aggregate's SQL, with `{}` for the column, unless the server's value is not the driver's.
 pub fn aggregate(aggregate: Aggregate, column: &Column) -> Option<&'static str> {
-    let family = super::types::family(&column.declared);
+    let family = family(&column.declared);
     match aggregate {
         Aggregate::Sum if family == "bit" => None,
         Aggregate::Characters if family == "varchar" || family.ends_with("text") => {

@@ -56,16 +56,6 @@ impl Identity {
         parse().ok_or_else(|| PostgresError::Protocol("an identity that cannot be read".into()))
     }
 
-    /// Whether the server has been started again since the position was taken.
-    pub fn is_restarted(&self, from: &Position) -> bool {
-        from.origin.is_some_and(|origin| origin.started != self.origin.started)
-    }
-
-    /// Whether another server's log, or a backup's, has been carried on in a new timeline.
-    pub fn is_forked(&self, from: &Position) -> bool {
-        self.is_restarted(from) && from.origin.is_some_and(|it| it.timeline != self.origin.timeline)
-    }
-
     /// Fails unless the server's history leads through the position.
     pub async fn admit(
         &self,
@@ -81,7 +71,9 @@ impl Identity {
             if origin.database != self.origin.database {
                 return lost("the source's database was made anew".into());
             }
-            if self.is_forked(from) && self.fork(connection, origin.timeline).await? < from.lsn {
+            if self.origin.is_forked(from)
+                && self.fork(connection, origin.timeline).await? < from.lsn
+            {
                 return lost(format!(
                     "the source was restored or failed over to timeline {}, which lacks the log up \
                      to the job's {at}",

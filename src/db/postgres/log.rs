@@ -93,14 +93,14 @@ pub async fn follow(
         run: None,
         builder: RowBuilder::default(),
     };
-    let (origin, is_forked, replay) = (stream.origin, stream.is_forked, stream.replay.take());
+    let (origin, replay) = (stream.origin, stream.replay.take());
     let (sender, mut receiver) = mpsc::channel(2);
     let reading = async {
         let rest = match replay {
             Some(replay) => log.replay(replay, &mut receiver).await?,
             None => Vec::new(),
         };
-        log.open(origin, is_forked, catalog).await?;
+        log.open(origin, catalog).await?;
         log.read(rest, receiver).await
     };
     let result = tokio::select! {
@@ -149,15 +149,11 @@ impl Log<'_> {
     }
 
     /// Tells that the log is the position's, and goes on as this server's.
-    async fn open(
-        &mut self,
-        origin: Origin,
-        is_forked: bool,
-        catalog: &Catalog,
-    ) -> Result<(), PostgresError> {
-        self.send(Event::Opened { server: format!("{}/{}", origin.cluster, origin.timeline) })
-            .await;
-        if is_forked {
+    async fn open(&mut self, origin: Origin, catalog: &Catalog) -> Result<(), PostgresError> {
+        let server = format!("{}/{}", origin.cluster, origin.timeline);
+        let is_restarted = origin.is_restarted(&self.position);
+        self.send(Event::Opened { server, is_restarted }).await;
+        if origin.is_forked(&self.position) {
             // The target may hold rows from beyond the position that only the old timeline had.
             let tables = catalog.tables.iter().map(|table| table.name.clone()).collect();
             self.send(Event::Unlogged { tables }).await;

@@ -227,9 +227,7 @@ impl Rows for Postgres {
         table: &Table,
         wanted: &[(Aggregate, usize)],
     ) -> Result<Vec<Option<String>>, Fault> {
-        let query = |sql: String| async move {
-            Ok(self.control.query(&format!("SET LOCAL search_path = pg_catalog; {sql}")).await?)
-        };
+        let query = |sql: String| async move { Ok(self.control.query(&sql).await?) };
         aggregate_in_sql(table, wanted, sql::aggregate, query).await
     }
 }

@@ -41,6 +41,18 @@ pub struct Transaction {
     pub time: u64,
 }
 
+impl Origin {
+    /// Whether the server has been started again since the position was taken.
+    pub fn is_restarted(&self, from: &Position) -> bool {
+        from.origin.is_some_and(|origin| origin.started != self.started)
+    }
+
+    /// Whether another server's log, or a backup's, has been carried on in a new timeline.
+    pub fn is_forked(&self, from: &Position) -> bool {
+        self.is_restarted(from) && from.origin.is_some_and(|it| it.timeline != self.timeline)
+    }
+}
+
 impl Position {
     pub fn bare(lsn: u64) -> Self {
         Self { lsn, since: lsn, ..Self::default() }

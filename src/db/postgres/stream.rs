@@ -33,8 +33,6 @@ pub enum Received {
 pub struct Stream {
     connection: Connection,
     pub origin: Origin,
-    /// See [`Identity::is_forked`].
-    pub is_forked: bool,
     /// Set if it starts before the position, to prove the log.
     pub replay: Option<Replay>,
 }
@@ -45,7 +43,7 @@ impl Stream {
         let identity = Identity::read(&mut connection).await?;
         identity.admit(&mut connection, from).await?;
         let confirmed = source.slot_before(from).await?;
-        let is_restarted = identity.is_restarted(from);
+        let is_restarted = identity.origin.is_restarted(from);
         let start = if is_restarted { from.since.max(confirmed) } else { from.lsn };
         let mut slot = source.slot.name.clone();
         if source.settings.bystander {
@@ -70,7 +68,6 @@ impl Stream {
         Ok(Self {
             connection,
             origin: Origin { floor: from.origin.map_or(0, |it| it.floor), ..identity.origin },
-            is_forked: identity.is_forked(from),
             replay: Replay::of(*from, confirmed).filter(|_| is_restarted),
         })
     }

@@ -62,8 +62,10 @@ pub async fn follow(
         .into());
     }
     let known = Witness::of_position(from)?;
+    let mut is_restarted = false;
     if let Some(witness) = &known {
         witness.prove(server, &identity, &gtids).await?;
+        is_restarted = !witness.is_of(&identity) || witness.predates_start(server).await?;
     }
     let position = match known.filter(|witness| witness.is_of(&identity)) {
         Some(_) => from.clone(),
@@ -77,7 +79,7 @@ pub async fn follow(
         return Err(LiveError::Failed(format!("cannot follow `{table}`: {cause}")).into());
     }
     let mut stream = Stream::open(server, conn, Start::After(&gtids)).await?;
-    let mut out = vec![Event::Opened { server: identity.clone() }];
+    let mut out = vec![Event::Opened { server: identity.clone(), is_restarted }];
     // A batch run would end before the server's first heartbeat, and save no witness.
     if position != *from && gtids.includes(&head) {
         out.push(Event::Heartbeat { position: position.clone() });

@@ -216,6 +216,16 @@ impl Witness {
         self.server == identity
     }
 
+    /// Whether the server was started after it had created the file.
+    pub async fn predates_start(&self, server: &Server) -> Result<bool, Fault> {
+        // Asked in this order, the start may come out a second early, but never late.
+        let now = server.value("SELECT UNIX_TIMESTAMP()").await?;
+        let status = server.table("SHOW GLOBAL STATUS LIKE 'Uptime'").await?;
+        let [_, uptime] = status.into_iter().next().unwrap_or_default();
+        let times = now.parse::<i64>().ok().zip(uptime.parse::<i64>().ok());
+        Ok(times.is_none_or(|(now, uptime)| now - uptime > self.created.into()))
+    }
+
     /// Fails unless the log of the server with that `identity` is the one that gave `read`.
     pub async fn prove(&self, server: &Server, identity: &str, read: &Gtids) -> Result<(), Fault> {
         let is_proven = match self.is_of(identity) {

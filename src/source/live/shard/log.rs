@@ -49,7 +49,7 @@ impl Shard {
                 break;
             };
             match event {
-                Event::Opened { server } => self.barrier_at_failover(server),
+                Event::Opened { server, .. } => self.barrier_at_failover(server),
                 Event::Begin { position, number, time } => {
                     self.scanner.begin(position, number, time)
                 }
