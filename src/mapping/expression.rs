@@ -122,6 +122,10 @@ impl Expression {
         names
     }
 
+    pub(super) fn reads(&self, column: usize) -> bool {
+        self.row.is_some() || self.named.iter().any(|(_, named)| *named == column)
+    }
+
     /// Whether it reads no column but these.
     pub(super) fn reads_only(&self, columns: &[usize]) -> bool {
         self.row.is_none() && self.named.iter().all(|(_, column)| columns.contains(column))

@@ -25,7 +25,7 @@ pub struct MappingProblem {
     /// The setting, within `[mapping]`.
     pub key: String,
     pub cause: String,
-    pub doubt: Affected,
+    pub affected: Affected,
     class: ErrorClass,
 }
 
@@ -102,9 +102,16 @@ impl Loader {
         self.note_with(Affected::Everything, key, result)
     }
 
-    fn note_with<T>(&mut self, doubt: Affected, key: &str, result: Result<T, String>) -> Option<T> {
+    fn note_with<T>(
+        &mut self,
+        affected: Affected,
+        key: &str,
+        result: Result<T, String>,
+    ) -> Option<T> {
         let (key, class) = (key.into(), ErrorClass::Usage);
-        result.map_err(|cause| self.problems.push(MappingProblem { key, cause, doubt, class })).ok()
+        result
+            .map_err(|cause| self.problems.push(MappingProblem { key, cause, affected, class }))
+            .ok()
     }
 
     async fn file<T>(
@@ -118,7 +125,7 @@ impl Loader {
         let unread = |error: StoreError| MappingProblem {
             key: key.into(),
             cause: error.to_string(),
-            doubt: Affected::Everything,
+            affected: Affected::Everything,
             class: error.class(),
         };
         let text = read_text(location, base).await;
@@ -162,8 +169,8 @@ impl Loader {
         for (column, rules) in &settings.column_rules {
             self.rules(&format!("tables.{name}.column_rules.{column}"), rules);
         }
-        let mut compile = |doubt, key: &str, text: &str| {
-            self.note_with(doubt, &format!("tables.{name}.{key}"), expression::compile(text))
+        let mut compile = |affected, key: &str, text: &str| {
+            self.note_with(affected, &format!("tables.{name}.{key}"), expression::compile(text))
         };
         let filter =
             settings.filter.as_ref().and_then(|text| compile(Affected::Nothing, "filter", text));

@@ -112,12 +112,7 @@ impl Mapping {
         let route = self.route(schema, table).ok()??;
         let named = route.named_table.as_ref().filter(|name| target.table(name).is_some());
         let name = named.unwrap_or(&route.table);
-        let is_in_key = |column: &&str| {
-            let table = target.table(name);
-            table.is_some_and(|it| {
-                it.position(column).is_some_and(|at| it.key_columns().contains(&at))
-            })
-        };
+        let is_in_key = |column: &&str| target.table(name).is_some_and(|it| it.is_in_key(column));
         let is_renamed =
             |own: Option<&TableMapping>| own.is_some_and(|own| own.settings.rename.is_some());
         let is_given =

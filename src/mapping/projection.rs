@@ -5,8 +5,7 @@ use std::sync::Arc;
 use super::{Expression, Rules};
 use crate::format::datastream::is_made_up;
 use crate::model::{
-    Change, Engine, Op, Position, Reason, Refusal, Row, RowBuilder, Schema, Shape, Value, Version,
-    VersionKind,
+    Change, Engine, Op, Reason, Refusal, Row, RowBuilder, Schema, Shape, Value, VersionKind,
 };
 
 /// The mapping of one shape. It does not depend on the target's schema.
@@ -119,8 +118,6 @@ impl Projection {
         if holds {
             return Ok(Filtered::Keep);
         }
-        let is_reread =
-            matches!(change.version.position, Position::Log { row: Version::REREAD, .. });
         let may_be_in_target = match &change.before {
             _ if filter.is_stable => false,
             Some(before) => {
@@ -128,7 +125,9 @@ impl Projection {
                 (self.tells_only_key(&before) && !filter.reads_only_key)
                     || filter.expression.holds(&before).unwrap_or(true)
             }
-            None => !filter.reads_only_key && (change.op == Op::Update || is_reread),
+            None => {
+                !filter.reads_only_key && (change.op == Op::Update || change.version.is_reread())
+            }
         };
         Ok(if may_be_in_target { Filtered::Remove } else { Filtered::Skip })
     }
@@ -140,6 +139,14 @@ impl ColumnSource {
         match self {
             Self::Column(position) => Some(*position),
             _ => None,
+        }
+    }
+
+    /// Whether it needs this column of the change's row.
+    pub fn reads(&self, column: usize) -> bool {
+        match self {
+            Self::Computed(expression) => expression.reads(column),
+            _ => self.position() == Some(column),
         }
     }
 

@@ -140,6 +140,11 @@ impl Table {
         self.columns.iter().position(|column| column.name.eq_ignore_ascii_case(name))
     }
 
+    /// Whether the column of that name is part of the key.
+    pub fn is_in_key(&self, name: &str) -> bool {
+        self.key.iter().any(|part| self.columns[part.column].name.eq_ignore_ascii_case(name))
+    }
+
     /// The positions of the key's columns, in key order.
     pub fn key_columns(&self) -> Vec<usize> {
         self.key.iter().map(|part| part.column).collect()

@@ -3,7 +3,7 @@
 //! Datastream gives a position and a time, and neither is enough. Positions start anew after a
 //! failover, and a backfill has none; clocks are set back, and MySQL stamps a statement when it
 //! starts but logs it when it commits. So the position decides while the clock roughly agrees, the
-//! clock decides once nothing but a new log explains it, and what lies between is a [`Ambiguity`].
+//! clock decides once nothing but a new log explains it, and what lies between is an [`Ambiguity`].
 
 use std::cmp::Ordering;
 
@@ -49,8 +49,55 @@ pub enum Position {
     Postgres { seconds: i64, lsn: u64 },
     /// Datastream from Oracle. `rs_id` is hex of a fixed width, so it sorts as text.
     Oracle { seconds: i64, scn: i64, rs_id: CompactString, ssn: i64 },
-    /// A log that is read in commit order. Transaction 0 is the copy. Both fit an `i64`.
-    Log { transaction: u64, row: u64 },
+    /// A source that is read in commit order: a live one, or TiCDC's files.
+    Log(LogPoint),
+}
+
+/// How a row of an ordered source was read. A copy yields to everything else.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "StoredPoint", into = "StoredPoint")]
+pub enum LogPoint {
+    /// By the table's first copy, which writes no version to the shadow table.
+    Copied,
+    /// By a later copy. It writes a version, which tells its rows from those that the source lost.
+    Recopied,
+    /// From the log. Transactions count from 1, and both numbers fit an `i64`.
+    Logged { transaction: u64, row: u64 },
+    /// From the table, once `transaction` was proven visible. It follows that transaction's rows.
+    Reread { transaction: u64 },
+}
+
+/// A [`LogPoint`] as shadow tables, letters and checkpoints hold it. It sorts older first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct StoredPoint {
+    pub transaction: u64,
+    pub row: u64,
+}
+
+const REREAD_ROW: u64 = i64::MAX as u64;
+
+impl From<LogPoint> for StoredPoint {
+    #[inline]
+    fn from(point: LogPoint) -> Self {
+        match point {
+            LogPoint::Copied => Self { transaction: 0, row: 0 },
+            LogPoint::Recopied => Self { transaction: 0, row: 1 },
+            LogPoint::Logged { transaction, row } => Self { transaction, row },
+            LogPoint::Reread { transaction } => Self { transaction, row: REREAD_ROW },
+        }
+    }
+}
+
+impl From<StoredPoint> for LogPoint {
+    #[inline]
+    fn from(StoredPoint { transaction, row }: StoredPoint) -> Self {
+        match (transaction, row) {
+            (0, 0) => Self::Copied,
+            (0, 1) => Self::Recopied,
+            (_, REREAD_ROW) => Self::Reread { transaction },
+            _ => Self::Logged { transaction, row },
+        }
+    }
 }
 
 /// Which form of [`Position`] a source has. It decides the columns of the shadow tables.
@@ -63,33 +110,51 @@ pub enum VersionKind {
 }
 
 impl Version {
-    /// The `row` of a re-read: it follows every logged row of its transaction, and wins ties.
-    pub const REREAD: u64 = i64::MAX as u64;
-
     /// A position in the first lineage.
     pub fn at(position: Position) -> Self {
         Self { lineage: 0, position }
     }
 
-    /// A row of a logged transaction.
+    /// See [`LogPoint::Logged`].
+    #[inline]
     pub fn logged(lineage: u32, transaction: u64, row: u64) -> Self {
-        Self { lineage, position: Position::Log { transaction, row } }
+        Self { lineage, position: Position::Log(StoredPoint { transaction, row }.into()) }
     }
 
-    /// A row of the first copy. It yields to any logged change, and writes no shadow row.
+    /// See [`LogPoint::Copied`].
     pub fn copied(lineage: u32) -> Self {
-        Self::logged(lineage, 0, 0)
+        Self { lineage, position: Position::Log(LogPoint::Copied) }
     }
 
-    /// A row of a later copy. It writes a shadow row, so that a sweep can tell it from a row that
-    /// the source no longer has.
+    /// See [`LogPoint::Recopied`].
     pub fn recopied(lineage: u32) -> Self {
-        Self::logged(lineage, 0, 1)
+        Self { lineage, position: Position::Log(LogPoint::Recopied) }
     }
 
-    /// A row that was read again once `transaction` was proven visible.
+    /// See [`LogPoint::Reread`].
     pub fn reread(lineage: u32, transaction: u64) -> Self {
-        Self::logged(lineage, transaction, Self::REREAD)
+        Self { lineage, position: Position::Log(LogPoint::Reread { transaction }) }
+    }
+
+    /// Whether it is a row of a live source's copy, the first or a later one.
+    #[inline]
+    pub fn is_copy(&self) -> bool {
+        matches!(self.position, Position::Log(LogPoint::Copied | LogPoint::Recopied))
+    }
+
+    /// Whether it is a row that a live source read again.
+    #[inline]
+    pub fn is_reread(&self) -> bool {
+        matches!(self.position, Position::Log(LogPoint::Reread { .. }))
+    }
+
+    /// The transaction of an ordered source that it belongs to or follows. A copy has none.
+    pub fn transaction(&self) -> Option<u64> {
+        use LogPoint::{Logged, Reread};
+        match self.position {
+            Position::Log(Logged { transaction, .. } | Reread { transaction }) => Some(transaction),
+            _ => None,
+        }
     }
 
     /// The form of its position.
@@ -98,7 +163,7 @@ impl Version {
             Position::MySql { .. } => VersionKind::MySql,
             Position::Postgres { .. } => VersionKind::Postgres,
             Position::Oracle { .. } => VersionKind::Oracle,
-            Position::Log { .. } => VersionKind::Log,
+            Position::Log(_) => VersionKind::Log,
         }
     }
 
@@ -108,7 +173,7 @@ impl Version {
             Position::MySql { seconds, .. }
             | Position::Postgres { seconds, .. }
             | Position::Oracle { seconds, .. } => Some(seconds),
-            Position::Log { .. } => None,
+            Position::Log(_) => None,
         }
     }
 
@@ -119,15 +184,15 @@ impl Version {
         }
     }
 
-    /// Whether applying it leaves a shadow row.
+    /// Whether applying it writes its version to the shadow table.
     pub fn leaves_shadow(&self) -> bool {
-        !matches!(self.position, Position::Log { transaction: 0, row: 0 })
+        !matches!(self.position, Position::Log(LogPoint::Copied))
     }
 
     /// Whether a change of this version replaces a row that has version `held`.
     pub fn replaces(&self, held: &Self) -> bool {
         match self.compare(held) {
-            Ordering::Equal => matches!(self.position, Position::Log { row: Self::REREAD, .. }),
+            Ordering::Equal => self.is_reread(),
             order => order.is_gt(),
         }
     }
@@ -138,7 +203,7 @@ impl Version {
             Position::MySql { file, .. } => file.is_empty(),
             Position::Postgres { lsn, .. } => *lsn == 0,
             Position::Oracle { scn, .. } => *scn <= 0,
-            Position::Log { .. } => false,
+            Position::Log(_) => false,
         }
     }
 
@@ -147,7 +212,7 @@ impl Version {
         self.weigh(other).0
     }
 
-    /// The order, which under a doubt is only the log's.
+    /// The order, and why it may be wrong. An ambiguous order is that of the positions.
     pub fn weigh(&self, other: &Self) -> (Ordering, Option<Ambiguity>) {
         use Position::{Log, MySql, Oracle, Postgres};
         if self.lineage != other.lineage || self.kind() != other.kind() {
@@ -158,8 +223,8 @@ impl Version {
             (true, true) => return (ahead.cmp(&0), None),
             (true, false) => return weigh_backfill(self.kind(), ahead),
             (false, true) => {
-                let (order, doubt) = weigh_backfill(self.kind(), ahead.saturating_neg());
-                return (order.reverse(), doubt);
+                let (order, ambiguity) = weigh_backfill(self.kind(), ahead.saturating_neg());
+                return (order.reverse(), ambiguity);
             }
             (false, false) => {}
         }
@@ -181,9 +246,7 @@ impl Version {
                 ahead,
                 LOCK_WAIT,
             ),
-            (Log { transaction, row }, Log { transaction: other_transaction, row: other_row }) => {
-                ((transaction, row).cmp(&(other_transaction, other_row)), None)
-            }
+            (Log(one), Log(other)) => (StoredPoint::from(*one).cmp(&(*other).into()), None),
             _ => (Ordering::Equal, None),
         }
     }
@@ -278,6 +341,20 @@ mod tests {
             Version::at(Position::Oracle { seconds: 1, scn: 7, rs_id: rs_id.into(), ssn })
         };
         assert_rising(&[oracle("0x01.0a", 5), oracle("0x01.0b", 0), oracle("0x01.0b", 1)]);
+    }
+
+    #[test]
+    fn a_log_point_is_stored_as_two_numbers() {
+        for (version, transaction, row) in [
+            (Version::copied(1), 0, 0),
+            (Version::recopied(1), 0, 1),
+            (Version::logged(1, 5, 9), 5, 9),
+            (Version::reread(1, 0), 0, i64::MAX),
+        ] {
+            let position = serde_json::json!({"Log": {"transaction": transaction, "row": row}});
+            assert_eq!(serde_json::to_value(&version.position).unwrap(), position);
+            assert_eq!(serde_json::from_value::<Position>(position).unwrap(), version.position);
+        }
     }
 
     #[test]

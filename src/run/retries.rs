@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::dead_letter::{Folder, Letter, Stamp, Tally};
 use crate::model::{Fault, Row, Shape, Tag, Timestamp};
-use crate::sink::guarded::repair::Hold;
+use crate::sink::guarded::repair::WaitingChange;
 
 /// Small files keep it cheap to write one anew.
 const LETTERS_A_FILE: usize = 1_000;
@@ -33,7 +33,7 @@ impl WaitingRows {
 #[derive(Default)]
 pub struct Retries {
     pub rows: WaitingRows,
-    /// By ticket, each with the file that holds it.
+    /// By id, each with the file that holds it.
     letters: BTreeMap<u64, (Letter, Option<Arc<str>>)>,
     /// The files that hold a resolved letter.
     outdated: BTreeSet<Arc<str>>,
@@ -41,20 +41,20 @@ pub struct Retries {
 
 impl Retries {
     /// Takes an epoch's changes, and counts them in the ledger.
-    pub fn update(&mut self, released: Vec<u64>, held: Vec<Hold>, ledger: &mut Tally) {
+    pub fn update(&mut self, released: Vec<u64>, held: Vec<WaitingChange>, ledger: &mut Tally) {
         let (mut rows, mut gone) = (self.rows.lock(), Tally::default());
-        for ticket in released {
-            rows.remove(&ticket);
-            if let Some((letter, file)) = self.letters.remove(&ticket) {
+        for id in released {
+            rows.remove(&id);
+            if let Some((letter, file)) = self.letters.remove(&id) {
                 gone.add_letter(&letter);
                 self.outdated.extend(file);
             }
         }
         ledger.remove_letters(&gone);
-        for Hold { ticket, letter, shape, row } in held {
+        for WaitingChange { id, letter, shape, row } in held {
             ledger.add_letter(&letter);
-            rows.insert(ticket, (shape, row));
-            self.letters.insert(ticket, (letter, None));
+            rows.insert(id, (shape, row));
+            self.letters.insert(id, (letter, None));
         }
     }
 

@@ -82,11 +82,7 @@ fn every_engine_and_position_comes_back() {
             Feed::Datastream,
             Position::Oracle { seconds: 1, scn: 2, rs_id: "r".into(), ssn: 3 },
         ),
-        (
-            Engine::TiDb,
-            Feed::Ticdc,
-            Position::Log { transaction: 445_644_800_000_000_007, row: Version::REREAD },
-        ),
+        (Engine::TiDb, Feed::Ticdc, Version::reread(0, 445_644_800_000_000_007).position),
     ] {
         let (mut shape, mut change) = every_value();
         (shape.engine, shape.feed, change.version.position) = (engine, feed, position);

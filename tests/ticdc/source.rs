@@ -8,7 +8,7 @@ use spanferry::internal::db::target::Target;
 use spanferry::internal::format::ticdc::{
     Column, Ddl, Edit, Encoding, Protocol, SchemaFile, Table, layout,
 };
-use spanferry::internal::model::{Engine, ErrorClass, Op, Position};
+use spanferry::internal::model::{Engine, ErrorClass, Op, Version};
 use spanferry::internal::source::{Context, Source, ticdc};
 
 use super::{cells, consume, rows, table};
@@ -123,7 +123,7 @@ async fn partitions_dates_and_dispatchers_are_merged_in_commit_order() {
     }
     assert_eq!(
         order,
-        (2..9).map(|transaction| Position::Log { transaction, row: 2 }).collect::<Vec<_>>()
+        (2..9).map(|transaction| Version::logged(0, transaction, 2).position).collect::<Vec<_>>()
     );
 }
 

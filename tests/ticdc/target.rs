@@ -8,9 +8,7 @@ use serde_json::{Value as Json, json};
 use spanferry::internal::db::embedded;
 use spanferry::internal::format::ticdc::{Ddl, Edit, SchemaFile, layout};
 use spanferry::internal::mapping::Mapping;
-use spanferry::internal::model::{
-    Batch, Change, Engine, Fault, Feed, Op, Position, Shape, Version,
-};
+use spanferry::internal::model::{Batch, Change, Engine, Fault, Feed, Op, Shape, Version};
 use spanferry::internal::run::{Parts, StorageSink, execute};
 use spanferry::internal::sink::storage::{Archive, Rows, Settings, Writer, clock};
 use spanferry::internal::source::{
@@ -65,8 +63,7 @@ fn log(transactions: &[&[&str]]) -> Vec<Entry> {
 impl Entry {
     fn transaction(&self) -> u64 {
         let (Self::Change(Change { version, .. }) | Self::Truncate(version)) = self;
-        let Position::Log { transaction, .. } = version.position else { unreachable!() };
-        transaction
+        version.transaction().unwrap_or(0)
     }
 
     /// Its transaction, if it is a row that was read again.

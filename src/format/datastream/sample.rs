@@ -137,7 +137,7 @@ fn with_envelope<T>(
             ("rs_id", Value::Text(rs_id)),
             ("ssn", Value::Int(*ssn)),
         ]),
-        Position::Log { .. } => {}
+        Position::Log(_) => {}
     }
     let sort_keys = Row::of(metadata[4..].iter().map(|&(_, value)| value));
     let identity = [sort_keys.view().packed(), change.row.view().packed(), &[change.op as u8]];

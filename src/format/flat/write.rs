@@ -96,7 +96,7 @@ fn write_template_keys(shape: &Shape, change: &Change, out: &mut Vec<u8>) {
             write_member("_metadata_rs_id", rs_id, out);
             write_member("_metadata_ssn", ssn, out);
         }
-        Position::Log { .. } => {}
+        Position::Log(_) => {}
     }
     for (name, value) in details() {
         if matches!(name, "uuid" | "tx_id" | "row_id" | "database") {

@@ -40,10 +40,7 @@ pub(super) fn of(
         return of_proof(if is_live { Proof::Distinct } else { Proof::Keyless });
     }
 
-    let reads = |part: &Planned, column: usize| {
-        let others: Vec<usize> = (0..shape.columns.len()).filter(|&at| at != column).collect();
-        !part.projected.source.reads_only(&others)
-    };
+    let reads = |part: &Planned, column: usize| part.projected.source.reads(column);
     let keeps = |part: &Planned, column: usize| {
         part.projected.source.position() == Some(column) && !part.projected.key_rules.may_lose()
     };

@@ -157,16 +157,16 @@ pub async fn check(file: &PipelineFile) -> Vec<Finding> {
     let kind = if is_live { Some(VersionKind::Log) } else { kind };
 
     // What a flaw leaves in doubt is not tried, as each finding would be that flaw again.
-    let knows_names = flaws.iter().all(|flaw| flaw.doubt != Affected::Everything);
-    for MappingProblem { key, cause, doubt, .. } in flaws {
-        let then = match &doubt {
+    let knows_names = flaws.iter().all(|flaw| flaw.affected != Affected::Everything);
+    for MappingProblem { key, cause, affected, .. } in flaws {
+        let then = match &affected {
             Affected::Nothing => "",
             Affected::Table(_) => "; then this table can be checked too",
             Affected::Everything => "; then the source's tables can be checked too",
         };
         let remedy = format!("Mend it as docs/mapping.md describes{then}.");
         findings.problem(format!("mapping.{key}"), cause, remedy);
-        sample.leave_out(&doubt);
+        sample.leave_out(&affected);
     }
     if knows_names {
         let unfit = timeout(PATIENCE, storage::findings(file, &mapping)).await;

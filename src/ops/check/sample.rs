@@ -44,8 +44,8 @@ impl Sample {
         Self { shapes, batches }
     }
 
-    pub fn leave_out(&mut self, doubt: &Affected) {
-        let is_known = |shape: &Shape| match doubt {
+    pub fn leave_out(&mut self, affected: &Affected) {
+        let is_known = |shape: &Shape| match affected {
             Affected::Nothing => true,
             Affected::Table(name) => !is_named(shape, name),
             Affected::Everything => false,

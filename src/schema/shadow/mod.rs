@@ -10,8 +10,8 @@ use std::collections::HashMap;
 pub use self::names::{NameError, RECORDS, find, is_own, is_shaped, name, place};
 use crate::db::target::Lookup;
 use crate::model::{
-    Column, Dialect, KeyPart, Position, Row, RowBuilder, RowView, Table, Type, Value, Values,
-    Version, VersionKind, lsn_text,
+    Column, Dialect, KeyPart, Position, Row, RowBuilder, RowView, StoredPoint, Table, Type, Value,
+    Values, Version, VersionKind, lsn_text,
 };
 
 const TEXT: Type = Type::String(None);
@@ -262,10 +262,11 @@ impl Shadow {
                 builder.push(Text(rs_id));
                 builder.push(Int(*ssn));
             }
-            Position::Log { transaction, row } => {
+            Position::Log(point) => {
+                let StoredPoint { transaction, row } = (*point).into();
                 builder.push(Int(version.lineage.into()));
-                builder.push(Int(*transaction as i64));
-                builder.push(Int(*row as i64));
+                builder.push(Int(transaction as i64));
+                builder.push(Int(row as i64));
             }
         }
     }

@@ -44,7 +44,7 @@ pub enum Outcome {
     Severe(Refusal),
 }
 
-/// What became of an entry that cannot just be counted: it did not succeed, or it has a ticket.
+/// What became of an entry that cannot just be counted: it did not succeed, or it has an id.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Resolution {
     pub entry: Entry,
@@ -205,8 +205,8 @@ impl Committed {
     fn record(&mut self, commit: Commit, attempted: Attempted, took: Duration) {
         let (mut counter, mut rows) = (Counter::default(), 0);
         let mut conclude = |entry: Entry, outcome: Outcome| match outcome {
-            Outcome::Applied if entry.ticket.is_none() => counter.count(&entry, true),
-            Outcome::Superseded if entry.ticket.is_none() => counter.count(&entry, false),
+            Outcome::Applied if entry.id.is_none() => counter.count(&entry, true),
+            Outcome::Superseded if entry.id.is_none() => counter.count(&entry, false),
             outcome => self.verdicts.push(Resolution::new(entry, outcome)),
         };
         let tables = commit.runs.iter().map(|run| run.table.clone()).collect();

@@ -17,15 +17,15 @@ pub struct Entry {
     index: usize,
     /// Names its change within this run, once its outcome has to be followed: the halves of a key
     /// change share one, and a change that waits gets one.
-    pub ticket: Option<u64>,
+    pub id: Option<u64>,
     /// When it first had to wait, if that was in this run.
     parked_at: Option<Box<Timestamp>>,
 }
 
 impl Entry {
     #[inline]
-    pub fn new(writes: Arc<Writes>, index: usize, ticket: Option<u64>) -> Self {
-        Self { writes, index, ticket, parked_at: None }
+    pub fn new(writes: Arc<Writes>, index: usize, id: Option<u64>) -> Self {
+        Self { writes, index, id, parked_at: None }
     }
 
     /// The same entry, without the rest of its batch.
@@ -140,10 +140,7 @@ mod tests {
         let shared = Entry::new(Arc::new(writes), 0, Some(3));
         let alone = shared.clone().detached();
         assert_ne!(address(&alone), address(&shared));
-        assert_eq!(
-            (alone.change(), alone.key(), alone.ticket),
-            (shared.change(), row.view(), Some(3))
-        );
+        assert_eq!((alone.change(), alone.key(), alone.id), (shared.change(), row.view(), Some(3)));
         assert_eq!(address(&alone.clone().detached()), address(&alone));
     }
 }

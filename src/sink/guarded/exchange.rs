@@ -11,12 +11,12 @@ use super::entry::Entry;
 use crate::beam::{
     BoxError, DoFn, Exchange, Output, PCollection, PTransform, ParDo, WorkerContext,
 };
-use crate::model::{Part, Position, RowView, Writes};
+use crate::model::{Part, RowView, Writes};
 use crate::schema::cache::SchemaCache;
 use crate::schema::relations::Relations;
 
-/// Tickets of one worker differ from all others' in their high bits.
-const TICKETS_A_WORKER: u64 = 1 << 44;
+/// Ids of one worker differ from all others' in their high bits.
+const IDS_A_WORKER: u64 = 1 << 44;
 
 /// The writes of one batch that are for one worker.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -32,21 +32,21 @@ pub struct Share {
 struct Parcel {
     worker: u64,
     writes: Arc<Writes>,
-    tickets: Vec<Option<u64>>,
+    ids: Vec<Option<u64>>,
 }
 
 impl From<Share> for Parcel {
     fn from(Share { worker, writes, entries }: Share) -> Self {
         let entries = entries.iter().map(|sortable| &sortable.entry);
         let writes = Arc::new(writes.pick(entries.clone().map(Entry::index)));
-        Self { worker, writes, tickets: entries.map(|entry| entry.ticket).collect() }
+        Self { worker, writes, ids: entries.map(|entry| entry.id).collect() }
     }
 }
 
 impl From<Parcel> for Share {
-    fn from(Parcel { worker, writes, tickets }: Parcel) -> Self {
-        let entry = |(index, ticket)| Entry::new(writes.clone(), index, ticket).into();
-        let entries = tickets.into_iter().enumerate().map(entry).collect();
+    fn from(Parcel { worker, writes, ids }: Parcel) -> Self {
+        let entry = |(index, id)| Entry::new(writes.clone(), index, id).into();
+        let entries = ids.into_iter().enumerate().map(entry).collect();
         Self { worker, writes, entries }
     }
 }
@@ -57,7 +57,7 @@ impl PTransform<PCollection<Writes>> for ExchangeByKey {
     type Output = PCollection<Share>;
 
     fn expand(self, writes: PCollection<Writes>) -> PCollection<Share> {
-        let deal = Deal { catalog: self.0, worker: 0, workers: 1, ticket: 0 };
+        let deal = Deal { catalog: self.0, worker: 0, workers: 1, id: 0 };
         writes
             .apply("deal", ParDo::new(deal))
             .apply("send", Exchange::by(|share: &Share| share.worker))
@@ -81,7 +81,7 @@ struct Deal {
     catalog: Arc<SchemaCache>,
     worker: u64,
     workers: u64,
-    ticket: u64,
+    id: u64,
 }
 
 impl DoFn for Deal {
@@ -90,7 +90,7 @@ impl DoFn for Deal {
 
     fn setup(&mut self, worker: &WorkerContext) -> Result<(), BoxError> {
         (self.worker, self.workers) = (worker.index() as u64, worker.peers() as u64);
-        self.ticket = (self.worker + 1) * TICKETS_A_WORKER;
+        self.id = (self.worker + 1) * IDS_A_WORKER;
         Ok(())
     }
 
@@ -104,15 +104,14 @@ impl DoFn for Deal {
         let mut shares: Vec<_> = (0..self.workers).map(|_| Vec::with_capacity(room)).collect();
         for (index, write) in writes.iter().enumerate() {
             // A copied page stays together, so that its commits each hold one range of keys.
-            let worker =
-                if matches!(write.change.version.position, Position::Log { transaction: 0, .. }) {
-                    self.worker
-                } else {
-                    neighbourhood(write.key, name, relations) % self.workers
-                };
-            self.ticket += u64::from(write.part == Part::OldKey);
-            let ticket = (write.part != Part::Whole).then_some(self.ticket);
-            shares[worker as usize].push(Entry::new(writes.clone(), index, ticket).into());
+            let worker = if write.change.version.is_copy() {
+                self.worker
+            } else {
+                neighbourhood(write.key, name, relations) % self.workers
+            };
+            self.id += u64::from(write.part == Part::OldKey);
+            let id = (write.part != Part::Whole).then_some(self.id);
+            shares[worker as usize].push(Entry::new(writes.clone(), index, id).into());
         }
         let shares = shares.into_iter().zip(0..).filter(|(entries, _)| !entries.is_empty());
         out.extend(shares.map(|(entries, worker)| Share {

@@ -15,7 +15,7 @@ use async_trait::async_trait;
 use super::clock::{self, tick};
 use super::lineages::Lineages;
 use super::{Archive, StorageError};
-use crate::model::{Batch, Change, Fault, Position, Row, Version};
+use crate::model::{Batch, Change, Fault, LogPoint, Position, Row, Version};
 use crate::source::{LogReach, Progress, Slice, Source, Work};
 
 /// A logged change's `row` gets its piece's tick above these bits.
@@ -71,7 +71,7 @@ impl Piece {
 
 fn logged(version: &Version) -> Option<(u32, u64, u64)> {
     match version.position {
-        Position::Log { transaction: transaction @ 1.., row: row @ ..Version::REREAD } => {
+        Position::Log(LogPoint::Logged { transaction, row }) => {
             Some((version.lineage, transaction, row))
         }
         _ => None,

@@ -12,7 +12,7 @@ use super::table::Plan;
 use super::{Archive, StorageError};
 use crate::format::ticdc::{Ddl, SchemaFile, Table};
 use crate::mapping::Mapping;
-use crate::model::{Fault, Position, Row, Shape, Version};
+use crate::model::{Fault, LogPoint, Position, Row, Shape, Version};
 use crate::source::{KeyPage, Mirror, SchemaChange};
 
 pub struct Schemas {
@@ -47,13 +47,10 @@ impl Mirror for Schemas {
 
     /// A consumer empties the table, for a `TRUNCATE` or before the table is copied again.
     async fn raise_floor(&self, shape: &Arc<Shape>, floor: &Version) -> Result<(), Fault> {
-        let (Some(table), Position::Log { transaction, .. }) = (self.table(shape), &floor.position)
-        else {
-            return Ok(());
-        };
-        let version = match *transaction {
-            0 => self.lineages.commit_ts(floor.lineage, tick::FLOOR).await?,
-            number => {
+        let Some(table) = self.table(shape) else { return Ok(()) };
+        let version = match floor.transaction() {
+            None | Some(0) => self.lineages.commit_ts(floor.lineage, tick::FLOOR).await?,
+            Some(number) => {
                 let tick = self.piece.next_tick(floor.lineage, number) - 1;
                 clock::commit_ts(floor.lineage, number, tick)?
             }
@@ -75,8 +72,8 @@ impl Mirror for Schemas {
     async fn announce(&self, change: &SchemaChange) -> Result<(), Fault> {
         let SchemaChange { shape, before, version, statement } = change;
         let (transaction, tick) = match version.position {
-            Position::Log { transaction, row: Version::REREAD } => (transaction, tick::SCHEMA),
-            Position::Log { transaction: 0, .. } => (0, tick::FLOOR),
+            Position::Log(LogPoint::Reread { transaction }) => (transaction, tick::SCHEMA),
+            Position::Log(LogPoint::Copied | LogPoint::Recopied) => (0, tick::FLOOR),
             // A TRUNCATE, whose floor has its schema file.
             _ => return Ok(()),
         };

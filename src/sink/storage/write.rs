@@ -20,16 +20,14 @@ use crate::beam::{self, AsyncDoFn, BoxError, Epoch, Output, WorkerContext};
 use crate::dead_letter::{Letter, Tally};
 use crate::format::ticdc::Edit;
 use crate::mapping::Mapped;
-use crate::model::{Batch, Fault, Position, Reason, Refusal, Shape, Timestamp, Version};
+use crate::model::{
+    Batch, Fault, LogPoint, Position, Reason, Refusal, Shape, StoredPoint, Timestamp, Version,
+};
 use crate::sink::guarded::committer::Success;
-
-fn is_copied(version: &Version) -> bool {
-    matches!(version.position, Position::Log { transaction: 0, row: ..Version::REREAD })
-}
 
 /// A table's logged changes meet on one worker. Its copied pages spread over all of them.
 pub fn writer_of(batch: &Batch) -> u64 {
-    let page = batch.changes.first().filter(|change| is_copied(&change.version));
+    let page = batch.changes.first().filter(|change| change.version.is_copy());
     let seed = page.map_or(0, |change| xxhash_rust::xxh3::xxh3_64(change.row.view().packed()));
     xxh3_64_with_seed(batch.shape.table.as_bytes(), seed)
 }
@@ -74,7 +72,7 @@ impl AsyncDoFn for DateCopies {
         let versions = mapped.batch().changes.iter().map(|change| &change.version);
         let mut copies = BTreeMap::new();
         copies.extend(
-            versions.filter(|version| is_copied(version)).map(|version| (version.lineage, 0)),
+            versions.filter(|version| version.is_copy()).map(|version| (version.lineage, 0)),
         );
         let own = self.clone();
         async move {
@@ -134,7 +132,7 @@ impl WriteFiles {
             let (shape, place) = (mapped.batch().shape.clone(), mapped.batch().place.clone());
             let (projection, mut open) = (mapped.projection().clone(), None);
             for (change, removes) in mapped.into_changes() {
-                let are_copied = is_copied(&change.version);
+                let are_copied = change.version.is_copy();
                 if open.as_ref().is_none_or(|(known, _)| *known != are_copied) {
                     let new = || Group {
                         plan: Plan::new(projection.clone()),
@@ -202,11 +200,15 @@ fn date(
     version: &Version,
     copies: &BTreeMap<u32, u64>,
 ) -> Result<Option<(u64, u64)>, StorageError> {
-    let Position::Log { transaction, row } = version.position else { return Ok(None) };
-    let tick = match row {
-        _ if is_copied(version) => return Ok(copies.get(&version.lineage).map(|&at| (at, 0))),
-        Version::REREAD => tick::REREAD,
-        _ => row >> ROW_BITS,
+    let Position::Log(point) = version.position else { return Ok(None) };
+    let (transaction, tick, row) = match point {
+        LogPoint::Copied | LogPoint::Recopied => {
+            return Ok(copies.get(&version.lineage).map(|&at| (at, 0)));
+        }
+        LogPoint::Logged { transaction, row } => (transaction, row >> ROW_BITS, row),
+        LogPoint::Reread { transaction } => {
+            (transaction, tick::REREAD, StoredPoint::from(point).row)
+        }
     };
     let commit_ts = clock::commit_ts(version.lineage, transaction, tick)?;
     Ok((tick::FIRST_PIECE..=tick::REREAD).contains(&tick).then_some((commit_ts, row)))

@@ -1,9 +1,9 @@
-//! Follows each change that has a ticket to its one outcome. A split change counts as its worse half.
+//! Follows each change that has an id to its one outcome. A split change counts as its worse half.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use super::{Hold, RepairOutputs, Repaired};
+use super::{RepairOutputs, Repaired, WaitingChange};
 use crate::dead_letter::{Letter, Tally};
 use crate::model::{Reason, Tag};
 use crate::sink::guarded::attempt::Block;
@@ -42,20 +42,20 @@ pub struct Cases {
     open: HashMap<u64, Case>,
     touched: HashSet<u64>,
     released: Vec<u64>,
-    last_ticket: u64,
+    last_id: u64,
 }
 
 impl Cases {
     /// Notes a verdict, and gives the entry back if it waits.
     pub fn record(&mut self, Resolution { mut entry, outcome }: Resolution) -> Option<Parked> {
-        let ticket = *entry.ticket.get_or_insert_with(|| {
-            self.last_ticket += 1;
-            self.last_ticket
+        let id = *entry.id.get_or_insert_with(|| {
+            self.last_id += 1;
+            self.last_id
         });
-        self.touched.insert(ticket);
+        self.touched.insert(id);
         let case = self
             .open
-            .entry(ticket)
+            .entry(id)
             .or_insert_with(|| Case { table: entry.source_table().into(), ..Case::default() });
         match outcome {
             Outcome::Applied => case.is_applied = true,
@@ -74,15 +74,15 @@ impl Cases {
     /// Ends the case of a waiting change, which its letter alone then stands for. The letter holds
     /// both halves of a split change, so the second gives none.
     pub fn spill(&mut self, parked: &Parked) -> Option<Letter> {
-        let ticket = parked.entry.ticket?;
-        let case = self.open.remove(&ticket)?;
-        self.touched.remove(&ticket);
-        self.released.extend(case.lettered.map(|_| ticket));
+        let id = parked.entry.id?;
+        let case = self.open.remove(&id)?;
+        self.touched.remove(&id);
+        self.released.extend(case.lettered.map(|_| id));
         Some(parked.letter())
     }
 
     pub fn is_open(&self, parked: &Parked) -> bool {
-        parked.entry.ticket.is_some_and(|ticket| self.open.contains_key(&ticket))
+        parked.entry.id.is_some_and(|id| self.open.contains_key(&id))
     }
 
     /// Gives the outcomes and letters of the cases that changed since the last call.
@@ -93,26 +93,23 @@ impl Cases {
             return repaired;
         }
         for parked in waiting {
-            let Some(ticket) = parked.entry.ticket.filter(|ticket| self.touched.remove(ticket))
-            else {
+            let Some(id) = parked.entry.id.filter(|id| self.touched.remove(id)) else {
                 continue;
             };
             let Some(case) =
-                self.open.get_mut(&ticket).filter(|case| case.lettered != Some(parked.reason()))
+                self.open.get_mut(&id).filter(|case| case.lettered != Some(parked.reason()))
             else {
                 continue;
             };
-            repaired.released.extend(case.lettered.replace(parked.reason()).map(|_| ticket));
+            repaired.released.extend(case.lettered.replace(parked.reason()).map(|_| id));
             let (shape, row) =
                 (parked.entry.header().shape.clone(), parked.entry.change().row.clone());
-            repaired.held.push(Hold { ticket, letter: parked.letter(), shape, row });
+            repaired.held.push(WaitingChange { id, letter: parked.letter(), shape, row });
         }
         // What is left has no half that waits.
         let mut tally = Tally::default();
-        for (ticket, case) in
-            self.touched.drain().filter_map(|ticket| self.open.remove_entry(&ticket))
-        {
-            repaired.released.extend(case.lettered.map(|_| ticket));
+        for (id, case) in self.touched.drain().filter_map(|id| self.open.remove_entry(&id)) {
+            repaired.released.extend(case.lettered.map(|_| id));
             match case.severe {
                 Some(letter) => out.severe.emit(*letter),
                 None if case.is_applied => tally.table(&case.table).applied += 1,

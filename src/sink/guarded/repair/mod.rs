@@ -40,8 +40,8 @@ pub enum Input {
 
 /// A change that repair holds in memory, and whose letter must be durable by the next checkpoint.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Hold {
-    pub ticket: u64,
+pub struct WaitingChange {
+    pub id: u64,
     pub letter: Letter,
     pub shape: Arc<Shape>,
     pub row: Row,
@@ -50,9 +50,9 @@ pub struct Hold {
 /// How the waiting changes differ after an epoch.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Repaired {
-    /// The tickets of holds that have ended. They end before those in `held` begin.
+    /// The ids of holds that have ended. They end before those in `held` begin.
     pub released: Vec<u64>,
-    pub held: Vec<Hold>,
+    pub held: Vec<WaitingChange>,
     /// Rows that still wait although the input has settled.
     pub doubts: Vec<(Arc<Shape>, Row)>,
     /// When repair wants its next epoch, should no input bring one.

@@ -81,11 +81,11 @@ impl Waiting {
         let mut aside = Vec::new();
         for _ in 0..OLDER_TRIED {
             let runs = collapse(self.parked.iter().map(|parked| parked.entry.clone()));
-            let newest = |stack: KeyChanges| (stack.newest.ticket, stack.newest.is_delete());
+            let newest = |stack: KeyChanges| (stack.newest.id, stack.newest.is_delete());
             let newest: std::collections::HashSet<_> =
                 runs.into_iter().flat_map(|run| run.stacks).map(newest).collect();
             aside.extend(self.parked.extract_if(.., |parked| {
-                newest.contains(&(parked.entry.ticket, parked.entry.is_delete()))
+                newest.contains(&(parked.entry.id, parked.entry.is_delete()))
             }));
             if self.round(Settled::No, out).await? == 0 {
                 break;

@@ -2,7 +2,7 @@
 
 use super::Shard;
 use crate::db::driver::LogPosition;
-use crate::model::{Fault, Position, Timestamp, Version};
+use crate::model::{Fault, Timestamp, Version};
 use crate::source::live::Saved;
 use crate::source::{LogReach, Progress, Retention};
 
@@ -54,10 +54,7 @@ impl Shard {
 
     pub fn log_reach(&self) -> LogReach {
         let is_held = self.is_at_barrier() || self.save.wanted;
-        let number = |version: &Version| match version.position {
-            Position::Log { transaction, .. } => transaction,
-            _ => 0,
-        };
+        let number = |version: &Version| version.transaction().unwrap_or(0);
         LogReach {
             lineage: self.scanner.mark.lineage,
             transaction: number(&self.scanner.begun().1),

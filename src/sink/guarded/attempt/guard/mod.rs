@@ -7,9 +7,7 @@ mod unordered;
 use super::needs::Need;
 use super::{Action, Attempt, Map, Settled, Slot, distinct};
 use crate::db::target::{TargetError, Transaction};
-use crate::model::{
-    Engine, Op, Position, Proof, Reason, Refusal, Row, RowBuilder, RowView, Tag, Version,
-};
+use crate::model::{Engine, Op, Proof, Reason, Refusal, Row, RowBuilder, RowView, Tag, Version};
 use crate::schema::relations::Link;
 use crate::schema::shadow::{self, Held, Shadow};
 use crate::sink::guarded::collapse::KeyChanges;
@@ -231,10 +229,7 @@ fn note_delete(slot: &mut Slot<'_>, version: &Version) {
 
 /// TiCDC writes an update of a unique key as a delete and an insert in one transaction.
 fn is_split_update(stack: &KeyChanges, delete: &Entry) -> bool {
-    let transaction = |entry: &Entry| match entry.version().position {
-        Position::Log { transaction, .. } => Some(transaction),
-        _ => None,
-    };
+    let transaction = |entry: &Entry| entry.version().transaction();
     delete.header().shape.engine == Engine::TiDb
         && stack
             .entries()
