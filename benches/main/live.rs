@@ -15,7 +15,7 @@ use spanferry::internal::db::embedded;
 use spanferry::internal::mapping::convert::Converter;
 use spanferry::internal::mapping::{Mapper, Mapping};
 use spanferry::internal::model::{Batch, Schema};
-use spanferry::internal::source::{Fetcher, Work, live};
+use spanferry::internal::source::{Feedback, Fetcher, Work, live};
 
 /// A debug build only shows that the benchmark works.
 pub const ROWS: u32 = if cfg!(debug_assertions) { 5_000 } else { 500_000 };
@@ -80,7 +80,7 @@ pub async fn drain(
                 rows += converted;
                 notes.extend(note);
             }
-            source.finished(notes).unwrap();
+            source.feedback(Feedback::Finished(notes)).unwrap();
         }
     }
 }

@@ -14,7 +14,7 @@ use crate::source::{Context, Fetcher, Source, Survey, live};
 /// A shard's settings, and its driver.
 pub type Connected = (Settings, Arc<dyn Driver>);
 
-/// Gives [`key_sources`] for a table.
+/// Gives [`Mapping::key_sources`] for a table.
 type TargetKeys = Arc<dyn Fn(&Arc<Shape>) -> Option<Vec<usize>> + Send + Sync>;
 
 /// The settings of the file's source, which must be live.
@@ -67,7 +67,7 @@ pub fn drivers_for(
     target: &Arc<Schema>,
 ) -> Result<Vec<Connected>, Fault> {
     let (mapping, target) = (mapping.clone(), target.clone());
-    let keys: TargetKeys = Arc::new(move |table| key_sources(&mapping, &target, table));
+    let keys: TargetKeys = Arc::new(move |table| mapping.key_sources(&target, table));
     let shards = settings(file)?.by_shard(&file.name)?.into_iter();
     shards
         .map(|shard| driver_with(file, &shard, Some(keys.clone())).map(|it| (shard, it)))
@@ -75,8 +75,8 @@ pub fn drivers_for(
 }
 
 pub async fn open(file: &PipelineFile, context: Context) -> Result<Box<dyn Source>, Fault> {
-    let mirror = context.mirror.clone();
-    let keys: TargetKeys = Arc::new(move |table| mirror.key_sources(table));
+    let target = context.target.clone();
+    let keys: TargetKeys = Arc::new(move |table| target.key_sources(table));
     live::open(settings(file)?, &|shard| driver_with(file, shard, Some(keys.clone())), context)
         .await
 }
@@ -91,21 +91,6 @@ pub async fn survey(file: &PipelineFile) -> Survey {
         Ok(settings) => live::survey(settings, &|shard| driver(file, shard), &file.name).await,
         Err(_) => Survey::default(),
     }
-}
-
-/// The table's columns that the target's key is made from; `None` if it has no such table.
-pub fn key_sources(mapping: &Mapping, target: &Schema, table: &Arc<Shape>) -> Option<Vec<usize>> {
-    let projection = mapping.project(table).ok()??;
-    let held = &target.tables()[projection.position_in(target)?];
-    let key = held.key_columns();
-    let in_key = |name: &str| held.position(name).is_some_and(|at| key.contains(&at));
-    let parts: Vec<_> = projection.columns.iter().filter(|column| in_key(&column.name)).collect();
-    let all = 0..table.columns.len();
-    let is_read = |column: &usize| {
-        let others: Vec<_> = all.clone().filter(|other| other != column).collect();
-        parts.iter().any(|part| !part.source.reads_only(&others))
-    };
-    Some(all.clone().filter(is_read).collect())
 }
 
 /// A job does not start with the problems among [`untold_keys`].
@@ -154,7 +139,7 @@ pub async fn untold_keys(
                     column.projected.name
                 );
                 let shape = Arc::new(table.shape());
-                let sources = key_sources(mapping, target, &shape).unwrap_or_default();
+                let sources = mapping.key_sources(target, &shape).unwrap_or_default();
                 let is_unique = |index: &Index| {
                     let columns = BTreeSet::from_iter(index.parts.iter().map(|part| part.column));
                     index.unique && index.unsupported.is_none() && columns.iter().eq(&sources)

@@ -1,9 +1,14 @@
 //! Opens what a pipeline file names. Only here does a kind of source or target become code.
 
+mod error;
 pub mod live;
+pub mod sink;
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
+use self::error::ConnectError;
 use crate::config::{PipelineFile, SourceSettings, TargetSettings};
 use crate::db::target::Target;
 use crate::db::{embedded, spanner};
@@ -11,8 +16,6 @@ use crate::dead_letter::Folder;
 use crate::mapping::Mapping;
 use crate::model::{Fault, Schema, Table};
 use crate::retry::patiently;
-use crate::run::checkpoint::Identity;
-use crate::run::error::JobError;
 use crate::schema::cache::{Guarding, SchemaCache, SchemaError};
 use crate::schema::shadow::{self, NameError};
 use crate::source::{Context, Fetcher, Source, datastream, ticdc};
@@ -35,6 +38,15 @@ async fn store(file: &PipelineFile, path: &str, stand_in: &Option<Store>) -> Res
 
 pub async fn mapping(file: &PipelineFile) -> Result<Arc<Mapping>, Fault> {
     Ok(Arc::new(Mapping::load(&file.mapping, &file.base).await?))
+}
+
+/// The job that a checkpoint belongs to.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Identity {
+    pub name: String,
+    /// The source's kind.
+    pub source: String,
+    pub target: String,
 }
 
 pub fn identity(file: &PipelineFile) -> Identity {
@@ -71,6 +83,11 @@ pub async fn fetcher(file: &PipelineFile) -> Result<Option<Arc<dyn Fetcher>>, Fa
     })
 }
 
+/// Whether the source gives its changes in commit order.
+pub fn is_ordered(file: &PipelineFile) -> bool {
+    !matches!(file.source, SourceSettings::Datastream(_))
+}
+
 pub fn restarts(file: &PipelineFile) -> Vec<i64> {
     match &file.source {
         SourceSettings::Datastream(settings) => settings.restarts.clone(),
@@ -98,9 +115,6 @@ pub fn table_settings(file: &PipelineFile) -> Option<TableSettings<'_>> {
     Some(TableSettings { shadow_prefix, create_shadow_tables, max_rows_per_second })
 }
 
-const NO_TABLES: JobError =
-    JobError::Unsupported("this needs a target with tables, and `storage` has none");
-
 pub async fn target(file: &PipelineFile) -> Result<Arc<dyn Target>, Fault> {
     if let Some(target) = &file.stand_ins.target {
         return Ok(target.clone());
@@ -108,7 +122,7 @@ pub async fn target(file: &PipelineFile) -> Result<Arc<dyn Target>, Fault> {
     Ok(match &file.target {
         TargetSettings::Spanner(settings) => spanner::open(settings, &file.name).await?,
         TargetSettings::Embedded(settings) => embedded::open(settings, &file.base).await?,
-        TargetSettings::Storage(_) => return Err(NO_TABLES.into()),
+        TargetSettings::Storage(_) => return Err(ConnectError::NoTables.into()),
     })
 }
 
@@ -123,7 +137,7 @@ pub fn guarding(
     mapping: &Mapping,
     schema: &Schema,
 ) -> Result<Guarding, Fault> {
-    let settings = table_settings(file).ok_or(NO_TABLES)?;
+    let settings = table_settings(file).ok_or(ConnectError::NoTables)?;
     let in_target = |name: &String| {
         let problem = match mapping.find_table(name, schema).or_else(|| schema.table(name)) {
             Some(table) if table.interleave.is_some() || !table.foreign_keys.is_empty() => {
@@ -132,7 +146,7 @@ pub fn guarding(
             Some(_) => "has no parent in the target; give it its foreign key or interleave it",
             None => "is not in the target; check its spelling",
         };
-        Err(JobError::UnloggedCascade { table: name.clone(), problem })
+        Err(ConnectError::UnloggedCascade { table: name.clone(), problem })
     };
     let end = if settings.shadow_prefix.ends_with('_') { "" } else { "_" };
     let prefix = format!("{}{end}", settings.shadow_prefix);

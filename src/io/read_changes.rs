@@ -15,11 +15,12 @@ use crate::beam::{
 };
 use crate::config::PipelineFile;
 use crate::connect;
-use crate::model::{ErrorClass, Fault, Row, Shape, Timestamp, Version};
-use crate::retry::{Backoff, patiently};
+use crate::model::{Fault, Row, Shape, Timestamp, Version};
+use crate::retry::patiently;
 use crate::run::error::JobError;
+use crate::run::feed::Feed;
 use crate::run::read::{Assignment, Decode, Fetch, Task};
-use crate::source::{Context, Fetcher, KeyPage, Mirror, SchemaChange};
+use crate::source::{Context, Feedback, Fetcher, HeldRows, KeyPage, Placement, TableEvents};
 use crate::store::Store;
 
 const SLICE_WEIGHT: usize = 8 << 20;
@@ -117,39 +118,34 @@ impl beam::Source for Slices {
             started: Timestamp::now(),
             follow: self.follow,
             workers: SHARES,
-            mirror: Arc::new(NoTarget),
+            target: Arc::new(NoTarget),
         };
-        let mut source = patiently(|| connect::source(self.file.clone(), context.clone())).await?;
+        let source = patiently(|| connect::source(self.file.clone(), context.clone())).await?;
+        let mut feed = Feed::new(source, None);
         let (mut finished, mut notes) = (0, BTreeMap::new());
-        let (mut backoff, mut acknowledged_at) = (Backoff::default(), Instant::now());
+        let mut acknowledged_at = Instant::now();
         loop {
             out.room().await;
             while finished < out.time() && out.finished(finished).now_or_never().is_some() {
                 while let Ok(epoch) = self.notes.try_recv() {
                     notes.insert(epoch.time, epoch.elements);
                 }
-                source.finished(notes.remove(&finished).unwrap_or_default())?;
+                feed.feedback(Feedback::Finished(notes.remove(&finished).unwrap_or_default()))?;
                 finished += 1;
             }
-            let is_due =
-                source.awaits_save() || acknowledged_at.elapsed() >= BETWEEN_ACKNOWLEDGEMENTS;
-            let acknowledges = is_due && source.at_boundary();
-            let next = async {
-                if acknowledges {
-                    source.position().await?;
-                    source.saved().await?;
-                    acknowledged_at = Instant::now();
-                }
-                source.next(SLICE_WEIGHT).await
-            };
-            let slice = match next.await {
-                Err(fault) if fault.class() == ErrorClass::Unavailable => {
-                    backoff.wait_out(&fault).await;
+            let is_due = acknowledged_at.elapsed() >= BETWEEN_ACKNOWLEDGEMENTS;
+            if (is_due || feed.source.awaits_save()) && feed.at_boundary() {
+                feed.position().await?;
+                feed.saved().await?;
+                acknowledged_at = Instant::now();
+            }
+            let slice = match feed.next(SLICE_WEIGHT).await {
+                Ok(slice) => slice,
+                Err(fault) => {
+                    feed.wait_out(fault).await?;
                     continue;
                 }
-                outcome => outcome?,
             };
-            backoff.reset();
             if !slice.work.is_empty() {
                 let tasks = slice
                     .work
@@ -158,7 +154,7 @@ impl beam::Source for Slices {
                 out.emit_all(tasks.collect(), slice.weight).await;
                 out.advance_to(out.time() + 1).await;
             } else if slice.caught_up && finished == out.time() && !self.follow {
-                return Ok(source.close().await?);
+                return Ok(feed.source.close().await?);
             } else {
                 tokio::time::sleep(IDLE).await;
             }
@@ -173,8 +169,10 @@ const NEEDS_A_TARGET: JobError = JobError::Unsupported(
      migration's target can tell which they were; run the pipeline again to start from a fresh copy",
 );
 
+impl Placement for NoTarget {}
+
 #[async_trait]
-impl Mirror for NoTarget {
+impl HeldRows for NoTarget {
     async fn rows_where(
         &self,
         _: &Arc<Shape>,
@@ -182,10 +180,6 @@ impl Mirror for NoTarget {
         _: &[Row],
         _: &[usize],
     ) -> Result<Vec<Row>, Fault> {
-        Err(NEEDS_A_TARGET.into())
-    }
-
-    async fn raise_floor(&self, _: &Arc<Shape>, _: &Version) -> Result<(), Fault> {
         Err(NEEDS_A_TARGET.into())
     }
 
@@ -197,8 +191,11 @@ impl Mirror for NoTarget {
     ) -> Result<KeyPage, Fault> {
         Err(NEEDS_A_TARGET.into())
     }
+}
 
-    async fn announce(&self, _: &SchemaChange) -> Result<(), Fault> {
-        Ok(())
+#[async_trait]
+impl TableEvents for NoTarget {
+    async fn raise_floor(&self, _: &Arc<Shape>, _: &Version) -> Result<(), Fault> {
+        Err(NEEDS_A_TARGET.into())
     }
 }

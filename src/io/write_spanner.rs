@@ -13,7 +13,7 @@ use crate::beam::{
 use crate::config::PipelineFile;
 use crate::connect;
 use crate::model::{Batch, Fault, Timestamp};
-use crate::run::parts::Sink;
+use crate::sink::Sink;
 use crate::sink::guarded::TableSink;
 use crate::sink::guarded::committer::Success;
 use crate::sink::guarded::repair::{Settled, Signal};
@@ -74,7 +74,7 @@ impl WriteSpanner {
     pub async fn open(file: &PipelineFile) -> Result<Self, Fault> {
         let mapping = connect::mapping(file).await?;
         let catalog = connect::catalog(file, &mapping, connect::target(file).await?).await?;
-        Ok(Self(TableSink::new(file, mapping, catalog, 1)))
+        Ok(Self(connect::sink::with_tables(file, mapping, catalog, 1)))
     }
 }
 

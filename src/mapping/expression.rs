@@ -113,6 +113,11 @@ impl Expression {
         }
     }
 
+    /// As the mapping has it.
+    pub(super) fn text(&self) -> &str {
+        &self.program.source_info().source
+    }
+
     /// The names in it that stand for nothing.
     pub fn unknown_names(&self) -> Vec<&str> {
         let columns = self.named.iter().map(|(name, _)| name.as_str());

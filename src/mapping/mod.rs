@@ -10,6 +10,7 @@ mod load;
 mod mapper;
 mod overrides;
 mod patterns;
+mod placement;
 mod projection;
 mod rules;
 mod session;

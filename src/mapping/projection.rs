@@ -119,15 +119,15 @@ impl Projection {
             return Ok(Filtered::Keep);
         }
         let may_be_in_target = match &change.before {
+            // The target may have it from before the filter was narrowed.
+            _ if change.version.is_reread() => true,
             _ if filter.is_stable => false,
             Some(before) => {
                 let before: Vec<_> = before.iter().collect();
                 (self.tells_only_key(&before) && !filter.reads_only_key)
                     || filter.expression.holds(&before).unwrap_or(true)
             }
-            None => {
-                !filter.reads_only_key && (change.op == Op::Update || change.version.is_reread())
-            }
+            None => !filter.reads_only_key && change.op == Op::Update,
         };
         Ok(if may_be_in_target { Filtered::Remove } else { Filtered::Skip })
     }

@@ -7,21 +7,13 @@ use serde::{Deserialize, Serialize};
 
 use super::binding::Origin;
 use super::error::JobError;
+pub use crate::connect::Identity;
 use crate::dead_letter::{LetterFile, Owner, Tally};
 use crate::model::{Fault, Tag, Timestamp};
 use crate::source::Progress;
 use crate::store::{Generation, Store, StoreError, versioned};
 
 const NAME: &str = "checkpoint.json";
-
-/// What a checkpoint is only good for.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Identity {
-    pub name: String,
-    /// The source's kind.
-    pub source: String,
-    pub target: String,
-}
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Head {

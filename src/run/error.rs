@@ -35,8 +35,6 @@ pub enum JobError {
     UnsharedLetters { location: String },
     #[error("the running job has another mapping than this file; restart it, then replay")]
     OtherMapping,
-    #[error("`unlogged_cascades` names `{table}`, which {problem}")]
-    UnloggedCascade { table: String, problem: &'static str },
     #[error(transparent)]
     Binding(#[from] BindingError),
     #[error("{0}")]
@@ -57,7 +55,6 @@ impl Classify for JobError {
             | Self::Binding(_)
             | Self::UnsharedLetters { .. }
             | Self::OtherMapping
-            | Self::UnloggedCascade { .. }
             | Self::Unsupported(_)
             | Self::Dataflow {
                 kind: beam::ErrorKind::Invalid | beam::ErrorKind::Refused, ..

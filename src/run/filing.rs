@@ -24,14 +24,14 @@ pub struct Filed {
 
 /// Where a worker's files go, and under which names.
 #[derive(Clone)]
-pub struct Desk {
+pub struct Filer {
     folder: Folder,
     /// Process 0 tells every process, once it has claimed the checkpoint.
     owner: watch::Receiver<Option<Arc<Owner>>>,
     worker: usize,
 }
 
-impl Desk {
+impl Filer {
     pub fn new(folder: Folder, owner: watch::Receiver<Option<Arc<Owner>>>) -> Self {
         Self { folder, owner, worker: 0 }
     }
@@ -44,7 +44,7 @@ impl Desk {
 
 /// Files letters under their tags.
 #[derive(Clone)]
-pub struct FileLetters(pub Desk);
+pub struct FileLetters(pub Filer);
 
 impl AsyncDoFn for FileLetters {
     type Input = Epoch<Letter>;
@@ -63,12 +63,12 @@ impl AsyncDoFn for FileLetters {
         &mut self,
         epoch: Epoch<Letter>,
     ) -> BoxFuture<'static, Result<Output<Filed>, BoxError>> {
-        let mut desk = self.0.clone();
+        let mut filer = self.0.clone();
         async move {
-            let (stamp, mut filed) = (desk.stamp(epoch.time).await?, Vec::new());
+            let (stamp, mut filed) = (filer.stamp(epoch.time).await?, Vec::new());
             for (tag, letters) in files(&epoch.elements) {
-                let part = format!("w{}n{}", desk.worker, filed.len());
-                let file = desk.folder.write(&stamp, &part, tag, &letters).await?;
+                let part = format!("w{}n{}", filer.worker, filed.len());
+                let file = filer.folder.write(&stamp, &part, tag, &letters).await?;
                 filed.push(Filed { file, letters: letters.into_iter().collect() });
             }
             Ok(filed.into_iter().collect())
@@ -97,7 +97,7 @@ fn files(letters: &[Letter]) -> Vec<(Tag, Vec<&Letter>)> {
 
 /// Files a line for each commit under `success/`.
 #[derive(Clone)]
-pub struct FileAudit(pub Desk);
+pub struct FileAudit(pub Filer);
 
 impl AsyncDoFn for FileAudit {
     type Input = Epoch<Success>;
@@ -117,13 +117,14 @@ impl AsyncDoFn for FileAudit {
         &mut self,
         epoch: Epoch<Success>,
     ) -> BoxFuture<'static, Result<Output<Filed>, BoxError>> {
-        let mut desk = self.0.clone();
+        let mut filer = self.0.clone();
         async move {
             let lines: String = epoch.elements.iter().filter_map(audit_line).collect();
             if !lines.is_empty() {
-                let stamp = desk.stamp(epoch.time).await?;
-                desk.folder
-                    .write_lines(&stamp, &format!("w{}", desk.worker), "success", lines.into())
+                let stamp = filer.stamp(epoch.time).await?;
+                filer
+                    .folder
+                    .write_lines(&stamp, &format!("w{}", filer.worker), "success", lines.into())
                     .await?;
             }
             Ok(Output::default())

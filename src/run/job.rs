@@ -13,12 +13,12 @@ use super::parts::Parts;
 use super::status::{Ledger, Status};
 use super::wiring;
 use crate::beam::{self, DoFn, Graph, Output, Pipeline, Read};
-use crate::config::{PipelineFile, TargetSettings};
+use crate::config::PipelineFile;
 use crate::connect::{self, live};
 use crate::db::target::Target;
+use crate::mapping::Mapping;
 use crate::mapping::step::{Event, Step};
 use crate::model::Fault;
-use crate::sink::guarded::TableSink;
 use crate::sink::guarded::claims::Claims;
 
 /// A migration, as a pipeline file describes it.
@@ -128,33 +128,33 @@ impl Job {
 
     #[doc(hidden)]
     pub async fn open(&self, processes: usize) -> Result<Parts, Fault> {
-        match &self.file.target {
-            TargetSettings::Storage(settings) => {
-                let mapping = connect::mapping(&self.file).await?;
-                let sink =
-                    crate::sink::storage::open(&self.file, settings, mapping.clone()).await?;
-                let parts = Parts::around(sink, &self.file, &mapping).await?;
-                Ok(Parts { steps: self.steps.clone(), ..parts })
-            }
-            _ => {
-                let target = super::watch::recorder::witnessed(
-                    &self.file,
-                    connect::target(&self.file).await?,
-                );
-                self.open_on(target.await?, processes).await
-            }
+        let (file, mapping) = (&self.file, connect::mapping(&self.file).await?);
+        if let Some(sink) = connect::sink::without_tables(file, &mapping).await? {
+            let parts = Parts::around(sink, file, &mapping).await?;
+            return Ok(Parts { steps: self.steps.clone(), ..parts });
         }
+        let target = super::watch::recorder::witnessed(file, connect::target(file).await?).await?;
+        self.open_with(mapping, target, processes).await
     }
 
     /// Its parts, with this target in place of its own.
     #[doc(hidden)]
     pub async fn open_on(&self, target: Arc<dyn Target>, processes: usize) -> Result<Parts, Fault> {
-        let (file, mapping) = (&self.file, connect::mapping(&self.file).await?);
+        self.open_with(connect::mapping(&self.file).await?, target, processes).await
+    }
+
+    async fn open_with(
+        &self,
+        mapping: Arc<Mapping>,
+        target: Arc<dyn Target>,
+        processes: usize,
+    ) -> Result<Parts, Fault> {
+        let file = &self.file;
         let catalog = connect::catalog(file, &mapping, target).await?;
         let claims =
             Some(Claims::new(connect::state(file).await?, mapping.clone(), catalog.clone()));
         let binder = Some(Binder::new(file, mapping.clone(), catalog.clone())?);
-        let sink = Arc::new(TableSink::new(file, mapping.clone(), catalog, processes));
+        let sink = Arc::new(connect::sink::with_tables(file, mapping.clone(), catalog, processes));
         let parts = Parts::around(sink, file, &mapping).await?;
         Ok(Parts { steps: self.steps.clone(), claims, binder, ..parts })
     }

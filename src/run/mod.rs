@@ -5,6 +5,7 @@ mod breaker;
 pub mod checkpoint;
 mod coordinator;
 pub mod error;
+pub mod feed;
 mod filing;
 mod heartbeat;
 pub mod job;

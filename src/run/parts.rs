@@ -8,43 +8,16 @@ use futures::future::{BoxFuture, FutureExt};
 
 use super::binding::{Binder, Origin};
 use super::checkpoint::Identity;
-use super::retries::WaitingRows;
-use crate::beam::PCollection;
-use crate::config::{PipelineFile, SourceSettings};
+use crate::config::PipelineFile;
 use crate::connect;
 use crate::dead_letter::Folder;
 use crate::mapping::Mapping;
 use crate::mapping::step::Step;
-use crate::model::{Batch, Fault};
-use crate::schema::cache::SchemaCache;
-use crate::sink::guarded::apply::Outcomes;
+use crate::model::Fault;
+use crate::sink::Sink;
 use crate::sink::guarded::claims::Claims;
-use crate::sink::guarded::repair::Signal;
-use crate::source::{Context, Fetcher, Mirror, Source};
+use crate::source::{Context, Fetcher, Source};
 use crate::store::Store;
-
-/// The target's side of the dataflow.
-pub trait Sink: Send + Sync {
-    /// Gives every change of `batches` its outcome. Each epoch has one signal.
-    fn wire(&self, batches: PCollection<Batch>, signals: PCollection<Signal>) -> Outcomes;
-
-    fn mirror(&self, waiting: WaitingRows) -> Arc<dyn Mirror>;
-
-    /// For a target that has tables.
-    fn catalog(&self) -> Option<Arc<SchemaCache>> {
-        None
-    }
-
-    /// Whether it has more work waiting than it can use.
-    fn is_backed_up(&self) -> bool {
-        false
-    }
-
-    /// Lets the sink see the source's slices and checkpoints go by.
-    fn watch(&self, source: Box<dyn Source>) -> Box<dyn Source> {
-        source
-    }
-}
 
 pub type OpenSource =
     Box<dyn Fn(Context) -> BoxFuture<'static, Result<Box<dyn Source>, Fault>> + Send + Sync>;
@@ -105,7 +78,7 @@ impl Parts {
             // GCS takes one write a second to an object.
             between_saves: Duration::from_secs(1),
             restarts: connect::restarts(file),
-            is_ordered: !matches!(file.source, SourceSettings::Datastream(_)),
+            is_ordered: connect::is_ordered(file),
         })
     }
 }

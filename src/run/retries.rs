@@ -3,32 +3,16 @@
 //! They are written with the checkpoint, so a change that is resolved within a second leaves no
 //! file. A file is written anew, without them, once some of its letters are resolved.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use crate::dead_letter::{Folder, Letter, Stamp, Tally};
-use crate::model::{Fault, Row, Shape, Tag, Timestamp};
+use crate::model::{Fault, Tag, Timestamp};
+use crate::sink::WaitingRows;
 use crate::sink::guarded::repair::WaitingChange;
 
 /// Small files keep it cheap to write one anew.
 const LETTERS_A_FILE: usize = 1_000;
-
-type RowsByTicket = HashMap<u64, (Arc<Shape>, Row)>;
-
-/// The changes that wait in memory, as of the last finished epoch.
-#[derive(Clone, Default)]
-pub struct WaitingRows(Arc<Mutex<RowsByTicket>>);
-
-impl WaitingRows {
-    /// Those of one table of the source.
-    pub fn rows(&self, table: &str) -> Vec<(Arc<Shape>, Row)> {
-        self.lock().values().filter(|(shape, _)| shape.table == table).cloned().collect()
-    }
-
-    fn lock(&self) -> MutexGuard<'_, RowsByTicket> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
 
 #[derive(Default)]
 pub struct Retries {

@@ -1,17 +1,27 @@
-//! The job's dataflow. Its middle, from map to repair, is the sink's.
+//! The job's dataflow.
+//!
+//! ```text
+//! source ─ decode ─ sink ─┬─ success ─────────────────┬─ checkpoint
+//!            │            ├─ retry ───────────────────┤
+//!            │            ├─ skipped ─┬─ letter files ┘
+//!            └────────────┴─ severe ──┘
+//! ```
 
 use std::sync::Arc;
 
 use tokio::sync::{mpsc, watch};
 
+use super::filing::{FileAudit, FileLetters, Filed, Filer};
 use super::messages::{Input, Report, Route, Sign};
 use super::parts::Parts;
+use super::read::{Assignment, Decode, Fetch};
 use crate::beam::{
     AsyncParDo, Epoch, Exchange, Flatten, Map, PCollection, ParDo, PerEpoch, Reshuffle,
 };
-use crate::dead_letter::{Letter, Owner};
-use crate::run::filing::{Desk, FileAudit, FileLetters};
-use crate::run::read::{Decode, Fetch};
+use crate::dead_letter::{Letter, Owner, Tally};
+use crate::model::Batch;
+use crate::sink::Outcomes;
+use crate::sink::guarded::committer::Success;
 
 /// Wires every step between the coordinator's `input` and its `reports`, one for each epoch.
 pub fn wire(
@@ -19,62 +29,78 @@ pub fn wire(
     parts: &Parts,
     reports: mpsc::UnboundedSender<Epoch<Report>>,
 ) {
-    let pipeline = input.pipeline();
-    let (announce, owner) = watch::channel(None);
-    let desk = Desk::new(parts.letters.clone(), owner);
+    let source = input.apply("route", ParDo::new(Route::default()));
 
-    let routed = input.apply("route", ParDo::new(Route::default()));
-    let fetched = (routed.assignments)
-        .apply("share", Reshuffle)
-        .apply("fetch", AsyncParDo::new(Fetch::new(parts.fetcher.clone(), parts.sink.catalog())));
-    let decoded = fetched
-        .tasks
-        .apply("decode", ParDo::new(Decode::new(parts.restarts.clone(), parts.is_ordered)));
-    let mut letters = vec![routed.letters, decoded.letters];
-    let batches = parts.steps.iter().fold(decoded.batches, |batches, step| {
-        let stepped = batches.apply("step", step.clone());
-        letters.push(stepped.rejected.apply("step's letters", Map::new(Letter::from)));
-        stepped.batches
-    });
-    let batches = parts.claims.iter().fold(batches, |batches, claims| {
-        let claimed = batches.apply("claim", AsyncParDo::new(claims.clone()));
-        letters.push(claimed.severe);
-        claimed.batches
-    });
+    let Decoded { batches, mut letters, notes, read } = decode(source.assignments, parts);
 
-    let outcomes = parts.sink.wire(batches, routed.signals);
+    let Outcomes { success, retry, spilled, severe, skipped } =
+        parts.sink.wire(batches, source.signals);
 
-    letters.extend([outcomes.spilled, outcomes.severe, outcomes.skipped]);
-    let letters = pipeline.apply("letters", Flatten::of(letters)).apply("by epoch", PerEpoch);
-    let mut filed = vec![letters.apply("file letters", AsyncParDo::new(FileLetters(desk.clone())))];
-    if parts.audits {
-        filed.push(
-            outcomes
-                .success
-                .apply("by epoch", PerEpoch)
-                .apply("file success", AsyncParDo::new(FileAudit(desk))),
-        );
-    }
+    letters.extend([source.letters, spilled, severe, skipped]);
+    let filed = file(letters, &success, source.owners, parts);
 
-    let all = [
-        routed.begun.apply("begun", Map::new(|()| Report::Begun)),
-        fetched.notes.apply("notes", Map::new(Report::Note)),
-        decoded.read.apply("read", ParDo::new(Sign::new(Report::Read))),
-        outcomes.success.apply("success", ParDo::new(Sign::new(Report::Success))),
-        outcomes.retry.apply("retry", Map::new(Report::Repaired)),
-        pipeline.apply("filed", Flatten::of(filed)).apply("files", Map::new(Report::Filed)),
+    let durable = [
+        source.begun.apply("begun", Map::new(|()| Report::Begun)),
+        notes.apply("notes", Map::new(Report::Note)),
+        read.apply("read", ParDo::new(Sign::new(Report::Read))),
+        success.apply("success", ParDo::new(Sign::new(Report::Success))),
+        retry.apply("retry", Map::new(Report::Repaired)),
+        filed.apply("files", Map::new(Report::Filed)),
     ];
-    let durable = pipeline
-        .apply("reports", Flatten::of(all))
-        .apply("to worker 0", Exchange::by(|_: &Report| 0));
-    durable
+    (input.pipeline().apply("reports", Flatten::of(durable)))
+        .apply("to worker 0", Exchange::by(|_: &Report| 0))
         .apply("durable", PerEpoch)
         .apply("checkpoint", Map::new(move |epoch| _ = reports.send(epoch)));
+}
 
-    let owners =
-        routed.owners.apply("to each worker", Exchange::by(|(worker, _): &(u64, Owner)| *worker));
-    owners.apply(
-        "name files",
-        Map::new(move |(_, owner): (u64, Owner)| _ = announce.send(Some(Arc::new(owner)))),
-    );
+struct Decoded {
+    batches: PCollection<Batch>,
+    letters: Vec<PCollection<Letter>>,
+    /// What each fetch tells its source.
+    notes: PCollection<Vec<u8>>,
+    read: PCollection<Tally>,
+}
+
+/// From a source's work to the changes that the sink gets.
+fn decode(work: PCollection<Assignment>, parts: &Parts) -> Decoded {
+    let fetch = Fetch::new(parts.fetcher.clone(), parts.sink.catalog());
+    let fetched = work.apply("share", Reshuffle).apply("fetch", AsyncParDo::new(fetch));
+    let decode = Decode::new(parts.restarts.clone(), parts.is_ordered);
+    let decoded = fetched.tasks.apply("decode", ParDo::new(decode));
+    let (mut batches, mut letters) = (decoded.batches, vec![decoded.letters]);
+    for step in &parts.steps {
+        let stepped = batches.apply("step", step.clone());
+        letters.push(stepped.rejected.apply("step's letters", Map::new(Letter::from)));
+        batches = stepped.batches;
+    }
+    if let Some(claims) = &parts.claims {
+        let claimed = batches.apply("claim", AsyncParDo::new(claims.clone()));
+        letters.push(claimed.severe);
+        batches = claimed.batches;
+    }
+    Decoded { batches, letters, notes: fetched.notes, read: decoded.read }
+}
+
+/// Writes each epoch's letters, and its commits if the job keeps a record of them.
+fn file(
+    letters: Vec<PCollection<Letter>>,
+    success: &PCollection<Success>,
+    owners: PCollection<(u64, Owner)>,
+    parts: &Parts,
+) -> PCollection<Filed> {
+    let (announce, owner) = watch::channel(None);
+    let announce = move |(_, owner): (u64, Owner)| _ = announce.send(Some(Arc::new(owner)));
+    owners
+        .apply("to each worker", Exchange::by(|(worker, _): &(u64, Owner)| *worker))
+        .apply("name files", Map::new(announce));
+
+    let (pipeline, filer) = (success.pipeline(), Filer::new(parts.letters.clone(), owner));
+    let letters = pipeline.apply("letters", Flatten::of(letters)).apply("by epoch", PerEpoch);
+    let mut filed =
+        vec![letters.apply("file letters", AsyncParDo::new(FileLetters(filer.clone())))];
+    if parts.audits {
+        let commits = success.apply("by epoch", PerEpoch);
+        filed.push(commits.apply("file success", AsyncParDo::new(FileAudit(filer))));
+    }
+    pipeline.apply("filed", Flatten::of(filed))
 }

@@ -1,9 +1,11 @@
-//! Where changes come from, behind one trait.
+//! Where changes come from.
 //!
 //! A job has one [`Source`], on process 0. It cuts its input into [`Slice`]s, each of which becomes
-//! an epoch. The heavy part of a slice, decoding or fetching, is [`Work`] for any worker.
+//! an epoch. The heavy part of a slice, decoding or fetching, is [`Work`] for any worker. A source
+//! hears back only through [`Feedback`], and sees the target only as a [`TargetView`].
 
 pub mod datastream;
+mod draft;
 pub mod live;
 mod retention;
 pub mod ticdc;
@@ -14,8 +16,9 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
+pub use draft::Draft;
 pub use retention::Retention;
-pub use view::{KeyPage, Mirror, Newest, SchemaChange};
+pub use view::*;
 
 use crate::format::Chunk;
 use crate::model::{Batch, Fault, Finding, Row, Shape, Timestamp};
@@ -46,8 +49,29 @@ pub struct Slice {
     pub settled: bool,
     /// The target's schema may have changed, so it is read again before this slice is converted.
     pub reload_schema: bool,
+    /// The transactions that end in this slice, oldest first, if the source is ordered. A change
+    /// names its own in its version.
+    pub transactions: Vec<TransactionEnd>,
     /// How far the log has been read with this slice, for a live source that has only one.
     pub log: Option<LogReach>,
+}
+
+/// The end of one transaction of an ordered source.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TransactionEnd {
+    pub lineage: u32,
+    pub transaction: u64,
+}
+
+/// What the job tells its source.
+#[derive(Debug)]
+pub enum Feedback {
+    /// The oldest unfinished slice that had work is finished: each of its changes is committed or
+    /// has a letter. The notes come from its fetches, in any order.
+    Finished(Vec<Vec<u8>>),
+    /// These changes are stuck. A source that can read their rows again should. Each row has a
+    /// value for every column of its shape.
+    Reread(Vec<(Arc<Shape>, Row)>),
 }
 
 /// A place in a live source's log.
@@ -66,7 +90,7 @@ pub struct LogReach {
 #[derive(Debug, Default)]
 pub struct Fetched {
     pub batches: Vec<Batch>,
-    /// Handed to [`Source::finished`]: where the page ended, say, or that its table failed.
+    /// Comes back in [`Feedback::Finished`]: where the page ended, say, or that its table failed.
     pub note: Vec<u8>,
 }
 
@@ -109,7 +133,7 @@ pub struct Context {
     pub job: String,
     /// The pipeline file's folder, where relative paths start.
     pub base: std::path::PathBuf,
-    /// What [`Source::position`] gave for the last checkpoint, if there is one.
+    /// What [`Resume::position`] gave for the last checkpoint, if there is one.
     pub position: Option<serde_json::Value>,
     /// A place of the source's own, for what is too large for its position.
     pub state: Store,
@@ -123,22 +147,42 @@ pub struct Context {
     /// Workers in all processes, to share a slice among.
     pub workers: usize,
     /// The target, in the source's terms.
-    pub mirror: Arc<dyn Mirror>,
+    pub target: Arc<dyn TargetView>,
 }
 
 /// A source of changes. The job calls it from one task, so no two calls overlap.
 ///
 /// An error of the class `Unavailable` is waited out, and the call is made again.
 #[async_trait]
-pub trait Source: Send {
+pub trait Source: Resume {
     /// The next slice, of about `weight` at most. It returns within about 100 ms, with no work if
     /// there is none yet, and is never cancelled. A slice with no work is no epoch.
     async fn next(&mut self, weight: usize) -> Result<Slice, Fault>;
 
-    /// The oldest unfinished slice that had work is finished: each of its changes is committed or
-    /// has a letter. `notes` come from its fetches, in any order.
-    fn finished(&mut self, notes: Vec<Vec<u8>>) -> Result<(), Fault>;
+    fn feedback(&mut self, feedback: Feedback) -> Result<(), Fault>;
 
+    /// Whether the table's rows can change with no change to say so. A letter may then be about a row
+    /// that is gone, and calls for [`Feedback::Reread`].
+    fn changes_unlogged(&self, _table: &Shape) -> bool {
+        false
+    }
+
+    /// Takes a command such as `recopy`. Its effect must show in the next position, and it may be
+    /// given again after a crash.
+    async fn command(&mut self, _command: serde_json::Value) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// The run is over and its last checkpoint is saved. An error here is the run's result: a
+    /// table that could not be copied, say.
+    async fn close(&mut self) -> Result<(), Fault> {
+        Ok(())
+    }
+}
+
+/// What a checkpoint needs of a source.
+#[async_trait]
+pub trait Resume: Send {
     /// Whether the finished slices end where a later run can resume without reading any of them
     /// again. The job saves a checkpoint only then, which keeps the ledger exact.
     fn at_boundary(&self) -> bool {
@@ -150,36 +194,16 @@ pub trait Source: Send {
     async fn position(&mut self) -> Result<serde_json::Value, Fault>;
 
     /// The position last given is durable. Only now may the source confirm it to anyone.
-    async fn saved(&mut self) -> Result<(), Fault>;
+    async fn saved(&mut self) -> Result<(), Fault> {
+        Ok(())
+    }
 
-    /// Whether it holds work back until [`Source::saved`], so that a checkpoint is due at once.
+    /// Whether it holds work back until [`Resume::saved`], so that a checkpoint is due at once.
     fn awaits_save(&self) -> bool {
         false
     }
 
-    /// These changes still wait although the input has settled. A source that can read their rows
-    /// again should. Each row has a value for every column of its shape.
-    fn doubt(&mut self, _rows: Vec<(Arc<Shape>, Row)>) {}
-
-    /// Whether the table's rows can change with no change to say so. A letter may then be about a row
-    /// that is gone, and should be put in [`Source::doubt`].
-    fn changes_unlogged(&self, _table: &Shape) -> bool {
-        false
-    }
-
-    /// Takes a command such as `recopy`. Its effect must show in the next position, and it may be
-    /// given again after a crash.
-    async fn command(&mut self, _command: serde_json::Value) -> Result<(), Fault> {
-        Ok(())
-    }
-
     fn progress(&self) -> Progress;
-
-    /// The run is over and its last checkpoint is saved. An error here is the run's result: a
-    /// table that could not be copied, say.
-    async fn close(&mut self) -> Result<(), Fault> {
-        Ok(())
-    }
 }
 
 /// Carries out [`Work::Fetch`]. Every process has one. It waits out an outage by itself.

@@ -1,10 +1,117 @@
 //! What an ordered source needs from the target, without knowing which target it is.
+//!
+//! Tables and columns have the source's names here: the sink applies the mapping. A table that the
+//! mapping drops holds no rows. The default methods are those of a target that holds nothing.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
 
+use crate::db::driver::{Catalog, cells};
 use crate::model::{Batch, Fault, Row, Shape, Version};
+
+/// The target as a source sees it.
+pub trait TargetView: Placement + HeldRows + TableEvents {}
+
+impl<T: Placement + HeldRows + TableEvents> TargetView for T {}
+
+/// Where the mapping puts a table's rows.
+pub trait Placement: Send + Sync {
+    /// The name of the table that takes its rows, in lower case; `None` if the mapping drops it.
+    fn destination(&self, table: &Arc<Shape>) -> Option<String> {
+        Some(table.table.to_lowercase())
+    }
+
+    /// A digest of each thing that the mapping makes of the table: its destination, its filter and
+    /// each column. Rows that were written without one of these have to be copied again.
+    fn recipe(&self, _table: &Arc<Shape>) -> BTreeSet<u64> {
+        BTreeSet::new()
+    }
+
+    /// Whether the mapping keeps some of its rows, or all, out of the target.
+    fn leaves_out_rows(&self, _table: &Arc<Shape>) -> bool {
+        false
+    }
+
+    /// The table's columns that the target's key is made from; `None` if it has no such table.
+    fn key_sources(&self, _table: &Arc<Shape>) -> Option<Vec<usize>> {
+        None
+    }
+}
+
+/// Looks up what the target holds.
+#[async_trait]
+pub trait HeldRows: Send + Sync {
+    /// The `wanted` columns of the rows whose columns `by` equal one of `values`: those that the
+    /// target holds, and those that wait to be written to it.
+    async fn rows_where(
+        &self,
+        _table: &Arc<Shape>,
+        _by: &[usize],
+        _values: &[Row],
+        _wanted: &[usize],
+    ) -> Result<Vec<Row>, Fault> {
+        Ok(Vec::new())
+    }
+
+    /// A page of the values of the columns `by` that no foreign key of the target has matched with a
+    /// parent, byte for byte. The first page also has those of the rows that wait.
+    async fn unchecked_references(
+        &self,
+        _table: &Arc<Shape>,
+        _by: &[usize],
+        _after: Option<Row>,
+    ) -> Result<KeyPage, Fault> {
+        Ok(KeyPage::default())
+    }
+
+    /// A page of the keys whose rows are older than `floor`.
+    async fn keys_below(
+        &self,
+        _table: &Arc<Shape>,
+        _floor: &Version,
+        _after: Option<Row>,
+    ) -> Result<KeyPage, Fault> {
+        Ok(KeyPage::default())
+    }
+
+    /// What the target knows of each row's key.
+    async fn newest(&self, _table: &Arc<Shape>, rows: Vec<Row>) -> Result<Vec<Newest>, Fault> {
+        Ok(vec![Newest::Unknown; rows.len()])
+    }
+
+    /// Which of the batch's rows the target does not hold exactly, leaving aside those that have
+    /// a letter. A target that cannot be read has none.
+    async fn differing(&self, _batch: Batch) -> Result<Vec<Row>, Fault> {
+        Ok(Vec::new())
+    }
+}
+
+/// Tells the target what happens to a whole table. Every earlier row has finished by then.
+#[async_trait]
+pub trait TableEvents: Send + Sync {
+    /// From now on the target drops every change of the table that is older than `floor`.
+    async fn raise_floor(&self, _table: &Arc<Shape>, _floor: &Version) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// Gives a table's definition before the first row that has it.
+    async fn announce(&self, _change: &SchemaChange) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// The table no longer has its foreign key on these columns. It returns once the target
+    /// enforces none there either.
+    async fn drop_foreign_key(
+        &self,
+        _table: &Arc<Shape>,
+        _columns: &[String],
+    ) -> Result<(), Fault> {
+        Ok(())
+    }
+}
 
 /// Keys of a table, each with the values of its shape's `primary_key`.
 #[derive(Debug, Default)]
@@ -12,6 +119,31 @@ pub struct KeyPage {
     pub keys: Vec<Row>,
     /// Where the next page starts; `None` after the last.
     pub next: Option<Row>,
+}
+
+/// A walk over the rows that a table had in the target before it was truncated or copied again.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StaleRows {
+    /// They are older than this.
+    pub floor: Version,
+    #[serde(with = "cells::optional")]
+    pub after: Option<Row>,
+}
+
+impl StaleRows {
+    pub fn below(floor: Version) -> Self {
+        Self { floor, after: None }
+    }
+
+    /// The next keys, and the rest of the walk if there is any.
+    pub async fn page(
+        &self,
+        target: &dyn HeldRows,
+        table: &Arc<Shape>,
+    ) -> Result<(Vec<Row>, Option<Self>), Fault> {
+        let page = target.keys_below(table, &self.floor, self.after.clone()).await?;
+        Ok((page.keys, page.next.map(|next| Self { floor: self.floor.clone(), after: Some(next) })))
+    }
 }
 
 /// A table's definition, from `version` on.
@@ -22,15 +154,20 @@ pub struct SchemaChange {
     /// The definition until now; `None` if the table is new or only being introduced.
     pub before: Option<Arc<Shape>>,
     pub version: Version,
-    /// The source's statement; empty if the table is only being introduced.
-    pub statement: String,
+    pub occasion: Occasion,
+    /// All of the source's tables, as they are with this change.
+    pub catalog: Arc<Catalog>,
 }
 
-impl SchemaChange {
-    /// Whether it introduces a table ahead of the job's first copy.
-    pub fn is_first(&self) -> bool {
-        self.before.is_none() && self.version == Version::copied(self.version.lineage)
-    }
+/// Why a table's definition is given.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Occasion {
+    /// The job is about to make its first copy.
+    FirstRun,
+    /// A later run begins, and nothing has changed.
+    LaterRun,
+    /// The source changed it, by this statement if the log gave one.
+    Ddl(Option<String>),
 }
 
 /// What the target knows of a key.
@@ -44,77 +181,4 @@ pub enum Newest {
     Unfit,
     /// The key cannot be looked up.
     Unknown,
-}
-
-/// The target as a source sees it: tables and columns have the source's names, and the mapping is
-/// applied behind this trait. A table that the mapping drops holds no rows.
-#[async_trait]
-pub trait Mirror: Send + Sync {
-    /// The `wanted` columns of the rows whose columns `by` equal one of `values`: those that the
-    /// target holds, and those that wait to be written to it.
-    async fn rows_where(
-        &self,
-        table: &Arc<Shape>,
-        by: &[usize],
-        values: &[Row],
-        wanted: &[usize],
-    ) -> Result<Vec<Row>, Fault>;
-
-    /// A page of the values of the columns `by` that no foreign key of the target has matched with a
-    /// parent, byte for byte. The first page also has those of the rows that wait.
-    async fn unchecked_references(
-        &self,
-        _table: &Arc<Shape>,
-        _by: &[usize],
-        _after: Option<Row>,
-    ) -> Result<KeyPage, Fault> {
-        Ok(KeyPage::default())
-    }
-
-    /// What the target knows of each row's key.
-    async fn newest(&self, _table: &Arc<Shape>, rows: Vec<Row>) -> Result<Vec<Newest>, Fault> {
-        Ok(vec![Newest::Unknown; rows.len()])
-    }
-
-    /// The name of the table that takes its rows, in lower case; `None` if the mapping drops it.
-    fn destination(&self, table: &Arc<Shape>) -> Option<String> {
-        Some(table.table.to_lowercase())
-    }
-
-    /// Whether the mapping keeps some of its rows, or all, out of the target.
-    fn leaves_out_rows(&self, _table: &Arc<Shape>) -> bool {
-        false
-    }
-
-    /// The table's columns that the target's key is made from; `None` if it has no such table.
-    fn key_sources(&self, _table: &Arc<Shape>) -> Option<Vec<usize>> {
-        None
-    }
-
-    /// From now on the guard drops every change of the table that is older than `floor`.
-    async fn raise_floor(&self, table: &Arc<Shape>, floor: &Version) -> Result<(), Fault>;
-
-    /// A page of the keys whose rows are older than `floor`, for the source to delete.
-    async fn keys_below(
-        &self,
-        table: &Arc<Shape>,
-        floor: &Version,
-        after: Option<Row>,
-    ) -> Result<KeyPage, Fault>;
-
-    /// Tells of a table's definition before the first row that has it, and after all earlier rows
-    /// have finished.
-    async fn announce(&self, change: &SchemaChange) -> Result<(), Fault>;
-
-    /// Tells that the table no longer has its foreign key on these columns. It returns once the
-    /// target enforces none there either.
-    async fn release(&self, _table: &Arc<Shape>, _columns: &[String]) -> Result<(), Fault> {
-        Ok(())
-    }
-
-    /// Which of the batch's rows the target does not hold exactly, leaving aside those that have
-    /// a letter. A target that cannot be read has none.
-    async fn differing(&self, _batch: Batch) -> Result<Vec<Row>, Fault> {
-        Ok(Vec::new())
-    }
 }

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use async_trait::async_trait;
 use serde_json::Value as Json;
 use spanferry::internal::format::datastream::sample;
 use spanferry::internal::format::{Decoded, Decoder};
-use spanferry::internal::model::{ErrorClass, Fault, Row, Shape, Timestamp, Version};
+use spanferry::internal::model::{ErrorClass, Fault, Timestamp};
 use spanferry::internal::source::datastream::{self, Settings};
-use spanferry::internal::source::{Context, KeyPage, Mirror, SchemaChange, Slice, Source, Work};
+use spanferry::internal::source::{
+    Context, Feedback, HeldRows, Placement, Slice, Source, TableEvents, Work,
+};
 use spanferry::internal::store::Store;
 
 use super::{gzip, inserts, notes, rows, shown};
@@ -17,35 +18,9 @@ use crate::support::Project;
 
 struct EmptyTarget;
 
-#[async_trait]
-impl Mirror for EmptyTarget {
-    async fn rows_where(
-        &self,
-        _: &Arc<Shape>,
-        _: &[usize],
-        _: &[Row],
-        _: &[usize],
-    ) -> Result<Vec<Row>, Fault> {
-        Ok(Vec::new())
-    }
-
-    async fn raise_floor(&self, _: &Arc<Shape>, _: &Version) -> Result<(), Fault> {
-        Ok(())
-    }
-
-    async fn keys_below(
-        &self,
-        _: &Arc<Shape>,
-        _: &Version,
-        _: Option<Row>,
-    ) -> Result<KeyPage, Fault> {
-        Ok(KeyPage::default())
-    }
-
-    async fn announce(&self, _: &SchemaChange) -> Result<(), Fault> {
-        Ok(())
-    }
-}
+impl Placement for EmptyTarget {}
+impl HeldRows for EmptyTarget {}
+impl TableEvents for EmptyTarget {}
 
 /// For a batch run of a source in the project's folder.
 pub fn context(project: &Project, position: Option<Json>, generation: u64) -> Context {
@@ -58,7 +33,7 @@ pub fn context(project: &Project, position: Option<Json>, generation: u64) -> Co
         started: Timestamp::now(),
         follow: false,
         workers: 2,
-        mirror: Arc::new(EmptyTarget),
+        target: Arc::new(EmptyTarget),
     }
 }
 
@@ -97,7 +72,7 @@ pub async fn drain(source: &mut dyn Source) -> (Decoded, Json) {
     let mut work = Vec::new();
     while let Some(slice) = next(source, 1 << 20).await.unwrap() {
         work.extend(slice.work);
-        source.finished(Vec::new()).unwrap();
+        source.feedback(Feedback::Finished(Vec::new())).unwrap();
     }
     let position = source.position().await.unwrap();
     source.saved().await.unwrap();
@@ -147,7 +122,7 @@ async fn each_record_counts_once_wherever_a_run_is_killed() {
                 break;
             }
             slices.truncate(random.usize(1..=slices.len()));
-            slices.iter().for_each(|_| source.finished(Vec::new()).unwrap());
+            slices.iter().for_each(|_| source.feedback(Feedback::Finished(Vec::new())).unwrap());
             let position = source.position().await.unwrap();
             if random.u32(..4) > 0 {
                 saved = Some(position);
@@ -233,7 +208,7 @@ async fn a_rewritten_file_is_read_again_under_another_name_and_a_removed_one_is_
     (10..110).for_each(|id| deliver(&project, &id.to_string(), id..id + 1, id as u64));
     let mut source = open(&project, Some(position), 3).await;
     let first = next(&mut *source, 1).await.unwrap().unwrap();
-    source.finished(Vec::new()).unwrap();
+    source.feedback(Feedback::Finished(Vec::new())).unwrap();
     deliver(&project, "108", 200..201, 500);
     std::fs::remove_file(project.path("input/109")).unwrap();
     let found = [shown(&decode(first.work)), shown(&drain(&mut *source).await.0)].concat();
@@ -248,7 +223,7 @@ async fn later_listings_neither_repeat_nor_drop_the_files_that_wait() {
     let context = Context { follow: true, ..context(&project, None, 1) };
     let mut source = datastream::open(&settings(), context).await.unwrap();
     let mut work = next(&mut *source, 1).await.unwrap().unwrap().work;
-    source.finished(Vec::new()).unwrap();
+    source.feedback(Feedback::Finished(Vec::new())).unwrap();
     std::fs::remove_file(project.path("input/299")).unwrap();
     let listed = source.progress().total;
     deliver(&project, "new", 300..301, 0);
@@ -256,7 +231,7 @@ async fn later_listings_neither_repeat_nor_drop_the_files_that_wait() {
         assert!(work.len() < 290, "the new file was never listed");
         tokio::time::sleep(Duration::from_millis(100)).await;
         work.extend(next(&mut *source, 1).await.unwrap().unwrap().work);
-        source.finished(Vec::new()).unwrap();
+        source.feedback(Feedback::Finished(Vec::new())).unwrap();
     }
     let found = [shown(&decode(work)), shown(&drain(&mut *source).await.0)].concat();
     let letter = "! the file was removed before it was read from record 1 on".to_owned();

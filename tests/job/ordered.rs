@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use futures::FutureExt;
 use spanferry::internal::model::{Batch, Change, Fault, Feed, Op, Shape, Version};
 use spanferry::internal::run::execute;
-use spanferry::internal::source::{Progress, Slice, Source, Work};
+use spanferry::internal::source::{Feedback, Progress, Resume, Slice, Source, Work};
 use spanferry::job::{Ledger, RunOptions};
 
 use super::rig::{Rig, letters, row};
@@ -29,16 +29,15 @@ impl Source for Script {
         })
     }
 
-    fn finished(&mut self, _: Vec<Vec<u8>>) -> Result<(), Fault> {
+    fn feedback(&mut self, _: Feedback) -> Result<(), Fault> {
         Ok(())
     }
+}
 
+#[async_trait]
+impl Resume for Script {
     async fn position(&mut self) -> Result<serde_json::Value, Fault> {
         Ok(serde_json::Value::Null)
-    }
-
-    async fn saved(&mut self) -> Result<(), Fault> {
-        Ok(())
     }
 
     fn progress(&self) -> Progress {

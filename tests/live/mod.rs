@@ -5,4 +5,5 @@
 mod cascades;
 mod deploys;
 mod letters;
+mod remapping;
 mod start;

@@ -3,10 +3,9 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use async_trait::async_trait;
 use spanferry::internal::db::driver::{Driver, Settings};
-use spanferry::internal::model::{Fault, Row, Shape, Timestamp, Version};
-use spanferry::internal::source::{Context, KeyPage, Mirror, SchemaChange, Source, live};
+use spanferry::internal::model::Timestamp;
+use spanferry::internal::source::{Context, HeldRows, Placement, Source, TableEvents, live};
 use spanferry::internal::store::Store;
 
 pub async fn open(
@@ -25,7 +24,7 @@ pub async fn open(
         started: Timestamp::now(),
         follow,
         workers: std::thread::available_parallelism().map_or(1, usize::from),
-        mirror: Arc::new(Empty),
+        target: Arc::new(Empty),
     };
     live::open(settings, &|_| Ok(driver.clone()), context).await.unwrap()
 }
@@ -33,32 +32,6 @@ pub async fn open(
 /// A target that holds nothing.
 struct Empty;
 
-#[async_trait]
-impl Mirror for Empty {
-    async fn rows_where(
-        &self,
-        _: &Arc<Shape>,
-        _: &[usize],
-        _: &[Row],
-        _: &[usize],
-    ) -> Result<Vec<Row>, Fault> {
-        Ok(Vec::new())
-    }
-
-    async fn raise_floor(&self, _: &Arc<Shape>, _: &Version) -> Result<(), Fault> {
-        Ok(())
-    }
-
-    async fn keys_below(
-        &self,
-        _: &Arc<Shape>,
-        _: &Version,
-        _: Option<Row>,
-    ) -> Result<KeyPage, Fault> {
-        Ok(KeyPage::default())
-    }
-
-    async fn announce(&self, _: &SchemaChange) -> Result<(), Fault> {
-        Ok(())
-    }
-}
+impl Placement for Empty {}
+impl HeldRows for Empty {}
+impl TableEvents for Empty {}

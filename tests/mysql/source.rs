@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::{Value as Json, json};
 use spanferry::internal::model::{Change, ErrorClass, Op, Version};
-use spanferry::internal::source::{Slice, Source, Work, live};
+use spanferry::internal::source::{Feedback, Slice, Source, TransactionEnd, Work, live};
 use tempfile::TempDir;
 
 use super::alone;
@@ -82,7 +82,7 @@ impl<'a> Stepped<'a> {
             if !slice.work.is_empty() {
                 let (changes, notes) = self.read(slice);
                 all.extend(changes);
-                self.source.finished(notes).unwrap();
+                self.source.feedback(Feedback::Finished(notes)).unwrap();
             }
             is_done
         });
@@ -146,7 +146,7 @@ fn a_huge_transaction_passes_in_slices_and_has_the_same_versions_when_read_again
         numbers(ROWS as u32)
     ));
     let read_all = |stepped: &mut Stepped<'_>, cuts_connection: bool| {
-        let mut versions = Vec::new();
+        let (mut versions, mut has_ended) = (Vec::new(), false);
         while versions.len() <= ROWS {
             let slice = stepped.work();
             assert!(slice.weight < 2 * WEIGHT, "{}", slice.weight);
@@ -157,8 +157,13 @@ fn a_huge_transaction_passes_in_slices_and_has_the_same_versions_when_read_again
                 );
                 server.sql(&format!("KILL {}", server.sql(&readers)[0]));
             }
+            let ends = slice.transactions.clone();
             versions.extend(stepped.read(slice).0.into_iter().map(|change| change.version));
-            stepped.source.finished(Vec::new()).unwrap();
+            let first = |end: &TransactionEnd| Version::logged(end.lineage, end.transaction, 1);
+            has_ended |= ends.iter().any(|end| first(end) == versions[0]);
+            assert!(versions.len() >= ROWS || !has_ended);
+            assert!(versions.len() <= ROWS || has_ended);
+            stepped.source.feedback(Feedback::Finished(Vec::new())).unwrap();
             assert!(versions.len() >= ROWS || !stepped.source.at_boundary());
         }
         versions
@@ -219,7 +224,7 @@ fn a_transaction_that_is_logged_but_not_yet_visible_is_waited_for() {
             scope.spawn(|| database.sql("UPDATE p SET id = 2"));
             let logged = stepped.work();
             let rows: Vec<_> = stepped.read(logged).0.iter().map(|change| change.row.view().to_string()).collect();
-            stepped.source.finished(Vec::new()).unwrap();
+            stepped.source.feedback(Feedback::Finished(Vec::new())).unwrap();
             let stale = database.sql("SELECT p FROM c");
             let waits = (0..10).map(|_| stepped.step()).all(|slice| slice.work.is_empty() && !slice.settled);
             server.sql(release);

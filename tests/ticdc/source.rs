@@ -9,7 +9,7 @@ use spanferry::internal::format::ticdc::{
     Column, Ddl, Edit, Encoding, Protocol, SchemaFile, Table, layout,
 };
 use spanferry::internal::model::{Engine, ErrorClass, Op, Version};
-use spanferry::internal::source::{Context, Source, ticdc};
+use spanferry::internal::source::{Context, Feedback, Source, ticdc};
 
 use super::{cells, consume, rows, table};
 use crate::files::source::{context, decode, drain, next};
@@ -180,7 +180,7 @@ async fn a_replay_beneath_an_open_transaction_is_no_place_to_settle_or_resume() 
     while let Some(slice) = next(&mut *source, 1_000).await.unwrap() {
         let is_settled = slice.settled;
         count += decode(slice.work).batches.iter().map(|batch| batch.changes.len()).sum::<usize>();
-        source.finished(Vec::new()).unwrap();
+        source.feedback(Feedback::Finished(Vec::new())).unwrap();
         assert_eq!([source.at_boundary(), is_settled], [count == 32; 2], "after {count}");
     }
     assert_eq!(count, 32);
@@ -380,7 +380,7 @@ async fn a_huge_transaction_is_cut_but_never_saved_in_its_middle() {
         assert!(slice.weight < 12_000);
         let is_settled = slice.settled;
         count += decode(slice.work).batches.iter().map(|batch| batch.changes.len()).sum::<usize>();
-        source.finished(Vec::new()).unwrap();
+        source.feedback(Feedback::Finished(Vec::new())).unwrap();
         assert_eq!([source.at_boundary(), is_settled], [count >= 100; 2], "after {count}");
     }
     assert_eq!(count, 101);

@@ -12,7 +12,8 @@ use spanferry::internal::model::{Batch, Change, Engine, Fault, Feed, Op, Shape, 
 use spanferry::internal::run::{Parts, StorageSink, execute};
 use spanferry::internal::sink::storage::{Archive, Rows, Settings, Writer, clock};
 use spanferry::internal::source::{
-    Context, LogReach, Progress, SchemaChange, Slice, Source, TableProgress, Work,
+    Context, Feedback, LogReach, Occasion, Progress, Resume, SchemaChange, Slice, Source,
+    TableProgress, Work,
 };
 use spanferry::internal::store::Store;
 use spanferry::job::{Ledger, PipelineFile, RunOptions};
@@ -104,19 +105,20 @@ impl Script {
 #[async_trait]
 impl Source for Script {
     async fn next(&mut self, _: usize) -> Result<Slice, Fault> {
-        let (mirror, mut slice) = (&self.context.mirror, Slice::default());
+        let (target, mut slice) = (&self.context.target, Slice::default());
         let introduction = SchemaChange {
             shape: shape(),
             before: None,
             version: Version::copied(LINEAGE),
-            statement: String::new(),
+            occasion: Occasion::FirstRun,
+            catalog: Arc::default(),
         };
         if self.context.position.replace(Json::Null).is_none() {
-            mirror.announce(&introduction).await?;
+            target.announce(&introduction).await?;
         } else if let Some(Entry::Truncate(floor)) =
             self.entries.get(self.given).filter(|_| self.flights.is_empty())
         {
-            mirror.raise_floor(&shape(), floor).await?;
+            target.raise_floor(&shape(), floor).await?;
             self.given += 1;
             self.finished = self.given;
         } else if self.flights.len() < MOST_FLIGHTS {
@@ -147,11 +149,14 @@ impl Source for Script {
         Ok(slice)
     }
 
-    fn finished(&mut self, _: Vec<Vec<u8>>) -> Result<(), Fault> {
+    fn feedback(&mut self, _: Feedback) -> Result<(), Fault> {
         self.finished = self.flights.pop_front().unwrap();
         Ok(())
     }
+}
 
+#[async_trait]
+impl Resume for Script {
     fn at_boundary(&self) -> bool {
         !self.is_inside(self.finished)
     }

@@ -20,7 +20,6 @@ use crate::run::binding::{Binder, BindingError, Origin};
 use crate::run::checkpoint::Head;
 use crate::run::error::JobError;
 use crate::schema::cache::{SchemaError, Tables};
-use crate::sink::storage;
 use crate::source::{Survey, datastream, ticdc};
 use crate::store::{Generation, Store, StoreError};
 
@@ -169,7 +168,7 @@ pub async fn check(file: &PipelineFile) -> Vec<Finding> {
         sample.leave_out(&affected);
     }
     if knows_names {
-        let unfit = timeout(PATIENCE, storage::findings(file, &mapping)).await;
+        let unfit = timeout(PATIENCE, connect::sink::findings(file, &mapping)).await;
         let unfit = findings.reached("source", unfit).unwrap_or_default();
         findings.all.extend(unfit);
     }

@@ -210,7 +210,7 @@ impl Sides {
             let (saved, _) = self.checkpoint().await?;
             let saved =
                 saved.into_iter().find(|saved| saved.shard == shard.name).unwrap_or_default();
-            let outlines = match saved.outlines.as_ref().filter(|_| !saved.plans.restart) {
+            let outlines = match saved.accepted.as_ref().filter(|_| !saved.plans.restart) {
                 // The job removes the old object when it adopts another.
                 Some(name) => AcceptedSchema::load(&self.state.child("source"), name, &shard.name)
                     .await
@@ -225,7 +225,7 @@ impl Sides {
                 .chain(saved.plans.recopy)
                 .chain(saved.plans.stale)
                 .chain(saved.copies.into_iter().map(|copy| copy.table))
-                .chain(saved.doubts.into_iter().map(|doubt| doubt.table));
+                .chain(saved.rereads.into_iter().map(|request| request.table));
             unsettled.extend(tables.map(|table| (shard.name.clone(), table)));
         }
         Ok(unsettled)

@@ -11,7 +11,7 @@ use crate::run::error::JobError;
 use crate::run::messages::{Input, Report};
 use crate::run::read::{Assignment, Task};
 use crate::sink::guarded::repair::Signal;
-use crate::source::Work;
+use crate::source::{Feedback, Work};
 
 /// A new index changes what a commit costs, and nothing else would tell of it.
 const BETWEEN_RELOADS: Duration = Duration::from_secs(60);
@@ -156,7 +156,7 @@ impl Coordinator {
         head.tally.remove_letters(&flight.replaces);
         head.tally.add(&flight.superseded);
         head.retired.extend(flight.retires);
-        let (mut notes, mut doubts, mut severe) = (Vec::new(), Vec::new(), 0);
+        let (mut notes, mut stuck, mut severe) = (Vec::new(), Vec::new(), 0);
         let spilled = self.spilled.len();
         for element in report.elements {
             match element {
@@ -175,7 +175,7 @@ impl Coordinator {
                 Report::Repaired(repaired) => {
                     self.retries.update(repaired.released, repaired.held, &mut head.tally);
                     self.next_pass = repaired.next_pass.map(|wait| Instant::now() + wait);
-                    doubts.extend(repaired.doubts);
+                    stuck.extend(repaired.doubts);
                 }
                 Report::Filed(filed) => {
                     head.tally.add(&filed.letters);
@@ -193,17 +193,17 @@ impl Coordinator {
         if severe > 0 {
             self.reloads.ask_after(BETWEEN_RELOADS_ON_LETTERS);
         }
-        if let Some(source) = &mut self.source {
+        if let Some(feed) = &mut self.feed {
             if flight.is_from_source {
-                source.finished(notes)?;
+                feed.feedback(Feedback::Finished(notes))?;
                 let was_tripped = self.breaker.tripped.is_some();
                 self.breaker.count(severe, Instant::now());
                 if let Some(letters) = self.breaker.tripped.filter(|_| !was_tripped) {
                     tracing::error!("{}", JobError::Paused { letters });
                 }
             }
-            if !doubts.is_empty() {
-                source.doubt(doubts);
+            if !stuck.is_empty() {
+                feed.feedback(Feedback::Reread(stuck))?;
             }
         }
         Ok(())

@@ -21,6 +21,7 @@ use super::binding::{Binding, Origin};
 use super::breaker::Breaker;
 use super::checkpoint::{Checkpoint, Head};
 use super::error::JobError;
+use super::feed::Feed;
 use super::heartbeat::Heart;
 use super::messages::{Input, Report};
 use super::metrics::Metrics;
@@ -28,12 +29,12 @@ use super::parts::Parts;
 use super::retries::Retries;
 use super::status::Status;
 use crate::beam::{self, BoxError, Epoch, SourceOutput};
-use crate::model::{ErrorClass, Fault, Timestamp};
-use crate::retry::{Backoff, patiently};
+use crate::model::{Fault, Timestamp};
+use crate::retry::patiently;
 use crate::run::filing::Filed;
 use crate::sink::guarded::repair::{Settled, Signal};
 use crate::source::live::Command;
-use crate::source::{Context, Slice, Source};
+use crate::source::{Context, Slice};
 
 /// The budget is shared by this many epochs, so that reading, converting and committing overlap.
 const EPOCHS_IN_FLIGHT: usize = 16;
@@ -102,7 +103,7 @@ struct Coordinator {
     status: watch::Sender<Status>,
     reports: mpsc::UnboundedReceiver<Epoch<Report>>,
     out: SourceOutput<Input>,
-    source: Option<Box<dyn Source>>,
+    feed: Option<Feed>,
     /// Its head is as of the last report, and so runs ahead of what is saved.
     checkpoint: Checkpoint,
     /// For a target that keeps a record of the job.
@@ -142,7 +143,7 @@ impl Coordinator {
             status,
             reports,
             out,
-            source: None,
+            feed: None,
             checkpoint,
             binding: None,
             in_flight: VecDeque::new(),
@@ -174,13 +175,13 @@ impl Coordinator {
         // A source that looks for a cascade's children must find them in the target or waiting.
         self.drain().await?;
         // What was read before the source failed is still finished and saved.
-        let ending = self.feed().await?;
+        let ending = self.read().await?;
         self.drain().await?;
         self.save().await?;
         let unbound = self.unbind().await;
         ending?;
-        if let Some(source) = &mut self.source {
-            source.close().await?;
+        if let Some(feed) = &mut self.feed {
+            feed.source.close().await?;
         }
         unbound
     }
@@ -221,24 +222,23 @@ impl Coordinator {
             started: Timestamp::now(),
             follow: self.mode == Mode::Follow,
             workers: self.workers,
-            mirror: self.parts.sink.mirror(self.retries.rows.clone()),
+            target: self.parts.sink.view(self.retries.rows.clone()),
         };
         let opening = patiently(|| (self.parts.open_source)(context.clone()));
         if let Some(source) = self.stop.run_until_cancelled(opening).await {
-            let mut source = self.parts.sink.watch(source?);
+            let mut source = source?;
             if self.checkpoint.head.owes_copy {
                 source.command(Command::Reset.to_json()).await?;
                 // The next checkpoint has the position that shows it.
                 self.checkpoint.head.owes_copy = false;
             }
-            self.source = Some(source);
+            self.feed = Some(Feed::new(source, self.parts.sink.batching()));
         }
         Ok(())
     }
 
     /// Feeds the source's slices until the run ends. The inner result says why it did.
-    async fn feed(&mut self) -> Result<Result<(), Fault>, Fault> {
-        let mut backoff = Backoff::default();
+    async fn read(&mut self) -> Result<Result<(), Fault>, Fault> {
         while !self.stop.is_cancelled() {
             self.collect(Duration::ZERO).await?;
             if let Some(binding) = self.binding.as_mut().filter(|_| self.mode != Mode::Requests)
@@ -254,23 +254,24 @@ impl Coordinator {
             }
 
             self.make_room().await?;
-            let slice = match (&mut self.source, self.breaker.tripped) {
+            let slice = match (&mut self.feed, self.breaker.tripped) {
                 (_, Some(letters)) if self.mode != Mode::Follow => {
                     return Ok(Err(JobError::Paused { letters }.into()));
                 }
-                (Some(source), None) => {
-                    match source.next(self.parts.budget / EPOCHS_IN_FLIGHT).await {
-                        Ok(slice) => slice,
-                        Err(fault) if fault.class() == ErrorClass::Unavailable => {
-                            self.stop.run_until_cancelled(backoff.wait_out(&fault)).await;
-                            continue;
-                        }
-                        Err(fault) => return Ok(Err(fault)),
-                    }
-                }
+                (Some(feed), None) => match feed.next(self.parts.budget / EPOCHS_IN_FLIGHT).await {
+                    Ok(slice) => slice,
+                    // A stop must not hide the error.
+                    Err(fault) => tokio::select! {
+                        biased;
+                        waited = feed.wait_out(fault) => match waited {
+                            Ok(()) => continue,
+                            failed => return Ok(failed),
+                        },
+                        () = self.stop.cancelled() => break,
+                    },
+                },
                 _ => Slice::default(),
             };
-            backoff.reset();
             if self.take_slice(slice).await? && self.mode == Mode::Batch {
                 break;
             }

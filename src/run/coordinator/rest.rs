@@ -14,15 +14,15 @@ use crate::sink::guarded::repair::{Settled, Signal};
 const QUIET: Duration = Duration::from_secs(5);
 
 /// Spilled changes are tried this often even if nothing has happened, so that they expire.
-const BETWEEN_SWEEPS: Duration = Duration::from_secs(3_600);
-/// Under `--follow`, sweeps take at most a fifth of the time.
-const REST_PER_SWEEP: u32 = 4;
+const BETWEEN_RETRIES: Duration = Duration::from_secs(3_600);
+/// Under `--follow`, those retries take at most a fifth of the time.
+const REST_PER_RETRY: u32 = 4;
 
 pub struct Resting {
     input_at: Instant,
     caught_up_at: Option<Instant>,
-    /// Something was read or resolved since the last sweep began.
-    wants_sweep: bool,
+    /// Something was read or resolved since the spilled changes were last tried.
+    wants_retry: bool,
     /// The same, since the input last settled.
     wants_settling: bool,
     /// The same, since the severe letters were last looked at.
@@ -38,7 +38,7 @@ impl Resting {
         Self {
             input_at: now,
             caught_up_at: None,
-            wants_sweep: true,
+            wants_retry: true,
             wants_settling: true,
             wants_review: true,
             review_at: now,
@@ -56,7 +56,7 @@ impl Resting {
     }
 
     pub fn saw_resolved(&mut self, changes: u64) {
-        self.wants_sweep |= changes > 0;
+        self.wants_retry |= changes > 0;
         self.wants_settling |= changes > 0;
         self.wants_review |= changes > 0;
     }
@@ -79,12 +79,12 @@ impl Coordinator {
         }
         let (began, resting) = (Instant::now(), &mut self.resting);
         if !self.spilled.is_empty()
-            && (resting.wants_sweep || began > resting.rested_at + BETWEEN_SWEEPS)
+            && (resting.wants_retry || began > resting.rested_at + BETWEEN_RETRIES)
         {
             if !is_unhurried || began >= resting.rested_at {
-                resting.wants_sweep = false;
-                self.sweep(|_| true, Signal::default()).await?;
-                self.resting.rested_at = Instant::now() + REST_PER_SWEEP * began.elapsed();
+                resting.wants_retry = false;
+                self.retry_waiting(|_| true, Signal::default()).await?;
+                self.resting.rested_at = Instant::now() + REST_PER_RETRY * began.elapsed();
             }
             return Ok(false);
         }
@@ -103,7 +103,8 @@ impl Coordinator {
         let has_deletes = |filed: &Filed| {
             filed.letters.total().groups().any(|(_, reason, _)| reason == Reason::CascadeWaits)
         };
-        self.sweep(has_deletes, Signal { settled, thorough: true, ..Signal::default() }).await?;
+        self.retry_waiting(has_deletes, Signal { settled, thorough: true, ..Signal::default() })
+            .await?;
         Ok(false)
     }
 
@@ -121,12 +122,16 @@ impl Coordinator {
             return Ok(false);
         }
         self.supersede_outdated().await?;
-        self.resting.review_at = Instant::now() + QUIET.max(REST_PER_SWEEP * began.elapsed());
+        self.resting.review_at = Instant::now() + QUIET.max(REST_PER_RETRY * began.elapsed());
         Ok(true)
     }
 
     /// Tries the chosen spilled files, and then all that waits in memory.
-    async fn sweep(&mut self, chosen: fn(&Filed) -> bool, signal: Signal) -> Result<(), Fault> {
+    async fn retry_waiting(
+        &mut self,
+        chosen: fn(&Filed) -> bool,
+        signal: Signal,
+    ) -> Result<(), Fault> {
         let files =
             self.spilled.extract_if(.., |filed| chosen(filed)).map(|filed| filed.file).collect();
         self.reopen(files, &Filter::default(), Treatment::Replay, signal).await?;

@@ -7,9 +7,9 @@ use futures::{StreamExt, TryStreamExt};
 
 use super::Coordinator;
 use crate::dead_letter::Stamp;
-use crate::model::{ErrorClass, Fault, Timestamp};
-use crate::retry::Backoff;
+use crate::model::{Fault, Timestamp};
 use crate::run::error::JobError;
+use crate::run::feed::Feed;
 use crate::run::heartbeat::Beat;
 use crate::run::status::Status;
 
@@ -41,7 +41,7 @@ impl Saving {
 
 impl Coordinator {
     pub(super) async fn save_if_due(&mut self) -> Result<(), Fault> {
-        let is_awaited = self.source.as_ref().is_some_and(|source| source.awaits_save());
+        let is_awaited = self.feed.as_ref().is_some_and(|feed| feed.source.awaits_save());
         if is_awaited || self.saving.saved_at.elapsed() >= self.parts.between_saves {
             self.save().await?;
         } else if self.saving.published_at.elapsed() >= BETWEEN_PUBLISHES {
@@ -52,8 +52,8 @@ impl Coordinator {
 
     /// Saves what has been reported, unless that ends inside a transaction of the source.
     pub(super) async fn save(&mut self) -> Result<(), Fault> {
-        if self.source.as_ref().is_none_or(|source| source.at_boundary()) {
-            let is_awaited = self.source.as_ref().is_some_and(|source| source.awaits_save());
+        if self.feed.as_ref().is_none_or(Feed::at_boundary) {
+            let is_awaited = self.feed.as_ref().is_some_and(|feed| feed.source.awaits_save());
             let mark = self.checkpoint.head.mark;
             self.save_head(is_awaited).await?;
             let head = &self.checkpoint.head;
@@ -66,13 +66,8 @@ impl Coordinator {
                 _ => {}
             }
             self.remove_retired().await?;
-            if let Some(source) = &mut self.source {
-                match source.saved().await {
-                    Err(fault) if fault.class() == ErrorClass::Unavailable => {
-                        tracing::warn!("{fault}")
-                    }
-                    result => result?,
-                }
+            if let Some(feed) = &mut self.feed {
+                feed.saved().await?;
             }
             self.close_requests().await?;
             self.saving.saved_at = Instant::now();
@@ -89,18 +84,10 @@ impl Coordinator {
                 JobError::Unbalanced { read: total.read, accounted: total.accounted() }.into()
             );
         }
-        if let Some(source) = &mut self.source {
-            let mut backoff = Backoff::default();
-            let position = loop {
-                match source.position().await {
-                    Err(fault) if fault.class() == ErrorClass::Unavailable => {
-                        backoff.wait_out(&fault).await
-                    }
-                    position => break Some(position?),
-                }
-            };
+        if let Some(feed) = &mut self.feed {
+            let position = Some(feed.position().await?);
             self.saving.is_changed |= position != head.position;
-            (head.position, head.progress) = (position, source.progress());
+            (head.position, head.progress) = (position, feed.source.progress());
             head.note_origins(&self.parts.origins);
         }
         if let Some(binding) = &mut self.binding {
@@ -143,9 +130,9 @@ impl Coordinator {
         let beat = Beat {
             paused: self.breaker.tripped.map(|letters| JobError::Paused { letters }.to_string()),
             progress: self
-                .source
+                .feed
                 .as_ref()
-                .map_or_else(|| head.progress.clone(), |source| source.progress()),
+                .map_or_else(|| head.progress.clone(), |feed| feed.source.progress()),
             metrics: self.metrics.clone(),
             ..Beat::default()
         };

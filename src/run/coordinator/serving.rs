@@ -86,7 +86,7 @@ impl Coordinator {
             return Ok(Err(fault));
         }
         if (request.needs_source() || self.asks_source(&request))
-            && self.source.is_none()
+            && self.feed.is_none()
             && let Err(fault) = self.open_source().await
         {
             return Ok(Err(fault));
@@ -99,8 +99,8 @@ impl Coordinator {
             Request::Discard(filter) => (filter, Treatment::Discard),
             Request::CatchUp(None) => return Ok(Ok(())),
             Request::Source(command) | Request::CatchUp(Some(command)) => {
-                let source = self.source.as_mut().ok_or(JobError::Interrupted)?;
-                return Ok(source.command(command).await);
+                let feed = self.feed.as_mut().ok_or(JobError::Interrupted)?;
+                return Ok(feed.source.command(command).await);
             }
             Request::Seal => {
                 (self.checkpoint.head.sealed, self.saving.is_changed) = (true, true);

@@ -8,24 +8,13 @@ use super::committer::{Committer, Resolution, Success};
 use super::exchange::{ExchangeByKey, Share};
 use super::plan::plan;
 use super::prepare::{Convert, Refresh};
-use super::repair::{Input, Repair, Repaired, Signal};
+use super::repair::{Input, Repair, Signal};
 use crate::beam::{
     AsyncParDo, Epoch, Exchange, Flatten, Map, PCollection, PTransform, ParDo, PerEpoch,
 };
-use crate::dead_letter::Letter;
 use crate::mapping::{Mapper, Mapping};
 use crate::model::Batch;
-
-/// Every change of the input, by its outcome.
-pub struct Outcomes {
-    pub success: PCollection<Success>,
-    /// The changes that wait in memory, as they differ from epoch to epoch.
-    pub retry: PCollection<Repaired>,
-    /// The changes that wait, and that only their letters hold.
-    pub spilled: PCollection<Letter>,
-    pub severe: PCollection<Letter>,
-    pub skipped: PCollection<Letter>,
-}
+use crate::sink::Outcomes;
 
 /// Applies changes to a target with Spanner's rules.
 pub struct ApplyChanges {
@@ -43,6 +32,14 @@ impl PTransform<PCollection<Batch>> for ApplyChanges {
     fn expand(self, batches: PCollection<Batch>) -> Outcomes {
         let (pipeline, committer) = (batches.pipeline(), &self.committer);
         let (catalog, planner) = (&committer.catalog, committer.clone());
+        let collapse = Map::new(|Epoch { time, elements }: Epoch<Share>| {
+            let lists = elements.into_iter().map(|share| share.entries);
+            Epoch { time, elements: collapse_lists(lists.collect()) }
+        });
+        let plan = Map::new(move |Epoch { time, elements }| {
+            let (tables, most_rows) = (planner.catalog.current(), planner.pace.most_rows());
+            Epoch { time, elements: plan(elements, &tables, most_rows) }
+        });
 
         let mapped = batches.apply("map", ParDo::new(Mapper::new(self.mapping)));
         let converted = (mapped.mapped)
@@ -51,20 +48,8 @@ impl PTransform<PCollection<Batch>> for ApplyChanges {
         let committed = (converted.writes)
             .apply("exchange", ExchangeByKey(catalog.clone()))
             .apply("gather", PerEpoch)
-            .apply(
-                "collapse",
-                Map::new(|epoch: Epoch<Share>| {
-                    let lists = epoch.elements.into_iter().map(|share| share.entries);
-                    Epoch { time: epoch.time, elements: collapse_lists(lists.collect()) }
-                }),
-            )
-            .apply(
-                "plan",
-                Map::new(move |Epoch { time, elements }| {
-                    let (tables, most_rows) = (planner.catalog.current(), planner.pace.most_rows());
-                    Epoch { time, elements: plan(elements, &tables, most_rows) }
-                }),
-            )
+            .apply("collapse", collapse)
+            .apply("plan", plan)
             .apply("commit", CommitInWaves(committer.clone()));
         let for_repair = [
             committed.unfinished.apply(

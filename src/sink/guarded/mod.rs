@@ -18,52 +18,52 @@ pub mod view;
 
 use std::sync::Arc;
 
+use self::apply::ApplyChanges;
+use self::committer::Committer;
+use self::pace::Pace;
+use self::repair::Signal;
+use self::view::TableView;
+use super::{Outcomes, Sink, WaitingRows};
 use crate::beam::PCollection;
-use crate::config::PipelineFile;
+use crate::db::driver::SchemaChanges;
 use crate::mapping::Mapping;
 use crate::model::Batch;
-use crate::run::parts::Sink;
-use crate::run::retries::WaitingRows;
 use crate::schema::cache::SchemaCache;
-use crate::sink::guarded::apply::{ApplyChanges, Outcomes};
-use crate::sink::guarded::committer::Committer;
-use crate::sink::guarded::pace::Pace;
-use crate::sink::guarded::repair::Signal;
-use crate::source::Mirror;
+use crate::source::TargetView;
+
+#[derive(Clone)]
+pub struct Settings {
+    pub job: String,
+    /// How many bytes of waiting changes stay in memory.
+    pub repair_budget: usize,
+    /// For this process.
+    pub max_rows_per_second: Option<f64>,
+    pub schema_changes: SchemaChanges,
+}
 
 pub struct TableSink {
-    file: PipelineFile,
+    settings: Settings,
     mapping: Arc<Mapping>,
     committer: Arc<Committer>,
 }
 
 impl TableSink {
-    /// `processes` share the rate limit.
-    pub fn new(
-        file: &PipelineFile,
-        mapping: Arc<Mapping>,
-        catalog: Arc<SchemaCache>,
-        processes: usize,
-    ) -> Self {
-        let rate =
-            crate::connect::table_settings(file).and_then(|settings| settings.max_rows_per_second);
-        let pace = Pace::new(
-            catalog.target.most_transactions(),
-            rate.map(|rate| f64::from(rate) / processes as f64),
-        );
-        Self { file: file.clone(), mapping, committer: Arc::new(Committer { catalog, pace }) }
+    pub fn new(settings: Settings, mapping: Arc<Mapping>, catalog: Arc<SchemaCache>) -> Self {
+        let pace = Pace::new(catalog.target.most_transactions(), settings.max_rows_per_second);
+        Self { settings, mapping, committer: Arc::new(Committer { catalog, pace }) }
     }
 }
 
 impl Sink for TableSink {
     fn wire(&self, batches: PCollection<Batch>, signals: PCollection<Signal>) -> Outcomes {
         let (mapping, committer) = (self.mapping.clone(), self.committer.clone());
-        let repair_budget = (self.file.run.memory_mib << 20) / 2;
+        let repair_budget = self.settings.repair_budget;
         batches.apply("apply", ApplyChanges { mapping, committer, signals, repair_budget })
     }
 
-    fn mirror(&self, waiting: WaitingRows) -> Arc<dyn Mirror> {
-        view::new(self.committer.catalog.clone(), self.mapping.clone(), &self.file, waiting)
+    fn view(&self, waiting: WaitingRows) -> Arc<dyn TargetView> {
+        let (catalog, mapping) = (self.committer.catalog.clone(), self.mapping.clone());
+        Arc::new(TableView::new(catalog, mapping, self.settings.clone(), waiting))
     }
 
     fn is_backed_up(&self) -> bool {

@@ -1,17 +1,22 @@
 //! What keeps a source from being archived faithfully.
 
-use crate::config::{PipelineFile, TargetSettings};
-use crate::connect::live;
-use crate::db::driver::Action;
+use std::sync::Arc;
+
+use super::Settings;
+use crate::db::driver::{Action, Driver};
 use crate::mapping::Mapping;
 use crate::model::{Fault, Finding};
 
 pub(super) const UNLOGGED_REMEDY: &str = "Let the application change these rows itself and drop \
     the key's action, drop the table in the mapping, or use a Spanner target.";
 
-/// The problems of a job that has a storage target; none for any other.
-pub async fn findings(file: &PipelineFile, mapping: &Mapping) -> Result<Vec<Finding>, Fault> {
-    let TargetSettings::Storage(settings) = &file.target else { return Ok(Vec::new()) };
+/// The problems of a job that has a storage target. `shards` is empty unless the source is live.
+pub async fn findings(
+    settings: &Settings,
+    mapping: &Mapping,
+    unlogged_cascades: &[String],
+    shards: &[Arc<dyn Driver>],
+) -> Result<Vec<Finding>, Fault> {
     let mut findings = Vec::new();
     let mut problem = |place: &str, cause: String, remedy: &str| {
         findings.push(Finding {
@@ -26,16 +31,15 @@ pub async fn findings(file: &PipelineFile, mapping: &Mapping) -> Result<Vec<Find
     }
     let unlogged = "the source changes its rows through a cascade that it does not log, so the \
                     archive would lack those changes";
-    for table in &file.mapping.unlogged_cascades {
+    for table in unlogged_cascades {
         problem(table, unlogged.into(), UNLOGGED_REMEDY);
     }
-    if live::settings(file).is_err() {
-        let cause = "only a live source has the commit order that storage needs";
-        problem("source.kind", cause.into(), "Use `mysql` or `postgres`.");
-        return Ok(findings);
-    }
-    match &live::drivers(file)?[..] {
-        [(_, driver)] => {
+    match shards {
+        [] => {
+            let cause = "only a live source has the commit order that storage needs";
+            problem("source.kind", cause.into(), "Use `mysql` or `postgres`.");
+        }
+        [driver] => {
             // A driver knows its server once it has read the catalog.
             let catalog = driver.catalog().await?;
             for table in catalog.tables.iter().filter(|_| driver.hides_cascades()) {

@@ -1,4 +1,4 @@
-//! Stands between the source and the job: gathers slices until files are due, and moves `metadata`.
+//! Gathers the source's slices until files are due, and moves `metadata`.
 //!
 //! A consumer applies the deletes of a commit timestamp first, so each timestamp must have its net
 //! change, made from all of its rows in one epoch. A huge transaction is cut into pieces with a
@@ -16,7 +16,8 @@ use super::clock::{self, tick};
 use super::lineages::Lineages;
 use super::{Archive, StorageError};
 use crate::model::{Batch, Change, Fault, LogPoint, Position, Row, Version};
-use crate::source::{LogReach, Progress, Slice, Source, Work};
+use crate::sink::Batching;
+use crate::source::{Feedback, LogReach, Progress, Slice, Work};
 
 /// A logged change's `row` gets its piece's tick above these bits.
 pub const ROW_BITS: u32 = 40;
@@ -90,7 +91,6 @@ struct Flight {
 }
 
 pub struct Gather {
-    source: Box<dyn Source>,
     archive: Archive,
     lineages: Lineages,
     piece: SharedPiece,
@@ -106,6 +106,8 @@ pub struct Gather {
     /// The notes for each of the source's unfinished slices, and how many came before those.
     notes: VecDeque<Vec<Vec<u8>>>,
     finished: u64,
+    /// How many of the source's slices it may be told are finished.
+    landed: u64,
     is_at_boundary: bool,
     is_broken: bool,
 
@@ -116,14 +118,8 @@ pub struct Gather {
 }
 
 impl Gather {
-    pub fn new(
-        source: Box<dyn Source>,
-        archive: Archive,
-        lineages: Lineages,
-        piece: SharedPiece,
-    ) -> Self {
+    pub fn new(archive: Archive, lineages: Lineages, piece: SharedPiece) -> Self {
         Self {
-            source,
             archive,
             lineages,
             piece,
@@ -136,6 +132,7 @@ impl Gather {
             flights: VecDeque::new(),
             notes: VecDeque::new(),
             finished: 0,
+            landed: 0,
             is_at_boundary: true,
             is_broken: false,
             reached: None,
@@ -217,14 +214,9 @@ impl Gather {
 
     /// The source gives only so many unfinished slices, and a piece may need more. So it hears that
     /// they are finished while rows of theirs are still held, and its position is not saved then.
-    fn land(&mut self, flight: Flight) -> Result<(), Fault> {
-        while self.finished < flight.through {
-            self.finished += 1;
-            self.source.finished(self.notes.pop_front().unwrap_or_default())?;
-        }
-        (self.is_at_boundary, self.reached) =
-            (flight.is_clean, self.reached.max(flight.checkpoint));
-        Ok(())
+    fn land(&mut self, flight: Flight) {
+        (self.landed, self.is_at_boundary) = (flight.through, flight.is_clean);
+        self.reached = self.reached.max(flight.checkpoint);
     }
 }
 
@@ -237,9 +229,8 @@ fn checkpoint(slice: &Slice, log: LogReach) -> Result<Option<u64>, StorageError>
 }
 
 #[async_trait]
-impl Source for Gather {
-    async fn next(&mut self, weight: usize) -> Result<Slice, Fault> {
-        let mut slice = self.source.next(weight).await?;
+impl Batching for Gather {
+    async fn regroup(&mut self, mut slice: Slice, weight: usize) -> Result<Slice, Fault> {
         let log =
             slice.log.ok_or(StorageError::Setting("a storage target needs one live source"))?;
         // The source has moved past this slice, so if it is given up no position may be saved.
@@ -280,55 +271,44 @@ impl Source for Gather {
         match self.flights.back_mut() {
             _ if !slice.work.is_empty() => self.flights.push_back(flight),
             Some(last) => last.checkpoint = last.checkpoint.max(checkpoint),
-            None if is_clean || log.continues => self.land(flight)?,
+            None if is_clean || log.continues => self.land(flight),
             None => {}
         }
         slice.caught_up &= is_clean && slice.work.is_empty();
         Ok(slice)
     }
 
-    fn finished(&mut self, notes: Vec<Vec<u8>>) -> Result<(), Fault> {
-        let Some(flight) = self.flights.pop_front() else { return Ok(()) };
+    fn finished(&mut self, notes: Vec<Vec<u8>>) {
+        let Some(flight) = self.flights.pop_front() else { return };
         let place = flight.fetched_for.map(|number| (number - self.finished) as usize);
         if let Some(own) = place.and_then(|place| self.notes.get_mut(place)) {
             *own = notes;
         }
-        self.land(flight)
+        self.land(flight);
+    }
+
+    fn feedback(&mut self) -> Option<Feedback> {
+        (self.finished < self.landed).then(|| {
+            self.finished += 1;
+            Feedback::Finished(self.notes.pop_front().unwrap_or_default())
+        })
     }
 
     fn at_boundary(&self) -> bool {
-        self.is_at_boundary && !self.is_broken && self.source.at_boundary()
+        self.is_at_boundary && !self.is_broken
     }
 
-    async fn position(&mut self) -> Result<serde_json::Value, Fault> {
+    fn before_save(&mut self, source: &Progress) {
         // Copied rows are older than all that is logged meanwhile, so `metadata` waits for them.
-        self.positioned = self.reached.filter(|_| self.source.progress().copying.is_empty());
-        self.source.position().await
+        self.positioned = self.reached.filter(|_| source.copying.is_empty());
     }
 
     async fn saved(&mut self) -> Result<(), Fault> {
-        self.source.saved().await?;
         let Some(lineage @ 1..) = self.lineage else { return Ok(()) };
         self.advance(self.positioned).await?;
         if self.positioned.is_some() && std::mem::take(&mut self.has_old_lineages) {
             self.lineages.forget_before(lineage).await?;
         }
         Ok(())
-    }
-
-    fn awaits_save(&self) -> bool {
-        self.source.awaits_save()
-    }
-
-    async fn command(&mut self, command: serde_json::Value) -> Result<(), Fault> {
-        self.source.command(command).await
-    }
-
-    fn progress(&self) -> Progress {
-        self.source.progress()
-    }
-
-    async fn close(&mut self) -> Result<(), Fault> {
-        self.source.close().await
     }
 }

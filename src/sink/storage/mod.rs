@@ -26,16 +26,11 @@ pub use settings::Settings;
 pub use writer::{Rows, Writer};
 
 use crate::beam::{AsyncParDo, Exchange, FlatMap, Flatten, PCollection, ParDo, PerEpoch};
-use crate::config::PipelineFile;
-use crate::connect;
 use crate::mapping::{Mapper, Mapping};
-use crate::model::{Batch, Fault};
-use crate::retry::patiently;
-use crate::run::parts::Sink;
-use crate::run::retries::WaitingRows;
-use crate::sink::guarded::apply::Outcomes;
+use crate::model::Batch;
 use crate::sink::guarded::repair::Signal;
-use crate::source::{Mirror, Source};
+use crate::sink::{Batching, Outcomes, Sink, WaitingRows};
+use crate::source::TargetView;
 use crate::store::Store;
 use gather::{Gather, SharedPiece};
 use lineages::Lineages;
@@ -48,22 +43,6 @@ pub struct StorageSink {
     lineages: Lineages,
     mapping: Arc<Mapping>,
     piece: SharedPiece,
-}
-
-/// Opens the target, unless it or the source is unfit.
-pub async fn open(
-    file: &PipelineFile,
-    settings: &Settings,
-    mapping: Arc<Mapping>,
-) -> Result<Arc<dyn Sink>, Fault> {
-    let unfit = patiently(|| findings(file, &mapping)).await?;
-    let causes: Vec<_> =
-        unfit.iter().map(|it| format!("{}: {}. {}", it.place, it.cause, it.remedy)).collect();
-    if !causes.is_empty() {
-        return Err(StorageError::Unsuitable(causes.join("\n")).into());
-    }
-    let archive = Archive::open(settings, &file.base).await?;
-    Ok(Arc::new(StorageSink::over(archive, &connect::state(file).await?, mapping).await?))
 }
 
 impl StorageSink {
@@ -105,7 +84,7 @@ impl Sink for StorageSink {
         }
     }
 
-    fn mirror(&self, _: WaitingRows) -> Arc<dyn Mirror> {
+    fn view(&self, _: WaitingRows) -> Arc<dyn TargetView> {
         Arc::new(Schemas {
             archive: self.archive.clone(),
             lineages: self.lineages.clone(),
@@ -114,12 +93,7 @@ impl Sink for StorageSink {
         })
     }
 
-    fn watch(&self, source: Box<dyn Source>) -> Box<dyn Source> {
-        Box::new(Gather::new(
-            source,
-            self.archive.clone(),
-            self.lineages.clone(),
-            self.piece.clone(),
-        ))
+    fn batching(&self) -> Option<Box<dyn Batching>> {
+        Some(Box::new(Gather::new(self.archive.clone(), self.lineages.clone(), self.piece.clone())))
     }
 }

@@ -1,5 +1,6 @@
 //! The storage target as its source sees it: it cannot be searched, and keeps each schema change.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -12,8 +13,8 @@ use super::table::Plan;
 use super::{Archive, StorageError};
 use crate::format::ticdc::{Ddl, SchemaFile, Table};
 use crate::mapping::Mapping;
-use crate::model::{Fault, LogPoint, Position, Row, Shape, Version};
-use crate::source::{KeyPage, Mirror, SchemaChange};
+use crate::model::{Fault, Row, Shape, Version};
+use crate::source::{HeldRows, Occasion, Placement, SchemaChange, TableEvents};
 
 pub struct Schemas {
     pub archive: Archive,
@@ -30,8 +31,14 @@ impl Schemas {
     }
 }
 
+impl Placement for Schemas {
+    fn recipe(&self, table: &Arc<Shape>) -> BTreeSet<u64> {
+        self.mapping.recipe(table)
+    }
+}
+
 #[async_trait]
-impl Mirror for Schemas {
+impl HeldRows for Schemas {
     /// The source asks this to mend a cascade, which must have been added since the job started.
     async fn rows_where(
         &self,
@@ -44,7 +51,10 @@ impl Mirror for Schemas {
             format!("a cascade that is not logged changed `{}`. {UNLOGGED_REMEDY}", shape.table);
         self.table(shape).map_or(Ok(Vec::new()), |_| Err(StorageError::Unsuitable(cause).into()))
     }
+}
 
+#[async_trait]
+impl TableEvents for Schemas {
     /// A consumer empties the table, for a `TRUNCATE` or before the table is copied again.
     async fn raise_floor(&self, shape: &Arc<Shape>, floor: &Version) -> Result<(), Fault> {
         let Some(table) = self.table(shape) else { return Ok(()) };
@@ -55,39 +65,33 @@ impl Mirror for Schemas {
                 clock::commit_ts(floor.lineage, number, tick)?
             }
         };
-        let query = format!("TRUNCATE TABLE `{}`", table.name.replace('`', "``"));
+        let query = statement("TRUNCATE", &table);
         self.archive.add(&SchemaFile { table, version, query, ddl: Ddl::TRUNCATE }).await?;
         Ok(())
     }
 
-    async fn keys_below(
-        &self,
-        _: &Arc<Shape>,
-        _: &Version,
-        _: Option<Row>,
-    ) -> Result<KeyPage, Fault> {
-        Ok(KeyPage::default())
-    }
-
     async fn announce(&self, change: &SchemaChange) -> Result<(), Fault> {
-        let SchemaChange { shape, before, version, statement } = change;
-        let (transaction, tick) = match version.position {
-            Position::Log(LogPoint::Reread { transaction }) => (transaction, tick::SCHEMA),
-            Position::Log(LogPoint::Copied | LogPoint::Recopied) => (0, tick::FLOOR),
-            // A TRUNCATE, whose floor has its schema file.
-            _ => return Ok(()),
+        let SchemaChange { shape, before, version, occasion, .. } = change;
+        let (transaction, tick) = match version.transaction() {
+            Some(transaction) => (transaction, tick::SCHEMA),
+            None => (0, tick::FLOOR),
         };
-        let (shape, ddl) = match before {
-            _ if statement.is_empty() => (shape, Ddl::NONE),
-            Some(before) if shape.columns.is_empty() => (before, Ddl::DROP_TABLE),
-            Some(_) => (shape, Ddl::ALTER_TABLE),
-            None => (shape, Ddl::CREATE_TABLE),
+        let (shape, verb, ddl) = match before {
+            Some(before) if shape.columns.is_empty() => (before, "DROP", Ddl::DROP_TABLE),
+            Some(_) => (shape, "ALTER", Ddl::ALTER_TABLE),
+            None => (shape, "CREATE", Ddl::CREATE_TABLE),
         };
         let Some(table) = self.table(shape) else { return Ok(()) };
+        let (query, ddl) = match occasion {
+            Occasion::Ddl(Some(logged)) => (logged.clone(), ddl),
+            Occasion::Ddl(None) => (statement(verb, &table), ddl),
+            Occasion::FirstRun | Occasion::LaterRun => (String::new(), Ddl::NONE),
+        };
         let version = clock::commit_ts(version.lineage, transaction, tick)?;
-        Ok(self
-            .archive
-            .define(SchemaFile { table, version, query: statement.clone(), ddl })
-            .await?)
+        Ok(self.archive.define(SchemaFile { table, version, query, ddl }).await?)
     }
+}
+
+fn statement(verb: &str, table: &Table) -> String {
+    format!("{verb} TABLE `{}`", table.name.replace('`', "``"))
 }

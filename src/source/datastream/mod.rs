@@ -24,7 +24,7 @@ pub use pattern::Pattern;
 pub use settings::Settings;
 pub use survey::survey;
 
-use super::{Context, Progress, Slice, Source, Work};
+use super::{Context, Feedback, Progress, Resume, Slice, Source, Work};
 use crate::model::{Fault, Timestamp};
 use crate::store::{Object, Store};
 use backlog::Backlog;
@@ -175,12 +175,17 @@ impl Source for Files {
         Ok(slice)
     }
 
-    fn finished(&mut self, _notes: Vec<Vec<u8>>) -> Result<(), Fault> {
-        let marks = self.unfinished.pop_front().unwrap_or_default();
-        self.apply(marks);
+    fn feedback(&mut self, feedback: Feedback) -> Result<(), Fault> {
+        if let Feedback::Finished(_) = feedback {
+            let marks = self.unfinished.pop_front().unwrap_or_default();
+            self.apply(marks);
+        }
         Ok(())
     }
+}
 
+#[async_trait]
+impl Resume for Files {
     async fn position(&mut self) -> Result<serde_json::Value, Fault> {
         let head = self.position.head().await?;
         self.positioned_receipts.append(&mut self.finished_receipts);

@@ -1,18 +1,23 @@
 //! The tables' definitions as the target last accepted them, and how a catalog differs from them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use crate::db::driver::{Catalog, Column, Driver, ForeignKey, LiveError, Table};
 use crate::model::{Engine, Fault, Feed, Shape};
+use crate::source::Placement;
 use crate::store::Store;
 
 const FORMAT: u32 = 1;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct AcceptedSchema(BTreeMap<String, AcceptedTable>);
+pub struct AcceptedSchema {
+    tables: BTreeMap<String, AcceptedTable>,
+    /// The [`Placement::recipe`] that each table's rows were written with, where that is known.
+    recipes: BTreeMap<String, BTreeSet<u64>>,
+}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct AcceptedTable {
@@ -44,13 +49,15 @@ pub struct Difference {
     /// Whether it has values that the log has not given.
     pub needs_copy: bool,
     /// The columns of each foreign key that it no longer has.
-    pub released: Vec<Vec<String>>,
+    pub dropped_keys: Vec<Vec<String>>,
 }
 
 #[derive(Serialize, Deserialize)]
 struct Stored {
     format: u32,
     tables: Vec<StoredTable>,
+    #[serde(default)]
+    recipes: BTreeMap<String, BTreeSet<u64>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -89,7 +96,7 @@ impl AcceptedTable {
     }
 
     /// The columns of the foreign keys that are not among `kept`.
-    fn released(&self, kept: &[Reference]) -> Vec<Vec<String>> {
+    fn dropped_keys(&self, kept: &[Reference]) -> Vec<Vec<String>> {
         let is_gone = |old: &&Reference| {
             kept.iter().all(|new| Reference { acts: old.acts, ..new.clone() } != **old)
         };
@@ -125,22 +132,41 @@ impl AcceptedTable {
 }
 
 impl AcceptedSchema {
-    pub fn of(catalog: &Catalog) -> Self {
-        Self(
-            catalog
-                .tables
-                .iter()
-                .map(|table| (table.name.clone(), AcceptedTable::of(table)))
-                .collect(),
-        )
+    pub fn of(catalog: &Catalog, mapping: &dyn Placement) -> Self {
+        let tables = Self::tables_of(catalog);
+        let recipes = tables.iter().map(|(name, it)| (name.clone(), mapping.recipe(&it.shape)));
+        Self { recipes: recipes.collect(), tables }
+    }
+
+    fn tables_of(catalog: &Catalog) -> BTreeMap<String, AcceptedTable> {
+        catalog.tables.iter().map(|table| (table.name.clone(), AcceptedTable::of(table))).collect()
+    }
+
+    pub fn matches(&self, catalog: &Catalog) -> bool {
+        self.tables == Self::tables_of(catalog)
+    }
+
+    /// Whether the mapping makes anything else of a table than is on record.
+    pub fn is_remapped(&self, mapping: &dyn Placement) -> bool {
+        self.tables
+            .iter()
+            .any(|(name, it)| self.recipes.get(name) != Some(&mapping.recipe(&it.shape)))
+    }
+
+    /// The tables whose rows in the target lack something that the mapping now makes of them.
+    pub fn written_otherwise(&self, mapping: &dyn Placement) -> impl Iterator<Item = String> {
+        let is_outdated = |(name, written): &(&String, &BTreeSet<u64>)| {
+            self.get(name).is_some_and(|it| !mapping.recipe(&it.shape).is_subset(written))
+        };
+        self.recipes.iter().filter(is_outdated).map(|(name, _)| name.clone())
     }
 
     pub fn get(&self, table: &str) -> Option<&AcceptedTable> {
-        self.0.get(table)
+        self.tables.get(table)
     }
 
     pub fn shapes(&self) -> impl Iterator<Item = &Arc<Shape>> {
-        self.0.values().map(|outline| &outline.shape)
+        self.tables.values().map(|known| &known.shape)
     }
 
     /// Tables that are gone come last.
@@ -152,14 +178,15 @@ impl AcceptedSchema {
                 is_redefined: before.is_none_or(|before| {
                     (&before.shape, &before.nullable) != (&now.shape, &now.nullable)
                 }),
-                released: before.map_or_else(Vec::new, |before| before.released(&now.references)),
+                dropped_keys: before
+                    .map_or_else(Vec::new, |before| before.dropped_keys(&now.references)),
                 before: before.map(|before| before.shape.clone()),
                 after: now.shape,
             })
         });
-        let gone = self.0.values().filter(|old| catalog.table(&old.shape.table).is_none());
+        let gone = self.tables.values().filter(|old| catalog.table(&old.shape.table).is_none());
         let gone = gone.map(|old| Difference {
-            released: old.released(&[]),
+            dropped_keys: old.dropped_keys(&[]),
             before: Some(old.shape.clone()),
             after: Arc::new(Shape {
                 columns: Vec::new(),
@@ -175,24 +202,25 @@ impl AcceptedSchema {
     }
 
     pub async fn save(&self, store: &Store, name: &str) -> Result<(), Fault> {
-        let table = |outline: &AcceptedTable| {
-            let shape = Shape::clone(&outline.shape);
+        let table = |known: &AcceptedTable| {
+            let shape = Shape::clone(&known.shape);
             StoredTable {
                 engine: shape.engine,
                 schema: shape.schema,
                 name: shape.table,
                 columns: shape.columns,
                 types: shape.types,
-                nullable: outline.nullable.clone(),
+                nullable: known.nullable.clone(),
                 key: shape.primary_key,
                 unique_keys: shape.unique_keys,
-                keyless: outline.keyless,
-                revision: outline.revision.clone(),
-                supported: outline.supported,
-                references: outline.references.clone(),
+                keyless: known.keyless,
+                revision: known.revision.clone(),
+                supported: known.supported,
+                references: known.references.clone(),
             }
         };
-        let stored = Stored { format: FORMAT, tables: self.0.values().map(table).collect() };
+        let tables = self.tables.values().map(table).collect();
+        let stored = Stored { format: FORMAT, tables, recipes: self.recipes.clone() };
         Ok(store.write(name, serde_json::json!(stored).to_string().into()).await?)
     }
 
@@ -210,7 +238,7 @@ impl AcceptedSchema {
         if stored.format != FORMAT {
             return Err(damaged(format!("its format is {}, not {FORMAT}", stored.format)).into());
         }
-        let outline = |table: StoredTable| {
+        let known = |table: StoredTable| {
             let shape = Arc::new(Shape {
                 engine: table.engine,
                 feed: Feed::Live,
@@ -227,6 +255,6 @@ impl AcceptedSchema {
                 table;
             (name, AcceptedTable { shape, keyless, nullable, revision, supported, references })
         };
-        Ok(Self(stored.tables.into_iter().map(outline).collect()))
+        Ok(Self { tables: stored.tables.into_iter().map(known).collect(), recipes: stored.recipes })
     }
 }

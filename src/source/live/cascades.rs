@@ -9,7 +9,7 @@
 //! - A delete goes on from the rows that it finds in the target. So a row that a cascade can pass
 //!   through never loses a value there unless the children of that value are read again. A re-read
 //!   sees to that itself. A logged row can overwrite one whose cascade is still to be traced; while
-//!   that is possible its table is *wary*, and the children of each value that arrives are read again.
+//!   that is possible its table is *untraced*, and the children of each value that arrives are read again.
 //! - Where the target does not hold the rows in between, as while they are copied, all their
 //!   descendants are read or copied again.
 
@@ -105,15 +105,15 @@ impl Cascades {
         links.flat_map(|link| self.below(&link.child.name).chain([link.child.name.clone()]))
     }
 
-    /// The doubts that logged changes raise. If their table is wary, `wary` is the depth of the
+    /// The requests that logged changes raise. If their table is untraced, `untraced` is the depth of the
     /// nearest cascade that makes it so.
-    pub fn doubts(
+    pub fn requests(
         &self,
         shape: &Shape,
         changes: &[Logged],
-        wary: Option<u8>,
+        untraced: Option<u8>,
     ) -> Vec<RereadRequest> {
-        let mut doubts = Vec::new();
+        let mut requests = Vec::new();
         for link in self.from(&shape.table) {
             let Some(columns) = shape.positions(&link.parent_columns) else { continue };
             let (mut deleted, mut updated, mut arrived) = (vec![], vec![], vec![]);
@@ -123,21 +123,21 @@ impl Cascades {
                 match (change.op, before) {
                     (Op::Delete, _) => deleted.push(values),
                     (Op::Update, Some(before)) if before != values => {
-                        arrived.extend(wary.map(|_| values.clone()));
+                        arrived.extend(untraced.map(|_| values.clone()));
                         updated.push((before, values));
                     }
-                    (Op::Insert, _) if wary.is_some() => arrived.push(values),
+                    (Op::Insert, _) if untraced.is_some() => arrived.push(values),
                     _ => {}
                 }
             }
-            doubts.extend(link.after_delete(deleted, 0));
-            doubts.extend(link.after_update(updated, 0));
-            doubts.extend(wary.and_then(|depth| link.children_of(arrived, depth)));
+            requests.extend(link.after_delete(deleted, 0));
+            requests.extend(link.after_update(updated, 0));
+            requests.extend(untraced.and_then(|depth| link.children_of(arrived, depth)));
         }
-        doubts
+        requests
     }
 
-    /// The doubts about the children of every value that these changes show.
+    /// The requests about the children of every value that these changes show.
     pub fn children_of(&self, shape: &Shape, changes: &[Logged], depth: u8) -> Vec<RereadRequest> {
         let children = |link: &Link| {
             let columns = shape.positions(&link.parent_columns)?;
@@ -172,7 +172,7 @@ impl Link {
             Action::Cascade => Effect::Deleted,
             Action::SetNull | Action::SetDefault => Effect::Updated,
         };
-        self.doubt(Children { old, effect: Some(effect), ..self.whole(depth) })
+        self.request(Children { old, effect: Some(effect), ..self.whole(depth) })
     }
 
     /// The children of parents whose values went from the first of each pair to the second.
@@ -185,11 +185,11 @@ impl Link {
             olds.push(old);
             news.push(new);
         }
-        let doubt = |(changed, (old, new)): (Vec<usize>, _)| {
+        let request = |(changed, (old, new)): (Vec<usize>, _)| {
             let (changed, effect) = (self.changed(changed), Some(Effect::Updated));
-            self.doubt(Children { old, new, changed, effect, ..self.whole(depth) })
+            self.request(Children { old, new, changed, effect, ..self.whole(depth) })
         };
-        by_change.into_iter().filter_map(doubt).collect()
+        by_change.into_iter().filter_map(request).collect()
     }
 
     /// The children of parents that a cascade updated, by the values that it passes down.
@@ -210,7 +210,7 @@ impl Link {
             return Some(RereadRequest::of_every_row(self.child.name.clone()));
         }
         let pick = |row: &Row| row.view().pick(&shared);
-        self.doubt(Children {
+        self.request(Children {
             columns,
             // The log may have brought children under a new value that is gone again.
             old: parents.old.iter().chain(&parents.new).map(pick).collect(),
@@ -231,7 +231,7 @@ impl Link {
 
     /// The children of these values, which a cascade may or may not have reached.
     pub fn children_of(&self, old: Vec<Row>, depth: u8) -> Option<RereadRequest> {
-        self.doubt(Children { old, ..self.whole(depth) })
+        self.request(Children { old, ..self.whole(depth) })
     }
 
     /// The child's columns that change when the parent's at these places do.
@@ -250,7 +250,7 @@ impl Link {
         }
     }
 
-    fn doubt(&self, mut children: Children) -> Option<RereadRequest> {
+    fn request(&self, mut children: Children) -> Option<RereadRequest> {
         for values in [&mut children.old, &mut children.new] {
             values.retain(|row| !row.iter().any(|value| value.is_null()));
             values.sort_unstable();

@@ -6,14 +6,14 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use super::database::Database;
 use super::reread::comparable;
-use super::site::Site;
 use crate::db::driver::{Kind, Table};
 use crate::model::{Fault, Row, RowBuilder, Shape, Value};
 
 /// The values of the columns `by` in the target that the source may find equal to one of `wanted`.
 pub async fn spellings(
-    site: &Site,
+    db: &Database,
     (table, shape): (&Table, &Arc<Shape>),
     by: &[usize],
     wanted: &[Row],
@@ -26,7 +26,7 @@ pub async fn spellings(
     let folded = wanted.iter().map(|row| fold(table, by, row)).collect::<Option<HashSet<_>>>();
     let mut weighed: Option<HashSet<Row>> = None;
     loop {
-        let page = site.context.mirror.unchecked_references(shape, by, after).await?;
+        let page = db.context.target.unchecked_references(shape, by, after).await?;
         let mut unsure = Vec::new();
         for row in page.keys {
             match folded.as_ref().zip(fold(table, by, &row)) {
@@ -37,9 +37,9 @@ pub async fn spellings(
         if !unsure.is_empty() {
             let wanted = match &mut weighed {
                 Some(known) => known,
-                none => none.insert(weigh(site, table, by, wanted).await?.into_iter().collect()),
+                none => none.insert(weigh(db, table, by, wanted).await?.into_iter().collect()),
             };
-            let own = weigh(site, table, by, &unsure).await?.into_iter().zip(unsure);
+            let own = weigh(db, table, by, &unsure).await?.into_iter().zip(unsure);
             found.extend(own.filter(|(own, _)| wanted.contains(own)).map(|(_, row)| row));
         }
         after = page.next;
@@ -72,7 +72,12 @@ fn fold(table: &Table, by: &[usize], values: &Row) -> Option<Row> {
 }
 
 /// The rows with each text replaced by its weight in the source's collation.
-async fn weigh(site: &Site, table: &Table, by: &[usize], rows: &[Row]) -> Result<Vec<Row>, Fault> {
+async fn weigh(
+    db: &Database,
+    table: &Table,
+    by: &[usize],
+    rows: &[Row],
+) -> Result<Vec<Row>, Fault> {
     let rows: Vec<_> = rows.iter().map(|row| comparable(table, by, row.view())).collect();
     let mut weighed = vec![RowBuilder::default(); rows.len()];
     for (at, column) in by.iter().map(|&column| &table.columns[column]).enumerate() {
@@ -85,7 +90,7 @@ async fn weigh(site: &Site, table: &Table, by: &[usize], rows: &[Row]) -> Result
             continue;
         }
         let texts = values.map(|value| if let Value::Text(text) = value { text } else { "" });
-        let weights = site.driver.collation_keys(column, &texts.collect::<Vec<_>>()).await?;
+        let weights = db.driver.collation_keys(column, &texts.collect::<Vec<_>>()).await?;
         weighed.iter_mut().zip(weights).for_each(|(row, weight)| row.push(Value::Bytes(&weight)));
     }
     Ok(weighed.iter_mut().map(RowBuilder::finish).collect())

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use super::site::Site;
+use super::database::Database;
 use crate::db::driver::{KeyRange, LogPosition, Table};
 use crate::model::{Batch, Change, Fault, Op, Row, Version};
 
@@ -20,8 +20,8 @@ pub struct Inspector {
 
 impl Inspector {
     /// Whether it has work that needs no more of the log than `scanned`.
-    pub fn is_busy(&self, site: &Site, scanned: &LogPosition) -> bool {
-        let is_due = |(_, _, head): &(_, _, LogPosition)| site.driver.reaches(scanned, head);
+    pub fn is_busy(&self, db: &Database, scanned: &LogPosition) -> bool {
+        let is_due = |(_, _, head): &(_, _, LogPosition)| db.driver.reaches(scanned, head);
         !self.pages.is_empty() || self.suspects.iter().any(is_due)
     }
 
@@ -31,31 +31,31 @@ impl Inspector {
     }
 
     /// Looks at one page. It may give a position that the log must reach for a second look.
-    pub async fn first_look(&mut self, site: &Site) -> Result<Option<LogPosition>, Fault> {
+    pub async fn first_look(&mut self, db: &Database) -> Result<Option<LogPosition>, Fault> {
         let Some((table, range)) = self.pages.front_mut() else { return Ok(None) };
-        let page = site.driver.read_page(table, range, 10_000, 4 << 20).await?;
+        let page = db.driver.read_page(table, range, 10_000, 4 << 20).await?;
         let last = page.rows.last().filter(|_| page.more);
         let last = last.map(|row| row.view().pick(&table.key_columns()));
-        let rows = differing(site, table, page.rows).await?;
-        let head = if rows.is_empty() { None } else { Some(site.driver.head().await?) };
+        let rows = differing(db, table, page.rows).await?;
+        let head = if rows.is_empty() { None } else { Some(db.driver.head().await?) };
         self.suspects.extend(head.clone().map(|head| (table.clone(), rows, head)));
         range.after = last;
         self.pages.pop_front_if(|(_, range)| range.after.is_none());
         Ok(head)
     }
 
-    /// `applied` is how far the log has been applied, with no row in doubt.
-    pub async fn second_look(&mut self, site: &Site, applied: &LogPosition) -> Result<(), Fault> {
-        let due = self.suspects.front().filter(|(_, _, head)| site.driver.reaches(applied, head));
+    /// `applied` is how far the log has been applied, with no row in request.
+    pub async fn second_look(&mut self, db: &Database, applied: &LogPosition) -> Result<(), Fault> {
+        let due = self.suspects.front().filter(|(_, _, head)| db.driver.reaches(applied, head));
         let Some((table, rows, _)) = due else { return Ok(()) };
-        let mut differ = differing(site, table, rows.clone()).await?;
+        let mut differ = differing(db, table, rows.clone()).await?;
         let key = table.key_columns();
         let keys: Vec<_> = differ.iter().map(|row| row.view().pick(&key)).collect();
-        let mut now = site.driver.read_where(table, &key, &keys).await?;
+        let mut now = db.driver.read_where(table, &key, &keys).await?;
         now.sort_unstable();
         differ.retain(|row| now.binary_search(row).is_ok());
         if !differ.is_empty() {
-            *self.mismatches.entry(site.name(&table.name)).or_default() += differ.len();
+            *self.mismatches.entry(db.name(&table.name)).or_default() += differ.len();
         }
         self.suspects.pop_front();
         Ok(())
@@ -71,8 +71,8 @@ impl Inspector {
     }
 }
 
-async fn differing(site: &Site, table: &Table, rows: Vec<Row>) -> Result<Vec<Row>, Fault> {
+async fn differing(db: &Database, table: &Table, rows: Vec<Row>) -> Result<Vec<Row>, Fault> {
     let changes = rows.into_iter().map(|row| Change::new(Op::Insert, Version::copied(0), row, 1));
     let (shape, place) = (Arc::new(table.shape()), "page".into());
-    site.context.mirror.differing(Batch { shape, place, changes: changes.collect() }).await
+    db.context.target.differing(Batch { shape, place, changes: changes.collect() }).await
 }

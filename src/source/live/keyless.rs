@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::sync::mpsc;
 
-use super::task::Task;
+use super::database::{Call, result_of};
 use crate::db::driver::{Driver, Table};
 use crate::model::{Batch, Change, Fault, Op, Row, RowBuilder, Shape, Value, Version};
 
@@ -14,7 +14,7 @@ const PATIENCE: Duration = Duration::from_millis(20);
 pub struct WholeRead {
     shape: Arc<Shape>,
     rows: mpsc::Receiver<Vec<Row>>,
-    task: Task,
+    task: Call,
     count: u64,
 }
 
@@ -28,7 +28,7 @@ impl WholeRead {
     pub fn start(driver: Arc<dyn Driver>, table: Arc<Table>) -> Self {
         let (sender, rows) = mpsc::channel(2);
         let shape = Arc::new(table.shape());
-        let task = Task::spawn(async move { driver.read_all(&table, sender).await });
+        let task = Call::new(tokio::spawn(async move { driver.read_all(&table, sender).await }));
         Self { shape, rows, task, count: 0 }
     }
 
@@ -36,7 +36,7 @@ impl WholeRead {
     pub async fn next(&mut self, version: &Version, place: &str) -> Result<Option<Batch>, Fault> {
         let rows = match tokio::time::timeout(PATIENCE, self.rows.recv()).await {
             Ok(Some(rows)) => rows,
-            Ok(None) => return self.task.result().await.map(|()| None),
+            Ok(None) => return result_of(&mut self.task).await.map(|()| None),
             Err(_) => Vec::new(),
         };
         let mut keyed = RowBuilder::default();

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::db::driver::{KeyRange, LiveError, LogPosition, cells};
 use crate::model::{Row, Version};
+use crate::source::StaleRows;
 
 const FORMAT: u32 = 1;
 
@@ -25,11 +26,13 @@ pub struct Saved {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub as_of: Option<i64>,
     /// The object that holds the tables' definitions; `None` before the first start.
-    pub outlines: Option<String>,
+    #[serde(rename = "outlines")]
+    pub accepted: Option<String>,
     pub plans: Plans,
     /// A table that has none is copied.
     pub copies: Vec<TableCopy>,
-    pub doubts: Vec<RereadRequest>,
+    #[serde(rename = "doubts")]
+    pub rereads: Vec<RereadRequest>,
 }
 
 /// A place between two transactions, with the numbers that versions go on from.
@@ -88,7 +91,7 @@ pub struct RereadRequest {
     pub about: About,
     /// It is taken up once the log has come this far.
     pub not_before: Option<LogPosition>,
-    /// What is in doubt once it is answered, and the log has passed the answer.
+    /// What is in request once it is answered, and the log has passed the answer.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub then: Vec<RereadRequest>,
     /// It comes from a change made after a batch run began, so that run may leave it for the next.
@@ -108,17 +111,12 @@ pub enum About {
         digests: Vec<u64>,
     },
     Children(Children),
-    /// Those that the target holds in a version older than `floor`, from the key `after` on.
-    Below {
-        floor: Version,
-        #[serde(with = "cells::optional")]
-        after: Option<Row>,
-    },
+    /// Those that a `TRUNCATE` or a new copy has left behind in the target.
+    Below(StaleRows),
     /// The same for a keyless table that now has `rows` rows.
     Surplus {
-        floor: Version,
-        #[serde(with = "cells::optional")]
-        after: Option<Row>,
+        #[serde(flatten)]
+        stale: StaleRows,
         rows: u64,
     },
 }
@@ -154,14 +152,14 @@ impl RereadRequest {
 
     /// About all that the target has of the table.
     pub fn of_every_row(table: String) -> Self {
-        Self::new(table, About::Below { floor: Version::reread(u32::MAX, 0), after: None })
+        Self::new(table, About::Below(StaleRows::below(Version::reread(u32::MAX, 0))))
     }
 
     /// How far below a logged change its rows are, if they may lie in the path of its cascade.
     pub fn cascade_depth(&self) -> Option<u8> {
         match &self.about {
             About::Children(children) => Some(children.depth),
-            About::Below { .. } => Some(0),
+            About::Below(_) => Some(0),
             _ => None,
         }
     }
@@ -193,6 +191,6 @@ pub fn read(position: &serde_json::Value) -> Result<Vec<Saved>, LiveError> {
 
 /// How far each shard's log has come in a checkpoint's position.
 pub fn saved_positions(position: &serde_json::Value) -> Vec<(Option<String>, LogPosition)> {
-    let started = read(position).into_iter().flatten().filter(|saved| saved.outlines.is_some());
+    let started = read(position).into_iter().flatten().filter(|saved| saved.accepted.is_some());
     started.map(|saved| (saved.shard, saved.mark.position)).collect()
 }

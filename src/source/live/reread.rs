@@ -1,18 +1,18 @@
-//! Answers one doubt: finds its keys, and gives each the row that the source has now, or a delete.
+//! Answers one request: finds its keys, and gives each the row that the source has now, or a delete.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::cascades::Cascades;
-use super::draft::Draft;
+use super::database::Database;
 use super::keyless::synthetic_key;
 use super::position::{About, Children, Effect, RereadRequest};
-use super::site::Site;
 use super::{collation, journal};
 use crate::db::driver::{Catalog, Kind, LogPosition, Table};
 use crate::model::{
     Batch, Change, Fault, KeyPart, Op, Row, RowBuilder, RowView, Shape, Value, Version,
 };
+use crate::source::Draft;
 
 /// How many keys one query asks for. The first asks for few, as the rows may be large.
 const KEYS_AT_ONCE: [usize; 2] = [32, 1_000];
@@ -31,9 +31,9 @@ pub struct Reread {
     waiting: HashSet<u64>,
     /// See [`RereadRequest::cascade_depth`].
     depth: Option<u8>,
-    /// The children of all these rows are in doubt already.
+    /// The children of all these rows are in request already.
     passed_on: bool,
-    /// RereadQueue about children. They wait for the log to pass the reads, as it may yet bring
+    /// Requests about children. They wait for the log to pass the reads, as it may yet bring
     /// children of a row that the reads have found gone.
     further: Vec<RereadRequest>,
     /// How many of them are in the journal, and under which names.
@@ -44,9 +44,9 @@ pub struct Reread {
     weight: usize,
 }
 
-/// What is left of a doubt once its rows are given out.
+/// What is left of a request once its rows are given out.
 pub struct Answer {
-    pub sequels: Vec<RereadRequest>,
+    pub follow_ups: Vec<RereadRequest>,
     /// The entries of the journal that stand in for them.
     pub journal: Vec<String>,
     /// If rows were read, a position that they are not ahead of.
@@ -54,19 +54,19 @@ pub struct Answer {
 }
 
 impl Reread {
-    /// Finds the keys that a doubt is about.
+    /// Finds the keys that a request is about.
     pub async fn look(
-        site: &Site,
+        db: &Database,
         catalog: &Catalog,
         cascades: &Cascades,
-        doubt: &RereadRequest,
+        request: &RereadRequest,
         place: String,
     ) -> Result<Self, Fault> {
-        let Some(table) = catalog.table(&doubt.table) else { return Ok(Self::default()) };
+        let Some(table) = catalog.table(&request.table) else { return Ok(Self::default()) };
         let (mut table, own_key) = (table.clone(), table.key.len());
-        if matches!(doubt.about, About::Below { .. }) && !table.key.is_empty() {
+        if matches!(request.about, About::Below(_)) && !table.key.is_empty() {
             // A row that has moved to another key of the target is gone from the old one.
-            let more = site.context.mirror.key_sources(&Arc::new(table.shape()));
+            let more = db.context.target.key_sources(&Arc::new(table.shape()));
             let mut more = more.unwrap_or_default();
             more.retain(|column| !table.key_columns().contains(column));
             let more = more.into_iter().map(|column| KeyPart { column, descending: false });
@@ -74,34 +74,29 @@ impl Reread {
         }
         let (shape, placing) = (Arc::new(table.shape()), table.key.len() - own_key);
         let mut reread = Self { table, shape, placing, place: place.into(), ..Self::default() };
-        (reread.depth, reread.further) = (doubt.cascade_depth(), doubt.then.clone());
-        match &doubt.about {
+        (reread.depth, reread.further) = (request.cascade_depth(), request.then.clone());
+        match &request.about {
             About::Keys(keys) => reread.keys.clone_from(keys),
             About::Waiting { keys, digests } => {
                 reread.keys.clone_from(keys);
                 reread.waiting.extend(digests);
             }
-            About::Children(children) => reread.find_children(site, cascades, children).await?,
-            About::Below { floor, after } | About::Surplus { floor, after, .. } => {
-                let page =
-                    site.context.mirror.keys_below(&reread.shape, floor, after.clone()).await?;
-                reread.keys = page.keys;
-                reread.rest = page.next.map(|next| {
-                    let mut rest = doubt.clone();
-                    if let About::Below { after, .. } | About::Surplus { after, .. } =
-                        &mut rest.about
-                    {
-                        *after = Some(next);
-                    }
-                    rest
+            About::Children(children) => reread.find_children(db, cascades, children).await?,
+            About::Below(stale) | About::Surplus { stale, .. } => {
+                let (keys, rest) = stale.page(&*db.context.target, &reread.shape).await?;
+                let about = rest.map(|stale| match request.about {
+                    About::Surplus { rows, .. } => About::Surplus { stale, rows },
+                    _ => About::Below(stale),
                 });
+                reread.keys = keys;
+                reread.rest = about.map(|about| RereadRequest { about, ..request.clone() });
             }
         }
-        if let About::Surplus { floor, rows, .. } = &doubt.about {
+        if let About::Surplus { stale, rows } = &request.about {
             // A row of the new copy that still waits is below the floor too, and must stay.
             let is_copied = |key: Value<'_>| matches!(key, Value::Int(key) if synthetic_key(key as u64) <= *rows);
             reread.keys.retain(|key| !is_copied(key.view().get(0)));
-            reread.surplus = Some(floor.clone());
+            reread.surplus = Some(stale.floor.clone());
         }
         let (mut seen, columns) = (HashSet::new(), reread.table.key_columns());
         reread.keys.retain(|key| seen.insert(comparable(&reread.table, &columns, key.view())));
@@ -110,7 +105,7 @@ impl Reread {
 
     async fn find_children(
         &mut self,
-        site: &Site,
+        db: &Database,
         cascades: &Cascades,
         children: &Children,
     ) -> Result<(), Fault> {
@@ -121,12 +116,12 @@ impl Reread {
         let wanted = Columns::of(&self.table, referenced.chain(&children.columns));
 
         let mut values = children.old.clone();
-        values.extend(collation::spellings(site, (&self.table, &self.shape), &by, &values).await?);
-        let mirror = &site.context.mirror;
-        let old = mirror.rows_where(&self.shape, &by, &distinct(&values), &wanted.0).await?;
+        values.extend(collation::spellings(db, (&self.table, &self.shape), &by, &values).await?);
+        let target = &db.context.target;
+        let old = target.rows_where(&self.shape, &by, &distinct(&values), &wanted.0).await?;
         let (narrow, by) =
             (narrowed(&self.table, &wanted.0), wanted.places(&self.table, &children.columns));
-        let new = site.driver.read_where(&narrow, &by, &distinct(&children.new)).await?;
+        let new = db.driver.read_where(&narrow, &by, &distinct(&children.new)).await?;
         self.further.extend(links.iter().filter_map(|link| match children.effect? {
             Effect::Updated => link.carry(children),
             Effect::Deleted => {
@@ -140,11 +135,11 @@ impl Reread {
         Ok(())
     }
 
-    /// The doubts about the children of the values that the target is about to lose, as `rows`
+    /// The requests about the children of the values that the target is about to lose, as `rows`
     /// take the place of what it has for `keys`.
     async fn children_left(
         &self,
-        site: &Site,
+        db: &Database,
         cascades: &Cascades,
         keys: &[Row],
         (rows, gone): (&[Row], &[Row]),
@@ -154,7 +149,7 @@ impl Reread {
             return Ok(Vec::new());
         }
         // A row under another parent may be a new one, whose cascade the log has yet to bring. A
-        // read for a cascade keeps its table wary instead.
+        // read for a cascade keeps its table untraced instead.
         let is_in_path = cascades.passes_through(&table.name);
         let own = table.foreign_keys.iter().filter(|key| key.acts());
         let own = own.filter(|_| is_in_path && self.depth.is_none()).flat_map(|key| &key.columns);
@@ -163,14 +158,14 @@ impl Reread {
         let (key, asked) = (table.key_columns(), if is_in_path { keys } else { gone });
         let held = match wanted.0.len() == key.len() || asked.is_empty() {
             true => Vec::new(),
-            false => site.context.mirror.rows_where(&self.shape, &key, asked, &wanted.0).await?,
+            false => db.context.target.rows_where(&self.shape, &key, asked, &wanted.0).await?,
         };
         let plain = |row: &Row| comparable(table, &wanted.0, row.view());
         let key_of = |row: &Row| plain(row).view().split_at(key.len()).0.to_row();
         let now = rows.iter().map(|row| row.view().pick(&wanted.0));
         let now: HashMap<_, _> = now.map(|row| (key_of(&row), row)).collect();
 
-        let (mut doubts, depth, own) =
+        let (mut requests, depth, own) =
             (Vec::new(), self.depth.unwrap_or(0), wanted.places(table, &own));
         for link in links {
             let columns = wanted.places(table, &link.parent_columns);
@@ -192,17 +187,17 @@ impl Reread {
                     None => lost.push(pick(old)),
                 }
             }
-            doubts.extend(link.orphans(lost, depth));
-            doubts.extend(link.after_update(updated, depth));
-            doubts.extend(link.children_of(replaced, depth));
+            requests.extend(link.orphans(lost, depth));
+            requests.extend(link.after_update(updated, depth));
+            requests.extend(link.children_of(replaced, depth));
         }
-        Ok(doubts)
+        Ok(requests)
     }
 
     /// Reads some keys into the draft. After the last it gives the answer.
     pub async fn step(
         &mut self,
-        site: &Site,
+        db: &Database,
         cascades: &Cascades,
         version: &Version,
         draft: &mut Draft,
@@ -214,27 +209,27 @@ impl Reread {
         };
         let first = self.keys.len().saturating_sub(count);
         if first < self.keys.len() {
-            self.read(site, cascades, first, version, draft).await?;
+            self.read(db, cascades, first, version, draft).await?;
             self.keys.truncate(first);
         }
         if !self.keys.is_empty() {
             return Ok(None);
         }
         let has_read = self.records > 0 || !self.further.is_empty();
-        let head = if has_read { Some(site.driver.head().await?) } else { None };
-        self.further.iter_mut().for_each(|doubt| doubt.not_before.clone_from(&head));
-        let sequels = self.further.drain(..).chain(self.rest.take()).collect();
-        Ok(Some(Answer { sequels, journal: std::mem::take(&mut self.journaled.1), head }))
+        let head = if has_read { Some(db.driver.head().await?) } else { None };
+        self.further.iter_mut().for_each(|request| request.not_before.clone_from(&head));
+        let follow_ups = self.further.drain(..).chain(self.rest.take()).collect();
+        Ok(Some(Answer { follow_ups, journal: std::mem::take(&mut self.journaled.1), head }))
     }
 
     /// What follows from the rows that were given so far.
     pub fn break_off(self) -> Answer {
-        Answer { sequels: self.further, journal: self.journaled.1, head: None }
+        Answer { follow_ups: self.further, journal: self.journaled.1, head: None }
     }
 
     async fn read(
         &mut self,
-        site: &Site,
+        db: &Database,
         cascades: &Cascades,
         first: usize,
         version: &Version,
@@ -244,13 +239,13 @@ impl Reread {
         let key = self.shape.positions(&self.shape.primary_key).unwrap_or_default();
         let rows = match self.surplus {
             Some(_) => Vec::new(),
-            None if self.placing == 0 => site.driver.read_where(&self.table, &key, keys).await?,
+            None if self.placing == 0 => db.driver.read_where(&self.table, &key, keys).await?,
             // The other columns may be NULL, which matches no row.
             None => {
                 let own = &key[..key.len() - self.placing];
                 let values = keys.iter().map(|key| key.view().split_at(own.len()).0.to_row());
                 let values = distinct(&values.collect::<Vec<_>>());
-                site.driver.read_where(&self.table, own, &values).await?
+                db.driver.read_where(&self.table, own, &values).await?
             }
         };
         let plain = |values: &Row| comparable(&self.table, &key, values.view());
@@ -258,11 +253,11 @@ impl Reread {
         let gone: Vec<_> =
             keys.iter().filter(|key| !found.contains(&plain(key))).cloned().collect();
 
-        let mut further = self.children_left(site, cascades, keys, (&rows, &gone)).await?;
+        let mut further = self.children_left(db, cascades, keys, (&rows, &gone)).await?;
         self.further.append(&mut further);
         let (count, names) = &mut self.journaled;
         if *count < self.further.len() {
-            names.push(journal::write(site, &self.further[*count..]).await?);
+            names.push(journal::write(db, &self.further[*count..]).await?);
             *count = self.further.len();
         }
 

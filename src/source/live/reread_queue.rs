@@ -1,6 +1,6 @@
-//! Decides when rows in doubt are read again.
+//! Decides when rows in request are read again.
 //!
-//! RereadQueue are answered in rounds, one after another. A round first waits until the log read so far
+//! Requests are answered in rounds, one after another. A round first waits until the log read so far
 //! is visible: its reads then show at least that, and take its version, so every later change
 //! still wins. It then waits for the slices given out until that moment, as they may hold stale
 //! rows that it must find in the target. Slices given out later were read after the cascade.
@@ -8,17 +8,17 @@
 use std::collections::{HashMap, VecDeque};
 
 use super::cascades::Cascades;
-use super::draft::Draft;
+use super::database::Database;
 use super::journal;
 use super::position::{About, RereadRequest};
 use super::reread::{Answer, Reread};
-use super::site::Site;
 use crate::db::driver::{Catalog, LogPosition};
 use crate::model::{Fault, Version};
+use crate::source::Draft;
 
-/// RereadQueue of one kind are merged up to this many values.
+/// Requests of one kind are merged up to this many values.
 const MERGED_VALUES: usize = 1_000;
-/// The log waits while doubts hold more values, which bounds memory and the position.
+/// The log waits while requests hold more values, which bounds memory and the position.
 const MOST_VALUES: usize = 10_000;
 
 #[derive(Default)]
@@ -35,28 +35,28 @@ pub struct RereadQueue {
     /// The same of rows that were read for a cascade, by their table and depth.
     ahead_of_cascades: HashMap<(String, u8), LogPosition>,
     /// Counts re-reads, to name them.
-    rereads: u64,
+    begun: u64,
 }
 
 struct Round {
-    doubts: VecDeque<RereadRequest>,
+    requests: VecDeque<RereadRequest>,
     position: LogPosition,
     version: Version,
     /// The newest slice when `position` was first visible.
     fence: Option<u64>,
-    /// The answer to the first of `doubts`, so far.
+    /// The answer to the first of `requests`, so far.
     reread: Option<Reread>,
 }
 
-/// It stays in the position until its last slice has finished. Its sequels then take its place.
+/// It stays in the position until its last slice has finished. Its follow_ups then take its place.
 struct Answered {
-    doubt: RereadRequest,
+    request: RereadRequest,
     slice: u64,
     answer: Answer,
 }
 
 /// How far a shard has come.
-pub struct Standing<'a> {
+pub struct ShardProgress<'a> {
     pub catalog: &'a Catalog,
     pub cascades: &'a Cascades,
     /// The last boundary that the scanner has passed.
@@ -70,42 +70,42 @@ pub struct Standing<'a> {
 impl RereadQueue {
     /// Takes up what earlier runs left. They may have written anything before `head`.
     pub async fn resume(
-        site: &Site,
+        db: &Database,
         saved: Vec<RereadRequest>,
         head: &LogPosition,
     ) -> Result<Self, Fault> {
         let ahead = Some(head.clone());
-        let mut doubts = Self { ahead_at_start: ahead.clone(), ahead, ..Self::default() };
-        saved.into_iter().for_each(|doubt| doubts.add(doubt));
-        for (name, entry) in journal::read(site).await? {
-            doubts.spent.push(name);
-            for doubt in entry {
-                doubts.add(RereadRequest { not_before: Some(head.clone()), ..doubt });
+        let mut queue = Self { ahead_at_start: ahead.clone(), ahead, ..Self::default() };
+        saved.into_iter().for_each(|request| queue.add(request));
+        for (name, entry) in journal::read(db).await? {
+            queue.spent.push(name);
+            for request in entry {
+                queue.add(RereadRequest { not_before: Some(head.clone()), ..request });
             }
         }
-        Ok(doubts)
+        Ok(queue)
     }
 
     /// Notes how far the log has been read.
-    pub fn pass(&mut self, site: &Site, scanned: &LogPosition) {
+    pub fn pass(&mut self, db: &Database, scanned: &LogPosition) {
         for ahead in [&mut self.ahead, &mut self.ahead_at_start] {
-            ahead.take_if(|ahead| site.driver.reaches(scanned, ahead));
+            ahead.take_if(|ahead| db.driver.reaches(scanned, ahead));
         }
-        self.ahead_of_cascades.retain(|_, ahead| !site.driver.reaches(scanned, ahead));
+        self.ahead_of_cascades.retain(|_, ahead| !db.driver.reaches(scanned, ahead));
     }
 
-    /// Whether no row is in doubt, and none that was read again is ahead of the log.
+    /// Whether no row is in request, and none that was read again is ahead of the log.
     pub fn is_settled(&self) -> bool {
         self.ahead.is_none() && self.all().next().is_none()
     }
 
-    pub fn add(&mut self, doubt: RereadRequest) {
-        merge(&mut self.queue, doubt);
+    pub fn add(&mut self, request: RereadRequest) {
+        merge(&mut self.queue, request);
     }
 
     pub fn all(&self) -> impl Iterator<Item = &RereadRequest> {
-        let taken = self.round.iter().flat_map(|round| &round.doubts);
-        self.answered.iter().map(|answered| &answered.doubt).chain(taken).chain(&self.queue)
+        let taken = self.round.iter().flat_map(|round| &round.requests);
+        self.answered.iter().map(|answered| &answered.request).chain(taken).chain(&self.queue)
     }
 
     /// The version of the rows that the round under way has yet to give.
@@ -113,65 +113,67 @@ impl RereadQueue {
         self.round.as_ref().map(|round| &round.version)
     }
 
-    /// Whether the log should wait. RereadQueue that wait for the log do not count.
+    /// Whether the log should wait. Requests that wait for the log do not count.
     pub fn is_full(&self) -> bool {
-        self.all().filter(|doubt| doubt.not_before.is_none()).map(size).sum::<usize>() > MOST_VALUES
+        self.all().filter(|request| request.not_before.is_none()).map(size).sum::<usize>()
+            > MOST_VALUES
     }
 
     /// If a cascade through the table may be untraced yet, the least depth that it has come to.
-    pub fn wariness(&self, cascades: &Cascades, table: &str) -> Option<u8> {
-        let open = self.all().filter_map(|doubt| Some((&doubt.table, doubt.cascade_depth()?)));
+    pub fn untraced_depth(&self, cascades: &Cascades, table: &str) -> Option<u8> {
+        let open =
+            self.all().filter_map(|request| Some((&request.table, request.cascade_depth()?)));
         let ahead = self.ahead_of_cascades.keys().map(|(table, depth)| (table, *depth));
         let depths = open.chain(ahead).filter(|(from, _)| cascades.leads(from, table));
         depths.map(|(_, depth)| depth).chain(self.ahead_at_start.as_ref().map(|_| 0)).min()
     }
 
     /// Whether any could be answered without more of the log.
-    pub fn is_busy(&self, site: &Site, scanned: &LogPosition) -> bool {
-        self.all().any(|doubt| is_due(doubt, site, scanned))
+    pub fn is_busy(&self, db: &Database, scanned: &LogPosition) -> bool {
+        self.all().any(|request| is_due(request, db, scanned))
     }
 
-    /// Gives up the round under way, and keeps only some doubts. No slice may be in flight.
+    /// Gives up the round under way, and keeps only some requests. No slice may be in flight.
     pub fn retain(&mut self, keep: impl Fn(&RereadRequest) -> bool) {
-        if let Some(Round { mut doubts, reread, .. }) = self.round.take() {
+        if let Some(Round { mut requests, reread, .. }) = self.round.take() {
             // The rows that it has given are gone from the target, and lead to no children again.
-            if let Some((doubt, reread)) = doubts.front_mut().zip(reread) {
-                let Answer { sequels, journal, .. } = reread.break_off();
-                doubt.then = sequels;
+            if let Some((request, reread)) = requests.front_mut().zip(reread) {
+                let Answer { follow_ups, journal, .. } = reread.break_off();
+                request.then = follow_ups;
                 self.spent.extend(journal);
             }
-            self.queue.extend(doubts);
+            self.queue.extend(requests);
         }
-        let dropped: Vec<_> = self.queue.extract_if(.., |doubt| !keep(doubt)).collect();
-        self.queue.extend(dropped.into_iter().flat_map(|doubt| doubt.then).filter(keep));
+        let dropped: Vec<_> = self.queue.extract_if(.., |request| !keep(request)).collect();
+        self.queue.extend(dropped.into_iter().flat_map(|request| request.then).filter(keep));
     }
 
-    /// The doubts that follow from those whose slices have finished, and how far the log must be
+    /// The requests that follow from those whose slices have finished, and how far the log must be
     /// read before the target is no longer ahead of it.
     pub fn finished(&mut self, slice: u64) -> (Vec<RereadRequest>, Option<LogPosition>) {
-        let (mut sequels, mut head) = (Vec::new(), None);
-        for Answered { doubt, answer, .. } in
+        let (mut follow_ups, mut head) = (Vec::new(), None);
+        for Answered { request, answer, .. } in
             self.answered.extract_if(.., |answered| answered.slice <= slice)
         {
             self.spent.extend(answer.journal);
-            let inherit = |sequel| RereadRequest { is_late: doubt.is_late, ..sequel };
-            sequels.extend(answer.sequels.into_iter().map(inherit));
+            let inherit = |follow_up| RereadRequest { is_late: request.is_late, ..follow_up };
+            follow_ups.extend(answer.follow_ups.into_iter().map(inherit));
             head = answer.head.or(head);
         }
-        (sequels, head)
+        (follow_ups, head)
     }
 
     pub async fn fill(
         &mut self,
-        site: &Site,
-        at: Standing<'_>,
+        db: &Database,
+        at: ShardProgress<'_>,
         draft: &mut Draft,
     ) -> Result<(), Fault> {
         if self.round.is_none() {
-            let due = self.queue.extract_if(.., |doubt| is_due(doubt, site, at.scanned));
-            let doubts: VecDeque<_> = due.collect();
-            self.round = (!doubts.is_empty()).then(|| Round {
-                doubts,
+            let due = self.queue.extract_if(.., |request| is_due(request, db, at.scanned));
+            let requests: VecDeque<_> = due.collect();
+            self.round = (!requests.is_empty()).then(|| Round {
+                requests,
                 position: at.begun.0.clone(),
                 version: at.begun.1.clone(),
                 fence: None,
@@ -179,53 +181,53 @@ impl RereadQueue {
             });
         }
         let Some(round) = &mut self.round else { return Ok(()) };
-        if round.fence.is_none() && site.driver.shows(&round.position).await? {
+        if round.fence.is_none() && db.driver.shows(&round.position).await? {
             round.fence = Some(draft.newest());
         }
         if round.fence.is_none_or(|fence| fence > at.finished) {
             return Ok(());
         }
-        while let Some(doubt) = round.doubts.front() {
+        while let Some(request) = round.requests.front() {
             let reread = match &mut round.reread {
                 Some(reread) => reread,
                 none => {
-                    self.rereads += 1;
+                    self.begun += 1;
                     let place =
-                        site.name(format!("re-read {}.{}", site.context.generation, self.rereads));
-                    none.insert(Reread::look(site, at.catalog, at.cascades, doubt, place).await?)
+                        db.name(format!("re-read {}.{}", db.context.generation, self.begun));
+                    none.insert(Reread::look(db, at.catalog, at.cascades, request, place).await?)
                 }
             };
-            if let Some(answer) = reread.step(site, at.cascades, &round.version, draft).await? {
+            if let Some(answer) = reread.step(db, at.cascades, &round.version, draft).await? {
                 if let Some(head) = &answer.head {
                     self.ahead = Some(head.clone());
-                    let read = doubt.cascade_depth().map(|depth| (doubt.table.clone(), depth));
+                    let read = request.cascade_depth().map(|depth| (request.table.clone(), depth));
                     self.ahead_of_cascades.extend(read.map(|read| (read, head.clone())));
                 }
                 round.reread = None;
-                let answered = |doubt| Answered { doubt, slice: draft.newest(), answer };
-                self.answered.extend(round.doubts.pop_front().map(answered));
+                let answered = |request| Answered { request, slice: draft.newest(), answer };
+                self.answered.extend(round.requests.pop_front().map(answered));
             }
             if !draft.has_room() || draft.is_late() {
                 break;
             }
         }
-        self.round.take_if(|round| round.doubts.is_empty());
+        self.round.take_if(|round| round.requests.is_empty());
         Ok(())
     }
 }
 
-fn is_due(doubt: &RereadRequest, site: &Site, scanned: &LogPosition) -> bool {
-    doubt.not_before.as_ref().is_none_or(|position| site.driver.reaches(scanned, position))
+fn is_due(request: &RereadRequest, db: &Database, scanned: &LogPosition) -> bool {
+    request.not_before.as_ref().is_none_or(|position| db.driver.reaches(scanned, position))
 }
 
-/// Adds a doubt to a list, as part of one that is alike if there is one.
-fn merge(list: &mut Vec<RereadRequest>, doubt: RereadRequest) {
+/// Adds a request to a list, as part of one that is alike if there is one.
+fn merge(list: &mut Vec<RereadRequest>, request: RereadRequest) {
     let is_alike = |held: &&mut RereadRequest| {
-        (&held.table, &held.not_before) == (&doubt.table, &doubt.not_before)
+        (&held.table, &held.not_before) == (&request.table, &request.not_before)
             && size(held) < MERGED_VALUES
     };
     for held in list.iter_mut().rev().filter(is_alike) {
-        match (&mut held.about, &doubt.about) {
+        match (&mut held.about, &request.about) {
             (About::Keys(held), About::Keys(keys)) => held.extend_from_slice(keys),
             (About::Waiting { keys, digests }, About::Waiting { keys: more, digests: theirs }) => {
                 keys.extend_from_slice(more);
@@ -240,18 +242,18 @@ fn merge(list: &mut Vec<RereadRequest>, doubt: RereadRequest) {
             }
             _ => continue,
         }
-        held.is_late &= doubt.is_late;
-        doubt.then.iter().for_each(|sequel| merge(&mut held.then, sequel.clone()));
+        held.is_late &= request.is_late;
+        request.then.iter().for_each(|follow_up| merge(&mut held.then, follow_up.clone()));
         return;
     }
-    list.push(doubt);
+    list.push(request);
 }
 
-fn size(doubt: &RereadRequest) -> usize {
-    let own = match &doubt.about {
+fn size(request: &RereadRequest) -> usize {
+    let own = match &request.about {
         About::Keys(keys) | About::Waiting { keys, .. } => keys.len(),
         About::Children(children) => children.old.len() + children.new.len(),
-        About::Below { .. } | About::Surplus { .. } => 1,
+        About::Below(_) | About::Surplus { .. } => 1,
     };
-    own + doubt.then.iter().map(size).sum::<usize>()
+    own + request.then.iter().map(size).sum::<usize>()
 }

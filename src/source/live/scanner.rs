@@ -5,9 +5,8 @@ use std::sync::Arc;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use super::database::{Call, Database, result_of};
 use super::position::Mark;
-use super::site::Site;
-use super::task::Task;
 use crate::db::driver::{Catalog, Event, EventReceiver, LiveError, LogPosition, event_channel};
 use crate::model::{Fault, Timestamp, Version};
 
@@ -19,7 +18,7 @@ pub struct Scanner {
     pub behind: Option<Timestamp>,
     /// What was logged before this precedes `mark`. In seconds since 1970.
     pub as_of: Option<i64>,
-    feed: Option<Feed>,
+    log: Option<OpenLog>,
     /// The event that [`Scanner::arrival`] saw.
     held: Option<Event>,
     saved: watch::Sender<LogPosition>,
@@ -34,21 +33,21 @@ struct Transaction {
     given: u64,
 }
 
-struct Feed {
+struct OpenLog {
     events: EventReceiver,
-    task: Task,
+    task: Call,
     opened: bool,
 }
 
 impl Scanner {
     pub fn new(mark: Mark, as_of: Option<i64>) -> Self {
         let saved = watch::Sender::new(mark.position.clone());
-        Self { mark, transaction: None, behind: None, as_of, feed: None, held: None, saved }
+        Self { mark, transaction: None, behind: None, as_of, log: None, held: None, saved }
     }
 
     /// The next event opens the log anew.
     pub fn close(&mut self) {
-        (self.feed, self.held) = (None, None);
+        (self.log, self.held) = (None, None);
     }
 
     /// Forgets the transaction under way, which the log will bring again from its start.
@@ -66,16 +65,16 @@ impl Scanner {
 
     /// Whether the log has begun to arrive, so that it has every later change of the catalog's tables.
     pub fn is_open(&self) -> bool {
-        self.feed.as_ref().is_some_and(|feed| feed.opened)
+        self.log.as_ref().is_some_and(|log| log.opened)
     }
 
     /// Whether all that has arrived has been taken.
     pub fn is_drained(&self) -> bool {
-        self.held.is_none() && self.feed.as_ref().is_some_and(|feed| !feed.events.is_ready())
+        self.held.is_none() && self.log.as_ref().is_some_and(|log| !log.events.is_ready())
     }
 
     pub fn has_backlog(&self) -> bool {
-        self.feed.as_ref().is_some_and(|feed| feed.events.has_backlog())
+        self.log.as_ref().is_some_and(|log| log.events.has_backlog())
     }
 
     pub fn is_between_transactions(&self) -> bool {
@@ -99,43 +98,42 @@ impl Scanner {
     /// The next event, if one comes before `deadline`. It is cancel-safe.
     pub async fn next(
         &mut self,
-        site: &Site,
+        db: &Database,
         catalog: &Arc<Catalog>,
         deadline: Option<Instant>,
     ) -> Result<Option<Event>, Fault> {
         if self.held.is_some() {
             return Ok(self.held.take());
         }
-        let feed = self.feed.get_or_insert_with(|| {
+        let log = self.log.get_or_insert_with(|| {
             let (sender, events) = event_channel();
-            let (driver, catalog) = (site.driver.clone(), catalog.clone());
+            let (driver, catalog) = (db.driver.clone(), catalog.clone());
             let (from, saved) = (self.mark.position.clone(), self.saved.subscribe());
-            let task =
-                Task::spawn(async move { driver.follow(&from, &catalog, sender, saved).await });
-            Feed { events, task, opened: false }
+            let follow = async move { driver.follow(&from, &catalog, sender, saved).await };
+            OpenLog { events, task: Call::new(tokio::spawn(follow)), opened: false }
         });
         let event = match deadline {
-            _ if feed.events.is_ready() => feed.events.next().await,
-            Some(deadline) => match tokio::time::timeout_at(deadline, feed.events.next()).await {
+            _ if log.events.is_ready() => log.events.next().await,
+            Some(deadline) => match tokio::time::timeout_at(deadline, log.events.next()).await {
                 Ok(event) => event,
                 Err(_) => return Ok(None),
             },
             None => return Ok(None),
         };
         if event.is_some() {
-            feed.opened = true;
+            log.opened = true;
             return Ok(event);
         }
-        let ended = feed.task.result().await;
+        let ended = result_of(&mut log.task).await;
         self.close();
         ended?;
-        Err(LiveError::Unavailable(site.name("the server closed its log")).into())
+        Err(LiveError::Unavailable(db.name("the server closed its log")).into())
     }
 
     /// Returns once there is an event to take, or never if the log is not open. It is cancel-safe.
     pub async fn arrival(&mut self) {
-        match &mut self.feed {
-            Some(feed) if self.held.is_none() => self.held = feed.events.next().await,
+        match &mut self.log {
+            Some(log) if self.held.is_none() => self.held = log.events.next().await,
             _ => std::future::pending().await,
         }
     }

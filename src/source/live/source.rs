@@ -1,18 +1,17 @@
 //! The shards as one source.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use serde::Deserialize;
 
+use super::database::Database;
 use super::shard::Shard;
-use super::site::Site;
 use super::{Command, position};
 use crate::db::driver::{Connect, LiveError, Settings};
-use crate::model::{Fault, Row, Shape};
-use crate::source::{Context, Progress, Slice, Source};
+use crate::model::{Fault, Shape};
+use crate::source::{Context, Feedback, Progress, Resume, Slice, Source};
 use crate::store::Store;
 
 /// How long `next` waits with nothing to give, and how long if only the log can change that.
@@ -40,8 +39,8 @@ pub async fn open(
     let mut opening = Vec::new();
     for settings in settings.by_shard(&context.job)? {
         let own = saved.extract_if(.., |saved| saved.shard == settings.shard).next();
-        let site = Site { driver: connect(&settings)?, settings, context: context.clone() };
-        opening.push(Shard::open(site, connect, own.unwrap_or_default()));
+        let db = Database { driver: connect(&settings)?, settings, context: context.clone() };
+        opening.push(Shard::open(db, connect, own.unwrap_or_default()));
     }
     if let Some(lost) = saved.first() {
         let name =
@@ -74,15 +73,12 @@ impl Live {
     }
 
     /// Those of a later generation belong to a run that has replaced this one.
-    async fn remove_old_outlines(&self) -> Result<(), Fault> {
+    async fn remove_old_schemas(&self) -> Result<(), Fault> {
         for object in self.state.list("tables/").await? {
             let generation = object.name.trim_start_matches("tables/").split('-').next();
             let generation = generation.and_then(|digits| digits.parse::<u64>().ok());
-            let is_used = self
-                .shards
-                .iter()
-                .flat_map(Shard::outlines_in_use)
-                .any(|name| *name == object.name);
+            let is_used =
+                self.shards.iter().flat_map(Shard::schemas_in_use).any(|name| *name == object.name);
             if !is_used && generation.is_some_and(|generation| generation <= self.generation) {
                 self.state.delete(&object.name).await?;
             }
@@ -103,13 +99,13 @@ impl Source for Live {
             let shard = &mut self.shards[self.turn];
             let mut draft = shard.draft(weight);
             let result = shard.fill(&mut draft).await;
-            if !draft.work.is_empty() {
+            if !draft.slice.work.is_empty() {
                 self.flights.push_back(self.turn);
                 self.deferred = result.err();
-                slice.reload_schema = shard.take_reload_schema();
-                (slice.work, slice.weight) = (draft.work, draft.weight);
+                slice = Slice { reload_schema: shard.take_reload_schema(), ..draft.slice };
                 break;
             }
+            slice.transactions = draft.slice.transactions;
             result?;
         }
         if let [shard] = &self.shards[..] {
@@ -125,40 +121,19 @@ impl Source for Live {
         Ok(slice)
     }
 
-    fn finished(&mut self, notes: Vec<Vec<u8>>) -> Result<(), Fault> {
-        match self.flights.pop_front() {
-            Some(shard) => self.shards[shard].finished(notes),
-            None => Ok(()),
-        }
-    }
-
-    fn at_boundary(&self) -> bool {
-        self.shards.iter().all(Shard::is_at_boundary)
-    }
-
-    async fn position(&mut self) -> Result<serde_json::Value, Fault> {
-        Ok(position::write(self.shards.iter_mut().map(Shard::position).collect())?)
-    }
-
-    async fn saved(&mut self) -> Result<(), Fault> {
-        if self.shards.iter_mut().map(Shard::saved).filter(|&replaced| replaced).count() > 0 {
-            self.remove_old_outlines().await?;
-        }
-        for shard in &mut self.shards {
-            shard.tidy().await?;
-        }
-        Ok(())
-    }
-
-    fn awaits_save(&self) -> bool {
-        self.shards.iter().any(Shard::awaits_save)
-    }
-
-    fn doubt(&mut self, rows: Vec<(Arc<Shape>, Row)>) {
-        for (shape, row) in rows {
-            let own = self.shards.iter_mut().find(|shard| shard.site.settings.shard == shape.shard);
-            if let Some(shard) = own {
-                shard.doubt(&shape, &row);
+    fn feedback(&mut self, feedback: Feedback) -> Result<(), Fault> {
+        match feedback {
+            Feedback::Finished(notes) => {
+                self.flights.pop_front().map_or(Ok(()), |at| self.shards[at].finished(notes))
+            }
+            Feedback::Reread(rows) => {
+                for (shape, row) in rows {
+                    let is_own = |shard: &&mut Shard| shard.db.settings.shard == shape.shard;
+                    if let Some(shard) = self.shards.iter_mut().find(is_own) {
+                        shard.reread_stuck(&shape, &row);
+                    }
+                }
+                Ok(())
             }
         }
     }
@@ -177,6 +152,45 @@ impl Source for Live {
         Ok(())
     }
 
+    async fn close(&mut self) -> Result<(), Fault> {
+        for shard in &mut self.shards {
+            // The next run confirms it too.
+            if let Err(fault) = shard.close().await {
+                tracing::warn!("cannot confirm the position to the source: {fault}");
+            }
+        }
+        let failures: Vec<_> = self.shards.iter().flat_map(Shard::failures).collect();
+        match failures.is_empty() {
+            true => Ok(()),
+            false => Err(LiveError::Failed(failures.join("\n")).into()),
+        }
+    }
+}
+
+#[async_trait]
+impl Resume for Live {
+    fn at_boundary(&self) -> bool {
+        self.shards.iter().all(Shard::is_at_boundary)
+    }
+
+    async fn position(&mut self) -> Result<serde_json::Value, Fault> {
+        Ok(position::write(self.shards.iter_mut().map(Shard::position).collect())?)
+    }
+
+    async fn saved(&mut self) -> Result<(), Fault> {
+        if self.shards.iter_mut().map(Shard::saved).filter(|&replaced| replaced).count() > 0 {
+            self.remove_old_schemas().await?;
+        }
+        for shard in &mut self.shards {
+            shard.tidy().await?;
+        }
+        Ok(())
+    }
+
+    fn awaits_save(&self) -> bool {
+        self.shards.iter().any(Shard::awaits_save)
+    }
+
     fn progress(&self) -> Progress {
         let all = self.shards.iter().map(Shard::progress).reduce(|mut all, mut shard| {
             all.done += shard.done;
@@ -191,19 +205,5 @@ impl Source for Live {
             all
         });
         all.unwrap_or_default()
-    }
-
-    async fn close(&mut self) -> Result<(), Fault> {
-        for shard in &mut self.shards {
-            // The next run confirms it too.
-            if let Err(fault) = shard.close().await {
-                tracing::warn!("cannot confirm the position to the source: {fault}");
-            }
-        }
-        let failures: Vec<_> = self.shards.iter().flat_map(Shard::failures).collect();
-        match failures.is_empty() {
-            true => Ok(()),
-            false => Err(LiveError::Failed(failures.join("\n")).into()),
-        }
     }
 }

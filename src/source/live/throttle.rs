@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::site::Site;
+use super::database::Database;
 use crate::db::driver::{Connect, Driver, LiveError, SecretUrl, Settings};
 use crate::model::{ErrorClass, Fault};
 
@@ -56,19 +56,19 @@ impl Throttle {
         }
     }
 
-    pub async fn allows(&mut self, site: &Site) -> Result<bool, Fault> {
+    pub async fn allows(&mut self, db: &Database) -> Result<bool, Fault> {
         if Instant::now() >= self.next_poll {
-            let cause = self.poll(site).await?;
+            let cause = self.poll(db).await?;
             if let (None, Some(cause)) = (&self.cause, &cause) {
-                tracing::info!("{}", site.name(cause));
+                tracing::info!("{}", db.name(cause));
             }
             (self.cause, self.next_poll) = (cause, Instant::now() + POLL);
         }
         Ok(self.cause.is_none() && Instant::now() >= self.earned)
     }
 
-    async fn poll(&self, site: &Site) -> Result<Option<String>, Fault> {
-        let most = site.settings.max_replica_lag_seconds.unwrap_or(f64::MAX);
+    async fn poll(&self, db: &Database) -> Result<Option<String>, Fault> {
+        let most = db.settings.max_replica_lag_seconds.unwrap_or(f64::MAX);
         for (url, replica) in &self.replicas {
             let cause = match replica.replica_lag().await {
                 Ok(Some(lag)) if lag <= most => continue,
@@ -81,7 +81,7 @@ impl Throttle {
             };
             return Ok(Some(format!("the copy waits while the replica {url} {cause}")));
         }
-        let answer = site.driver.throttle_value().await.map_err(|fault| match fault.class() {
+        let answer = db.driver.throttle_value().await.map_err(|fault| match fault.class() {
             ErrorClass::Unavailable => fault,
             _ => LiveError::Settings(format!("[source] `throttle_query` fails: {fault}")).into(),
         })?;

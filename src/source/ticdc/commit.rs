@@ -10,23 +10,13 @@ use foldhash::HashMap;
 use super::stream::Item;
 use crate::format::Chunk;
 use crate::format::ticdc::Record;
-use crate::model::{Batch, Change, Op, Row, Shape, Version};
-use crate::source::{Slice, Work};
+use crate::model::{Change, Op, Row, Shape, Version};
+use crate::source::{Draft, Work};
 
 /// A version's `row`, in the order of what can happen at one commit timestamp.
 const DELETE: u64 = 1;
 const UPSERT: u64 = 2;
 pub const SCHEMA_CHANGE: u64 = 3;
-/// Longer runs of one file are cut, so that several workers share them.
-const BATCH_CHANGES: usize = 1_024;
-
-/// A slice while it is being filled.
-#[derive(Default)]
-pub struct Draft {
-    pub slice: Slice,
-    /// The newest batch of each shape, by the shape's address.
-    open: HashMap<usize, usize>,
-}
 
 /// The commit timestamps of which more records may follow, highest first.
 ///
@@ -81,6 +71,7 @@ impl Commits {
         while let Some(mut commit) = self.open.pop_if(is_whole) {
             self.weight -= commit.weight;
             commit.give(draft);
+            draft.end_transaction(0, commit.commit_ts);
             given = Some(commit.commit_ts);
         }
         if self.weight >= most {
@@ -112,13 +103,14 @@ impl Commit {
                     // Another part of the transaction may have given the old key to another row.
                     if self.is_cut && old_key(&record).is_some() {
                         let (row, before) = (record.before.take().unwrap_or_default(), None);
-                        draft.add_record(
+                        add_record(
+                            draft,
                             Record { op: Op::Delete, row, before, ..record.clone() },
                             &format!("{place} (old key)").into(),
                             number,
                         );
                     }
-                    draft.add_record(record, &place, number);
+                    add_record(draft, record, &place, number);
                 }
             }
         }
@@ -165,27 +157,8 @@ fn old_key(record: &Record) -> Option<Key> {
     old.filter(|old| key(&record.shape, &record.row).as_ref() != Some(old))
 }
 
-impl Draft {
-    fn add_record(&mut self, record: Record, place: &Arc<str>, number: u64) {
-        let Record { commit_ts, op, shape, row, before } = record;
-        let version = Version::logged(0, commit_ts, if op == Op::Delete { DELETE } else { UPSERT });
-        self.add(&shape, place, Change { before, ..Change::new(op, version, row, number) });
-    }
-
-    pub fn add(&mut self, shape: &Arc<Shape>, place: &Arc<str>, change: Change) {
-        let (address, work) = (Arc::as_ptr(shape).addr(), &mut self.slice.work);
-        self.slice.weight += change.weight();
-        match self.open.get(&address).map(|&index| &mut work[index]) {
-            Some(Work::Changes(batch))
-                if batch.place == *place && batch.changes.len() < BATCH_CHANGES =>
-            {
-                batch.changes.push(change);
-            }
-            _ => {
-                self.open.insert(address, work.len());
-                let (shape, place) = (Arc::clone(shape), Arc::clone(place));
-                work.push(Work::Changes(Batch { shape, place, changes: vec![change] }));
-            }
-        }
-    }
+fn add_record(draft: &mut Draft, record: Record, place: &Arc<str>, number: u64) {
+    let Record { commit_ts, op, shape, row, before } = record;
+    let version = Version::logged(0, commit_ts, if op == Op::Delete { DELETE } else { UPSERT });
+    draft.add(&shape, place, [Change { before, ..Change::new(op, version, row, number) }]);
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::listing::{Definition, Listing};
 use super::statement::{Clause, Statement, TableName};
 use crate::format::ticdc::{Ddl, SchemaFile, Table, is_same_name};
-use crate::source::Mirror;
+use crate::source::Placement;
 
 pub enum Effect {
     None,
@@ -28,7 +28,7 @@ pub struct History<'a> {
     listing: &'a Listing,
     /// The indexes that have been read from. Their files may have expired since.
     streams: Vec<&'a str>,
-    mirror: &'a dyn Mirror,
+    target: &'a dyn Placement,
 }
 
 impl<'a> History<'a> {
@@ -36,14 +36,14 @@ impl<'a> History<'a> {
         definition: &'a Definition,
         listing: &'a Listing,
         read: impl Iterator<Item = &'a String>,
-        mirror: &'a dyn Mirror,
+        target: &'a dyn Placement,
     ) -> Self {
         let file = &definition.file;
         let all = listing.schemas.values().map(|other| &other.file);
         let mut earlier: Vec<_> = all.filter(|other| other.version < file.version).collect();
         earlier.sort_by_key(|other| other.version);
         let streams = read.chain(listing.indexes.keys()).map(String::as_str).collect();
-        Self { file, earlier, listing, streams, mirror }
+        Self { file, earlier, listing, streams, target }
     }
 
     pub fn effect(&self) -> Effect {
@@ -72,7 +72,7 @@ impl<'a> History<'a> {
 
     fn destination(&self, table: &Table) -> Option<String> {
         let all: Vec<_> = (0..table.columns.len()).collect();
-        self.mirror.destination(&Arc::new(table.shape(&all)))
+        self.target.destination(&Arc::new(table.shape(&all)))
     }
 
     fn of_table(&self, table: &Table) -> impl Iterator<Item = &'a SchemaFile> {

@@ -31,11 +31,11 @@ pub use error::TicdcError;
 pub use settings::Settings;
 pub use survey::survey;
 
-use super::{Context, Progress, Slice, Source};
+use super::{Context, Draft, Feedback, Progress, Resume, Slice, Source};
 use crate::format::ticdc::layout::{LOGICAL_BITS, METADATA};
 use crate::model::Fault;
 use crate::store::{Store, StoreError};
-use commit::{Commits, Draft};
+use commit::Commits;
 use ddl::Barrier;
 use effect::{Effect, History};
 use listing::{Definition, Listing};
@@ -204,7 +204,7 @@ impl Changefeed {
         )
     }
 
-    async fn fill(&mut self, draft: &mut Draft, weight: usize) -> Result<(), Fault> {
+    async fn fill(&mut self, draft: &mut Draft) -> Result<(), Fault> {
         let deadline = Instant::now() + GATHERING;
         self.look(deadline).await?;
         if !self.is_listed
@@ -225,13 +225,13 @@ impl Changefeed {
             let Ok(next) = timeout_at(deadline, self.merge.peek()).await else { return Ok(()) };
             let next = next?.filter(|&commit_ts| commit_ts < end);
             self.waiting = None;
-            let given = self.commits.give(next, 2 * weight.max(1), draft);
+            let given = self.commits.give(next, 2 * draft.limit.max(1), draft);
             if self.commits.is_empty() {
                 self.merge.confirm();
             }
             if let Some(commit_ts) = given {
                 self.step.commit_ts = self.step.commit_ts.max(commit_ts);
-                if draft.slice.weight >= weight || Instant::now() >= deadline {
+                if draft.slice.weight >= draft.limit || Instant::now() >= deadline {
                     return Ok(());
                 }
             }
@@ -247,8 +247,8 @@ impl Changefeed {
                 let effect = match self.settings.skip_ddl.contains(&definition.file.version) {
                     true => Effect::None,
                     false => {
-                        let (read, mirror) = (self.merge.indexes(), &*self.context.mirror);
-                        History::before(definition, &self.listing, read, mirror).effect()
+                        let (read, target) = (self.merge.indexes(), &*self.context.target);
+                        History::before(definition, &self.listing, read, target).effect()
                     }
                 };
                 self.barrier = Some(Barrier::new(Arc::clone(definition), effect)?);
@@ -260,7 +260,7 @@ impl Changefeed {
 
     async fn cross(&mut self, draft: &mut Draft) -> Result<(), Fault> {
         let Some(barrier) = &mut self.barrier else { return Ok(()) };
-        if barrier.advance(&*self.context.mirror, draft).await? {
+        if barrier.advance(&*self.context.target, draft).await? {
             self.step.statements.push(barrier.definition.path.clone());
             (self.barrier, self.reloads_schema) = (None, true);
         }
@@ -293,8 +293,8 @@ impl Changefeed {
 #[async_trait]
 impl Source for Changefeed {
     async fn next(&mut self, weight: usize) -> Result<Slice, Fault> {
-        let mut draft = Draft::default();
-        match self.fill(&mut draft, weight).await {
+        let mut draft = Draft::new(self.unfinished.len() as u64 + 1, weight);
+        match self.fill(&mut draft).await {
             // It comes again at the next call.
             Err(_) if !draft.slice.work.is_empty() => {}
             Err(fault) => self.wait_for(fault)?,
@@ -327,13 +327,18 @@ impl Source for Changefeed {
         Ok(slice)
     }
 
-    fn finished(&mut self, _notes: Vec<Vec<u8>>) -> Result<(), Fault> {
-        if let Some(step) = self.unfinished.pop_front() {
+    fn feedback(&mut self, feedback: Feedback) -> Result<(), Fault> {
+        if let Feedback::Finished(_) = feedback
+            && let Some(step) = self.unfinished.pop_front()
+        {
             self.apply(step);
         }
         Ok(())
     }
+}
 
+#[async_trait]
+impl Resume for Changefeed {
     fn at_boundary(&self) -> bool {
         !self.is_inside
     }
@@ -341,10 +346,6 @@ impl Source for Changefeed {
     async fn position(&mut self) -> Result<serde_json::Value, Fault> {
         Ok(serde_json::to_value(&self.position)
             .map_err(|error| TicdcError::Position(error.to_string()))?)
-    }
-
-    async fn saved(&mut self) -> Result<(), Fault> {
-        Ok(())
     }
 
     fn progress(&self) -> Progress {

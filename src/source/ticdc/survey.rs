@@ -2,13 +2,13 @@
 
 use std::{collections::BTreeMap, path::Path, sync::Arc};
 
-use super::commit::{Commits, Draft};
+use super::commit::Commits;
 use super::listing::Listing;
 use super::merge::Merge;
 use super::stream::Cursor;
 use super::{Settings, TicdcError};
 use crate::model::{Finding, Op};
-use crate::source::Survey;
+use crate::source::{Draft, Survey};
 use crate::store::Store;
 
 const SAMPLE_RECORDS: usize = 100;
@@ -53,7 +53,7 @@ async fn look(settings: &Settings, base: &Path, survey: &mut Survey) -> Result<(
         let mut merge = Merge::new(store.clone(), encoding.clone(), cursors);
         listing.indexes = [(name, index)].into();
         merge.adopt(&listing);
-        let (mut commits, mut draft) = (Commits::default(), Draft::default());
+        let (mut commits, mut draft) = (Commits::default(), Draft::new(1, usize::MAX));
         for _ in 0..SAMPLE_RECORDS {
             merge.peek().await?;
             let Some(item) = merge.take() else { break };

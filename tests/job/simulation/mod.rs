@@ -17,7 +17,7 @@ use spanferry::internal::dead_letter::Folder;
 use spanferry::internal::format::datastream::sample;
 use spanferry::internal::model::{Fault, Tag};
 use spanferry::internal::run::execute;
-use spanferry::internal::source::{Progress, Slice, Source};
+use spanferry::internal::source::{Feedback, Progress, Resume, Slice, Source};
 use spanferry::internal::store::Store;
 use spanferry::job::{Ledger, RunOptions};
 
@@ -236,15 +236,18 @@ impl Source for Hasty {
     async fn next(&mut self, weight: usize) -> Result<Slice, Fault> {
         let slice = self.0.next(weight).await?;
         if !slice.work.is_empty() {
-            self.0.finished(Vec::new())?;
+            self.0.feedback(Feedback::Finished(Vec::new()))?;
         }
         Ok(slice)
     }
 
-    fn finished(&mut self, _: Vec<Vec<u8>>) -> Result<(), Fault> {
+    fn feedback(&mut self, _: Feedback) -> Result<(), Fault> {
         Ok(())
     }
+}
 
+#[async_trait]
+impl Resume for Hasty {
     async fn position(&mut self) -> Result<serde_json::Value, Fault> {
         self.0.position().await
     }

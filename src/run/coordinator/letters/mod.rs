@@ -12,6 +12,7 @@ use crate::run::checkpoint::Standing;
 use crate::run::messages::Input;
 use crate::run::read::Task;
 use crate::sink::guarded::repair::Signal;
+use crate::source::Feedback;
 
 /// So that all workers share a file.
 const LETTERS_A_TASK: usize = 500;
@@ -110,7 +111,7 @@ impl Coordinator {
             }
             flight.retires.push(file.name);
             weight += letters.iter().map(Letter::weight).sum::<usize>();
-            self.send_letters(letters, filter, treatment).await;
+            self.send_letters(letters, filter, treatment).await?;
             if weight >= self.parts.budget / EPOCHS_IN_FLIGHT {
                 self.close_epoch(std::mem::take(&mut flight), std::mem::take(&mut weight), signal)
                     .await;
@@ -123,22 +124,30 @@ impl Coordinator {
     }
 
     fn changes_unlogged(&self, table: &Shape) -> bool {
-        self.source.as_ref().is_some_and(|source| source.changes_unlogged(table))
+        self.feed.as_ref().is_some_and(|feed| feed.source.changes_unlogged(table))
     }
 
     /// A cascade is traced through the target and the changes in memory, so it misses a row that
     /// only a letter held. The source is asked for each such row.
-    fn doubt_replayed(&mut self, letters: &[Letter]) {
-        let Some(source) = self.source.as_mut().filter(|_| self.parts.is_ordered) else { return };
+    fn reread_replayed(&mut self, letters: &[Letter]) -> Result<(), Fault> {
+        let Some(feed) = self.feed.as_mut().filter(|_| self.parts.is_ordered) else {
+            return Ok(());
+        };
         let mut reader = flat::Reader::default();
         let changes = letters.iter().filter_map(|letter| letter.clone().reopen(&mut reader).ok());
-        let rows = changes
-            .filter(|(shape, change)| change.op != Op::Delete && source.changes_unlogged(shape));
+        let rows = changes.filter(|(shape, change)| {
+            change.op != Op::Delete && feed.source.changes_unlogged(shape)
+        });
         let rows = rows.map(|(shape, change)| (shape, change.row)).collect();
-        source.doubt(rows);
+        feed.feedback(Feedback::Reread(rows))
     }
 
-    async fn send_letters(&mut self, letters: Vec<Letter>, filter: &Filter, treatment: Treatment) {
+    async fn send_letters(
+        &mut self,
+        letters: Vec<Letter>,
+        filter: &Filter,
+        treatment: Treatment,
+    ) -> Result<(), Fault> {
         let (mut replayed, mut filed) = (Vec::new(), Vec::new());
         for letter in letters {
             match (filter.matches(&letter), treatment) {
@@ -147,11 +156,12 @@ impl Coordinator {
                 _ => replayed.push(letter),
             }
         }
-        self.doubt_replayed(&replayed);
+        self.reread_replayed(&replayed)?;
         self.out.emit(Input::Letters(filed), 0).await;
         let mut replayed = replayed.into_iter().peekable();
         while replayed.peek().is_some() {
             self.assign(Task::Replay(replayed.by_ref().take(LETTERS_A_TASK).collect())).await;
         }
+        Ok(())
     }
 }

@@ -16,7 +16,7 @@ use crate::run::coordinator::Coordinator;
 use crate::run::coordinator::epochs::Flight;
 use crate::run::messages::Input;
 use crate::sink::guarded::repair::Signal;
-use crate::source::Newest;
+use crate::source::{Feedback, Newest};
 
 /// The numbers of a letter's file, and of its line there.
 type Line = (usize, usize);
@@ -53,7 +53,7 @@ impl Coordinator {
             let letters = self.parts.letters.read(file).await?;
             self.look_up(number, letters, &mut outdated, &mut open).await?;
         }
-        let (mut doubts, mut ended) = (Vec::new(), Vec::<Vec<Line>>::new());
+        let (mut stuck, mut ended) = (Vec::new(), Vec::<Vec<Line>>::new());
         for (newest, mut mentions) in open.into_values() {
             mentions.sort_by(|one, other| one.version.compare(&other.version));
             let steps = mentions.first().zip(mentions.last()).map(|(a, z)| (a.step, z.step));
@@ -65,12 +65,12 @@ impl Coordinator {
             }
             mentions.iter().for_each(|mention| _ = outdated.remove(&mention.line));
             // No later change in the log would settle half of a move, or a cascade that is not logged.
-            let is_in_doubt = |last: &Mention| match last.step {
+            let is_stuck = |last: &Mention| match last.step {
                 Step::Deleted => false,
                 Step::MovedIn | Step::MovedOut => newest != Newest::Unknown,
                 Step::Inserted | Step::Updated => self.changes_unlogged(&last.shape),
             };
-            doubts.extend(mentions.pop().filter(is_in_doubt).map(|last| (last.shape, last.row)));
+            stuck.extend(mentions.pop().filter(is_stuck).map(|last| (last.shape, last.row)));
         }
         // Only together do such letters tell that their row came and went.
         while let Some(at) =
@@ -78,8 +78,8 @@ impl Coordinator {
         {
             ended.swap_remove(at).iter().for_each(|line| _ = outdated.remove(line));
         }
-        if let Some(source) = &mut self.source {
-            source.doubt(doubts);
+        if let Some(feed) = &mut self.feed {
+            feed.feedback(Feedback::Reread(stuck))?;
         }
 
         let touched: HashSet<_> = outdated.iter().map(|&(file, _)| file).collect();
@@ -123,7 +123,7 @@ impl Coordinator {
                 by_shape.entry(shape).or_default().push(((file, line), change));
             }
         }
-        let mirror = self.parts.sink.mirror(self.retries.rows.clone());
+        let target = self.parts.sink.view(self.retries.rows.clone());
         for (shape, changes) in by_shape {
             let key = shape.positions(&shape.primary_key).filter(|key| !key.is_empty());
             let Some(key) = key else { continue };
@@ -134,7 +134,7 @@ impl Coordinator {
             let rows = mentions.iter().map(|mention| mention.row.clone()).collect();
             let keeps_rows = self.changes_unlogged(&shape);
             for (mut mention, newest) in
-                mentions.into_iter().zip(mirror.newest(&shape, rows).await?)
+                mentions.into_iter().zip(target.newest(&shape, rows).await?)
             {
                 if matches!(&newest, Newest::Version(held) if held.compare(&mention.version).is_gt())
                 {

@@ -4,14 +4,13 @@ use std::mem::discriminant;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::{TableMirror, View};
-use crate::connect::live;
-use crate::db::driver::{self, Catalog, LiveError, SchemaChanges};
+use super::{MappedTable, TableView};
+use crate::db::driver::{self, LiveError, SchemaChanges};
 use crate::mapping::{Projection, Rule};
 use crate::model::{Dialect, Fault, Schema, Shape, Table, Type};
 use crate::schema::ddl::{Options, Phase, key_type, spanner_type};
 use crate::schema::{shadow, wanted};
-use crate::source::{Mirror, SchemaChange};
+use crate::source::{Placement, SchemaChange};
 
 #[derive(Default)]
 struct Needs {
@@ -20,33 +19,27 @@ struct Needs {
     needs_consent: bool,
 }
 
-impl TableMirror {
+impl TableView {
     /// Whether the job adds tables and columns by itself, and the target lacks some of this one's.
     /// The source may have gained them after `schema` ran, and before the job had a position.
     pub(super) fn has_to_add(&self, shape: &Arc<Shape>) -> bool {
-        let view = || View::of(shape, &self.mapping, self.catalog.current());
-        live::settings(&self.file).is_ok_and(|it| it.schema_changes == SchemaChanges::Add)
+        let view = || MappedTable::of(shape, &self.mapping, self.catalog.current());
+        self.settings.schema_changes == SchemaChanges::Add
             && self.destination(shape).is_some()
             && !view().is_some_and(|view| view.has_all_columns())
     }
 
     /// Returns once the target fits the change; until then the error says what it lacks.
     pub(super) async fn follow(&self, change: &SchemaChange) -> Result<(), Fault> {
-        let Ok(settings) = live::settings(&self.file) else { return Ok(()) };
-        if settings.schema_changes == SchemaChanges::Ignore {
+        if self.settings.schema_changes == SchemaChanges::Ignore {
             return Ok(());
         }
-        let mut shards = live::drivers(&self.file)?.into_iter();
-        let Some((_, driver)) = shards.find(|(shard, _)| shard.shard == change.shape.shard) else {
-            return Ok(());
-        };
         let tables = self.catalog.read_after(Instant::now()).await?;
-        let Needs { statements, needs_consent } =
-            self.needs(change, &driver.catalog().await?, &tables.whole)?;
+        let Needs { statements, needs_consent } = self.needs(change, &tables.whole)?;
         if statements.is_empty() {
             return Ok(());
         }
-        if needs_consent || settings.schema_changes == SchemaChanges::Pause {
+        if needs_consent || self.settings.schema_changes == SchemaChanges::Pause {
             return Err(LiveError::Paused { table: change.shape.table.clone(), statements }.into());
         }
         tracing::info!("following the source's schema: {}", statements.join("; "));
@@ -55,12 +48,12 @@ impl TableMirror {
     }
 
     /// The target's foreign key would refuse rows that the source now has, or cascade into them.
-    pub(super) async fn follow_release(
+    pub(super) async fn follow_dropped_key(
         &self,
         shape: &Arc<Shape>,
         columns: &[String],
     ) -> Result<(), Fault> {
-        if !live::settings(&self.file).is_ok_and(|it| it.schema_changes != SchemaChanges::Ignore) {
+        if self.settings.schema_changes == SchemaChanges::Ignore {
             return Ok(());
         }
         let projection =
@@ -97,12 +90,7 @@ impl TableMirror {
         }
     }
 
-    fn needs(
-        &self,
-        change: &SchemaChange,
-        catalog: &Catalog,
-        target: &Schema,
-    ) -> Result<Needs, Fault> {
+    fn needs(&self, change: &SchemaChange, target: &Schema) -> Result<Needs, Fault> {
         let project = |shape: &Arc<Shape>| {
             self.mapping.project(shape).map_err(|refusal| LiveError::Settings(refusal.message))
         };
@@ -119,7 +107,7 @@ impl TableMirror {
             return Ok(needs);
         }
         let (Some(after), Some(source)) =
-            (project(&change.shape)?, catalog.table(&change.shape.table))
+            (project(&change.shape)?, change.catalog.table(&change.shape.table))
         else {
             return Ok(needs);
         };
@@ -161,7 +149,7 @@ impl TableMirror {
                     needs.drop_table(table, target, &self.catalog.guarding.prefix)
                 });
                 let options = Options { dialect: target.dialect, ..Options::default() };
-                let script = wanted::script(catalog, &self.mapping, target, &options)?;
+                let script = wanted::script(&change.catalog, &self.mapping, target, &options)?;
                 let is_own = |name: &String| {
                     *name == after.table || Some(name) == after.named_table.as_ref()
                 };

@@ -1,16 +1,16 @@
 //! The target in a source's terms.
 
 mod changes;
-mod view;
+mod table;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use async_trait::async_trait;
 
-use self::view::View;
-pub use self::view::{Matcher, source_value};
-use crate::config::PipelineFile;
+use self::table::MappedTable;
+pub use self::table::{Matcher, source_value};
+use super::Settings;
 use crate::db::driver::LiveError;
 use crate::db::target::Lookup;
 use crate::mapping::canonical::{self, digest};
@@ -21,46 +21,39 @@ use crate::model::{
     WriteKind, Writes,
 };
 use crate::run::binding;
-use crate::run::retries::WaitingRows;
 use crate::schema::cache::SchemaCache;
 use crate::schema::shadow::{Shadow, floor_key};
-use crate::source::{KeyPage, Mirror, Newest, SchemaChange};
+use crate::sink::WaitingRows;
+use crate::source::{HeldRows, KeyPage, Newest, Occasion, Placement, SchemaChange, TableEvents};
 
-/// How many keys a sweep looks at in one step.
-const SWEPT_KEYS: usize = 10_000;
+const PAGE_KEYS: usize = 10_000;
 
-pub fn new(
+pub struct TableView {
     catalog: Arc<SchemaCache>,
     mapping: Arc<Mapping>,
-    file: &PipelineFile,
-    waiting: WaitingRows,
-) -> Arc<dyn Mirror> {
-    Arc::new(TableMirror {
-        catalog,
-        mapping,
-        file: file.clone(),
-        waiting,
-        sources: Mutex::default(),
-    })
-}
-
-struct TableMirror {
-    catalog: Arc<SchemaCache>,
-    mapping: Arc<Mapping>,
-    file: PipelineFile,
+    settings: Settings,
     waiting: WaitingRows,
     /// The announced tables, by the target table that they go to.
     sources: Mutex<HashMap<String, BTreeSet<String>>>,
 }
 
-impl TableMirror {
+impl TableView {
+    pub fn new(
+        catalog: Arc<SchemaCache>,
+        mapping: Arc<Mapping>,
+        settings: Settings,
+        waiting: WaitingRows,
+    ) -> Self {
+        Self { catalog, mapping, settings, waiting, sources: Mutex::default() }
+    }
+
     /// `None` if no row of the table can be in the target.
-    async fn view(&self, shape: &Arc<Shape>) -> Result<Option<View>, Fault> {
-        Ok(View::of(shape, &self.mapping, self.catalog.guarded(VersionKind::Log).await?))
+    async fn view(&self, shape: &Arc<Shape>) -> Result<Option<MappedTable>, Fault> {
+        Ok(MappedTable::of(shape, &self.mapping, self.catalog.guarded(VersionKind::Log).await?))
     }
 
     /// The same, if all the rows that the view shows came from this table and shard.
-    async fn sole_view(&self, shape: &Arc<Shape>) -> Result<Option<View>, Fault> {
+    async fn sole_view(&self, shape: &Arc<Shape>) -> Result<Option<MappedTable>, Fault> {
         let Some(view) = self.view(shape).await? else {
             let schema = &self.catalog.current().schema;
             let projection = self.mapping.project(shape).ok().flatten();
@@ -79,7 +72,8 @@ impl TableMirror {
         } else if self.is_shared(&view.table().name) {
             "holds the rows of other tables too"
         } else if !view.has_shard()
-            && binding::has_other_source(&self.catalog, &self.file.name, &view.table().name).await?
+            && binding::has_other_source(&self.catalog, &self.settings.job, &view.table().name)
+                .await?
         {
             "holds the rows of another job too"
         } else {
@@ -112,7 +106,7 @@ impl TableMirror {
     /// the key that the next page starts after.
     async fn page(
         &self,
-        view: &View,
+        view: &MappedTable,
         columns: &[usize],
         after: Option<Row>,
     ) -> Result<(Vec<(Row, Row)>, Option<Row>), Fault> {
@@ -120,9 +114,9 @@ impl TableMirror {
         let (own_shard, key_size) = (shard.convert(Default::default()), view.table().key.len());
         let columns = [&view.table().key_columns(), &shard.positions(), columns].concat();
         let after = after.as_ref().map(Row::view);
-        let rows = self.catalog.target.scan(view.table(), &columns, after, SWEPT_KEYS).await?;
+        let rows = self.catalog.target.scan(view.table(), &columns, after, PAGE_KEYS).await?;
         let parts = rows.iter().map(|row| row.view().split_at(key_size));
-        let next = parts.clone().nth(SWEPT_KEYS - 1).map(|(key, _)| key.to_row());
+        let next = parts.clone().nth(PAGE_KEYS - 1).map(|(key, _)| key.to_row());
         let own = parts.filter_map(|(key, rest)| {
             let (shard, values) = rest.split_at(usize::from(view.has_shard()));
             (Some(shard) == own_shard.as_ref().map(Row::view))
@@ -146,16 +140,33 @@ impl TableMirror {
         let held = shadow.parse(&rows).into_iter();
         Ok(held.filter_map(|(key, held)| Some((key.to_row(), held.version?))).collect())
     }
+}
 
-    fn waiting_rows(&self, table: &Shape) -> Vec<(Arc<Shape>, Row)> {
-        let mut rows = self.waiting.rows(&table.table);
-        rows.retain(|(shape, _)| shape.shard == table.shard);
-        rows
+impl Placement for TableView {
+    fn destination(&self, table: &Arc<Shape>) -> Option<String> {
+        let Ok(projection) = self.mapping.project(table) else {
+            return Some(table.table.to_lowercase());
+        };
+        let (projection, schema) = (projection?, &self.catalog.current().schema);
+        let found = projection.position_in(schema).map(|at| &schema.tables()[at].name);
+        Some(found.or(projection.named_table.as_ref()).unwrap_or(&projection.table).to_lowercase())
+    }
+
+    fn leaves_out_rows(&self, table: &Arc<Shape>) -> bool {
+        self.mapping.project(table).is_ok_and(|it| it.is_none_or(|it| it.has_filter()))
+    }
+
+    fn key_sources(&self, table: &Arc<Shape>) -> Option<Vec<usize>> {
+        self.mapping.key_sources(&self.catalog.current().schema, table)
+    }
+
+    fn recipe(&self, table: &Arc<Shape>) -> BTreeSet<u64> {
+        self.mapping.recipe(table)
     }
 }
 
 #[async_trait]
-impl Mirror for TableMirror {
+impl HeldRows for TableView {
     async fn rows_where(
         &self,
         table: &Arc<Shape>,
@@ -173,7 +184,7 @@ impl Mirror for TableMirror {
             columns.iter().map(|&at| table.columns[at].clone()).collect()
         };
         let (by_names, wanted_names) = (names(by), names(wanted));
-        let waiting = self.waiting_rows(table).into_iter().filter_map(|(shape, row)| {
+        let waiting = self.waiting.of(table).into_iter().filter_map(|(shape, row)| {
             let own = matcher.convert(row.view().pick(&shape.positions(&by_names)?).view())?;
             values.contains(&own).then_some(row.view().pick(&shape.positions(&wanted_names)?))
         });
@@ -194,45 +205,6 @@ impl Mirror for TableMirror {
             }
         }
         Ok(rows)
-    }
-
-    fn destination(&self, table: &Arc<Shape>) -> Option<String> {
-        let Ok(projection) = self.mapping.project(table) else {
-            return Some(table.table.to_lowercase());
-        };
-        let (projection, schema) = (projection?, &self.catalog.current().schema);
-        let found = projection.position_in(schema).map(|at| &schema.tables()[at].name);
-        Some(found.or(projection.named_table.as_ref()).unwrap_or(&projection.table).to_lowercase())
-    }
-
-    fn leaves_out_rows(&self, table: &Arc<Shape>) -> bool {
-        self.mapping.project(table).is_ok_and(|it| it.is_none_or(|it| it.has_filter()))
-    }
-
-    fn key_sources(&self, table: &Arc<Shape>) -> Option<Vec<usize>> {
-        crate::connect::live::key_sources(&self.mapping, &self.catalog.current().schema, table)
-    }
-
-    async fn raise_floor(&self, table: &Arc<Shape>, floor: &Version) -> Result<(), Fault> {
-        let Some(view) = self.sole_view(table).await? else { return Ok(()) };
-        let floors = view
-            .floors()
-            .ok_or_else(|| LiveError::Failed("the table of floors is missing".into()))?;
-        let key = floor_key(&view.table().name, table.shard.as_deref());
-        let mut transaction = self.catalog.target.begin();
-        let rows = transaction.read(floors.lookup(&[key.view()])).await?;
-        let held = floors.parse(&rows).into_values().find_map(|held| held.version);
-        if held.is_some_and(|held| held.compare(floor).is_ge()) {
-            transaction.rollback().await;
-            return Ok(());
-        }
-        let row = floors.row(key.view(), Some(floor), None);
-        let raise = Mutation::Upsert {
-            table: &floors.table,
-            columns: &floors.names,
-            rows: vec![row.view()],
-        };
-        Ok(transaction.commit(&[raise]).await.map(drop)?)
     }
 
     async fn keys_below(
@@ -264,7 +236,7 @@ impl Mirror for TableMirror {
             let names: Vec<_> = by.iter().map(|&at| table.columns[at].clone()).collect();
             let values =
                 |(shape, row): (Arc<Shape>, Row)| Some(row.view().pick(&shape.positions(&names)?));
-            keys.extend(self.waiting_rows(table).into_iter().filter_map(values));
+            keys.extend(self.waiting.of(table).into_iter().filter_map(values));
         }
         if !view.checks(&picked.positions()) {
             let rows;
@@ -305,23 +277,10 @@ impl Mirror for TableMirror {
         Ok(newest)
     }
 
-    async fn announce(&self, change: &SchemaChange) -> Result<(), Fault> {
-        let is_news = !change.statement.is_empty() && !change.statement.starts_with("TRUNCATE");
-        if is_news || (change.is_first() && self.has_to_add(&change.shape)) {
-            self.follow(change).await?;
-        }
-        self.note_source(&change.shape);
-        Ok(())
-    }
-
-    async fn release(&self, table: &Arc<Shape>, columns: &[String]) -> Result<(), Fault> {
-        self.follow_release(table, columns).await
-    }
-
     async fn differing(&self, mut batch: Batch) -> Result<Vec<Row>, Fault> {
         let Some(view) = self.view(&batch.shape).await? else { return Ok(Vec::new()) };
         let waiting: HashSet<_> =
-            self.waiting_rows(&batch.shape).into_iter().map(|(_, row)| row).collect();
+            self.waiting.of(&batch.shape).into_iter().map(|(_, row)| row).collect();
         batch.changes.retain(|change| !waiting.contains(&change.row));
         let (Some(mapped), _) = Mapper::new(self.mapping.clone()).map(batch) else {
             return Ok(Vec::new());
@@ -348,5 +307,47 @@ impl Mirror for TableMirror {
             .collect();
         let differing = writes.into_iter().filter(|write| !held.contains(&fingerprint(write.row)));
         Ok(differing.map(|write| write.change.row.clone()).collect())
+    }
+}
+
+#[async_trait]
+impl TableEvents for TableView {
+    async fn raise_floor(&self, table: &Arc<Shape>, floor: &Version) -> Result<(), Fault> {
+        let Some(view) = self.sole_view(table).await? else { return Ok(()) };
+        let floors = view
+            .floors()
+            .ok_or_else(|| LiveError::Failed("the table of floors is missing".into()))?;
+        let key = floor_key(&view.table().name, table.shard.as_deref());
+        let mut transaction = self.catalog.target.begin();
+        let rows = transaction.read(floors.lookup(&[key.view()])).await?;
+        let held = floors.parse(&rows).into_values().find_map(|held| held.version);
+        if held.is_some_and(|held| held.compare(floor).is_ge()) {
+            transaction.rollback().await;
+            return Ok(());
+        }
+        let row = floors.row(key.view(), Some(floor), None);
+        let raise = Mutation::Upsert {
+            table: &floors.table,
+            columns: &floors.names,
+            rows: vec![row.view()],
+        };
+        Ok(transaction.commit(&[raise]).await.map(drop)?)
+    }
+
+    async fn announce(&self, change: &SchemaChange) -> Result<(), Fault> {
+        let may_lack_columns = match change.occasion {
+            Occasion::FirstRun => self.has_to_add(&change.shape),
+            Occasion::LaterRun => false,
+            Occasion::Ddl(_) => true,
+        };
+        if may_lack_columns {
+            self.follow(change).await?;
+        }
+        self.note_source(&change.shape);
+        Ok(())
+    }
+
+    async fn drop_foreign_key(&self, table: &Arc<Shape>, columns: &[String]) -> Result<(), Fault> {
+        self.follow_dropped_key(table, columns).await
     }
 }

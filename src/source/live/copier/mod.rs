@@ -12,13 +12,13 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use self::table::{Copying, Flight};
-use super::draft::Draft;
+use super::database::Database;
 use super::pages::{self, PageNote};
 use super::position::TableCopy;
-use super::site::Site;
 use super::throttle::Throttle;
 use crate::db::driver::{Catalog, KeyRange, LogPosition, Table};
 use crate::model::{ErrorClass, Fault};
+use crate::source::Draft;
 use crate::source::TableProgress;
 
 /// How long a following job leaves a failed table alone.
@@ -126,7 +126,7 @@ impl Copier {
     /// tables must wait.
     pub async fn fill(
         &mut self,
-        site: &Site,
+        db: &Database,
         catalog: &Catalog,
         scanned: &LogPosition,
         held: &(dyn Fn(&str) -> bool + Sync),
@@ -135,9 +135,8 @@ impl Copier {
     ) -> Result<(), Fault> {
         let (mut passed, mut served) = (0, false);
         while passed < self.copies.len() && draft.has_room() && !(served && draft.is_late()) {
-            let is_ready =
-                self.is_ready(&self.copies[0], site) && !held(&self.copies[0].state.table);
-            if is_ready && !self.throttle.allows(site).await? {
+            let is_ready = self.is_ready(&self.copies[0], db) && !held(&self.copies[0].state.table);
+            if is_ready && !self.throttle.allows(db).await? {
                 break;
             }
             self.copies.rotate_left(1);
@@ -147,7 +146,7 @@ impl Copier {
             self.pages += 1;
             copy.failure = None;
             served = true;
-            match copy.read(site, table, scanned, self.pages, &self.throttle, draft).await {
+            match copy.read(db, table, scanned, self.pages, &self.throttle, draft).await {
                 Ok(0) => {}
                 Ok(rows) => {
                     self.throttle.spend(rows);
@@ -160,7 +159,7 @@ impl Copier {
                     if fault.class() == ErrorClass::Unavailable {
                         return Err(fault);
                     }
-                    copy.fail(site, &fault.to_string(), news);
+                    copy.fail(db, &fault.to_string(), news);
                 }
             }
         }
@@ -168,7 +167,7 @@ impl Copier {
     }
 
     /// Tables of one foreign-key cycle are copied together.
-    fn is_ready(&self, copy: &Copying, site: &Site) -> bool {
+    fn is_ready(&self, copy: &Copying, db: &Database) -> bool {
         let descends = |table: &Copying, from: &Copying| {
             let ancestors = self.ancestors.get(&table.state.table);
             ancestors.is_some_and(|ancestors| ancestors.contains(&from.state.table))
@@ -179,8 +178,7 @@ impl Copier {
                 && descends(copy, other)
                 && !descends(other, copy)
         };
-        let rested =
-            |(_, at): &(String, Instant)| site.context.follow && at.elapsed() > RETRY_AFTER;
+        let rested = |(_, at): &(String, Instant)| db.context.follow && at.elapsed() > RETRY_AFTER;
         // Each whole read keeps a connection until it ends, so they go one at a time.
         let another_is_whole =
             || copy.began.is_none() && self.copies.iter().any(|c| c.whole.is_some());
@@ -192,7 +190,7 @@ impl Copier {
 
     pub fn finished(
         &mut self,
-        site: &Site,
+        db: &Database,
         catalog: &Catalog,
         slice: u64,
         notes: Vec<Vec<u8>>,
@@ -217,14 +215,14 @@ impl Copier {
                             let through = range.through.replace(key.clone());
                             copy.state.unread.push(KeyRange { after: Some(key), through });
                         }
-                        if site.settings.verify_pages {
+                        if db.settings.verify_pages {
                             let table = catalog.table(&copy.state.table);
                             news.copied.extend(table.map(|table| (copy.walked(table), range)));
                         }
                     }
                     Err(cause) => {
                         copy.state.unread.push(range);
-                        copy.fail(site, &cause, news);
+                        copy.fail(db, &cause, news);
                     }
                 }
             }
@@ -233,12 +231,12 @@ impl Copier {
     }
 
     /// Gives the tables whose last page has finished a position for the log to pass, and returns it.
-    pub async fn trail(&mut self, site: &Site) -> Result<Option<LogPosition>, Fault> {
+    pub async fn trail(&mut self, db: &Database) -> Result<Option<LogPosition>, Fault> {
         let is_due = |copy: &Copying| copy.is_read() && copy.state.until.is_none();
         if !self.copies.iter().any(is_due) {
             return Ok(None);
         }
-        let head = site.driver.head().await?;
+        let head = db.driver.head().await?;
         for copy in self.copies.iter_mut().filter(|copy| is_due(copy)) {
             copy.state.until = Some(head.clone());
         }
@@ -246,13 +244,13 @@ impl Copier {
     }
 
     /// Ends the copies whose position the finished slices have passed.
-    pub fn end(&mut self, site: &Site, finished: &LogPosition) -> Vec<TableCopy> {
+    pub fn end(&mut self, db: &Database, finished: &LogPosition) -> Vec<TableCopy> {
         let mut ended = Vec::new();
         self.copies.retain(|Copying { state, .. }| {
             let passed =
-                state.until.as_ref().is_some_and(|until| site.driver.reaches(finished, until));
+                state.until.as_ref().is_some_and(|until| db.driver.reaches(finished, until));
             if passed {
-                tracing::info!("copied {} rows of `{}`", state.rows, site.name(&state.table));
+                tracing::info!("copied {} rows of `{}`", state.rows, db.name(&state.table));
                 self.ended_rows += state.rows;
                 ended.push(state.clone());
             }
@@ -261,7 +259,7 @@ impl Copier {
         ended
     }
 
-    pub fn progress(&self, site: &Site, catalog: &Catalog) -> Vec<TableProgress> {
+    pub fn progress(&self, db: &Database, catalog: &Catalog) -> Vec<TableProgress> {
         let progress = self.copies.iter().map(|copy| {
             let rows = copy.state.rows;
             let estimate = catalog.table(&copy.state.table).and_then(|table| table.estimated_rows);
@@ -270,7 +268,7 @@ impl Copier {
             let pace = copy.began.filter(|(_, before)| rows > *before);
             let pace = pace.map(|(at, before)| at.elapsed().as_secs_f64() / (rows - before) as f64);
             TableProgress {
-                table: site.name(&copy.state.table),
+                table: db.name(&copy.state.table),
                 rows,
                 estimated_rows: estimate,
                 eta_seconds: pace.zip(estimate).map(|(pace, all)| pace * (all - rows) as f64),

@@ -7,13 +7,13 @@ use tokio::time::Instant;
 use super::News;
 use crate::db::driver::{KeyRange, LiveError, LogPosition, Table};
 use crate::model::{Change, Fault};
+use crate::source::Draft;
 use crate::source::Work;
-use crate::source::live::draft::Draft;
+use crate::source::live::database::Database;
 use crate::source::live::keyless::WholeRead;
 use crate::source::live::page_bounds::PageBounds;
 use crate::source::live::pages::{self, PageTask};
 use crate::source::live::position::TableCopy;
-use crate::source::live::site::Site;
 use crate::source::live::throttle::Throttle;
 
 /// What a row is taken to weigh until the catalog or a page tells better.
@@ -28,7 +28,7 @@ pub struct Copying {
     /// When the first page of this run went out, and how many rows were done by then.
     pub began: Option<(Instant, u64)>,
     pub whole: Option<WholeRead>,
-    stride: PageBounds,
+    bounds: PageBounds,
     pub row_bytes: Option<usize>,
     pub failure: Option<(String, Instant)>,
 }
@@ -42,16 +42,16 @@ pub struct Flight {
 
 impl Copying {
     pub fn new(state: TableCopy) -> Self {
-        let (gate, began, whole, stride, row_bytes, failure) = Default::default();
-        Self { state, flights: Vec::new(), gate, began, whole, stride, row_bytes, failure }
+        let (gate, began, whole, bounds, row_bytes, failure) = Default::default();
+        Self { state, flights: Vec::new(), gate, began, whole, bounds, row_bytes, failure }
     }
 
     pub fn is_read(&self) -> bool {
         self.state.unread.is_empty() && self.flights.is_empty()
     }
 
-    pub fn fail(&mut self, site: &Site, cause: &str, news: &mut News) {
-        let message = format!("cannot copy `{}`: {cause}", site.name(&self.state.table));
+    pub fn fail(&mut self, db: &Database, cause: &str, news: &mut News) {
+        let message = format!("cannot copy `{}`: {cause}", db.name(&self.state.table));
         if self.failure.is_none() {
             tracing::warn!("{message}");
         }
@@ -72,7 +72,7 @@ impl Copying {
     /// Adds a page, if it can, and says about how many rows that is.
     pub async fn read(
         &mut self,
-        site: &Site,
+        db: &Database,
         table: &Arc<Table>,
         scanned: &LogPosition,
         page: u64,
@@ -83,18 +83,18 @@ impl Copying {
             return Err(LiveError::Failed(cause.clone()).into());
         }
         if self.began.is_none() {
-            if !site.driver.shows(self.gate.get_or_insert_with(|| scanned.clone())).await? {
+            if !db.driver.shows(self.gate.get_or_insert_with(|| scanned.clone())).await? {
                 return Ok(0);
             }
             if self.state.again {
                 let shape = Arc::new(table.shape());
-                site.context.mirror.raise_floor(&shape, &self.state.version()).await?;
+                db.context.target.raise_floor(&shape, &self.state.version()).await?;
             }
             self.began = Some((Instant::now(), self.state.rows));
         }
-        let place = site.name(format_args!("copy {} of {}", self.state.lineage, table.name));
+        let place = db.name(format_args!("copy {} of {}", self.state.lineage, table.name));
         if table.key.is_empty() {
-            return self.read_whole(site, table, &place, draft).await;
+            return self.read_whole(db, table, &place, draft).await;
         }
         let Some(range) = self.state.unread.last_mut() else { return Ok(0) };
         let estimate = table.estimated_bytes.zip(table.estimated_rows);
@@ -102,13 +102,13 @@ impl Copying {
         let row_bytes = self.row_bytes.or(estimate.map(|bytes| bytes as usize));
         let row_bytes = row_bytes.unwrap_or(USUAL_ROW_BYTES);
         let row_weight = Change::OVERHEAD + 3 * row_bytes;
-        let share = draft.limit / site.context.workers.clamp(1, site.settings.connections());
-        let most = site.settings.page_rows.map_or(usize::MAX, |rows| rows.get());
+        let share = draft.limit / db.context.workers.clamp(1, db.settings.connections());
+        let most = db.settings.page_rows.map_or(usize::MAX, |rows| rows.get());
         let rows = (share / row_weight).min(most).min(throttle.page_rows()).max(1);
 
         let mut range = range.clone();
         let table = self.walked(table);
-        let end = self.stride.end(&*site.driver, &table, &range, rows).await?;
+        let end = self.bounds.end(&*db.driver, &table, &range, rows).await?;
         self.state.unread.pop();
         if let Some(end) = end.filter(|end| Some(end) != range.through.as_ref()) {
             let through = range.through.replace(end.clone());
@@ -122,20 +122,20 @@ impl Copying {
         let (most_rows, most_bytes) = (2 * rows, (share / 3).max(2 * rows * row_bytes));
         let version = self.state.version();
         let task = PageTask { id: page, table, range, version, place, most_rows, most_bytes };
-        draft.work.push(Work::Fetch(pages::encode(&task)?));
-        draft.weight += (rows + 1) * row_weight;
+        draft.slice.work.push(Work::Fetch(pages::encode(&task)?));
+        draft.slice.weight += (rows + 1) * row_weight;
         self.flights.push(Flight { slice: draft.number, page: Some(page), range: task.range });
         Ok(rows)
     }
 
     async fn read_whole(
         &mut self,
-        site: &Site,
+        db: &Database,
         table: &Arc<Table>,
         place: &str,
         draft: &mut Draft,
     ) -> Result<usize, Fault> {
-        let start = || WholeRead::start(site.driver.clone(), table.clone());
+        let start = || WholeRead::start(db.driver.clone(), table.clone());
         match self.whole.get_or_insert_with(start).next(&self.state.version(), place).await? {
             Some(batch) => {
                 let rows = batch.changes.len();

@@ -10,9 +10,9 @@ use tokio::time::Instant;
 use super::Shard;
 use crate::db::driver::{Catalog, KeyRange, LiveError, LogPosition};
 use crate::model::{Fault, Shape, Timestamp, Version};
-use crate::source::SchemaChange;
-use crate::source::live::accepted::AcceptedSchema;
+use crate::source::live::accepted::{AcceptedSchema, Difference};
 use crate::source::live::position::{About, Alteration, RereadRequest, TableCopy};
+use crate::source::{Occasion, SchemaChange, StaleRows};
 
 /// A lineage is at least the seconds since 2025, so that a job whose state was lost still outranks
 /// the shadow rows of its earlier life.
@@ -27,8 +27,8 @@ const KEYLESS_ROUNDS: u32 = 2;
 pub struct Barrier {
     /// The server that the log now comes from.
     pub failover: Option<String>,
-    /// Logged shapes that the outlines do not have.
-    pub strangers: HashSet<Arc<Shape>>,
+    /// Logged shapes that the accepted do not have.
+    pub unknown_shapes: HashSet<Arc<Shape>>,
     /// The target's schema may have changed since the last slice.
     pub reload_schema: bool,
     truncate: Option<(String, Version)>,
@@ -76,12 +76,12 @@ impl Shard {
     }
 
     fn must_start(&self) -> bool {
-        self.plans.restart || self.outlines_name.is_none()
+        self.plans.restart || self.accepted_name.is_none()
     }
 
     fn must_adopt(&self) -> bool {
         let is_overdue = |goal| {
-            self.doubts.is_full() || self.site.driver.reaches(&self.scanner.mark.position, goal)
+            self.rereads.is_full() || self.db.driver.reaches(&self.scanner.mark.position, goal)
         };
         self.must_start()
             || self.plans.alteration.is_some()
@@ -93,7 +93,7 @@ impl Shard {
     }
 
     fn recopy_is_due(&self) -> bool {
-        let is_passed = |goal| self.site.driver.reaches(&self.scanner.mark.position, goal);
+        let is_passed = |goal| self.db.driver.reaches(&self.scanner.mark.position, goal);
         !self.plans.recopy.is_empty() && self.plans.recopy_at.as_ref().is_none_or(is_passed)
     }
 
@@ -111,7 +111,7 @@ impl Shard {
     /// A keyless table that changes all the time would otherwise never finish a copy.
     fn stale_and_due(&self) -> impl Iterator<Item = &String> {
         let is_due = !self.plans.stale.is_empty()
-            && match self.site.context.follow {
+            && match self.db.context.follow {
                 true => self.barrier.keyless_copied.is_none_or(|at| at.elapsed() > KEYLESS_REST),
                 // The few rounds must not be spent while a table has to sit them out, or while a
                 // cascade that is still being traced may reach more tables.
@@ -119,11 +119,12 @@ impl Shard {
                     self.barrier.keyless_rounds < KEYLESS_ROUNDS
                         && self.has_passed_goals()
                         && !self.copier.is_busy()
-                        && !self.doubts.is_busy(&self.site, &self.scanner.mark.position)
+                        && !self.rereads.is_busy(&self.db, &self.scanner.mark.position)
                 }
             };
         let is_free = |table: &&String| {
-            !self.copier.is_copying(table) && self.doubts.all().all(|doubt| doubt.table != **table)
+            !self.copier.is_copying(table)
+                && self.rereads.all().all(|request| request.table != **table)
         };
         self.plans.stale.iter().filter(move |_| is_due).filter(is_free)
     }
@@ -131,8 +132,16 @@ impl Shard {
     /// Each step can be taken again after an error, and none shows in the position before all have.
     pub(super) async fn cross(&mut self) -> Result<(), Fault> {
         if !self.barrier.introduced && !self.must_start() {
-            for shape in self.outlines.shapes() {
-                self.announce(None, shape, "", self.scanner.begun().1).await?;
+            for shape in self.accepted.shapes().cloned() {
+                let (version, catalog) = (self.scanner.begun().1, self.catalog.clone());
+                let change = SchemaChange {
+                    shape,
+                    before: None,
+                    version,
+                    occasion: Occasion::LaterRun,
+                    catalog,
+                };
+                self.db.context.target.announce(&change).await?;
             }
         }
         self.barrier.introduced = true;
@@ -144,7 +153,7 @@ impl Shard {
         }
         let mut renumbers = false;
         if let Some(server) = self.barrier.failover.take() {
-            tracing::info!("{}", self.site.name(format_args!("the log now comes from {server}")));
+            tracing::info!("{}", self.db.name(format_args!("the log now comes from {server}")));
             self.scanner.mark.server = Some(server);
             self.scanner.rewind();
             renumbers = true;
@@ -166,62 +175,50 @@ impl Shard {
     }
 
     fn pause(&mut self, fault: Fault) -> Result<(), Fault> {
-        if !self.site.context.follow {
+        if !self.db.context.follow {
             return Err(fault);
         }
         let cause = fault.to_string();
         if self.barrier.pause() != Some(&cause) {
-            tracing::warn!("{}", self.site.name(&cause));
+            tracing::warn!("{}", self.db.name(&cause));
         }
         self.barrier.pause = Some((cause, Instant::now()));
         Ok(())
     }
 
-    async fn announce(
-        &self,
-        before: Option<&Arc<Shape>>,
-        shape: &Arc<Shape>,
-        statement: &str,
-        version: Version,
-    ) -> Result<(), Fault> {
-        let (shape, before, statement) = (shape.clone(), before.cloned(), statement.to_owned());
-        self.site.context.mirror.announce(&SchemaChange { shape, before, version, statement }).await
-    }
-
     async fn truncate(&mut self, table: String, floor: Version) -> Result<(), Fault> {
-        let Some(outline) = self.outlines.get(&table) else { return Ok(()) };
-        if outline.keyless {
+        let Some(known) = self.accepted.get(&table) else { return Ok(()) };
+        if known.keyless {
             self.plans.stale.insert(table);
             return Ok(());
         }
-        self.site.context.mirror.raise_floor(&outline.shape, &floor).await?;
-        let statement =
-            format!("TRUNCATE TABLE {}", crate::db::driver::quote(outline.shape.engine, &table));
-        self.announce(Some(&outline.shape), &outline.shape, &statement, floor.clone()).await?;
+        self.db.context.target.raise_floor(&known.shape, &floor).await?;
         // Every row that it has from here on is in the log.
         self.copier.cancel(&table);
-        self.put_in_doubt(RereadRequest::new(table, About::Below { floor, after: None }));
+        self.request_reread(RereadRequest::new(table, About::Below(StaleRows::below(floor))));
         Ok(())
     }
 
     /// Takes up the catalog as it is now, once the target fits it.
     async fn adopt(&mut self) -> Result<(), Fault> {
-        let is_first = self.outlines_name.is_none();
+        let is_first = self.accepted_name.is_none();
         if self.must_start() && self.barrier.started.is_none() {
             self.scanner.close();
-            self.barrier.started = Some(self.site.driver.start(&self.catalog).await?);
+            self.barrier.started = Some(self.db.driver.start(&self.catalog).await?);
         }
-        let catalog = Arc::new(self.site.driver.catalog().await?);
-        let mut head = self.site.driver.head().await?;
+        let catalog = Arc::new(self.db.driver.catalog().await?);
+        let mut head = self.db.driver.head().await?;
         let version =
             if is_first { Version::copied(self.next_lineage()) } else { self.scanner.begun().1 };
         let mut recopy = self.tell_differences(&catalog, is_first, version).await?;
-        let outlines = AcceptedSchema::of(&catalog);
-        if is_first || outlines != self.outlines {
-            let context = &self.site.context;
+        let target = &*self.db.context.target;
+        recopy.extend(self.accepted.written_otherwise(target));
+        let accepted = AcceptedSchema::of(&catalog, target);
+        if is_first || accepted != self.accepted {
+            let context = &self.db.context;
             let name = format!("tables/{}-{:016x}.json", context.generation, fastrand::u64(..));
-            outlines.save(&context.state, &name).await?;
-            self.outlines_name = Some(name);
+            accepted.save(&context.state, &name).await?;
+            self.accepted_name = Some(name);
         }
 
         if let Some(position) = self.barrier.started.take() {
@@ -231,30 +228,30 @@ impl Shard {
             (self.scanner.mark.position, self.scanner.mark.server) = (position, None);
             // A restored server numbers its transactions lower.
             self.scanner.mark.transaction = 0;
-            self.doubts.retain(|_| false);
+            self.rereads.retain(|_| false);
         }
         // A table that the log lacks changes all the time, and its copy must be left to finish.
         let is_unlogged = |name: &String| {
-            let is_as_before = self.outlines.get(name).map(|it| &it.shape)
-                == outlines.get(name).map(|it| &it.shape);
-            is_as_before && catalog.table(name).is_some_and(|table| !self.site.driver.logs(table))
+            let is_as_before = self.accepted.get(name).map(|it| &it.shape)
+                == accepted.get(name).map(|it| &it.shape);
+            is_as_before && catalog.table(name).is_some_and(|table| !self.db.driver.logs(table))
         };
         self.plans.stale.extend(recopy.extract_if(.., is_unlogged));
         recopy.append(&mut self.plans.recopy);
-        recopy.retain(|table| outlines.get(table).is_some());
+        recopy.retain(|table| accepted.get(table).is_some());
         if !recopy.is_empty() {
             self.plan_recopy(recopy, head);
         }
-        self.plans.stale.retain(|table| outlines.get(table).is_some());
+        self.plans.stale.retain(|table| accepted.get(table).is_some());
         let keeps_key = |table: &str| {
-            let key = |outlines: &AcceptedSchema| {
-                outlines.get(table).map(|at| at.shape.primary_key.clone())
+            let key = |accepted: &AcceptedSchema| {
+                accepted.get(table).map(|at| at.shape.primary_key.clone())
             };
-            key(&outlines) == key(&self.outlines)
+            key(&accepted) == key(&self.accepted)
         };
-        self.doubts.retain(|doubt| keeps_key(&doubt.table));
+        self.rereads.retain(|request| keeps_key(&request.table));
         self.inspector.clear();
-        self.outlines = outlines;
+        self.accepted = accepted;
         self.use_catalog(catalog);
         let restarted = std::mem::take(&mut self.plans.restart);
         (self.plans.alteration, self.adopt_by, self.barrier.pause) = (None, None, None);
@@ -265,10 +262,10 @@ impl Shard {
         Ok(())
     }
 
-    /// Tells the target how the catalog differs from the outlines, and gives the tables to copy.
+    /// Tells the target how the catalog differs from the accepted, and gives the tables to copy.
     async fn tell_differences(
         &self,
-        catalog: &Catalog,
+        catalog: &Arc<Catalog>,
         is_first: bool,
         version: Version,
     ) -> Result<BTreeSet<String>, Fault> {
@@ -280,43 +277,30 @@ impl Shard {
         };
         let mut recopy: BTreeSet<_> =
             dropped.into_iter().filter(is_back).map(|(table, _)| table).collect();
-        let selection = self.site.settings.selection()?;
-        let mut differences = self.outlines.differences(catalog, &*self.site.driver);
+        let selection = self.db.settings.selection()?;
+        let mut differences = self.accepted.differences(catalog, &*self.db.driver);
         differences.retain(|it| !it.after.columns.is_empty() || selection.has(&it.after.table));
         // A new table may refer to a new column of an old one.
         differences.sort_by_key(|it| (it.after.columns.is_empty(), it.before.is_none()));
         // Foreign keys go first, since the target drops no table or column that one needs.
         for difference in &differences {
             let Some(before) = &difference.before else { continue };
-            for columns in &difference.released {
-                self.site.context.mirror.release(before, columns).await?;
+            for columns in &difference.dropped_keys {
+                self.db.context.target.drop_foreign_key(before, columns).await?;
             }
         }
-        for difference in differences {
-            let table = &difference.after.table;
-            let verb = match &difference.before {
-                None => "CREATE",
-                Some(_) if !difference.after.columns.is_empty() => "ALTER",
-                Some(_) => "DROP",
-            };
-            let statement = match statement.is_empty() {
-                _ if is_first => String::new(),
-                true => format!(
-                    "{verb} TABLE {}",
-                    crate::db::driver::quote(difference.after.engine, table)
-                ),
-                false => statement.clone(),
-            };
-            if difference.is_redefined {
-                self.announce(
-                    difference.before.as_ref(),
-                    &difference.after,
-                    &statement,
-                    version.clone(),
-                )
-                .await?;
+        let occasion = match is_first {
+            true => Occasion::FirstRun,
+            false => Occasion::Ddl(Some(statement).filter(|text| !text.is_empty())),
+        };
+        for Difference { before, after: shape, is_redefined, needs_copy, .. } in differences {
+            recopy.extend(needs_copy.then(|| shape.table.clone()));
+            if is_redefined {
+                let (version, occasion, catalog) =
+                    (version.clone(), occasion.clone(), catalog.clone());
+                let change = SchemaChange { shape, before, version, occasion, catalog };
+                self.db.context.target.announce(&change).await?;
             }
-            recopy.extend(difference.needs_copy.then(|| table.clone()));
         }
         Ok(recopy)
     }
@@ -339,13 +323,13 @@ impl Shard {
             tables.append(&mut self.plans.recopy);
             self.plans.recopy_at = None;
         }
-        let is_sweep = |doubt: &RereadRequest| {
-            matches!(doubt.about, About::Below { .. } | About::Surplus { .. })
+        let is_purge = |request: &RereadRequest| {
+            matches!(request.about, About::Below(_) | About::Surplus { .. })
         };
-        self.doubts.retain(|doubt| !(is_sweep(doubt) && tables.contains(&doubt.table)));
+        self.rereads.retain(|request| !(is_purge(request) && tables.contains(&request.table)));
         self.inspector.clear();
         for table in tables {
-            if self.outlines.get(&table).is_none() {
+            if self.accepted.get(&table).is_none() {
                 continue;
             }
             self.plans.stale.remove(&table);
@@ -353,7 +337,7 @@ impl Shard {
             self.copier.start(TableCopy {
                 lineage,
                 again,
-                backwards: self.site.settings.newest_first,
+                backwards: self.db.settings.newest_first,
                 rows: 0,
                 unread: vec![KeyRange::default()],
                 cascaded,

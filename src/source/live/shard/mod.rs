@@ -1,9 +1,9 @@
-//! One database's share of a live source: its copy, its log and its rows in doubt.
+//! One database's share of a live source: its copy, its log and its rows in request.
 
 mod barrier;
 mod log;
+mod progress;
 mod requests;
-mod standing;
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -11,19 +11,19 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use self::standing::Save;
+use self::progress::Save;
 use super::accepted::AcceptedSchema;
 use super::cascades::Cascades;
 use super::copier::{Copier, News};
-use super::draft::Draft;
+use super::database::Database;
 use super::inspector::Inspector;
 use super::position::{About, Effect, Mark, Plans, RereadRequest, Saved, TableCopy};
-use super::reread_queue::{RereadQueue, Standing};
+use super::reread_queue::{RereadQueue, ShardProgress};
 use super::scanner::Scanner;
-use super::site::Site;
 use super::throttle::Throttle;
 use crate::db::driver::{Catalog, Connect, LiveError, LogPosition};
 use crate::model::{ErrorClass, Fault, Timestamp};
+use crate::source::{Draft, StaleRows};
 
 const WARNINGS_EVERY: Duration = Duration::from_secs(30);
 /// How often a batch run reads further into a busy log for the sake of changes that were made after
@@ -35,13 +35,13 @@ const EXTENSIONS: u32 = 16;
 const FLIGHTS: [usize; 2] = [3, 16];
 
 pub struct Shard {
-    pub site: Site,
+    pub db: Database,
     catalog: Arc<Catalog>,
     cascades: Cascades,
-    outlines: AcceptedSchema,
-    /// Where `outlines` are stored; `None` before the first start.
-    outlines_name: Option<String>,
-    /// Set while the catalog is ahead of the outlines: it is adopted when the log comes to its DDL,
+    accepted: AcceptedSchema,
+    /// Where `accepted` are stored; `None` before the first start.
+    accepted_name: Option<String>,
+    /// Set while the catalog is ahead of the accepted: it is adopted when the log comes to its DDL,
     /// and here at the latest. No row is read from the source until then.
     adopt_by: Option<LogPosition>,
     plans: Plans,
@@ -49,7 +49,7 @@ pub struct Shard {
 
     scanner: Scanner,
     copier: Copier,
-    doubts: RereadQueue,
+    rereads: RereadQueue,
     inspector: Inspector,
 
     /// Where each unfinished slice ends, oldest first.
@@ -62,11 +62,11 @@ pub struct Shard {
     save: Save,
     /// A batch run reads the log until it has passed all of these.
     goals: Vec<LogPosition>,
-    /// And these, for the sake of rows in doubt.
+    /// And these, for the sake of rows in request.
     further_goals: Vec<LogPosition>,
     extensions: u32,
     /// When a waiting row, by its table and digest, was last read again.
-    doubted: HashMap<String, HashMap<u64, Instant>>,
+    reread_at: HashMap<String, HashMap<u64, Instant>>,
     /// A read failed, perhaps because its table has changed.
     suspects_catalog: bool,
     warnings: (Vec<String>, Instant),
@@ -84,43 +84,42 @@ struct Reach {
 }
 
 impl Shard {
-    pub async fn open(site: Site, connect: Connect<'_>, saved: Saved) -> Result<Self, Fault> {
+    pub async fn open(db: Database, connect: Connect<'_>, saved: Saved) -> Result<Self, Fault> {
         let Saved {
             mark,
             as_of,
-            outlines: outlines_name,
+            accepted: accepted_name,
             mut plans,
             copies,
-            doubts: saved_doubts,
+            rereads: saved_rereads,
             ..
         } = saved;
-        let catalog = Arc::new(site.driver.catalog().await?);
-        let outlines = match &outlines_name {
-            Some(name) => {
-                AcceptedSchema::load(&site.context.state, name, &site.settings.shard).await?
-            }
+        let catalog = Arc::new(db.driver.catalog().await?);
+        let accepted = match &accepted_name {
+            Some(name) => AcceptedSchema::load(&db.context.state, name, &db.settings.shard).await?,
             None => AcceptedSchema::default(),
         };
-        let (head, retention) = (site.driver.head().await?, site.driver.retention().await?);
+        let (head, retention) = (db.driver.head().await?, db.driver.retention().await?);
         // A keyless table's read cannot be resumed.
-        let is_keyless = |table: &str| outlines.get(table).is_some_and(|outline| outline.keyless);
+        let is_keyless = |table: &str| accepted.get(table).is_some_and(|known| known.keyless);
         let broken =
             copies.iter().filter(|copy| !copy.unread.is_empty() && is_keyless(&copy.table));
         plans.recopy.extend(broken.map(|copy| copy.table.clone()));
-        let doubts = RereadQueue::resume(&site, saved_doubts, &head).await?;
+        let is_remapped = accepted.is_remapped(&*db.context.target);
+        let rereads = RereadQueue::resume(&db, saved_rereads, &head).await?;
         let mut shard = Self {
-            copier: Copier::new(copies, Throttle::new(&site.settings, connect)?),
-            site,
+            copier: Copier::new(copies, Throttle::new(&db.settings, connect)?),
+            db,
             catalog: Arc::default(),
             cascades: Cascades::default(),
-            adopt_by: (outlines != AcceptedSchema::of(&catalog)).then(|| head.clone()),
-            outlines,
-            outlines_name,
+            adopt_by: (is_remapped || !accepted.matches(&catalog)).then(|| head.clone()),
+            accepted,
+            accepted_name,
             plans,
             barrier: barrier::Barrier::default(),
             reach: Reach { mark: mark.clone(), as_of, ..Reach::default() },
             scanner: Scanner::new(mark, as_of),
-            doubts,
+            rereads,
             inspector: Inspector::default(),
             flights: VecDeque::new(),
             finished: 0,
@@ -129,7 +128,7 @@ impl Shard {
             goals: vec![head],
             further_goals: Vec::new(),
             extensions: 0,
-            doubted: HashMap::new(),
+            reread_at: HashMap::new(),
             suspects_catalog: false,
             warnings: (Vec::new(), Instant::now()),
             retention,
@@ -139,7 +138,7 @@ impl Shard {
     }
 
     fn use_catalog(&mut self, catalog: Arc<Catalog>) {
-        if self.site.driver.hides_cascades() {
+        if self.db.driver.hides_cascades() {
             self.cascades = Cascades::of(&catalog);
         }
         self.copier.adopt(&catalog);
@@ -165,7 +164,7 @@ impl Shard {
             as_of: self.scanner.as_of,
         };
         match self.flights.back_mut() {
-            _ if !draft.work.is_empty() => self.flights.push_back(reach),
+            _ if !draft.slice.work.is_empty() => self.flights.push_back(reach),
             Some(newest) => *newest = reach,
             None => self.reach = reach,
         }
@@ -187,14 +186,14 @@ impl Shard {
         self.answer(draft).await?;
         // The log goes first, so that it is not purged while the copy takes all the room.
         let is_bulk = self.scanner.has_backlog() || self.scanner.rows_given() > 0;
-        let goes_anyway = !draft.work.is_empty() || self.was_copying;
+        let goes_anyway = !draft.slice.work.is_empty() || self.was_copying;
         if self.flights.len() < few || is_bulk || goes_anyway {
             self.scan(draft).await?;
         }
         if !self.is_at_barrier() && self.adopt_by.is_none() && self.scanner.is_open() {
-            let before = draft.work.len();
+            let before = draft.slice.work.len();
             self.copy(draft).await?;
-            self.was_copying = draft.work.len() > before;
+            self.was_copying = draft.slice.work.len() > before;
         }
         Ok(())
     }
@@ -205,21 +204,19 @@ impl Shard {
             self.suspects_catalog = false;
         }
         if self.scanner.is_open() && Instant::now() >= self.warnings.1 {
-            let warnings = self.site.driver.warnings(&self.reach.mark.position).await;
+            let warnings = self.db.driver.warnings(&self.reach.mark.position).await;
             let warnings =
                 warnings.unwrap_or_else(|fault| vec![format!("cannot watch the log: {fault}")]);
-            self.retention = self.site.driver.retention().await.unwrap_or(self.retention);
+            self.retention = self.db.driver.retention().await.unwrap_or(self.retention);
             self.warnings = (warnings, Instant::now() + WARNINGS_EVERY);
         }
         Ok(())
     }
 
-    /// Says whether the catalog is ahead of the outlines.
+    /// Says whether the catalog is ahead of the accepted.
     async fn look_at_catalog(&mut self) -> Result<bool, Fault> {
-        if self.adopt_by.is_none()
-            && AcceptedSchema::of(&self.site.driver.catalog().await?) != self.outlines
-        {
-            let head = self.site.driver.head().await?;
+        if self.adopt_by.is_none() && !self.accepted.matches(&self.db.driver.catalog().await?) {
+            let head = self.db.driver.head().await?;
             self.goals.push(head.clone());
             self.adopt_by = Some(head);
         }
@@ -230,15 +227,15 @@ impl Shard {
         if self.adopt_by.is_some() {
             return Ok(());
         }
-        let standing = Standing {
+        let standing = ShardProgress {
             catalog: &self.catalog,
             cascades: &self.cascades,
             scanned: &self.scanner.mark.position,
             begun: self.scanner.begun(),
             finished: self.finished,
         };
-        let mut result = self.doubts.fill(&self.site, standing, draft).await;
-        if result.is_ok() && self.site.settings.verify_pages {
+        let mut result = self.rereads.fill(&self.db, standing, draft).await;
+        if result.is_ok() && self.db.settings.verify_pages {
             result = self.inspect().await;
         }
         match result {
@@ -250,27 +247,27 @@ impl Shard {
     }
 
     async fn inspect(&mut self) -> Result<(), Fault> {
-        if let Some(head) = self.inspector.first_look(&self.site).await? {
+        if let Some(head) = self.inspector.first_look(&self.db).await? {
             self.extend(head, true);
         }
-        if self.doubts.all().next().is_none() {
-            self.inspector.second_look(&self.site, &self.reach.mark.position).await?;
+        if self.rereads.all().next().is_none() {
+            self.inspector.second_look(&self.db, &self.reach.mark.position).await?;
         }
         Ok(())
     }
 
     async fn copy(&mut self, draft: &mut Draft) -> Result<(), Fault> {
-        self.goals.extend(self.copier.trail(&self.site).await?);
-        if self.inspector.pages.len() > 4 * self.site.context.workers {
+        self.goals.extend(self.copier.trail(&self.db).await?);
+        if self.inspector.pages.len() > 4 * self.db.context.workers {
             return Ok(());
         }
         // A sweep would chase the rows that a copy adds.
-        let swept = self.doubts.all().filter(|doubt| matches!(doubt.about, About::Below { .. }));
-        let swept: Vec<_> = swept.map(|doubt| doubt.table.as_str()).collect();
-        let held = |table: &str| swept.contains(&table) || self.plans.recopy.contains(table);
+        let purging = self.rereads.all().filter(|request| matches!(request.about, About::Below(_)));
+        let purging: Vec<_> = purging.map(|request| request.table.as_str()).collect();
+        let held = |table: &str| purging.contains(&table) || self.plans.recopy.contains(table);
         let (scanned, mut news) = (&self.scanner.mark.position, News::default());
         let result =
-            self.copier.fill(&self.site, &self.catalog, scanned, &held, draft, &mut news).await;
+            self.copier.fill(&self.db, &self.catalog, scanned, &held, draft, &mut news).await;
         result.and(self.hear(news))
     }
 
@@ -279,7 +276,7 @@ impl Shard {
         self.inspector.pages.extend(news.copied);
         self.suspects_catalog |= news.failure.is_some();
         match news.failure {
-            Some(failure) if self.site.settings.fail_fast => Err(LiveError::Failed(failure).into()),
+            Some(failure) if self.db.settings.fail_fast => Err(LiveError::Failed(failure).into()),
             _ => Ok(()),
         }
     }
@@ -295,68 +292,68 @@ impl Shard {
     /// Ends whatever waited for the finished slices.
     fn land(&mut self, notes: Vec<Vec<u8>>) -> Result<(), Fault> {
         let mut news = News::default();
-        self.copier.finished(&self.site, &self.catalog, self.finished, notes, &mut news)?;
-        let (sequels, head) = self.doubts.finished(self.finished);
-        sequels.into_iter().for_each(|doubt| self.put_in_doubt(doubt));
+        self.copier.finished(&self.db, &self.catalog, self.finished, notes, &mut news)?;
+        let (follow_ups, head) = self.rereads.finished(self.finished);
+        follow_ups.into_iter().for_each(|request| self.request_reread(request));
         head.into_iter().for_each(|head| self.extend(head, true));
-        self.doubts.pass(&self.site, &self.scanner.mark.position);
-        for copy in self.copier.end(&self.site, &self.reach.mark.position) {
-            self.sweep_after(&copy);
+        self.rereads.pass(&self.db, &self.scanner.mark.position);
+        for copy in self.copier.end(&self.db, &self.reach.mark.position) {
+            self.clean_up_after(&copy);
         }
         self.hear(news)
     }
 
-    fn sweep_after(&mut self, copy: &TableCopy) {
-        let keyless = self.outlines.get(&copy.table).is_some_and(|outline| outline.keyless);
-        let (floor, after) = (copy.version(), None);
+    fn clean_up_after(&mut self, copy: &TableCopy) {
+        let keyless = self.accepted.get(&copy.table).is_some_and(|known| known.keyless);
+        let stale = StaleRows::below(copy.version());
         if copy.again {
             let about = match keyless {
-                true => About::Surplus { floor, after, rows: copy.rows },
-                false => About::Below { floor, after },
+                true => About::Surplus { stale, rows: copy.rows },
+                false => About::Below(stale),
             };
-            self.put_in_doubt(RereadRequest::new(copy.table.clone(), about));
+            self.request_reread(RereadRequest::new(copy.table.clone(), about));
         }
         // A cascade may have taken rows before they were copied, and the log may have brought their
         // descendants. Nothing leads to those, so all that the target has of them is read again.
         let below: Vec<_> = self.cascades.below(&copy.table).filter(|_| copy.cascaded).collect();
-        below.into_iter().for_each(|table| self.put_in_doubt(RereadRequest::of_every_row(table)));
+        below.into_iter().for_each(|table| self.request_reread(RereadRequest::of_every_row(table)));
     }
 
-    fn put_in_doubt(&mut self, doubt: RereadRequest) {
-        let Some(outline) = self.outlines.get(&doubt.table) else { return };
-        if let About::Children(children) = &doubt.about {
+    fn request_reread(&mut self, request: RereadRequest) {
+        let Some(known) = self.accepted.get(&request.table) else { return };
+        if let About::Children(children) = &request.about {
             // The target does not hold the table's rows as they were, so none leads to its children.
-            let mirror = &self.site.context.mirror;
+            let target = &self.db.context.target;
             let is_left_out = children.effect == Some(Effect::Deleted)
-                && self.cascades.passes_through(&doubt.table)
-                && mirror.leaves_out_rows(&outline.shape);
-            if outline.keyless || is_left_out || self.plans.recopy.contains(&doubt.table) {
+                && self.cascades.passes_through(&request.table)
+                && target.leaves_out_rows(&known.shape);
+            if known.keyless || is_left_out || self.plans.recopy.contains(&request.table) {
                 let is_written = |table: &String| {
-                    self.outlines
+                    self.accepted
                         .get(table)
-                        .is_some_and(|it| mirror.destination(&it.shape).is_some())
+                        .is_some_and(|it| target.destination(&it.shape).is_some())
                 };
-                self.plans.stale.extend(self.cascades.below(&doubt.table).filter(is_written));
-            } else if let Some(copy) = self.copier.state_of(&doubt.table) {
+                self.plans.stale.extend(self.cascades.below(&request.table).filter(is_written));
+            } else if let Some(copy) = self.copier.state_of(&request.table) {
                 copy.cascaded |= children.effect != Some(Effect::Updated);
             }
         }
-        if outline.keyless && !matches!(doubt.about, About::Surplus { .. }) {
-            self.plans.stale.insert(doubt.table);
+        if known.keyless && !matches!(request.about, About::Surplus { .. }) {
+            self.plans.stale.insert(request.table);
             return;
         }
-        if let Some(position) = &doubt.not_before {
-            self.extend(position.clone(), doubt.is_late);
+        if let Some(position) = &request.not_before {
+            self.extend(position.clone(), request.is_late);
         }
-        self.doubts.add(doubt);
+        self.rereads.add(request);
     }
 
     /// Lets a batch run read the log up to `goal`. An optional one is dropped after too many.
     fn extend(&mut self, goal: LogPosition, is_optional: bool) {
-        let reaches = |held: &LogPosition| self.site.driver.reaches(held, &goal);
+        let reaches = |held: &LogPosition| self.db.driver.reaches(held, &goal);
         let mut known = self.goals.iter().chain(&self.further_goals);
         let is_new = !reaches(&self.scanner.mark.position) && !known.any(reaches);
-        if is_new && (self.site.context.follow || !is_optional || self.extensions < EXTENSIONS) {
+        if is_new && (self.db.context.follow || !is_optional || self.extensions < EXTENSIONS) {
             self.extensions = self.extensions.saturating_add(is_optional.into());
             self.further_goals.push(goal);
         }

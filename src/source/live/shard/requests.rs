@@ -13,25 +13,26 @@ use crate::source::live::reread::digest;
 
 /// A waiting row that was read again is left alone for this long, or its new letter would bring it
 /// back at once. A logged change that may cascade into its table ends the rest.
-const DOUBT_REST: Duration = Duration::from_secs(600);
+const REREAD_REST: Duration = Duration::from_secs(600);
 
 impl Shard {
-    pub fn doubt(&mut self, shape: &Shape, row: &Row) {
-        let outline = self.outlines.get(&shape.table).filter(|outline| !outline.keyless);
-        let Some(key) = outline.and_then(|outline| shape.positions(&outline.shape.primary_key))
-        else {
+    /// Reads the row of a change that is stuck again.
+    pub fn reread_stuck(&mut self, shape: &Shape, row: &Row) {
+        let known = self.accepted.get(&shape.table).filter(|known| !known.keyless);
+        let Some(key) = known.and_then(|known| shape.positions(&known.shape.primary_key)) else {
             return;
         };
-        let (rested, digest) = (self.doubted.entry(shape.table.clone()).or_default(), digest(row));
-        if rested.get(&digest).is_some_and(|at| at.elapsed() < DOUBT_REST) {
+        let (rested, digest) =
+            (self.reread_at.entry(shape.table.clone()).or_default(), digest(row));
+        if rested.get(&digest).is_some_and(|at| at.elapsed() < REREAD_REST) {
             return;
         }
         if rested.len() == rested.capacity() {
-            rested.retain(|_, at| at.elapsed() < DOUBT_REST);
+            rested.retain(|_, at| at.elapsed() < REREAD_REST);
         }
         rested.insert(digest, Instant::now());
         let about = About::Waiting { keys: vec![row.view().pick(&key)], digests: vec![digest] };
-        self.put_in_doubt(RereadRequest::new(shape.table.clone(), about));
+        self.request_reread(RereadRequest::new(shape.table.clone(), about));
     }
 
     pub fn changes_unlogged(&self, table: &str) -> bool {
@@ -40,22 +41,22 @@ impl Shard {
 
     pub async fn command(&mut self, command: &Command) -> Result<(), Fault> {
         match command {
-            Command::Reread { shard, .. } if *shard != self.site.settings.shard => {}
+            Command::Reread { shard, .. } if *shard != self.db.settings.shard => {}
             Command::Reread { table, keys, .. } => {
                 let about = About::Keys(keys.clone());
-                self.put_in_doubt(RereadRequest::new(table.clone(), about));
+                self.request_reread(RereadRequest::new(table.clone(), about));
             }
             Command::Recopy { tables } => {
                 if let Some(unknown) =
                     tables.iter().find(|table| self.catalog.table(table).is_none())
                 {
-                    return Err(LiveError::Settings(self.site.name(format_args!(
+                    return Err(LiveError::Settings(self.db.name(format_args!(
                         "the source has no table `{unknown}` that [source] selects"
                     )))
                     .into());
                 }
                 let is_all = self.catalog.tables.iter().all(|table| tables.contains(&table.name));
-                let head = self.site.driver.head().await?;
+                let head = self.db.driver.head().await?;
                 self.plan_recopy(tables.iter().cloned(), head);
                 self.plans.restart |= tables.is_empty() || is_all;
             }

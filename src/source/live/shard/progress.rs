@@ -18,13 +18,13 @@ pub struct Save {
     given: Option<(LogPosition, Option<String>, bool)>,
     /// The entries of the journal that it makes needless.
     spent: Vec<String>,
-    /// The outlines that the durable position names.
-    outlines: Option<String>,
+    /// The accepted that the durable position names.
+    accepted: Option<String>,
 }
 
 impl Shard {
     pub(super) fn has_passed_goals(&self) -> bool {
-        let reached = |goal| self.site.driver.reaches(&self.scanner.mark.position, goal);
+        let reached = |goal| self.db.driver.reaches(&self.scanner.mark.position, goal);
         self.scanner.is_between_transactions()
             && self.goals.iter().chain(&self.further_goals).all(reached)
     }
@@ -35,13 +35,13 @@ impl Shard {
 
     pub fn is_caught_up(&self) -> bool {
         let scanned = &self.scanner.mark.position;
-        (!self.site.context.follow || self.scanner.is_drained())
+        (!self.db.context.follow || self.scanner.is_drained())
             && self.scanner.is_open()
             && self.is_quiet()
             && self.has_passed_goals()
             && !self.copier.is_busy()
-            && !self.doubts.is_busy(&self.site, scanned)
-            && !self.inspector.is_busy(&self.site, scanned)
+            && !self.rereads.is_busy(&self.db, scanned)
+            && !self.inspector.is_busy(&self.db, scanned)
     }
 
     pub fn is_settled(&self) -> bool {
@@ -49,7 +49,7 @@ impl Shard {
             && self.scanner.is_between_transactions()
             && self.copier.is_empty()
             && self.plans.recopy.is_empty()
-            && self.doubts.is_settled()
+            && self.rereads.is_settled()
     }
 
     pub fn log_reach(&self) -> LogReach {
@@ -59,7 +59,7 @@ impl Shard {
             lineage: self.scanner.mark.lineage,
             transaction: number(&self.scanner.begun().1),
             continues: self.scanner.rows_given() > 0 && !is_held,
-            rereading: self.doubts.rereading().map(number),
+            rereading: self.rereads.rereading().map(number),
         }
     }
 
@@ -69,7 +69,7 @@ impl Shard {
 
     /// Whether it waits for nothing but its log.
     pub fn is_resting(&self) -> bool {
-        self.flights.is_empty() && self.is_settled() && self.site.context.follow
+        self.flights.is_empty() && self.is_settled() && self.db.context.follow
     }
 
     /// Returns once the log has something new.
@@ -81,38 +81,38 @@ impl Shard {
         let step = self.retention.map(|kept| i64::from(kept.div_ceil(TIME_STEPS).max(1)));
         let saved = Saved {
             as_of: self.reach.as_of.zip(step).map(|(time, step)| time - time % step),
-            shard: self.site.settings.shard.clone(),
+            shard: self.db.settings.shard.clone(),
             mark: self.reach.mark.clone(),
-            outlines: self.outlines_name.clone(),
+            accepted: self.accepted_name.clone(),
             plans: self.plans.clone(),
             copies: self.copier.saved(),
-            doubts: self.doubts.all().cloned().collect(),
+            rereads: self.rereads.all().cloned().collect(),
         };
-        self.save.spent.append(&mut self.doubts.spent);
+        self.save.spent.append(&mut self.rereads.spent);
         self.save.given =
-            Some((saved.mark.position.clone(), saved.outlines.clone(), self.save.wanted));
+            Some((saved.mark.position.clone(), saved.accepted.clone(), self.save.wanted));
         saved
     }
 
-    /// Says whether the durable position names other outlines than before.
+    /// Says whether the durable position names other accepted than before.
     pub fn saved(&mut self) -> bool {
-        let Some((position, outlines, was_wanted)) = self.save.given.take() else { return false };
+        let Some((position, accepted, was_wanted)) = self.save.given.take() else { return false };
         self.scanner.confirm(&position);
         self.save.wanted &= !was_wanted;
-        std::mem::replace(&mut self.save.outlines, outlines) != self.save.outlines
+        std::mem::replace(&mut self.save.accepted, accepted) != self.save.accepted
     }
 
     /// Removes the entries of the journal that the durable position covers.
     pub async fn tidy(&mut self) -> Result<(), Fault> {
         while let Some(name) = self.save.spent.pop() {
-            self.site.context.state.delete(&name).await?;
+            self.db.context.state.delete(&name).await?;
         }
         Ok(())
     }
 
-    /// The stored outlines that are still needed.
-    pub fn outlines_in_use(&self) -> impl Iterator<Item = &String> {
-        self.save.outlines.iter().chain(&self.outlines_name)
+    /// The stored accepted that are still needed.
+    pub fn schemas_in_use(&self) -> impl Iterator<Item = &String> {
+        self.save.accepted.iter().chain(&self.accepted_name)
     }
 
     pub fn awaits_save(&self) -> bool {
@@ -122,8 +122,8 @@ impl Shard {
     /// Closes the log, and tells the server how far the job has durably come.
     pub async fn close(&mut self) -> Result<(), Fault> {
         self.scanner.close();
-        match self.save.outlines {
-            Some(_) => self.site.driver.confirm(&self.scanner.confirmed()).await,
+        match self.save.accepted {
+            Some(_) => self.db.driver.confirm(&self.scanner.confirmed()).await,
             None => Ok(()),
         }
     }
@@ -138,10 +138,10 @@ impl Shard {
         let is_known = self.scanner.is_open() || behind.is_some();
         let throttled = self.copier.throttle.cause.iter().filter(|_| !self.copier.is_empty());
         let warnings = self.barrier.pause().into_iter().chain(throttled).chain(&self.warnings.0);
-        let copying = self.copier.progress(&self.site, &self.catalog);
+        let copying = self.copier.progress(&self.db, &self.catalog);
         let (done, total) = self.copier.totals(&copying);
         let retention = self.reach.as_of.zip(self.retention).map(|(needed_from, kept_seconds)| {
-            Retention { shard: self.site.settings.shard.clone(), needed_from, kept_seconds }
+            Retention { shard: self.db.settings.shard.clone(), needed_from, kept_seconds }
         });
         Progress {
             retention: Vec::from_iter(retention),
@@ -151,12 +151,9 @@ impl Shard {
                 Some(_) if self.flights.is_empty() && self.is_caught_up() => Some(0.0),
                 _ => is_known.then(|| behind.map_or(0.0, age)),
             },
-            position: self
-                .outlines_name
-                .as_ref()
-                .map(|_| self.site.name(&self.reach.mark.position)),
+            position: self.accepted_name.as_ref().map(|_| self.db.name(&self.reach.mark.position)),
             warnings: warnings
-                .map(|text| self.site.name(text))
+                .map(|text| self.db.name(text))
                 .chain(self.inspector.failures())
                 .collect(),
             copying,

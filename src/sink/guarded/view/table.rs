@@ -11,7 +11,7 @@ use crate::model::{Reason, Row, RowBuilder, RowView, Schema, Shape, Table, Value
 use crate::schema::cache::{Shadows, Tables};
 use crate::schema::shadow::Shadow;
 
-pub struct View {
+pub struct MappedTable {
     tables: Arc<Tables>,
     plan: Plan,
 }
@@ -26,7 +26,7 @@ pub struct Picked<'a> {
 /// key, each with its place among the values that the source gives.
 pub struct Matcher<'a>(Vec<(&'a Planned, usize)>);
 
-impl View {
+impl MappedTable {
     pub fn of(shape: &Arc<Shape>, mapping: &Mapping, tables: Arc<Tables>) -> Option<Self> {
         let plan = Plan::new(&mapping.project(shape).ok()??, &tables.schema).ok()?;
         Some(Self { tables, plan })

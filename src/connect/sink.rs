@@ -1,0 +1,55 @@
+//! Opens the sink that a pipeline file's target calls for.
+
+use std::sync::Arc;
+
+use super::{live, state, table_settings};
+use crate::config::{PipelineFile, TargetSettings};
+use crate::db::driver::SchemaChanges;
+use crate::mapping::Mapping;
+use crate::model::{Fault, Finding};
+use crate::retry::patiently;
+use crate::schema::cache::SchemaCache;
+use crate::sink::Sink;
+use crate::sink::guarded::{self, TableSink};
+use crate::sink::storage::{self, Archive, StorageError, StorageSink};
+
+/// The sink of a target that has tables. `processes` share the rate limit.
+pub fn with_tables(
+    file: &PipelineFile,
+    mapping: Arc<Mapping>,
+    catalog: Arc<SchemaCache>,
+    processes: usize,
+) -> TableSink {
+    let rate = table_settings(file).and_then(|settings| settings.max_rows_per_second);
+    let settings = guarded::Settings {
+        job: file.name.clone(),
+        repair_budget: (file.run.memory_mib << 20) / 2,
+        max_rows_per_second: rate.map(|rate| f64::from(rate) / processes as f64),
+        schema_changes: live::settings(file).map_or(SchemaChanges::Ignore, |it| it.schema_changes),
+    };
+    TableSink::new(settings, mapping, catalog)
+}
+
+/// The sink of a target that has none; `None` for any other.
+pub async fn without_tables(
+    file: &PipelineFile,
+    mapping: &Arc<Mapping>,
+) -> Result<Option<Arc<dyn Sink>>, Fault> {
+    let TargetSettings::Storage(settings) = &file.target else { return Ok(None) };
+    let unfit = patiently(|| findings(file, mapping)).await?;
+    let causes: Vec<_> =
+        unfit.iter().map(|it| format!("{}: {}. {}", it.place, it.cause, it.remedy)).collect();
+    if !causes.is_empty() {
+        return Err(StorageError::Unsuitable(causes.join("\n")).into());
+    }
+    let archive = Archive::open(settings, &file.base).await?;
+    Ok(Some(Arc::new(StorageSink::over(archive, &state(file).await?, mapping.clone()).await?)))
+}
+
+/// What keeps the sink from taking this source.
+pub async fn findings(file: &PipelineFile, mapping: &Mapping) -> Result<Vec<Finding>, Fault> {
+    let TargetSettings::Storage(settings) = &file.target else { return Ok(Vec::new()) };
+    let shards = if live::settings(file).is_ok() { live::drivers(file)? } else { Vec::new() };
+    let shards: Vec<_> = shards.into_iter().map(|(_, driver)| driver).collect();
+    storage::findings(settings, mapping, &file.mapping.unlogged_cascades, &shards).await
+}

@@ -1,0 +1,51 @@
+//! What a live source needs to know of the mapping.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{ColumnSource, Mapping};
+use crate::model::{Schema, Shape};
+
+impl Mapping {
+    /// The table's columns that the target's key is made from; `None` if it has no such table.
+    pub fn key_sources(&self, target: &Schema, table: &Arc<Shape>) -> Option<Vec<usize>> {
+        let projection = self.project(table).ok()??;
+        let held = &target.tables()[projection.position_in(target)?];
+        let key = held.key_columns();
+        let in_key = |name: &str| held.position(name).is_some_and(|at| key.contains(&at));
+        let parts: Vec<_> = projection.columns.iter().filter(|it| in_key(&it.name)).collect();
+        let all = 0..table.columns.len();
+        let is_read = |column: &usize| {
+            let others: Vec<_> = all.clone().filter(|other| other != column).collect();
+            parts.iter().any(|part| !part.source.reads_only(&others))
+        };
+        Some(all.clone().filter(is_read).collect())
+    }
+
+    /// A digest of the table's filter and of each of its columns, with their destination. The digests
+    /// are stored, and one that is new has the table copied again, so they must not change between
+    /// releases. Rules for values are left out: they decide about letters, which can be replayed.
+    pub fn recipe(&self, table: &Arc<Shape>) -> BTreeSet<u64> {
+        let projection = match self.project(table) {
+            Ok(Some(projection)) => projection,
+            Ok(None) => return BTreeSet::new(),
+            Err(_) => return BTreeSet::from([0]),
+        };
+        let digest = |column: &str, kind: &str, source: &str| {
+            let (table, column) = (projection.table.to_lowercase(), column.to_lowercase());
+            xxh3_64([&table, &column, kind, source].join("\0").as_bytes())
+        };
+        let columns = projection.columns.iter().map(|column| match &column.source {
+            ColumnSource::Column(at) => digest(&column.name, "column", &table.columns[*at]),
+            ColumnSource::Shard(id) => digest(&column.name, "shard", id),
+            ColumnSource::Synthetic(_) => digest(&column.name, "synthetic", ""),
+            ColumnSource::Computed(expression) => {
+                digest(&column.name, "computed", expression.text())
+            }
+        });
+        let filter = projection.filter.as_ref().map_or("", |it| it.expression.text());
+        columns.chain([digest("", "filter", filter)]).collect()
+    }
+}

@@ -1,0 +1,84 @@
+//! A slice while a source that decodes its own changes fills it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use tokio::time::Instant;
+
+use super::{Slice, TransactionEnd, Work};
+use crate::model::{Batch, Change, Shape};
+
+/// Longer runs of one table are cut, so that several workers share them.
+const BATCH_CHANGES: usize = 1_024;
+const FILLING_TIME: Duration = Duration::from_millis(100);
+
+pub struct Draft {
+    pub slice: Slice,
+    /// The weight that it should not pass by much.
+    pub limit: usize,
+    /// What its source will number it, counting from 1, if it gets any work.
+    pub number: u64,
+    /// Where each shape's newest batch stands in the work, by the shape's address.
+    open: HashMap<usize, usize>,
+    began: Instant,
+}
+
+impl Draft {
+    pub fn new(number: u64, limit: usize) -> Self {
+        Self {
+            slice: Slice::default(),
+            limit,
+            number,
+            open: HashMap::default(),
+            began: Instant::now(),
+        }
+    }
+
+    /// The number of the newest slice that has work, this one included.
+    pub fn newest(&self) -> u64 {
+        self.number - u64::from(self.slice.work.is_empty())
+    }
+
+    pub fn is_late(&self) -> bool {
+        self.began.elapsed() > FILLING_TIME
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.slice.work.is_empty() || self.slice.weight < self.limit
+    }
+
+    pub fn add_batch(&mut self, batch: Batch) {
+        if !batch.changes.is_empty() {
+            self.slice.weight += batch.changes.iter().map(Change::weight).sum::<usize>();
+            self.open.insert(Arc::as_ptr(&batch.shape).addr(), self.slice.work.len());
+            self.slice.work.push(Work::Changes(batch));
+        }
+    }
+
+    /// Adds to the newest batch of that shape and place, so that small transactions share one.
+    pub fn add(
+        &mut self,
+        shape: &Arc<Shape>,
+        place: &Arc<str>,
+        changes: impl IntoIterator<Item = Change>,
+    ) {
+        let Slice { work, weight, .. } = &mut self.slice;
+        match self.open.get(&Arc::as_ptr(shape).addr()).map(|&at| &mut work[at]) {
+            Some(Work::Changes(batch))
+                if batch.place == *place && batch.changes.len() < BATCH_CHANGES =>
+            {
+                batch.changes.extend(changes.into_iter().inspect(|it| *weight += it.weight()));
+            }
+            _ => {
+                let changes = changes.into_iter().collect();
+                self.add_batch(Batch { shape: shape.clone(), place: place.clone(), changes });
+            }
+        }
+    }
+
+    /// Notes that every change of this transaction has been added, here or to an earlier slice.
+    pub fn end_transaction(&mut self, lineage: u32, transaction: u64) {
+        self.slice.transactions.push(TransactionEnd { lineage, transaction });
+    }
+}

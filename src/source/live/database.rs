@@ -1,0 +1,32 @@
+//! One database of a live source, as its log, copy and re-reads share it.
+
+use std::sync::Arc;
+
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::db::driver::{Driver, LiveError, Settings};
+use crate::model::Fault;
+use crate::source::Context;
+
+pub struct Database {
+    pub settings: Settings,
+    pub driver: Arc<dyn Driver>,
+    pub context: Context,
+}
+
+impl Database {
+    /// Names something of this shard, for people.
+    pub fn name(&self, what: impl std::fmt::Display) -> String {
+        match &self.settings.shard {
+            Some(shard) => format!("{shard}: {what}"),
+            None => what.to_string(),
+        }
+    }
+}
+
+/// A driver's call that runs beside the source.
+pub type Call = AbortOnDropHandle<Result<(), Fault>>;
+
+pub async fn result_of(call: &mut Call) -> Result<(), Fault> {
+    call.await.map_err(|error| LiveError::Failed(format!("reading the source failed: {error}")))?
+}
