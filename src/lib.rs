@@ -38,8 +38,10 @@ pub mod internal {
     expose!(control);
     pub mod run {
         pub use crate::connect::*;
+        pub use crate::run::binding::Reset;
         pub use crate::run::job::execute;
         pub use crate::run::parts::Parts;
+        pub use crate::run::{Request, status, submit};
         pub use crate::sink::storage::StorageSink;
     }
     expose!(db, dead_letter, format, mapping, model, ops, schema, sink, source, store);

@@ -15,6 +15,8 @@ mod output;
 mod pipeline;
 mod recipe;
 mod runner;
+#[doc(hidden)]
+pub mod simulation;
 mod source;
 mod state;
 mod testing;

@@ -92,7 +92,8 @@ impl Timestamp {
 
     /// This machine's clock.
     pub fn now() -> Self {
-        Self::from_micros(chrono::Utc::now().timestamp_micros())
+        let now = chrono::DateTime::<chrono::Utc>::from(crate::beam::simulation::now());
+        Self::from_micros(now.timestamp_micros())
     }
 
     /// Reads ISO 8601 with `T` or a space, up to nine fraction digits, and `Z`, an offset or no

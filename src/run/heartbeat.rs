@@ -2,9 +2,10 @@
 //!
 //! Nothing depends on it for safety: that is the checkpoint's compare-and-swap and the guard.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
 
 use super::checkpoint::Head;
 use super::error::JobError;

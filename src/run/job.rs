@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use tokio::runtime::Handle;
 use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
 
@@ -183,16 +182,10 @@ pub fn graph(parts: Parts) -> Graph {
 
 /// Runs the job that these parts make.
 pub async fn execute(parts: Parts, options: &RunOptions) -> Result<Ledger, Fault> {
-    let dataflow = options
-        .dataflow
-        .clone()
-        .workers(options.workers)
-        .budget(parts.budget)
-        .runtime(Handle::current());
-    let pipeline = build(parts, options);
-    let ran = tokio::task::spawn_blocking(move || pipeline.run(&dataflow)).await;
+    let dataflow = options.dataflow.clone().workers(options.workers).budget(parts.budget);
+    let ran = build(parts, options).spawn(dataflow).await;
     match ran.map_err(|_| JobError::Interrupted)? {
-        Ok(_) => Ok(options.status.borrow().ledger.clone()),
+        Ok(()) => Ok(options.status.borrow().ledger.clone()),
         Err(error) => {
             let wrapped = JobError::Dataflow { kind: error.kind(), message: error.to_string() };
             // Our own steps fail with a fault, which says more without the step's name around it.

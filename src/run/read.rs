@@ -1,10 +1,10 @@
 //! The first steps: a slice's work becomes batches of changes.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use futures::future::{BoxFuture, FutureExt};
 use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
 
 use crate::beam::{self, AsyncDoFn, BoxError, DoFn};
 use crate::dead_letter::{Letter, Tally};

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, PoisonError, RwLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 use super::relations::Relations;
 use super::shadow::{self, Design, NameError, Shadow};
@@ -186,7 +188,7 @@ impl SchemaCache {
         if let Some(tables) = fresh() {
             return Ok(tables);
         }
-        tokio::time::sleep_until((self.current().asked_at + BETWEEN_RELOADS).into()).await;
+        tokio::time::sleep_until(self.current().asked_at + BETWEEN_RELOADS).await;
         self.reload().await
     }
 

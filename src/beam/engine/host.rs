@@ -60,7 +60,8 @@ pub fn install<'scope>(
 ) -> Vec<Stream<'scope>> {
     let mut builder = OperatorBuilder::new(name.to_owned(), scope);
     let address = builder.operator_info().address;
-    let waker = Waker(Arc::new(scope.worker().sync_activator_for(address.to_vec())));
+    let waker =
+        Waker(Arc::new(scope.worker().sync_activator_for(address.to_vec())), run.task.clone());
     let worker = WorkerContext {
         index: scope.index(),
         peers: scope.peers(),

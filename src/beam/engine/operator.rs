@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use timely::scheduling::SyncActivator;
+use tokio::sync::Notify;
 
 use super::time::{Frontier, Time};
 use super::{BUNDLE_ELEMENTS, Bundle, Run};
@@ -65,12 +66,13 @@ impl Emitter {
 
 /// Schedules an operator from any thread.
 #[derive(Clone)]
-pub struct Waker(pub(super) Arc<SyncActivator>);
+pub struct Waker(pub(super) Arc<SyncActivator>, pub(super) Option<Arc<Notify>>);
 
 impl Waker {
     pub fn wake(&self) {
         // An error means that the worker has stopped, and nobody waits.
         let _ = self.0.activate();
+        self.1.iter().for_each(|task| task.notify_one());
     }
 }
 

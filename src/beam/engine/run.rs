@@ -1,11 +1,11 @@
 //! What the workers of one process share during a run.
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, Thread};
 
 use tokio::runtime::Handle;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use super::time::Frontier;
 use crate::beam::{Counters, Error, lock};
@@ -19,6 +19,8 @@ pub struct Run {
     pub workers: usize,
     /// The frontier of the whole pipeline, as worker 0 sees it.
     pub frontier: watch::Sender<Frontier>,
+    /// Wakes the worker, if that is a task and not a thread.
+    pub task: Option<Arc<Notify>>,
     failed: AtomicBool,
     failure: Mutex<Option<Error>>,
     threads: Mutex<Vec<Thread>>,
@@ -32,6 +34,7 @@ impl Run {
             budget,
             workers,
             frontier: watch::Sender::new(Frontier(Some(0))),
+            task: None,
             failed: AtomicBool::new(false),
             failure: Mutex::default(),
             threads: Mutex::default(),

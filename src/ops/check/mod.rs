@@ -5,9 +5,10 @@ mod sample;
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
+use tokio::time::Instant;
 use tokio::time::timeout;
 
 use self::sample::Sample;

@@ -18,10 +18,11 @@ mod writers;
 use std::path::Path;
 use std::process::Stdio;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use indicatif::ProgressBar;
 use serde::Serialize;
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::verify::sides::Sides;
@@ -253,7 +254,7 @@ impl Cutover<'_> {
         self.tracker.hear_log().await?;
         self.tracker.hear_catalog().await?;
         loop {
-            let quiet_until = tokio::time::Instant::now() + self.options.quiet.max(PAUSE);
+            let quiet_until = Instant::now() + self.options.quiet.max(PAUSE);
             let is_settled = self.drain().await?;
             if is_settled {
                 self.tracker.hear_job().await?;

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use indicatif::ProgressBar;
+use tokio::time::Instant;
 
 use super::balance::Balance;
 use super::pair::Pair;

@@ -1,7 +1,7 @@
 //! Tables whose rows cannot be looked up on the other side, such as those without a key. Both
 //! sides are read whole, once for each share of the rows that fits in memory.
 
-use std::time::Instant;
+use tokio::time::Instant;
 
 use super::ROWS_PER_READING;
 use super::balance::Balance;

@@ -1,6 +1,8 @@
 //! Sends epochs into the dataflow, and takes their reports.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 use super::{Coordinator, EPOCHS_IN_FLIGHT};
 use crate::beam::Epoch;

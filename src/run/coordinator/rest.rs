@@ -1,7 +1,9 @@
 //! What the job does once it has caught up: it drops the letters that no longer matter, tries the
 //! spilled changes again, and lets the input settle, so that waiting deletes may cascade.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 use super::letters::Treatment;
 use super::{Coordinator, Mode};

@@ -1,9 +1,10 @@
 //! Saves checkpoints: new files first, then the head, and only then is anything removed or
 //! acknowledged.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt};
+use tokio::time::Instant;
 
 use super::Coordinator;
 use crate::dead_letter::Stamp;

@@ -1,6 +1,8 @@
 //! Carries out the requests that commands leave for the job.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 use super::Coordinator;
 use super::letters::Treatment;

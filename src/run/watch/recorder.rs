@@ -7,9 +7,9 @@
 
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Instant;
 
 use async_trait::async_trait;
+use tokio::time::Instant;
 
 use super::{FRESH, LAPSES_AFTER_SECONDS, Note, REQUEST, Request};
 use crate::config::PipelineFile;

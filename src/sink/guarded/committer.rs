@@ -4,9 +4,10 @@
 //! leaves those out. What is still refused is halved until the refused rows stand alone.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
 
 use super::attempt::{self, Attempted, Block, Care, Fate};
 use super::collapse::{KeyChanges, Run};

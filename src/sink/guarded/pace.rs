@@ -4,9 +4,10 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::time::Instant;
 
 use super::plan::MOST_ROWS;
 
@@ -83,7 +84,7 @@ impl Pace {
                 *free_at = start + Duration::from_secs_f64(rows as f64 / rate);
                 start
             };
-            tokio::time::sleep_until(start.into()).await;
+            tokio::time::sleep_until(start).await;
         }
     }
 

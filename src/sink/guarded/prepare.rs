@@ -2,9 +2,10 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures::future::{BoxFuture, FutureExt};
+use tokio::time::Instant;
 
 use crate::beam::{self, AsyncDoFn, BoxError, DoFn, Output};
 use crate::dead_letter::Letter;

@@ -5,9 +5,9 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
-use std::time::Instant;
 
 use tokio::sync::Mutex;
+use tokio::time::Instant;
 
 use super::Claims;
 use crate::mapping::MAX_PLANS;

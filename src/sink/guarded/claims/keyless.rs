@@ -7,10 +7,10 @@
 //! on, so of two that tell of one row, the later to arrive becomes a letter.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
-use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
+use tokio::time::Instant;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 use super::{Claims, FOLDER};

@@ -10,10 +10,10 @@ mod keyless;
 
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Instant;
 
 use futures::future::{BoxFuture, FutureExt};
 use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
 use xxhash_rust::xxh3::xxh3_128;
 
 use self::index::Indexes;

@@ -2,7 +2,8 @@
 
 use std::mem::discriminant;
 use std::sync::Arc;
-use std::time::Instant;
+
+use tokio::time::Instant;
 
 use super::{MappedTable, TableView};
 use crate::db::driver::{self, LiveError, SchemaChanges};
