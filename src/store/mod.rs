@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 pub use boundary::{Boundary, Place};
 pub use error::StoreError;
 pub use gcs::emulator_url;
-pub use text::{decode_text, read_text};
+pub use text::read_text;
 
 use crate::model::Timestamp;
 use crate::retry::Backoff;

@@ -2,8 +2,6 @@
 
 use std::path::Path;
 
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
-
 use super::{Boundary, Place, Store, StoreError};
 
 /// A session file for thousands of tables stays well below this.
@@ -32,15 +30,10 @@ pub async fn read_text(location: &str, base: &Path) -> Result<String, StoreError
     }
 }
 
-/// UTF-8 or UTF-16 without its byte order mark, and with `\n` for every line end. The error is the
-/// first line that is neither.
-pub fn decode_text(bytes: &[u8]) -> Result<String, usize> {
-    let (encoding, mark) = Encoding::for_bom(bytes).unwrap_or(match bytes {
-        [1..=255, 0, ..] => (UTF_16LE, 0),
-        [0, 1..=255, ..] => (UTF_16BE, 0),
-        _ => (UTF_8, 0),
-    });
-    let (text, is_malformed) = encoding.decode_without_bom_handling(&bytes[mark..]);
+/// The text, with `\n` for every line end. It is UTF-8 unless a byte order mark says otherwise. The
+/// error is the number of the first malformed line.
+fn decode_text(bytes: &[u8]) -> Result<String, usize> {
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
     match text.find(char::REPLACEMENT_CHARACTER) {
         Some(at) if is_malformed => Err(1 + text[..at].matches('\n').count()),

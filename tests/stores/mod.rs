@@ -122,7 +122,7 @@ async fn settings_are_read_as_editors_save_them() {
     let (project, saved) = (Project::new(), "\u{FEFF}a = 'é'\r\nb = 2");
     let little: Vec<u8> = saved.encode_utf16().flat_map(u16::to_le_bytes).collect();
     let big: Vec<u8> = saved.encode_utf16().flat_map(u16::to_be_bytes).collect();
-    for bytes in [saved.as_bytes(), &little, &big, &little[2..]] {
+    for bytes in [saved.as_bytes(), &little, &big] {
         project.write("file", bytes);
         assert_eq!(read_text("file", project.folder()).await.unwrap(), "a = 'é'\nb = 2");
     }

@@ -6,7 +6,6 @@
 use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
-use encoding_rs::{UTF_16BE, UTF_16LE};
 
 use super::Plans;
 use super::blocks::Blocks;
@@ -173,11 +172,10 @@ impl Cutter {
         if let Some(flaw) = self.input.flaw.take_if(|_| proof != Proof::Done) {
             let first_record = std::mem::replace(&mut self.resume_at, PAST_THE_END);
             let message = match first_record {
-                1 => format!("{}; nothing of the file was read", flaw.message),
+                1 => format!("{flaw}; nothing of the file was read"),
                 _ => format!(
-                    "{}; an earlier release applied its records before {first_record} unchecked, \
-                     so compare those rows with the source",
-                    flaw.message
+                    "{flaw}; an earlier release applied its records before {first_record} unchecked, \
+                     so compare those rows with the source"
                 ),
             };
             // The letter keeps no content, since a replay would apply it.
@@ -287,11 +285,7 @@ fn recognise(input: &mut Unpacker, plans: &mut Plans) -> Result<Result<Form, Str
     if FINDER_MAGICS.iter().any(|magic| input.buffer.starts_with(magic)) {
         return Ok(Ok(Form::Over));
     }
-    match input.buffer[..] {
-        [0xFF, 0xFE, ..] | [b'{', 0, ..] => input.start_utf16(UTF_16LE),
-        [0xFE, 0xFF, ..] | [0, b'{', ..] => input.start_utf16(UTF_16BE),
-        _ => {}
-    }
+    input.start_text();
     let start = &input.buffer[..input.buffer.len().min(LOOKAHEAD)];
     if memchr::memchr(b'\n', start).is_none() && memchr::memmem::find(start, b"}\r").is_some() {
         input.start_classic_mac();

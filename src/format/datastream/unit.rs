@@ -38,7 +38,7 @@ impl Skipped {
             let room = LARGEST_KEPT + 1 - self.kept.len();
             self.kept.extend_from_slice(&taken[..taken.len().min(room)]);
             if found.is_some() || !has_more {
-                let flaw = input.flaw.take_if(|_| found.is_none()).map(|flaw| flaw.message);
+                let flaw = input.flaw.take_if(|_| found.is_none());
                 let cause = flaw.as_ref().unwrap_or(&self.message);
                 let message = format!("{cause} (bytes {} to {})", self.start, input.offset);
                 return Ok(Unit::Damaged(Content::damaged(message, &self.kept)));

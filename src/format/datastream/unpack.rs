@@ -6,7 +6,7 @@ use std::{
 };
 
 use bytes::{Buf, Bytes, BytesMut};
-use encoding_rs::{DecoderResult, Encoding};
+use encoding_rs::{DecoderResult, Encoding, UTF_8};
 use flate2::bufread::MultiGzDecoder;
 
 /// The most that one gzip file may expand to. Datastream's files end at about 1 GB.
@@ -23,7 +23,7 @@ pub struct Unpacker {
     /// How many bytes were taken before `buffer`.
     pub offset: u64,
     /// Why the content ends early, once it has.
-    pub flaw: Option<Flaw>,
+    pub flaw: Option<String>,
     /// How many more bytes to unpack in this turn.
     pub allowance: usize,
     plain: Arrivals,
@@ -33,10 +33,6 @@ pub struct Unpacker {
     is_classic_mac: bool,
     is_over: bool,
     scratch: Vec<u8>,
-}
-
-pub struct Flaw {
-    pub message: String,
 }
 
 /// Pieces of a file. Reading past them would block, unless the last has arrived.
@@ -73,11 +69,15 @@ impl Unpacker {
         (self.gzip, self.is_over) = (Some(Box::new(MultiGzDecoder::new(arrivals))), false);
     }
 
-    /// From the buffer's start on, the content is UTF-16.
-    pub fn start_utf16(&mut self, encoding: &'static Encoding) {
-        self.utf16 = Some(encoding.new_decoder_with_bom_removal());
-        let raw = self.buffer.split();
-        self.append(&raw, self.is_over);
+    /// From the buffer's start on, the content is text. UTF-8 passes through without a copy.
+    pub fn start_text(&mut self) {
+        if let Some((encoding, _)) = Encoding::for_bom(&self.buffer)
+            && encoding != UTF_8
+        {
+            self.utf16 = Some(encoding.new_decoder_with_bom_removal());
+            let raw = self.buffer.split();
+            self.append(&raw, self.is_over);
+        }
     }
 
     pub fn start_classic_mac(&mut self) {
@@ -151,15 +151,14 @@ impl Unpacker {
         let result = gzip.read(&mut scratch);
         let size = *result.as_ref().unwrap_or(&0);
         let unpacked = self.offset + self.buffer.len() as u64;
-        let flaw = |message| Some(Flaw { message });
         self.flaw = match result {
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Err(Pending),
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
-                flaw(format!("the gzip file is cut off after {unpacked} bytes of content"))
+                Some(format!("the gzip file is cut off after {unpacked} bytes of content"))
             }
-            Err(error) => flaw(format!("the gzip file is corrupt: {error}")),
+            Err(error) => Some(format!("the gzip file is corrupt: {error}")),
             Ok(_) if unpacked > LARGEST_EXPANSION => {
-                flaw("the gzip file expands past the limit of 16 GiB; split it".into())
+                Some("the gzip file expands past the limit of 16 GiB; split it".into())
             }
             Ok(_) => None,
         };
