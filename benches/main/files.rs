@@ -4,12 +4,12 @@ use std::fs;
 use std::ops::Range;
 use std::process::Command;
 
-use spanferry::internal::format::datastream::sample;
 use spanferry::internal::model::{Change, Op, Row, Shape, Timestamp, Value};
 use tempfile::TempDir;
 
 use crate::measure::{Cost, cost, median, on_one_core};
 use crate::spanner::stand_in::{Behaviour, StandIn};
+use crate::support::sample;
 
 /// A debug build only shows that the benchmark works.
 const SHRINK: u64 = if cfg!(debug_assertions) { 100 } else { 1 };

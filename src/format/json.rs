@@ -1,4 +1,5 @@
-//! JSON without a tree: members stay text until they are used, so no number meets a double.
+//! Reads and writes JSON without a tree. Members stay text until they are used, so no number is
+//! rounded by passing through a float.
 
 use std::{borrow::Cow, fmt};
 
@@ -116,6 +117,30 @@ pub fn quote_non_numbers(text: &str) -> Option<String> {
 pub fn write(value: &(impl Serialize + ?Sized), out: &mut Vec<u8>) {
     // Writing to memory cannot fail, and no caller has a map with other keys than strings.
     let _ = serde_json::to_writer(out, value);
+}
+
+/// Appends a string with the escapes that Go uses, as TiCDC's files and checksums do.
+pub fn write_go_string(text: &str, out: &mut Vec<u8>) {
+    let is_special = |letter| {
+        matches!(letter, '\0'..' ' | '"' | '\\' | '<' | '>' | '&' | '\u{2028}' | '\u{2029}')
+    };
+    out.push(b'"');
+    let mut done = 0;
+    for (at, letter) in text.char_indices().filter(|&(_, letter)| is_special(letter)) {
+        let escape: Cow<'_, str> = match letter {
+            '\t' => "\\t".into(),
+            '\r' => "\\r".into(),
+            '\n' => "\\n".into(),
+            '"' => "\\\"".into(),
+            '\\' => "\\\\".into(),
+            _ => format!("\\u{:04x}", u32::from(letter)).into(),
+        };
+        out.extend_from_slice(&text.as_bytes()[done..at]);
+        out.extend_from_slice(escape.as_bytes());
+        done = at + letter.len_utf8();
+    }
+    out.extend_from_slice(&text.as_bytes()[done..]);
+    out.push(b'"');
 }
 
 /// Appends `"name":`, after a comma unless it is the first of its object.

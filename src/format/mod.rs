@@ -3,7 +3,8 @@
 mod avro;
 pub mod datastream;
 pub mod flat;
-mod json;
+pub mod json;
+pub mod sql;
 pub mod ticdc;
 
 use std::sync::Arc;

@@ -7,11 +7,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use serde_json::{Value as Json, json};
-use spanferry::internal::format::datastream::sample;
 
 use super::{inserts, notes};
 use crate::stores::rig::GCS;
-use crate::support::{Project, block_on, wait_for};
+use crate::support::{Project, block_on, sample, wait_for};
 
 /// A call about receipts. The job gets its answer when this is dropped.
 struct Call {

@@ -3,10 +3,10 @@
 use std::io::Read;
 
 use serde_json::{Value as Json, json};
-use spanferry::internal::format::datastream::sample;
 use spanferry::internal::model::{Engine, Position, Value, Version};
 
 use super::{cut, decode, decode_cuts, inserts, notes, read, rows, shown};
+use crate::support::sample;
 
 const MARKER: &[u8] = b"0123456789abcdef";
 

@@ -3,11 +3,10 @@
 use std::process::Command;
 
 use serde_json::{Value as Json, json};
-use spanferry::internal::format::datastream::sample;
 
 use super::{inserts, notes};
 use crate::stores::rig::GCS;
-use crate::support::{Process, Project, block_on, free_port, program, wait_for};
+use crate::support::{Process, Project, block_on, free_port, program, sample, wait_for};
 
 const SUBSCRIPTION: &str = "projects/test/subscriptions/files";
 const TOPIC: &str = "projects/test/topics/files";

@@ -13,10 +13,11 @@ pub mod source;
 use std::io::Write;
 
 use spanferry::internal::format::Decoded;
-use spanferry::internal::format::datastream::sample;
 use spanferry::internal::model::{Change, Op, Row, Shape, Value};
 
 use properties::{cut, decode_cuts, shown};
+
+use crate::support::sample;
 
 fn decode(file: &[u8]) -> Decoded {
     decode_cuts(&cut(file, 100_000, 200_000, 1))

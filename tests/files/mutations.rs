@@ -1,8 +1,7 @@
 //! Damaged input never panics, and decodes alike however it arrives.
 
-use spanferry::internal::format::datastream::sample;
-
 use super::{avro, gzip, inserts, notes, properties};
+use crate::support::sample;
 
 pub fn mutate(bytes: &[u8], random: &mut fastrand::Rng) -> Vec<u8> {
     let mut bytes = bytes.to_vec();

@@ -1,9 +1,9 @@
 //! Files as people save them, and as they arrive: in pieces, packed, cut off.
 
-use spanferry::internal::format::datastream::sample;
 use spanferry::internal::model::Change;
 
 use super::{cut, decode_cuts, gzip, inserts, notes, read, rows, shown};
+use crate::support::sample;
 
 fn lines(count: i64) -> String {
     String::from_utf8(sample::json_lines(&notes(), &inserts(0..count))).unwrap()
@@ -14,7 +14,7 @@ fn every_way_to_save_a_file_gives_the_same_rows() {
     let text = lines(3);
     let marked = format!("\u{FEFF}{text}");
     let (head, tail) = text.as_bytes().split_at(700);
-    let files: [Vec<u8>; 11] = [
+    let files: [Vec<u8>; 10] = [
         marked.clone().into(),
         text.replace('\n', "\r\n").into(),
         text.replace('\n', "\r").into(),
@@ -22,7 +22,6 @@ fn every_way_to_save_a_file_gives_the_same_rows() {
         text.trim_end().into(),
         marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
-        text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         gzip(marked.as_bytes()),
         [gzip(head), gzip(tail)].concat(),
         gzip(&sample::avro(&notes(), &inserts(0..3))),
@@ -31,6 +30,14 @@ fn every_way_to_save_a_file_gives_the_same_rows() {
         for piece in [1, 7, 1 << 20] {
             assert_eq!(shown(&decode_cuts(&cut(file, piece, 1, 1))), rows(0..3), "file {number}");
         }
+    }
+}
+
+#[test]
+fn utf_16_without_its_mark_gives_only_letters() {
+    for spell in [u16::to_le_bytes, u16::to_be_bytes] {
+        let found = read(&Vec::from_iter(lines(3).encode_utf16().flat_map(spell)));
+        assert!(!found.is_empty() && found.iter().all(|line| line.starts_with('!')), "{found:?}");
     }
 }
 

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use serde_json::Value as Json;
-use spanferry::internal::format::datastream::sample;
 use spanferry::internal::format::{Decoded, Decoder};
 use spanferry::internal::model::{ErrorClass, Fault, Timestamp};
 use spanferry::internal::source::datastream::{self, Settings};
@@ -14,7 +13,7 @@ use spanferry::internal::source::{
 use spanferry::internal::store::Store;
 
 use super::{gzip, inserts, notes, rows, shown};
-use crate::support::Project;
+use crate::support::{Project, sample};
 
 struct EmptyTarget;
 

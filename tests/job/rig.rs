@@ -5,12 +5,11 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use spanferry::internal::db::embedded;
 use spanferry::internal::db::target::Target;
-use spanferry::internal::format::datastream::sample;
 use spanferry::internal::model::{Op, Row, Value};
 use spanferry::internal::run::execute;
 use spanferry::job::{Job, Ledger, PipelineFile, RunOptions};
 
-use crate::support::{Project, show};
+use crate::support::{Project, sample, show};
 
 pub const PIPELINE: &str = "
 name = 'shop'

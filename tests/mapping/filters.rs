@@ -1,10 +1,10 @@
 //! Filters and computed columns.
 
-use spanferry::internal::format::datastream::sample::shape;
 use spanferry::internal::model::Value::{self, Decimal, Int, Null, Text};
 use spanferry::internal::model::{Change, Op, Shape, Timestamp, Type, Version};
 
 use super::rig::{Rig, change, load, table, texts, update};
+use crate::support::sample::shape;
 
 fn orders() -> Shape {
     shape("t", &["id", "state"], &["id"])

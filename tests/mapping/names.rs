@@ -1,12 +1,12 @@
 //! Which table and columns a change goes to.
 
 use serde_json::json;
-use spanferry::internal::format::datastream::sample::shape;
 use spanferry::internal::model::{
     Change, Dialect, Op, Position, Row, Shape, Table, Type, Value, Version,
 };
 
 use super::rig::{Rig, change, load, table, texts};
+use crate::support::sample::shape;
 
 fn rig(settings: &str, files: &[(&str, &str)], tables: Vec<Table>) -> Rig {
     Rig::of(load(settings, files).unwrap(), Dialect::GoogleSql, tables)

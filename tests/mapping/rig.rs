@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use spanferry::internal::format::datastream::sample;
 use spanferry::internal::mapping::convert::Converter;
 use spanferry::internal::mapping::{Mapper, Mapping, MappingError};
 use spanferry::internal::model::*;
 
-use crate::support::{Project, block_on, show};
+use crate::support::{Project, block_on, sample, show};
 
 pub struct Rig {
     mapper: Mapper,

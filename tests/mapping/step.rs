@@ -120,7 +120,7 @@ impl DoFn for ShiftKeys {
 
 #[test]
 fn an_old_row_has_its_key_edited_too() {
-    use spanferry::internal::format::datastream::sample;
+    use crate::support::sample;
     use spanferry::internal::format::flat;
     use spanferry::internal::model::{Change, Op, Row};
 

@@ -1,12 +1,12 @@
 //! Every value arrives exactly, by a rule, or not at all.
 
-use spanferry::internal::format::datastream::sample::shape;
 use spanferry::internal::model::Value::{self, *};
 use spanferry::internal::model::{
     self, Dialect, Engine, Feed, Op, Reason, Row, Shape, Table, Type,
 };
 
 use super::rig::{Rig, change, load, table, update};
+use crate::support::sample::shape;
 use crate::support::{Spanner, show};
 
 const NO: &str = "unconvertible";

@@ -4,6 +4,7 @@
 
 mod process;
 mod project;
+pub mod sample;
 mod spanner;
 
 use std::net::TcpListener;

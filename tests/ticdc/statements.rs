@@ -21,12 +21,14 @@ fn parents(columns: &[&str]) -> Table {
 
 #[tokio::test]
 async fn only_a_statement_that_is_known_to_keep_values_is_passed() {
-    let wider = &[NAME, "n int"][..];
+    let (wider, widest) = (&[NAME, "n int"][..], &[NAME, "n int", "m decimal(5,2)"][..]);
     for (kind, clauses, columns, is_harmless) in [
         (5, "ADD COLUMN `n` INT", wider, true),
         (5, "add n int default null comment 'not, default'", wider, true),
         (5, "ADD COLUMN IF NOT EXISTS n INT /* NOT NULL */ AFTER id", wider, true),
         (61, "ADD n INT, ADD INDEX i (id, name), ALGORITHM = INSTANT", wider, true),
+        (61, "ADD COLUMN (n INT, m DECIMAL(5, 2) DEFAULT NULL)", widest, true),
+        (61, "ADD (n INT CHECK (n IS NOT NULL OR 1), m DECIMAL(5,2), KEY (n))", widest, true),
         (7, "ADD INDEX i (name)", &[NAME], true),
         (6, "DROP COLUMN name", &[], true),
         (12, "MODIFY name VARCHAR(20)", &["name varchar(20)"], true),
@@ -37,6 +39,8 @@ async fn only_a_statement_that_is_known_to_keep_values_is_passed() {
         (5, "ADD n INT GENERATED ALWAYS AS (id + 1) VIRTUAL", wider, false),
         (5, "ADD n INT /*!80000 DEFAULT 7 */", wider, false),
         (5, "ADD COLUMN (n INT DEFAULT 7)", wider, false),
+        (61, "ADD COLUMN (n INT, m DECIMAL(5, 2) DEFAULT 7)", widest, false),
+        (5, "ADD n INT /*T![auto_rand] AUTO_RANDOM(5) */", wider, false),
         (61, "DROP name, ADD name VARCHAR(9)", &[NAME], false),
         (12, "MODIFY name VARCHAR(3)", &["name varchar(3)"], false),
         (12, "MODIFY name CHAR(9)", &["name char(9)"], false),
@@ -68,7 +72,11 @@ fn only_a_wider_type_keeps_a_columns_values() {
         ("bigint", "int", false),
         ("int", "varchar(20)", false),
         ("decimal(9,2)", "decimal(12,2)", true),
+        ("decimal(9,2)", "decimal(12,4)", true),
+        ("decimal(9)", "decimal(11,2)", true),
+        ("decimal(9,2)", "decimal(10,4)", false),
         ("decimal(9,2)", "decimal(9,1)", false),
+        ("decimal(9,2)", "decimal(12,1)", false),
         ("float", "double", false),
         ("binary(4)", "binary(8)", false),
         ("varchar(200)", "tinytext", false),

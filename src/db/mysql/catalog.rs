@@ -10,9 +10,9 @@ use super::influence::Influences;
 use super::revision::Revision;
 use super::scaffold::{self, Scaffold};
 use super::server::{Flavor, Server, first};
-use super::tokens::quote;
 use super::types;
 use crate::db::driver::{Catalog, Column, ForeignKey, Index, Kind, Object, Settings, Table};
+use crate::format::sql::quote;
 use crate::model::{Engine, ErrorClass, Fault, KeyPart};
 
 /// The engines that keep their own rows, so that the log has every change of them.

@@ -2,8 +2,8 @@
 //! only `SELECT`.
 
 use super::server::Server;
-use super::tokens::{Cursor, Name, tokens};
 use crate::db::driver::{Action, Check};
+use crate::format::sql::{Cursor, Name, quote, tokens};
 use crate::model::Fault;
 
 #[derive(Default)]
@@ -43,9 +43,7 @@ fn parse(ddl: &str, database: &str) -> Option<Definition> {
             definition.references.extend(reference(name, part, database));
         } else if let Some(check) = part.after("CHECK").and_then(|mut check| check.group()) {
             let expression = check.text(ddl).to_owned();
-            if !is_constraint
-                && expression == format!("json_valid({})", super::tokens::quote(&name))
-            {
+            if !is_constraint && expression == format!("json_valid({})", quote(&name)) {
                 definition.json.push(name);
             } else {
                 definition.checks.push(Check { name, expression });

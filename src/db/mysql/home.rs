@@ -1,7 +1,7 @@
 //! The migrated database, and how its server compares the names of databases and tables.
 
 use super::server::Server;
-use super::tokens::{Cursor, Name, tokens};
+use crate::format::sql::{Cursor, Name, tokens};
 use crate::model::Fault;
 
 #[derive(Clone, Default)]

@@ -12,8 +12,8 @@ use super::definition::{self, Definition};
 use super::error::is_missing;
 use super::home::Home;
 use super::server::Server;
-use super::tokens::Name;
 use crate::db::driver::{Action, Catalog, Column, Event, ForeignKey, Logged, Table};
+use crate::format::sql::Name;
 use crate::model::{ErrorClass, Fault, Op, Shape};
 
 #[derive(Default)]

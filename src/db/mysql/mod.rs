@@ -16,7 +16,6 @@ mod revision;
 mod scaffold;
 mod select;
 mod server;
-mod tokens;
 mod types;
 
 #[cfg(fuzzing)]

@@ -10,9 +10,9 @@ use super::charset::{Charsets, Spellings};
 use super::literal::{bytes, literal};
 use super::revision::Revision;
 use super::server::Server;
-use super::tokens::quote;
-use super::types::{family, labels};
+use super::types::family;
 use crate::db::driver::{Aggregate, Column, KeyRange, Kind, LiveError, Table};
+use crate::format::sql::{labels, quote};
 use crate::model::{Fault, Row, Value};
 
 /// Where no index serves, the server sorts by only the first kilobyte of a value unless it is told

@@ -2,19 +2,13 @@
 
 use std::fmt::Write;
 
-use super::tokens::{Token, tokens};
 use crate::db::driver::Kind;
+use crate::format::sql::labels;
 use crate::model::{Date, RowBuilder, Timestamp, Value};
 
 /// The first word of a declared type.
 pub fn family(declared: &str) -> &str {
     declared.split(['(', ' ']).next().unwrap_or_default()
-}
-
-/// The labels of an `ENUM` or a `SET`.
-pub fn labels(declared: &str) -> Vec<String> {
-    let label = |(token, _)| if let Token::Text(label) = token { Some(label) } else { None };
-    tokens(declared).into_iter().filter_map(label).collect()
 }
 
 /// Whether each label of an `ENUM` or a `SET` tells its number. The catalog shows `?` for a character

@@ -124,23 +124,23 @@ fn is_ascii(bytes: &[u8]) -> bool {
     words & u64::from_ne_bytes([0x80; 8]) == 0
 }
 
-pub fn write_long(value: i64, out: &mut Vec<u8>) {
-    let mut zigzag = ((value << 1) ^ (value >> 63)) as u64;
-    while zigzag >= 0x80 {
-        out.push(zigzag as u8 | 0x80);
-        zigzag >>= 7;
-    }
-    out.push(zigzag as u8);
-}
-
-pub fn write_bytes(bytes: &[u8], out: &mut Vec<u8>) {
-    write_long(bytes.len() as i64, out);
-    out.extend_from_slice(bytes);
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn write_long(value: i64, out: &mut Vec<u8>) {
+        let mut zigzag = ((value << 1) ^ (value >> 63)) as u64;
+        while zigzag >= 0x80 {
+            out.push(zigzag as u8 | 0x80);
+            zigzag >>= 7;
+        }
+        out.push(zigzag as u8);
+    }
+
+    fn write_bytes(bytes: &[u8], out: &mut Vec<u8>) {
+        write_long(bytes.len() as i64, out);
+        out.extend_from_slice(bytes);
+    }
 
     #[test]
     fn a_stray_byte_is_found_anywhere_in_a_text() {

@@ -10,7 +10,7 @@ mod schema;
 mod shortcut;
 mod spelling;
 
-pub use input::{Input, write_bytes, write_long};
+pub use input::Input;
 pub use read::Reader;
 pub use schema::{Field, Integer, Node, NodeId, Schema};
 pub use shortcut::Shortcut;

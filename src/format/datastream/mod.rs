@@ -11,7 +11,6 @@ pub(super) mod envelope;
 mod json_events;
 mod json_line;
 mod lines;
-pub mod sample;
 mod unit;
 mod unpack;
 
@@ -21,7 +20,7 @@ use foldhash::HashMap;
 
 pub use avro_events::Plans;
 pub use cutter::{Cut, Cutter, Step};
-pub use envelope::is_made_up;
+pub use envelope::{change_type, is_made_up};
 
 use super::{Chunk, Content, Decoded, Undecodable};
 use crate::model::{Batch, Change, RowArena, Shape};

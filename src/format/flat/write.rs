@@ -1,7 +1,7 @@
 //! A change as a flat event.
 
 use super::{ESCAPED_COLUMN, FORMAT, METADATA, cell};
-use crate::format::datastream::envelope::change_type;
+use crate::format::datastream::change_type;
 use crate::format::json::{self, write_member, write_name};
 use crate::model::{Change, Engine, Op, Position, Row, Shape, Value, lsn_text};
 

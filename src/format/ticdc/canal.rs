@@ -1,7 +1,5 @@
 //! canal-json with TiDB's extension: an object a row, whose values are all strings or null.
 
-use std::borrow::Cow;
-
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
@@ -113,45 +111,39 @@ pub fn write(encoding: &Encoding, table: &Table, edit: &Edit, commit_ts: u64, ou
     let now = Timestamp::now();
     let key = table.columns.iter().filter(|column| column.is_key());
     out.extend_from_slice(b"{\"id\":0,\"database\":");
-    write_string(&table.database, out);
-    out.extend_from_slice(b",\"table\":");
-    write_string(&table.name, out);
+    json::write_go_string(&table.database, out);
+    json::write_name("table", out);
+    json::write_go_string(&table.name, out);
     json::write_name("pkNames", out);
-    json::write_array(key, out, |column, out| write_string(&column.name, out));
+    json::write_array(key, out, |column, out| json::write_go_string(&column.name, out));
     json::write_member("isDdl", &false, out);
     json::write_member("type", kind, out);
     json::write_member("es", &(commit_ts >> LOGICAL_BITS), out);
     json::write_member("ts", &(now.seconds() * 1_000 + i64::from(now.nanos() / 1_000_000)), out);
-    out.extend_from_slice(b",\"sql\":\"\",\"sqlType\":");
-    write_object(
-        table,
-        |_| true,
-        out,
-        |at, out| json::write(&table.columns[at].sql_type(data[at]), out),
-    );
+    json::write_member("sql", "", out);
+    let all = 0..table.columns.len();
+    json::write_name("sqlType", out);
+    write_columns(table, all.clone(), out, |at, out| {
+        json::write(&table.columns[at].sql_type(data[at]), out);
+    });
     json::write_name("mysqlType", out);
-    write_object(
-        table,
-        |_| true,
-        out,
-        |at, out| {
-            let name =
-                table.columns[at].type_name.bytes().map(|letter| letter.to_ascii_lowercase());
-            out.extend([b'"'].into_iter().chain(name).chain([b'"']));
-        },
-    );
+    write_columns(table, all.clone(), out, |at, out| {
+        let name = table.columns[at].type_name.bytes().map(|letter| letter.to_ascii_lowercase());
+        out.extend([b'"'].into_iter().chain(name).chain([b'"']));
+    });
     let is_told = |at: usize| !edit.is_partial || table.columns[at].is_key();
     json::write_name("old", out);
     match old.map(|old| old.iter().map(text).collect::<Vec<_>>()) {
         Some(old) => {
-            let is_shown =
-                |at| is_told(at) && (!encoding.only_updated_columns || old[at] != data[at]);
-            write_row(table, &old, is_shown, out);
+            let is_shown = |&at: &usize| {
+                is_told(at) && (!encoding.only_updated_columns || old[at] != data[at])
+            };
+            write_row(table, &old, all.clone().filter(is_shown), out);
         }
         None => out.extend_from_slice(b"null"),
     }
     json::write_name("data", out);
-    write_row(table, &data, |at| edit.after.is_some() || is_told(at), out);
+    write_row(table, &data, all.filter(|&at| edit.after.is_some() || is_told(at)), out);
     out.extend_from_slice(b",\"_tidb\":{\"commitTs\":");
     json::write(&commit_ts, out);
     out.extend_from_slice(b"}}");
@@ -165,53 +157,30 @@ pub fn text(value: Value<'_>) -> Option<&str> {
 fn write_row(
     table: &Table,
     cells: &[Option<&str>],
-    is_shown: impl Fn(usize) -> bool,
+    shown: impl Iterator<Item = usize>,
     out: &mut Vec<u8>,
 ) {
     out.push(b'[');
-    write_object(table, is_shown, out, |at, out| match cells[at] {
-        Some(text) => write_string(text, out),
+    write_columns(table, shown, out, |at, out| match cells[at] {
+        Some(text) => json::write_go_string(text, out),
         None => out.extend_from_slice(b"null"),
     });
     out.push(b']');
 }
 
-fn write_object(
+/// Appends an object with a member for each column shown.
+fn write_columns(
     table: &Table,
-    is_shown: impl Fn(usize) -> bool,
+    shown: impl Iterator<Item = usize>,
     out: &mut Vec<u8>,
     write: impl Fn(usize, &mut Vec<u8>),
 ) {
     out.push(b'{');
-    for (count, at) in (0..table.columns.len()).filter(|&at| is_shown(at)).enumerate() {
+    for (count, at) in shown.enumerate() {
         out.extend((count > 0).then_some(b','));
-        write_string(&table.columns[at].name, out);
+        json::write_go_string(&table.columns[at].name, out);
         out.push(b':');
         write(at, out);
     }
     out.push(b'}');
-}
-
-/// Appends a string with Go's escapes.
-pub fn write_string(text: &str, out: &mut Vec<u8>) {
-    let is_special = |letter| {
-        matches!(letter, '\0'..' ' | '"' | '\\' | '<' | '>' | '&' | '\u{2028}' | '\u{2029}')
-    };
-    out.push(b'"');
-    let mut done = 0;
-    for (at, letter) in text.char_indices().filter(|&(_, letter)| is_special(letter)) {
-        let escape: Cow<'_, str> = match letter {
-            '\t' => "\\t".into(),
-            '\r' => "\\r".into(),
-            '\n' => "\\n".into(),
-            '"' => "\\\"".into(),
-            '\\' => "\\\\".into(),
-            _ => format!("\\u{:04x}", u32::from(letter)).into(),
-        };
-        out.extend_from_slice(&text.as_bytes()[done..at]);
-        out.extend_from_slice(escape.as_bytes());
-        done = at + letter.len_utf8();
-    }
-    out.extend_from_slice(&text.as_bytes()[done..]);
-    out.push(b'"');
 }

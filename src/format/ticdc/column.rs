@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::format::sql::labels;
 use crate::model::Engine;
 
 /// Its members are in the order of a schema file's.
@@ -151,7 +152,11 @@ impl Column {
             }
             (Kind::DateTime(old), Kind::DateTime(new))
             | (Kind::Timestamp(old), Kind::Timestamp(new)) => new >= old,
-            (Kind::Decimal, Kind::Decimal) => keeps_sign && is_same_scale && is_longer,
+            (Kind::Decimal, Kind::Decimal) => {
+                let fraction = |column: &Self| size(&column.scale).unwrap_or(0);
+                let whole = |column: &Self| size(&column.precision)?.checked_sub(fraction(column));
+                keeps_sign && fraction(self) >= fraction(old) && whole(self) >= whole(old)
+            }
             (Kind::Text, Kind::Text) if is_same_type => is_same_scale && is_longer,
             // A TEXT's size is in bytes, and a VARCHAR's in characters of up to four.
             (Kind::Text, Kind::Text) if !is_fixed(self) && old.bare_type() != "TIME" => {
@@ -234,24 +239,4 @@ fn from_postgres<'a>(words: &str, arguments: Option<&'a str>) -> (&'static str, 
         "JSON" | "JSONB" => ("JSON", None),
         _ => ("LONGTEXT", None),
     }
-}
-
-/// The labels in `'a','it''s'`.
-fn labels(list: &str) -> Vec<String> {
-    let (mut labels, mut open, mut letters) = (Vec::new(), None::<String>, list.chars().peekable());
-    while let Some(letter) = letters.next() {
-        match (letter, &mut open) {
-            ('\'', None) => open = Some(String::new()),
-            ('\'', Some(_)) if letters.next_if_eq(&'\'').is_none() => labels.extend(open.take()),
-            ('\\', Some(label)) => label.extend(letters.next().map(|escaped| match escaped {
-                'n' => '\n',
-                'r' => '\r',
-                '0' => '\0',
-                other => other,
-            })),
-            (_, Some(label)) => label.push(letter),
-            (_, None) => {}
-        }
-    }
-    labels
 }

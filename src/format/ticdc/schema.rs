@@ -4,7 +4,6 @@ use serde::Deserialize;
 use serde_json::value::{RawValue, to_raw_value};
 
 use super::Column;
-use super::canal::write_string;
 use super::column::Kind;
 use super::layout::{SchemaName, table_folder};
 use crate::format::json::{self, Members};
@@ -43,7 +42,6 @@ impl Ddl {
     pub const DROP_TABLE: Self = Self(4);
     pub const ADD_COLUMN: Self = Self(5);
     pub const TRUNCATE: Self = Self(11);
-    pub const MODIFY_COLUMN: Self = Self(12);
     pub const RENAME_TABLE: Self = Self(14);
     pub const DROP_PARTITION: Self = Self(20);
     pub const TRUNCATE_PARTITION: Self = Self(23);
@@ -217,7 +215,7 @@ fn indent(value: &RawValue, depth: usize, escapes: Escapes, out: &mut Vec<u8>) {
     let is_kept = escapes == Escapes::Kept && depth > 1;
     let (brackets, items): (_, Vec<_>) =
         if let Some(text) = json::string(value).filter(|_| !is_kept) {
-            return write_string(&text, out);
+            return json::write_go_string(&text, out);
         } else if depth == DEEPEST {
             return out.extend_from_slice(text.as_bytes());
         } else if let Ok(Members(members)) = serde_json::from_str(text) {
@@ -236,7 +234,7 @@ fn indent(value: &RawValue, depth: usize, escapes: Escapes, out: &mut Vec<u8>) {
         out.extend((index > 0).then_some(b','));
         new_line(depth + 1, out);
         if let Some(name) = name {
-            write_string(name, out);
+            json::write_go_string(name, out);
             out.extend_from_slice(b": ");
         }
         indent(value, depth + 1, escapes, out);

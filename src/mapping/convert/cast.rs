@@ -213,7 +213,7 @@ impl Cast {
                     Value::Json(text) | Value::Text(text) => text,
                     other => {
                         buffer.clear();
-                        json::write(other, buffer)?;
+                        json::write(other, buffer);
                         buffer
                     }
                 };

@@ -3,18 +3,14 @@
 //! Spanner parses a document and prints it again. What that would change, a repeated key or a
 //! number that does not survive as a 64-bit integer or float, is found here first.
 
-use std::fmt::Write;
-
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
 use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::decimal::Decimal;
 use super::loss::{Loss, Outcome};
-
 use super::{grisu, number};
+use crate::format::json;
 use crate::mapping::{Rule, Rules};
 use crate::model::{Reason, RowBuilder, Type, Value};
 
@@ -22,36 +18,25 @@ use crate::model::{Reason, RowBuilder, Type, Value};
 const MAX_DEPTH: usize = 80;
 
 /// Appends a value as JSON. Bytes are base64.
-pub fn write(value: Value<'_>, out: &mut String) -> Outcome<()> {
+pub fn write(value: Value<'_>, out: &mut String) {
+    let mut bytes = std::mem::take(out).into_bytes();
+    append(value, &mut bytes, &mut String::new());
+    *out = String::from_utf8(bytes).expect("JSON is written from whole strings");
+}
+
+/// Floats are spelt as they are in a text column. A document stays as it is, for [`Inspector`].
+fn append(value: Value<'_>, out: &mut Vec<u8>, digits: &mut String) {
+    digits.clear();
     match value {
-        Value::Null => out.push_str("null"),
-        Value::Bool(_) | Value::Int(_) | Value::Json(_) => _ = write!(out, "{value}"),
-        Value::Float32(float) if float.is_finite() => number::write_float(float, out),
-        Value::Float(float) if float.is_finite() => number::write_float(float, out),
-        Value::Decimal(digits) if serde_json::from_str::<IgnoredAny>(digits).is_ok() => {
-            out.push_str(digits);
-        }
+        Value::Float32(float) if float.is_finite() => number::write_float(float, digits),
+        Value::Float(float) if float.is_finite() => number::write_float(float, digits),
+        Value::Json(document) => out.extend_from_slice(document.as_bytes()),
         Value::Array(elements) => {
-            out.push('[');
-            for (index, element) in elements.iter().enumerate() {
-                out.push_str(if index == 0 { "" } else { "," });
-                write(element, out)?;
-            }
-            out.push(']');
+            return json::write_array(elements.iter(), out, |one, out| append(one, out, digits));
         }
-        other => {
-            let mut text = String::new();
-            match other {
-                Value::Text(plain) | Value::Decimal(plain) => text.push_str(plain),
-                Value::Bytes(bytes) => BASE64_STANDARD.encode_string(bytes, &mut text),
-                Value::Float32(float) => number::write_float(float, &mut text),
-                Value::Float(float) => number::write_float(float, &mut text),
-                _ => _ = write!(text, "{other}"),
-            }
-            _ = write!(out, "{}", serde_json::Value::String(text));
-        }
+        other => json::write_value(other, out),
     }
-    Ok(())
+    out.extend_from_slice(digits.as_bytes());
 }
 
 /// The elements of a JSON array, if that is what the text is.

@@ -35,7 +35,7 @@ pub fn to_text<'a>(value: Value<'a>, bytes: Spelling, buffer: &'a mut String) ->
         },
         Value::Float32(float) => number::write_float(float, buffer),
         Value::Float(float) => number::write_float(float, buffer),
-        Value::Array(_) => json::write(value, buffer)?,
+        Value::Array(_) => json::write(value, buffer),
         other => _ = write!(buffer, "{other}"),
     }
     Ok(buffer)

@@ -7,7 +7,8 @@
 use std::sync::Arc;
 
 use super::listing::{Definition, Listing};
-use super::statement::{Clause, Statement, TableName};
+use super::statement::{Clause, Statement};
+use crate::format::sql::Name;
 use crate::format::ticdc::{Ddl, SchemaFile, Table, is_same_name};
 use crate::source::Placement;
 
@@ -184,7 +185,7 @@ impl<'a> History<'a> {
         let (statement, before) = (Statement::new(query), self.of_table(table).last());
         let is_plain = |clause: Clause| match clause {
             Clause::Harmless => true,
-            Clause::AddsEmpty(name) => !statement.gives_up(&name) && self.starts_empty(&name),
+            Clause::AddsEmpty(name) => !statement.removes(&name) && self.starts_empty(&name),
             Clause::Modifies => before.is_some(),
             Clause::Unknown => false,
         };
@@ -206,7 +207,7 @@ impl<'a> History<'a> {
     fn starts_empty(&self, name: &str) -> bool {
         let table = &self.file.table;
         let had_it = |file: &SchemaFile| {
-            file.table.column(name).is_some() || Statement::new(&file.query).gives_up(name)
+            file.table.column(name).is_some() || Statement::new(&file.query).removes(name)
         };
         table.column(name).is_some_and(|column| column.starts_as_null())
             && !self.of_table(table).any(had_it)
@@ -217,12 +218,9 @@ impl<'a> History<'a> {
 /// table through several names.
 fn renamed_from(file: &SchemaFile) -> Option<Table> {
     matches!(file.ddl, Ddl::RENAME_TABLE | Ddl::RENAME_TABLES).then_some(())?;
-    let named = |(database, name): TableName| {
-        let database = database.as_deref().unwrap_or(&file.table.database);
-        Table::new(database, &name, file.table.columns.clone())
-    };
+    let named = |name: Name| Table::new(&name.database, &name.table, file.table.columns.clone());
     let mut first = None;
-    for (old, new) in Statement::new(&file.query).renames().into_iter().rev() {
+    for (old, new) in Statement::new(&file.query).renames(&file.table.database).into_iter().rev() {
         if named(new).is_named_as(first.as_ref().unwrap_or(&file.table)) {
             first = Some(named(old));
         }

@@ -1,22 +1,9 @@
 //! As much of TiDB's DDL as it takes to tell what a statement leaves alone.
 
-use std::iter::Peekable;
-use std::str::Chars;
+use std::ops::Range;
 
+use crate::format::sql::{Cursor, Dialect, Name, Token, tokens_in};
 use crate::format::ticdc::is_same_name;
-
-#[derive(Clone, Debug, PartialEq)]
-enum Token {
-    /// A keyword, a number, a bare name or a mark.
-    Word(String),
-    /// In backticks.
-    Name(String),
-    /// A string, or all that a pair of parentheses holds.
-    Literal,
-}
-
-/// A table's database, if it is given, and its name.
-pub type TableName = (Option<String>, String);
 
 /// One of the things that an `ALTER TABLE` does.
 #[derive(Debug, PartialEq)]
@@ -30,16 +17,11 @@ pub enum Clause {
     Unknown,
 }
 
-/// How the clauses start that are about indexes, constraints and options, or only remove a column.
-const HARMLESS: [&str; 17] = [
-    "ADD CHECK",
-    "ADD CONSTRAINT",
-    "ADD FOREIGN KEY",
-    "ADD FULLTEXT",
-    "ADD INDEX",
-    "ADD KEY",
-    "ADD PRIMARY KEY",
-    "ADD UNIQUE",
+/// What `ADD` can be followed by, other than a column or a partition.
+const CONSTRAINTS: [&str; 8] =
+    ["CHECK", "CONSTRAINT", "FOREIGN KEY", "FULLTEXT", "INDEX", "KEY", "PRIMARY KEY", "UNIQUE"];
+/// How the clauses start that change an index, a default or an option, or only remove something.
+const HARMLESS: [&str; 9] = [
     "ALGORITHM",
     "ALTER",
     "AUTO_INCREMENT",
@@ -51,167 +33,98 @@ const HARMLESS: [&str; 17] = [
     "SHARD_ROW_ID_BITS",
 ];
 /// Any of these gives a new column a value in the rows that are there.
-const FILLING: [&str; 7] =
-    ["AS", "AUTO_INCREMENT", "AUTO_RANDOM", "NOT", "PRIMARY", "SERIAL", "STORED"];
+const FILLING: [&str; 8] =
+    ["AS", "AUTO_INCREMENT", "AUTO_RANDOM", "DEFAULT", "NOT", "PRIMARY", "SERIAL", "STORED"];
 
-pub struct Statement(Vec<Token>);
-
-#[derive(Clone, Copy)]
-struct Cursor<'a>(&'a [Token]);
+pub struct Statement(Vec<(Token, Range<usize>)>);
 
 impl Statement {
     pub fn new(query: &str) -> Self {
-        let (mut tokens, mut depth, mut letters) = (Vec::new(), 0_usize, query.chars().peekable());
-        while let Some(token) = next_token(&mut letters) {
-            match &token {
-                Token::Word(mark) if mark == "(" => depth += 1,
-                Token::Word(mark) if mark == ")" => {
-                    depth = depth.saturating_sub(1);
-                    tokens.extend((depth == 0).then_some(Token::Literal));
-                }
-                _ => tokens.extend((depth == 0).then_some(token)),
-            }
-        }
-        Self(tokens)
+        Self(tokens_in(query, Dialect { is_tidb: true, ..Dialect::default() }))
     }
 
     /// The parts between its commas and semicolons.
     fn parts(&self) -> impl Iterator<Item = Cursor<'_>> {
-        let parts = self.0.split(|token| token.is(",") || token.is(";"));
-        parts.filter(|part| !part.is_empty()).map(Cursor)
+        let statements = Cursor(&self.0).split(';').into_iter();
+        statements.flat_map(Cursor::list).filter(|part| !part.is_empty())
     }
 
     pub fn clauses(&self) -> Vec<Clause> {
-        let clause = |(index, mut part): (usize, Cursor<'_>)| {
-            let is_start = part.take("ALTER TABLE") && part.table().is_some();
-            if is_start || index > 0 { part.clause() } else { Clause::Unknown }
+        let of_part = |(index, mut part): (usize, Cursor<'_>)| {
+            let is_start = part.take("ALTER TABLE") && part.table("").is_some();
+            if is_start || index > 0 { clauses(part) } else { vec![Clause::Unknown] }
         };
-        self.parts().enumerate().map(clause).collect()
+        self.parts().enumerate().flat_map(of_part).collect()
     }
 
-    /// Each table that it renames, with its new name.
-    pub fn renames(&self) -> Vec<(TableName, TableName)> {
+    /// Each table that it renames, with its new name. A bare name is in `database`.
+    pub fn renames(&self, database: &str) -> Vec<(Name, Name)> {
         let rename = |mut part: Cursor<'_>| {
             let is_alter = part.take("ALTER TABLE");
-            _ = part.take("RENAME TABLE") || part.take("RENAME TABLES");
-            let old = part.table()?;
+            part.take_any(&["RENAME TABLE", "RENAME TABLES"]);
+            let old = part.table(database)?;
             (!is_alter || part.take("RENAME")).then_some(())?;
-            (part.take("TO") || part.take("AS") || is_alter).then_some(())?;
-            Some((old, part.table()?))
+            (part.take_any(&["TO", "AS"]) || is_alter).then_some(())?;
+            Some((old, part.table(database)?))
         };
         self.parts().filter_map(rename).collect()
     }
 
     /// Whether it drops a column of this name, or renames one.
-    pub fn gives_up(&self, column: &str) -> bool {
+    pub fn removes(&self, name: &str) -> bool {
         (0..self.0.len()).any(|start| {
             let mut rest = Cursor(&self.0[start..]);
-            let is_verb = ["DROP", "CHANGE", "RENAME"].iter().any(|verb| rest.take(verb));
-            is_verb && rest.column().is_some_and(|name| is_same_name(name, column))
+            rest.take_any(&["DROP", "CHANGE", "RENAME"])
+                && column(&mut rest).is_some_and(|column| is_same_name(column, name))
         })
     }
 }
 
-impl Token {
-    fn is(&self, word: &str) -> bool {
-        matches!(self, Self::Word(own) if own.eq_ignore_ascii_case(word))
-    }
+/// One clause, or one for each column of `ADD COLUMN (a …, b …)`.
+fn clauses(mut part: Cursor<'_>) -> Vec<Clause> {
+    let clause = if part.has("PARTITION") {
+        Clause::Unknown
+    } else if part.take("ADD") {
+        part.take("COLUMN");
+        part.take("IF NOT EXISTS");
+        let additions = part.group().map_or_else(|| vec![part], Cursor::list);
+        return additions.into_iter().map(addition).collect();
+    } else if part.take_any(&HARMLESS) {
+        Clause::Harmless
+    } else if part.take("MODIFY") {
+        Clause::Modifies
+    } else if part.take("CHANGE")
+        && let (Some(old), Some(new)) = (column(&mut part), part.name())
+        && is_same_name(old, new)
+    {
+        Clause::Modifies
+    } else {
+        Clause::Unknown
+    };
+    vec![clause]
 }
 
-impl<'a> Cursor<'a> {
-    /// Moves past `words` if they come next.
-    fn take(&mut self, words: &str) -> bool {
-        let mut rest = self.0.iter();
-        let is_next = words.split(' ').all(|word| rest.next().is_some_and(|next| next.is(word)));
-        if is_next {
-            self.0 = rest.as_slice();
+/// What follows `ADD`: a constraint, or a column's name and definition.
+fn addition(mut rest: Cursor<'_>) -> Clause {
+    if rest.take_any(&CONSTRAINTS) {
+        return Clause::Harmless;
+    }
+    let Some(name) = rest.name() else { return Clause::Unknown };
+    while !rest.is_empty() {
+        // Parentheses hold sizes, labels or a check, whose words say nothing of the column's value.
+        if rest.take("DEFAULT NULL") || rest.group().is_some() {
+            continue;
         }
-        is_next
-    }
-
-    fn name(&mut self) -> Option<&'a str> {
-        match self.0.split_off_first()? {
-            Token::Word(name) | Token::Name(name) => Some(name),
-            Token::Literal => None,
+        if rest.take_any(&FILLING) {
+            return Clause::Unknown;
         }
+        rest.value();
     }
-
-    fn table(&mut self) -> Option<TableName> {
-        let first = self.name()?.to_owned();
-        Some(if self.take(".") { (Some(first), self.name()?.to_owned()) } else { (None, first) })
-    }
-
-    fn column(&mut self) -> Option<&'a str> {
-        self.take("COLUMN");
-        _ = self.take("IF NOT EXISTS") || self.take("IF EXISTS");
-        self.name()
-    }
-
-    fn clause(mut self) -> Clause {
-        if self.0.iter().any(|token| token.is("PARTITION")) {
-            Clause::Unknown
-        } else if HARMLESS.iter().any(|start| self.take(start)) {
-            Clause::Harmless
-        } else if self.take("MODIFY") {
-            Clause::Modifies
-        } else if self.take("CHANGE") {
-            match (self.column(), self.name()) {
-                (Some(old), Some(new)) if is_same_name(old, new) => Clause::Modifies,
-                _ => Clause::Unknown,
-            }
-        } else if self.take("ADD")
-            && let Some(name) = self.column()
-            && !self.fills()
-        {
-            Clause::AddsEmpty(name.to_owned())
-        } else {
-            Clause::Unknown
-        }
-    }
-
-    /// Whether the rest of a column's definition gives it anything but `NULL`.
-    fn fills(self) -> bool {
-        self.0.iter().enumerate().any(|(at, token)| {
-            let is_default = token.is("DEFAULT") && !Self(&self.0[at..]).take("DEFAULT NULL");
-            is_default || FILLING.iter().any(|word| token.is(word))
-        })
-    }
+    Clause::AddsEmpty(name.to_owned())
 }
 
-fn next_token(letters: &mut Peekable<Chars<'_>>) -> Option<Token> {
-    let is_word = |letter: &char| letter.is_alphanumeric() || matches!(letter, '_' | '$');
-    loop {
-        let mut text = String::new();
-        match letters.next()? {
-            letter if letter.is_whitespace() => {}
-            // The server runs what `/*!` and `/*T!` hold, so only their marks are passed over.
-            '/' if letters.next_if_eq(&'*').is_some() => {
-                letters.next_if_eq(&'T');
-                if letters.next_if_eq(&'!').is_none() {
-                    while letters.next()? != '*' || letters.next_if_eq(&'/').is_none() {}
-                }
-            }
-            '*' if letters.next_if_eq(&'/').is_some() => {}
-            '#' => while letters.next()? != '\n' {},
-            '-' if letters.next_if_eq(&'-').is_some() => while letters.next()? != '\n' {},
-            quote @ ('`' | '\'' | '"') => loop {
-                match letters.next()? {
-                    '\\' if quote != '`' => _ = letters.next(),
-                    letter if letter != quote || letters.next_if_eq(&quote).is_some() => {
-                        text.push(letter);
-                    }
-                    _ => {
-                        return Some(if quote == '`' { Token::Name(text) } else { Token::Literal });
-                    }
-                }
-            },
-            first => {
-                text.push(first);
-                text.extend(std::iter::from_fn(|| {
-                    letters.next_if(|next| is_word(&first) && is_word(next))
-                }));
-                return Some(Token::Word(text));
-            }
-        }
-    }
+fn column<'a>(rest: &mut Cursor<'a>) -> Option<&'a str> {
+    rest.take("COLUMN");
+    rest.take("IF EXISTS");
+    rest.name()
 }

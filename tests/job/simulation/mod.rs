@@ -14,7 +14,6 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures::{FutureExt, StreamExt};
 use spanferry::internal::dead_letter::Folder;
-use spanferry::internal::format::datastream::sample;
 use spanferry::internal::model::{Fault, Tag};
 use spanferry::internal::run::execute;
 use spanferry::internal::source::{Feedback, Progress, Resume, Slice, Source};
@@ -22,7 +21,7 @@ use spanferry::internal::store::Store;
 use spanferry::job::{Ledger, RunOptions};
 
 use super::rig::Rig;
-use crate::support::block_on;
+use crate::support::{block_on, sample};
 use faults::{Disk, Ending, FaultyStore, FaultyTarget, Life};
 use shop::{Event, Shop, TABLES};
 

@@ -1,7 +1,7 @@
 //! DDL on tables. A table keeps its values only if every clause is read to its end and known to be
 //! harmless.
 
-use crate::db::mysql::tokens::{Cursor, Name};
+use crate::format::sql::{Cursor, Name};
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Alter {

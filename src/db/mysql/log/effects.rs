@@ -12,7 +12,7 @@ use crate::db::mysql::gtid::Gtids;
 use crate::db::mysql::home::{Home, is_garbled};
 use crate::db::mysql::influence::{self, Influence, Influences};
 use crate::db::mysql::server::Server;
-use crate::db::mysql::tokens::Name;
+use crate::format::sql::Name;
 use crate::model::Fault;
 
 pub struct Effects<'a> {

@@ -7,8 +7,8 @@ use super::statement::classify;
 use super::{json, table_map};
 use crate::db::mysql::gtid::Gtids;
 use crate::db::mysql::server::Flavor;
-use crate::db::mysql::tokens::Dialect;
 use crate::db::mysql::types::Cells;
+use crate::format::sql::Dialect;
 
 /// Reads the bytes as a JSON value, as a statement, and as an event's type, a table map and rows.
 pub fn events(bytes: &[u8]) -> Option<()> {

@@ -32,8 +32,8 @@ use super::gtid::Gtids;
 use super::home::Home;
 use super::influence::Influences;
 use super::server::{Flavor, Server, first};
-use super::tokens::quote;
 use crate::db::driver::{Catalog, Event, EventSender, LiveError, LogPosition};
+use crate::format::sql::quote;
 use crate::model::{ErrorClass, Fault};
 
 pub async fn follow(

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use crate::db::mysql::gtid::Gtids;
 use crate::db::mysql::home::is_garbled;
 use crate::db::mysql::server::Server;
-use crate::db::mysql::tokens::{Name, quote};
+use crate::format::sql::{Name, quote};
 use crate::model::Fault;
 
 /// Names are in lower case, so they may match too much but never too little.

@@ -6,7 +6,7 @@ use super::input::Input;
 use super::{code, rows};
 use crate::db::mysql::charset::Charset;
 use crate::db::mysql::server::Flavor;
-use crate::db::mysql::tokens::Dialect;
+use crate::format::sql::Dialect;
 
 #[derive(Default)]
 pub struct Query<'a> {

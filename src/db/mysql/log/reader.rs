@@ -20,8 +20,8 @@ use crate::db::mysql::error::is_log_lost;
 use crate::db::mysql::gtid::Gtids;
 use crate::db::mysql::influence::Influence;
 use crate::db::mysql::server::Flavor;
-use crate::db::mysql::tokens::Name;
 use crate::db::mysql::types::Cells;
+use crate::format::sql::Name;
 use crate::model::{Fault, Op, Shape, Timestamp};
 
 /// The server's mark on an event that a reader need not know.

@@ -1,7 +1,7 @@
 //! What a statement in the log does. One that is not recognized may have written anything.
 
 use super::alter::{self, Alter};
-use crate::db::mysql::tokens::{Cursor, Dialect, Name, Token, tokens_in};
+use crate::format::sql::{Cursor, Dialect, Name, Token, tokens_in};
 
 #[derive(Debug, PartialEq)]
 pub enum Statement {

@@ -1,4 +1,5 @@
-//! SQL as tokens: enough to read names out of DDL, never to judge whether it is valid.
+//! The SQL of MySQL, MariaDB and TiDB as tokens: enough to read DDL, never to judge whether it is
+//! valid.
 
 use std::fmt;
 use std::ops::Range;
@@ -27,13 +28,15 @@ impl fmt::Display for Name {
     }
 }
 
-/// How the session that wrote a statement had it read.
+/// The server and the `sql_mode` that a statement was written for.
 #[derive(Clone, Copy, Default)]
 pub struct Dialect {
     pub ansi_quotes: bool,
     pub no_backslash_escapes: bool,
     /// MySQL does not run the comments that start with `/*M!`.
     pub is_mysql: bool,
+    /// Only TiDB runs the comments that start with `/*T!`.
+    pub is_tidb: bool,
 }
 
 /// A name, quoted so that it stays one whatever it holds.
@@ -57,7 +60,11 @@ pub fn tokens_in(sql: &str, dialect: Dialect) -> Vec<(Token, Range<usize>)> {
         let start = sql.len() - rest.len();
         let mut token = None;
         let for_mariadb = rest.strip_prefix("/*M!").filter(|_| !dialect.is_mysql);
-        if let Some(code) = rest.strip_prefix("/*!").or(for_mariadb) {
+        let for_tidb = rest.strip_prefix("/*T!").filter(|_| dialect.is_tidb).map(|code| {
+            // The features that it needs may come first, in brackets.
+            code.split_once(']').filter(|_| code.starts_with('[')).map_or(code, |(_, code)| code)
+        });
+        if let Some(code) = rest.strip_prefix("/*!").or(for_mariadb).or(for_tidb) {
             (rest, in_code_comment) = (code.trim_start_matches(|c: char| c.is_ascii_digit()), true);
         } else if let Some(comment) = rest.strip_prefix("/*") {
             rest = comment.split_once("*/").map_or("", |(_, after)| after);
@@ -83,6 +90,12 @@ pub fn tokens_in(sql: &str, dialect: Dialect) -> Vec<(Token, Range<usize>)> {
         rest = rest.trim_start();
     }
     found
+}
+
+/// The labels in the declaration of an `ENUM` or a `SET`.
+pub fn labels(declared: &str) -> Vec<String> {
+    let label = |(token, _)| if let Token::Text(label) = token { Some(label) } else { None };
+    tokens(declared).into_iter().filter_map(label).collect()
 }
 
 fn unquote(quoted: &str, quote: char, has_escapes: bool) -> (String, &str) {
@@ -176,8 +189,13 @@ impl<'a> Cursor<'a> {
 
     /// The parts between its commas, apart from those in parentheses.
     pub fn list(self) -> Vec<Self> {
+        self.split(',')
+    }
+
+    /// The parts between each `mark` that stands outside all parentheses.
+    pub fn split(self, mark: char) -> Vec<Self> {
         let mut start = 0;
-        let ends = self.outside(',').chain([self.0.len()]);
+        let ends = self.outside(mark).chain([self.0.len()]);
         ends.map(|end| Self(&self.0[std::mem::replace(&mut start, end + 1)..end])).collect()
     }
 

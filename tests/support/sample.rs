@@ -1,15 +1,15 @@
-//! Writes changes as Datastream does, for sample data, tests and benchmarks.
+//! Writes changes as Datastream does.
 
 use serde_json::{Value as Json, json};
-
-use super::envelope::change_type;
-use crate::format::avro::container::MAGIC;
-use crate::format::avro::{write_bytes, write_long};
-use crate::format::json::{write_member, write_name, write_value};
-use crate::model::{Change, Engine, Op, Position, Row, Shape, Timestamp, Value, Version, lsn_text};
+use spanferry::internal::format::datastream::change_type;
+use spanferry::internal::format::json::{write_member, write_name, write_value};
+use spanferry::internal::model::{
+    Change, Engine, Op, Position, Row, Shape, Timestamp, Value, Version, lsn_text,
+};
 
 /// 2025-01-01.
 const START: i64 = 1_735_689_600;
+const MAGIC: &[u8] = b"Obj\x01";
 const MARKER: &[u8; 16] = b"spanferry sample";
 const BLOCK_SIZE: usize = 64 << 10;
 
@@ -140,8 +140,8 @@ fn with_envelope<T>(
         Position::Log(_) => {}
     }
     let sort_keys = Row::of(metadata[4..].iter().map(|&(_, value)| value));
-    let identity = [sort_keys.view().packed(), change.row.view().packed(), &[change.op as u8]];
-    let mut uuid = format!("{:032x}", xxhash_rust::xxh3::xxh3_128(&identity.concat()));
+    let identity = bincode::serialize(&(&sort_keys, &change.row, change.op)).unwrap();
+    let mut uuid = format!("{:032x}", xxhash_rust::xxh3::xxh3_128(&identity));
     [20, 16, 12, 8].into_iter().for_each(|at| uuid.insert(at, '-'));
     let object = format!("{}_{}", shape.schema, shape.table);
     let event = [
@@ -173,6 +173,7 @@ fn avro_type(example: Value<'_>) -> Json {
             let example = elements.iter().find(|value| !value.is_null()).unwrap_or(Value::Null);
             json!({"type": "array", "items": ["null", avro_type(example)]})
         }
+        other => panic!("{other:?} has no Avro type"),
     }
 }
 
@@ -203,5 +204,20 @@ fn write_avro(value: Value<'_>, out: &mut Vec<u8>) {
             }
             write_long(0, out);
         }
+        other => panic!("{other:?} has no Avro form"),
     }
+}
+
+fn write_long(value: i64, out: &mut Vec<u8>) {
+    let mut zigzag = ((value << 1) ^ (value >> 63)) as u64;
+    while zigzag >= 0x80 {
+        out.push(zigzag as u8 | 0x80);
+        zigzag >>= 7;
+    }
+    out.push(zigzag as u8);
+}
+
+fn write_bytes(bytes: &[u8], out: &mut Vec<u8>) {
+    write_long(bytes.len() as i64, out);
+    out.extend_from_slice(bytes);
 }
