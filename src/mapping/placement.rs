@@ -13,15 +13,10 @@ impl Mapping {
     pub fn key_sources(&self, target: &Schema, table: &Arc<Shape>) -> Option<Vec<usize>> {
         let projection = self.project(table).ok()??;
         let held = &target.tables()[projection.position_in(target)?];
-        let key = held.key_columns();
-        let in_key = |name: &str| held.position(name).is_some_and(|at| key.contains(&at));
-        let parts: Vec<_> = projection.columns.iter().filter(|it| in_key(&it.name)).collect();
-        let all = 0..table.columns.len();
-        let is_read = |column: &usize| {
-            let others: Vec<_> = all.clone().filter(|other| other != column).collect();
-            parts.iter().any(|part| !part.source.reads_only(&others))
-        };
-        Some(all.clone().filter(is_read).collect())
+        let parts: Vec<_> =
+            projection.columns.iter().filter(|it| held.is_in_key(&it.name)).collect();
+        let is_read = |column: &usize| parts.iter().any(|part| part.source.reads(*column));
+        Some((0..table.columns.len()).filter(is_read).collect())
     }
 
     /// A digest of the table's filter and of each of its columns, with their destination. The digests
@@ -47,5 +42,18 @@ impl Mapping {
         });
         let filter = projection.filter.as_ref().map_or("", |it| it.expression.text());
         columns.chain([digest("", "filter", filter)]).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_recipe_keeps_its_stored_digests() {
+        let table = Shape { table: "Notes".into(), columns: vec!["Id".into()], ..Shape::default() };
+        let stored =
+            ["notes\0id\0column\0Id", "notes\0\0filter\0"].map(|it| xxh3_64(it.as_bytes()));
+        assert_eq!(Mapping::default().recipe(&Arc::new(table)), BTreeSet::from(stored));
     }
 }

@@ -252,20 +252,25 @@ fn the_position_keeps_its_golden_form() {
 #[test]
 #[ignore = "needs MySQL"]
 fn the_tables_definitions_keep_their_golden_form() {
-    let database = MYSQL.database("CREATE TABLE t (id INT PRIMARY KEY, name VARCHAR(9) UNIQUE)");
+    let database = MYSQL.database("CREATE TABLE t (id INT PRIMARY KEY, name VARCHAR(9) UNIQUE); INSERT INTO t VALUES (1, 'a')");
     let state = TempDir::new().unwrap();
     let mut stepped = Stepped::open(&database, &state, None);
     stepped.settle();
-    let name = stepped.save()["shards"][0]["outlines"].as_str().unwrap().to_owned();
-    let stored: Json =
-        serde_json::from_slice(&std::fs::read(state.path().join(name)).unwrap()).unwrap();
+    let position = stepped.save();
+    let path = state.path().join(position["shards"][0]["outlines"].as_str().unwrap());
+    let mut stored: Json = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
     let golden = include_str!("golden/tables.json").replace("shop", &database.name);
+    assert_eq!(stored.as_object_mut().unwrap().remove("recipes"), Some(json!({"t": []})));
     assert_eq!(stored, serde_json::from_str::<Json>(&golden).unwrap());
+
+    // A file without recipes leads to no new copy.
+    std::fs::write(path, golden).unwrap();
+    assert_eq!(Stepped::open(&database, &state, Some(position)).settle(), []);
 }
 
 #[test]
 #[ignore = "needs MySQL"]
-fn the_journal_of_doubts_keeps_its_golden_form_and_is_taken_up() {
+fn the_journal_of_rereads_keeps_its_golden_form_and_is_taken_up() {
     let database =
         MYSQL.database("CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1), (2)");
     let state = TempDir::new().unwrap();

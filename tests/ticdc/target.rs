@@ -149,8 +149,10 @@ impl Source for Script {
         Ok(slice)
     }
 
-    fn feedback(&mut self, _: Feedback) -> Result<(), Fault> {
-        self.finished = self.flights.pop_front().unwrap();
+    fn feedback(&mut self, feedback: Feedback) -> Result<(), Fault> {
+        if let Feedback::Finished(_) = feedback {
+            self.finished = self.flights.pop_front().unwrap();
+        }
         Ok(())
     }
 }

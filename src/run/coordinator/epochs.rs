@@ -177,7 +177,7 @@ impl Coordinator {
                 Report::Repaired(repaired) => {
                     self.retries.update(repaired.released, repaired.held, &mut head.tally);
                     self.next_pass = repaired.next_pass.map(|wait| Instant::now() + wait);
-                    stuck.extend(repaired.doubts);
+                    stuck.extend(repaired.stuck);
                 }
                 Report::Filed(filed) => {
                     head.tally.add(&filed.letters);

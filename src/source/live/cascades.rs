@@ -9,7 +9,7 @@
 //! - A delete goes on from the rows that it finds in the target. So a row that a cascade can pass
 //!   through never loses a value there unless the children of that value are read again. A re-read
 //!   sees to that itself. A logged row can overwrite one whose cascade is still to be traced; while
-//!   that is possible its table is *untraced*, and the children of each value that arrives are read again.
+//!   such a cascade is *open*, the children of each value that arrives are read again.
 //! - Where the target does not hold the rows in between, as while they are copied, all their
 //!   descendants are read or copied again.
 
@@ -105,13 +105,13 @@ impl Cascades {
         links.flat_map(|link| self.below(&link.child.name).chain([link.child.name.clone()]))
     }
 
-    /// The requests that logged changes raise. If their table is untraced, `untraced` is the depth of the
-    /// nearest cascade that makes it so.
+    /// The re-reads that logged changes call for. `open_depth` is the depth of the nearest open
+    /// cascade through their table, if there is one.
     pub fn requests(
         &self,
         shape: &Shape,
         changes: &[Logged],
-        untraced: Option<u8>,
+        open_depth: Option<u8>,
     ) -> Vec<RereadRequest> {
         let mut requests = Vec::new();
         for link in self.from(&shape.table) {
@@ -123,21 +123,21 @@ impl Cascades {
                 match (change.op, before) {
                     (Op::Delete, _) => deleted.push(values),
                     (Op::Update, Some(before)) if before != values => {
-                        arrived.extend(untraced.map(|_| values.clone()));
+                        arrived.extend(open_depth.map(|_| values.clone()));
                         updated.push((before, values));
                     }
-                    (Op::Insert, _) if untraced.is_some() => arrived.push(values),
+                    (Op::Insert, _) if open_depth.is_some() => arrived.push(values),
                     _ => {}
                 }
             }
             requests.extend(link.after_delete(deleted, 0));
             requests.extend(link.after_update(updated, 0));
-            requests.extend(untraced.and_then(|depth| link.children_of(arrived, depth)));
+            requests.extend(open_depth.and_then(|depth| link.children_of(arrived, depth)));
         }
         requests
     }
 
-    /// The requests about the children of every value that these changes show.
+    /// Re-reads of the children of every value that these changes show.
     pub fn children_of(&self, shape: &Shape, changes: &[Logged], depth: u8) -> Vec<RereadRequest> {
         let children = |link: &Link| {
             let columns = shape.positions(&link.parent_columns)?;

@@ -44,7 +44,7 @@ impl Inspector {
         Ok(head)
     }
 
-    /// `applied` is how far the log has been applied, with no row in request.
+    /// `applied` is how far the log has been applied, with no re-read pending.
     pub async fn second_look(&mut self, db: &Database, applied: &LogPosition) -> Result<(), Fault> {
         let due = self.suspects.front().filter(|(_, _, head)| db.driver.reaches(applied, head));
         let Some((table, rows, _)) = due else { return Ok(()) };

@@ -72,7 +72,7 @@ pub struct Alteration {
 pub struct TableCopy {
     pub table: String,
     pub lineage: u32,
-    /// The target may hold older rows, so this copy sets a floor and ends in a sweep.
+    /// The target may hold older rows, so this copy sets a floor and then deletes what is below it.
     pub again: bool,
     pub backwards: bool,
     /// How many have finished.
@@ -91,7 +91,7 @@ pub struct RereadRequest {
     pub about: About,
     /// It is taken up once the log has come this far.
     pub not_before: Option<LogPosition>,
-    /// What is in request once it is answered, and the log has passed the answer.
+    /// Further requests, due once this one is answered and the log has passed that answer.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub then: Vec<RereadRequest>,
     /// It comes from a change made after a batch run began, so that run may leave it for the next.

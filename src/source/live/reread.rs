@@ -31,14 +31,14 @@ pub struct Reread {
     waiting: HashSet<u64>,
     /// See [`RereadRequest::cascade_depth`].
     depth: Option<u8>,
-    /// The children of all these rows are in request already.
+    /// The children of all these rows are to be read again already.
     passed_on: bool,
     /// Requests about children. They wait for the log to pass the reads, as it may yet bring
     /// children of a row that the reads have found gone.
     further: Vec<RereadRequest>,
     /// How many of them are in the journal, and under which names.
     journaled: (usize, Vec<String>),
-    /// The rest of a sweep.
+    /// The rest of a walk over stale rows.
     rest: Option<RereadRequest>,
     records: u64,
     weight: usize,
@@ -149,7 +149,7 @@ impl Reread {
             return Ok(Vec::new());
         }
         // A row under another parent may be a new one, whose cascade the log has yet to bring. A
-        // read for a cascade keeps its table untraced instead.
+        // read for a cascade keeps that cascade open instead.
         let is_in_path = cascades.passes_through(&table.name);
         let own = table.foreign_keys.iter().filter(|key| key.acts());
         let own = own.filter(|_| is_in_path && self.depth.is_none()).flat_map(|key| &key.columns);

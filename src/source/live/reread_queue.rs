@@ -1,4 +1,4 @@
-//! Decides when rows in request are read again.
+//! Decides when rows are read again.
 //!
 //! Requests are answered in rounds, one after another. A round first waits until the log read so far
 //! is visible: its reads then show at least that, and take its version, so every later change
@@ -42,13 +42,13 @@ struct Round {
     requests: VecDeque<RereadRequest>,
     position: LogPosition,
     version: Version,
-    /// The newest slice when `position` was first visible.
+    /// The newest slice when `position` was first visible. The round waits for it to finish.
     fence: Option<u64>,
     /// The answer to the first of `requests`, so far.
     reread: Option<Reread>,
 }
 
-/// It stays in the position until its last slice has finished. Its follow_ups then take its place.
+/// It stays in the position until its last slice has finished. Its follow-ups then take its place.
 struct Answered {
     request: RereadRequest,
     slice: u64,
@@ -94,7 +94,7 @@ impl RereadQueue {
         self.ahead_of_cascades.retain(|_, ahead| !db.driver.reaches(scanned, ahead));
     }
 
-    /// Whether no row is in request, and none that was read again is ahead of the log.
+    /// Whether no request is pending, and none that was read again is ahead of the log.
     pub fn is_settled(&self) -> bool {
         self.ahead.is_none() && self.all().next().is_none()
     }
@@ -119,8 +119,8 @@ impl RereadQueue {
             > MOST_VALUES
     }
 
-    /// If a cascade through the table may be untraced yet, the least depth that it has come to.
-    pub fn untraced_depth(&self, cascades: &Cascades, table: &str) -> Option<u8> {
+    /// If a cascade through the table is still being traced, the least depth that it has reached.
+    pub fn open_cascade_depth(&self, cascades: &Cascades, table: &str) -> Option<u8> {
         let open =
             self.all().filter_map(|request| Some((&request.table, request.cascade_depth()?)));
         let ahead = self.ahead_of_cascades.keys().map(|(table, depth)| (table, *depth));

@@ -17,6 +17,9 @@ use crate::store::Store;
 /// How long `next` waits with nothing to give, and how long if only the log can change that.
 const PAUSES: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(100)];
 
+/// This object exists in the state for as long as the target may be ahead of the saved position.
+const RUNNING: &str = "running";
+
 struct Live {
     shards: Vec<Shard>,
     /// Whose turn it is.
@@ -36,11 +39,12 @@ pub async fn open(
     context: Context,
 ) -> Result<Box<dyn Source>, Fault> {
     let mut saved = context.position.as_ref().map(position::read).transpose()?.unwrap_or_default();
+    let was_killed = context.state.find(RUNNING).await?.is_some();
     let mut opening = Vec::new();
     for settings in settings.by_shard(&context.job)? {
         let own = saved.extract_if(.., |saved| saved.shard == settings.shard).next();
         let db = Database { driver: connect(&settings)?, settings, context: context.clone() };
-        opening.push(Shard::open(db, connect, own.unwrap_or_default()));
+        opening.push(Shard::open(db, connect, own.unwrap_or_default(), was_killed));
     }
     if let Some(lost) = saved.first() {
         let name =
@@ -51,8 +55,10 @@ pub async fn open(
         ))
         .into());
     }
+    let shards = futures::future::try_join_all(opening).await?;
+    context.state.write(RUNNING, Default::default()).await?;
     Ok(Box::new(Live {
-        shards: futures::future::try_join_all(opening).await?,
+        shards,
         turn: 0,
         flights: VecDeque::new(),
         deferred: None,
@@ -158,6 +164,9 @@ impl Source for Live {
             if let Err(fault) = shard.close().await {
                 tracing::warn!("cannot confirm the position to the source: {fault}");
             }
+        }
+        if self.shards.iter().all(Shard::covers_target) {
+            self.state.delete(RUNNING).await?;
         }
         let failures: Vec<_> = self.shards.iter().flat_map(Shard::failures).collect();
         match failures.is_empty() {

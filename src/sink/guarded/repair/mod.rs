@@ -54,7 +54,7 @@ pub struct Repaired {
     pub released: Vec<u64>,
     pub held: Vec<WaitingChange>,
     /// Rows that still wait although the input has settled.
-    pub doubts: Vec<(Arc<Shape>, Row)>,
+    pub stuck: Vec<(Arc<Shape>, Row)>,
     /// When repair wants its next epoch, should no input bring one.
     pub next_pass: Option<Duration>,
 }

@@ -88,7 +88,7 @@ impl Waiting {
         }
         self.spill(if signal.spill { 0 } else { self.budget }, &mut out);
         let mut repaired = self.cases.close_epoch(&self.parked, &mut out);
-        repaired.doubts = doubts;
+        repaired.stuck = doubts;
         if self.parked.is_empty() {
             self.doubted.clear();
         } else {

@@ -27,7 +27,7 @@ const KEYLESS_ROUNDS: u32 = 2;
 pub struct Barrier {
     /// The server that the log now comes from.
     pub failover: Option<String>,
-    /// Logged shapes that the accepted do not have.
+    /// Logged shapes that the accepted schema does not have.
     pub unknown_shapes: HashSet<Arc<Shape>>,
     /// The target's schema may have changed since the last slice.
     pub reload_schema: bool,
@@ -113,8 +113,8 @@ impl Shard {
         let is_due = !self.plans.stale.is_empty()
             && match self.db.context.follow {
                 true => self.barrier.keyless_copied.is_none_or(|at| at.elapsed() > KEYLESS_REST),
-                // The few rounds must not be spent while a table has to sit them out, or while a
-                // cascade that is still being traced may reach more tables.
+                // A batch run has few rounds, so it starts one only when all copies and re-reads are
+                // done: until then, more tables may turn stale.
                 false => {
                     self.barrier.keyless_rounds < KEYLESS_ROUNDS
                         && self.has_passed_goals()
@@ -229,6 +229,7 @@ impl Shard {
             // A restored server numbers its transactions lower.
             self.scanner.mark.transaction = 0;
             self.rereads.retain(|_| false);
+            self.unsaved_until = None;
         }
         // A table that the log lacks changes all the time, and its copy must be left to finish.
         let is_unlogged = |name: &String| {
@@ -262,7 +263,8 @@ impl Shard {
         Ok(())
     }
 
-    /// Tells the target how the catalog differs from the accepted, and gives the tables to copy.
+    /// Tells the target how the catalog differs from the accepted schema, and gives the tables
+    /// to copy.
     async fn tell_differences(
         &self,
         catalog: &Arc<Catalog>,

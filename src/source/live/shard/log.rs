@@ -1,4 +1,4 @@
-//! Turns the log's events into changes, requests and barriers.
+//! Turns the log's events into changes, re-reads and barriers.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -49,7 +49,12 @@ impl Shard {
                 break;
             };
             match event {
-                Event::Opened { server, .. } => self.barrier_at_failover(server),
+                Event::Opened { server, is_restarted } => {
+                    if is_restarted {
+                        self.mistrust_unproven();
+                    }
+                    self.barrier_at_failover(server);
+                }
                 Event::Begin { position, number, time } => {
                     self.scanner.begin(position, number, time)
                 }
@@ -88,6 +93,19 @@ impl Shard {
         Ok(())
     }
 
+    /// A server that has restarted may have been restored from a backup. Its log is proven up to the
+    /// position, so only changes that the target has from beyond it can be lost. Nothing tells which
+    /// rows those were.
+    fn mistrust_unproven(&mut self) {
+        if self.unsaved_until.take().is_some() || self.scanner.rows_given() > 0 {
+            let cause = "the server has restarted since the last checkpoint, and may have lost \
+                changes that the target has, so every table is copied again";
+            tracing::warn!("{}", self.db.name(cause));
+            self.scanner.rewind();
+            self.plans.stale.extend(self.accepted.shapes().map(|shape| shape.table.clone()));
+        }
+    }
+
     /// A batch run stops at its goals, or it would never end on a busy source.
     fn reads_on(&mut self) -> bool {
         let scanned = &self.scanner.mark.position;
@@ -103,7 +121,7 @@ impl Shard {
         !has_enough && !self.is_at_barrier()
     }
 
-    /// Says whether they raised requests.
+    /// Says whether they call for re-reads.
     fn take_rows(
         &mut self,
         logged: &Arc<Shape>,
@@ -118,10 +136,10 @@ impl Shard {
 
         // A parent need not be migrated itself.
         let is_in_path = self.cascades.passes_through(&logged.table);
-        let untraced = is_in_path
-            .then(|| self.rereads.untraced_depth(&self.cascades, &logged.table))
+        let open_depth = is_in_path
+            .then(|| self.rereads.open_cascade_depth(&self.cascades, &logged.table))
             .flatten();
-        let mut requests = self.cascades.requests(logged, &changes, untraced);
+        let mut requests = self.cascades.requests(logged, &changes, open_depth);
         self.plans.stale.extend(self.cascades.untraced(logged, &changes));
         match self.accepted.get(&logged.table).cloned() {
             // A table that has yet to be adopted will be copied then.
@@ -131,7 +149,7 @@ impl Shard {
             Some(_) if self.plans.recopy.contains(&logged.table) => {}
             Some(known)
                 if logged.columns == known.shape.columns
-                    && !(untraced.is_some() && self.cascades.looks_past_key(&known.shape)) =>
+                    && !(open_depth.is_some() && self.cascades.looks_past_key(&known.shape)) =>
             {
                 let changes = changes.into_iter().zip(versions).zip(first_record..);
                 let changes = changes.map(|((Logged { op, row, before }, version), record)| {
@@ -150,7 +168,7 @@ impl Shard {
                     let mut request = RereadRequest::new(logged.table.clone(), about);
                     if is_in_path {
                         request.then =
-                            self.cascades.children_of(logged, &changes, untraced.unwrap_or(0));
+                            self.cascades.children_of(logged, &changes, open_depth.unwrap_or(0));
                     }
                     requests.push(request);
                 }
@@ -159,7 +177,8 @@ impl Shard {
         if requests.is_empty() {
             return false;
         }
-        // Only the log ends a rest. In a cycle of foreign keys, a re-read would end its own for ever.
+        // Stuck rows below may be read again at once. Only a logged change allows that: in a cycle of
+        // foreign keys, each re-read would allow the next without end.
         self.cascades.below(&logged.table).for_each(|table| _ = self.reread_at.remove(&table));
         let scanned = &self.scanner.mark.position;
         let is_late = self.goals.iter().all(|goal| self.db.driver.reaches(scanned, goal));

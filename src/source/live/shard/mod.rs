@@ -1,4 +1,4 @@
-//! One database's share of a live source: its copy, its log and its rows in request.
+//! One database's share of a live source: its copy, its log and its re-reads.
 
 mod barrier;
 mod log;
@@ -30,8 +30,8 @@ const WARNINGS_EVERY: Duration = Duration::from_secs(30);
 /// it began. What is left of those stays in the position for the next run.
 const EXTENSIONS: u32 = 16;
 
-/// Each slice costs commits of its own, and small ones never fill the budget. So with this many
-/// unfinished, a trickle from the log gathers into one, and with the second nothing is given out.
+/// Limits on unfinished slices, since small ones cost commits but never fill the memory budget. At
+/// the first, a slow log is left to gather into one slice. At the second, nothing is given out.
 const FLIGHTS: [usize; 2] = [3, 16];
 
 pub struct Shard {
@@ -39,10 +39,10 @@ pub struct Shard {
     catalog: Arc<Catalog>,
     cascades: Cascades,
     accepted: AcceptedSchema,
-    /// Where `accepted` are stored; `None` before the first start.
+    /// Where `accepted` is stored; `None` before the first start.
     accepted_name: Option<String>,
-    /// Set while the catalog is ahead of the accepted: it is adopted when the log comes to its DDL,
-    /// and here at the latest. No row is read from the source until then.
+    /// Set while the catalog is ahead of `accepted`. It is adopted when the log comes to its DDL,
+    /// or at this position at the latest. No row is read from the source until then.
     adopt_by: Option<LogPosition>,
     plans: Plans,
     barrier: barrier::Barrier,
@@ -60,9 +60,11 @@ pub struct Shard {
     /// The last slice had pages, so more will be in flight whatever the log does.
     was_copying: bool,
     save: Save,
+    /// A run that was killed may have written changes up to here, beyond its last checkpoint.
+    unsaved_until: Option<LogPosition>,
     /// A batch run reads the log until it has passed all of these.
     goals: Vec<LogPosition>,
-    /// And these, for the sake of rows in request.
+    /// And these, which re-reads wait for.
     further_goals: Vec<LogPosition>,
     extensions: u32,
     /// When a waiting row, by its table and digest, was last read again.
@@ -74,17 +76,23 @@ pub struct Shard {
     retention: Option<u32>,
 }
 
+/// Where in the log a slice ends.
 #[derive(Clone, Default)]
 struct Reach {
     mark: Mark,
-    /// Rows after the mark have been given out too.
+    /// It ends inside a transaction: rows after the mark have been given out too.
     inside: bool,
     behind: Option<Timestamp>,
     as_of: Option<i64>,
 }
 
 impl Shard {
-    pub async fn open(db: Database, connect: Connect<'_>, saved: Saved) -> Result<Self, Fault> {
+    pub async fn open(
+        db: Database,
+        connect: Connect<'_>,
+        saved: Saved,
+        was_killed: bool,
+    ) -> Result<Self, Fault> {
         let Saved {
             mark,
             as_of,
@@ -125,6 +133,7 @@ impl Shard {
             finished: 0,
             was_copying: false,
             save: Save::default(),
+            unsaved_until: was_killed.then(|| head.clone()),
             goals: vec![head],
             further_goals: Vec::new(),
             extensions: 0,
@@ -183,7 +192,7 @@ impl Shard {
         if self.flights.len() >= most {
             return Ok(());
         }
-        self.answer(draft).await?;
+        self.reread(draft).await?;
         // The log goes first, so that it is not purged while the copy takes all the room.
         let is_bulk = self.scanner.has_backlog() || self.scanner.rows_given() > 0;
         let goes_anyway = !draft.slice.work.is_empty() || self.was_copying;
@@ -213,7 +222,7 @@ impl Shard {
         Ok(())
     }
 
-    /// Says whether the catalog is ahead of the accepted.
+    /// Says whether the catalog is ahead of the accepted schema.
     async fn look_at_catalog(&mut self) -> Result<bool, Fault> {
         if self.adopt_by.is_none() && !self.accepted.matches(&self.db.driver.catalog().await?) {
             let head = self.db.driver.head().await?;
@@ -223,7 +232,7 @@ impl Shard {
         Ok(self.adopt_by.is_some())
     }
 
-    async fn answer(&mut self, draft: &mut Draft) -> Result<(), Fault> {
+    async fn reread(&mut self, draft: &mut Draft) -> Result<(), Fault> {
         if self.adopt_by.is_some() {
             return Ok(());
         }
@@ -261,17 +270,17 @@ impl Shard {
         if self.inspector.pages.len() > 4 * self.db.context.workers {
             return Ok(());
         }
-        // A sweep would chase the rows that a copy adds.
+        // A table is not copied while its stale rows are being deleted, or that would never end.
         let purging = self.rereads.all().filter(|request| matches!(request.about, About::Below(_)));
         let purging: Vec<_> = purging.map(|request| request.table.as_str()).collect();
         let held = |table: &str| purging.contains(&table) || self.plans.recopy.contains(table);
         let (scanned, mut news) = (&self.scanner.mark.position, News::default());
         let result =
             self.copier.fill(&self.db, &self.catalog, scanned, &held, draft, &mut news).await;
-        result.and(self.hear(news))
+        result.and(self.take_news(news))
     }
 
-    fn hear(&mut self, news: News) -> Result<(), Fault> {
+    fn take_news(&mut self, news: News) -> Result<(), Fault> {
         self.plans.stale.extend(news.broken);
         self.inspector.pages.extend(news.copied);
         self.suspects_catalog |= news.failure.is_some();
@@ -291,6 +300,10 @@ impl Shard {
 
     /// Ends whatever waited for the finished slices.
     fn land(&mut self, notes: Vec<Vec<u8>>) -> Result<(), Fault> {
+        if self.scanner.is_open() {
+            let finished = &self.reach.mark.position;
+            self.unsaved_until.take_if(|head| self.db.driver.reaches(finished, head));
+        }
         let mut news = News::default();
         self.copier.finished(&self.db, &self.catalog, self.finished, notes, &mut news)?;
         let (follow_ups, head) = self.rereads.finished(self.finished);
@@ -300,7 +313,7 @@ impl Shard {
         for copy in self.copier.end(&self.db, &self.reach.mark.position) {
             self.clean_up_after(&copy);
         }
-        self.hear(news)
+        self.take_news(news)
     }
 
     fn clean_up_after(&mut self, copy: &TableCopy) {

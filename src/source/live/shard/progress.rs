@@ -18,7 +18,7 @@ pub struct Save {
     given: Option<(LogPosition, Option<String>, bool)>,
     /// The entries of the journal that it makes needless.
     spent: Vec<String>,
-    /// The accepted that the durable position names.
+    /// The accepted schema that the durable position names.
     accepted: Option<String>,
 }
 
@@ -67,6 +67,11 @@ impl Shard {
         !self.reach.inside
     }
 
+    /// Whether its position covers all that this run and earlier ones have written.
+    pub fn covers_target(&self) -> bool {
+        self.unsaved_until.is_none() && self.flights.is_empty() && self.is_at_boundary()
+    }
+
     /// Whether it waits for nothing but its log.
     pub fn is_resting(&self) -> bool {
         self.flights.is_empty() && self.is_settled() && self.db.context.follow
@@ -94,7 +99,7 @@ impl Shard {
         saved
     }
 
-    /// Says whether the durable position names other accepted than before.
+    /// Says whether the durable position names another accepted schema than before.
     pub fn saved(&mut self) -> bool {
         let Some((position, accepted, was_wanted)) = self.save.given.take() else { return false };
         self.scanner.confirm(&position);
@@ -110,7 +115,7 @@ impl Shard {
         Ok(())
     }
 
-    /// The stored accepted that are still needed.
+    /// The stored schemas that are still needed.
     pub fn schemas_in_use(&self) -> impl Iterator<Item = &String> {
         self.save.accepted.iter().chain(&self.accepted_name)
     }

@@ -12,7 +12,7 @@ use crate::source::live::position::{About, RereadRequest};
 use crate::source::live::reread::digest;
 
 /// A waiting row that was read again is left alone for this long, or its new letter would bring it
-/// back at once. A logged change that may cascade into its table ends the rest.
+/// back at once. A logged change that may cascade into its table ends that pause.
 const REREAD_REST: Duration = Duration::from_secs(600);
 
 impl Shard {
