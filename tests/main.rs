@@ -6,6 +6,7 @@ mod cluster;
 mod control;
 mod files;
 mod job;
+mod layers;
 mod live;
 mod mapping;
 mod mysql;
