@@ -5,6 +5,7 @@ mod format;
 mod mysql;
 #[cfg(feature = "postgres")]
 mod postgres;
+mod renumbering;
 #[cfg(any(feature = "mysql", feature = "postgres"))]
 mod route;
 mod source;
@@ -39,16 +40,20 @@ pub fn cells(text: &str) -> Row {
     )
 }
 
+fn pipeline(source: &str) -> String {
+    format!(
+        "name = 'consumer'\ntarget = {{ kind = 'embedded', path = 'unused', schema = 'unused' }}\n\
+         [source]\nkind = 'ticdc'\npath = 'feed'\n{source}"
+    )
+}
+
 /// Reads the project's folder `feed` into the target. `source` is added to that section.
 async fn consume(
     project: &Project,
     source: &str,
     target: &Arc<dyn Target>,
 ) -> Result<Ledger, Fault> {
-    let text = format!(
-        "name = 'consumer'\ntarget = {{ kind = 'embedded', path = 'unused', schema = 'unused' }}\n\
-         [source]\nkind = 'ticdc'\npath = 'feed'\n{source}"
-    );
+    let text = pipeline(source);
     let job = Job::new(PipelineFile::parse(&text, project.folder(), &|_| None).unwrap());
     execute(job.open_on(target.clone(), 1).await?, &RunOptions::default().workers(2)).await
 }

@@ -15,7 +15,7 @@ use super::{cells, consume, rows, table};
 use crate::files::source::{context, decode, drain, next};
 use crate::support::Project;
 
-const CANAL: &str = "protocol = 'canal-json'\nwait_seconds = 0\n";
+pub const CANAL: &str = "protocol = 'canal-json'\nwait_seconds = 0\n";
 const DDL: &str = "CREATE TABLE parents (id INT64, name STRING(9)) PRIMARY KEY (id);
     CREATE TABLE kids (id INT64, name STRING(9)) PRIMARY KEY (id, name), INTERLEAVE IN PARENT parents ON DELETE CASCADE";
 
@@ -29,7 +29,7 @@ pub fn definition(name: &str) -> Table {
 }
 
 /// Each change is `commit_ts before>after`.
-fn lines(name: &str, changes: &[impl AsRef<str>]) -> Vec<u8> {
+pub fn lines(name: &str, changes: &[impl AsRef<str>]) -> Vec<u8> {
     spelt(&Encoding::default(), &definition(name), changes)
 }
 
@@ -99,7 +99,7 @@ impl Feed {
         rows(&self.target, table).await
     }
 
-    async fn open(&self, context: Context) -> Box<dyn Source> {
+    pub async fn open(&self, context: Context) -> Box<dyn Source> {
         ticdc::open(&toml::from_str("path = 'feed'\nprotocol = 'canal-json'").unwrap(), context)
             .await
             .unwrap()
@@ -394,8 +394,10 @@ async fn the_golden_position_is_resumed_from_and_a_later_format_is_refused() {
     let mut position: Json = serde_json::from_str(include_str!("golden/position-1.json")).unwrap();
     let resumed = context(&feed.project, Some(position.clone()), 1);
     let (decoded, reached) = drain(&mut *feed.open(resumed).await).await;
-    position["streams"]["shop/parents/1/meta/CDC.index"][1] = 3.into();
-    assert_eq!((decoded.batches[0].changes[0].record, reached), (2, position.clone()));
+    assert_eq!(decoded.batches[0].changes[0].record, 2);
+    let cursor = &reached["streams"]["shop/parents/1/meta/CDC.index"];
+    assert_eq!((&cursor["file"], &cursor["record"]), (&json!(1), &json!(3)));
+    assert_eq!(reached["statements"], position["statements"]);
 
     position["path"] = "another feed".into();
     let (decoded, _) =
@@ -403,7 +405,7 @@ async fn the_golden_position_is_resumed_from_and_a_later_format_is_refused() {
     assert_eq!(decoded.batches[0].changes[0].record, 1);
 
     let settings = toml::from_str("path = 'feed'\nprotocol = 'csv'").unwrap();
-    let later = ticdc::open(&settings, context(&feed.project, Some(json!({"format": 2})), 1)).await;
+    let later = ticdc::open(&settings, context(&feed.project, Some(json!({"format": 3})), 1)).await;
     assert!(later.err().unwrap().to_string().contains("a newer Spanferry wrote it"));
 }
 

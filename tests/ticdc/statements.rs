@@ -1,10 +1,11 @@
 //! Which statements leave a table's values alone, and what the others do to a job.
 
 use serde_json::json;
-use spanferry::internal::format::ticdc::{Column, Ddl, Table};
+use spanferry::internal::format::ticdc::{Column, Ddl, Encoding, Manifest, Table};
+use spanferry::job::PipelineFile;
 
-use super::source::{Feed, definition};
-use super::table;
+use super::source::{CANAL, Feed, definition, spelt};
+use super::{pipeline, table};
 
 const NAME: &str = "name varchar(9)";
 
@@ -102,12 +103,116 @@ async fn definitions_tell_of_a_change_whose_statement_was_left_out() {
     );
 }
 
+fn expire(feed: &Feed) {
+    std::fs::remove_dir_all(feed.project.path("feed/shop/parents")).unwrap();
+}
+
 #[tokio::test]
-async fn a_column_that_comes_back_does_not_keep_its_old_values() {
+async fn a_definition_is_compared_with_one_whose_file_has_expired() {
+    for (columns, is_harmless) in
+        [(&[NAME][..], true), (&[NAME, "n int"], true), (&["name varchar(3)"], false)]
+    {
+        let feed = filled();
+        feed.run("").await;
+        expire(&feed);
+        feed.state(parents(columns), 5, Ddl::NONE, "");
+        if is_harmless {
+            feed.run("").await;
+        } else {
+            assert!(feed.failure().await.contains("without its statement at version 5"));
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_definition_whose_predecessor_is_lost_stops_the_job() {
+    let feed = filled();
+    feed.run("").await;
+    expire(&feed);
+    // As in the state of a release that kept no copies.
+    let state = PipelineFile::parse(&pipeline(CANAL), feed.project.folder(), &|_| None);
+    let copies = feed.project.path(&state.unwrap().state.path).join("source/schemas");
+    std::fs::remove_dir_all(copies).unwrap();
+    feed.state(parents(&[NAME]), 5, Ddl::NONE, "");
+    assert!(feed.failure().await.contains("without its statement at version 5"));
+    feed.run("skip_ddl = [5]").await;
+}
+
+#[tokio::test]
+async fn a_dropped_database_stops_the_job_though_its_tables_files_have_expired() {
+    let feed = filled();
+    feed.run("").await;
+    std::fs::remove_dir_all(feed.project.path("feed/shop")).unwrap();
+    feed.state(table("", &[]), 5, Ddl::DROP_DATABASE, "DROP DATABASE shop");
+    assert!(feed.failure().await.contains("DROP DATABASE shop"));
+}
+
+const OLD_VALUES: &str = "the target still has the old values of `name`";
+
+/// `parents` loses `name` at version 5. Then its row is deleted and inserted again.
+fn without_name() -> Feed {
     let feed = filled();
     feed.state(parents(&[]), 5, Ddl(6), "ALTER TABLE parents DROP name");
-    feed.state(parents(&[NAME]), 6, Ddl::ADD_COLUMN, "ALTER TABLE parents ADD name VARCHAR(9)");
-    assert!(feed.failure().await.contains("at version 6"));
+    feed.raw("parents/5/CDC000001", &spelt(&Encoding::default(), &parents(&[]), &["6 1>", "7 >1"]));
+    feed
+}
+
+fn add_name(feed: &Feed, table: &str) {
+    let query = format!("ALTER TABLE {table} ADD name VARCHAR(9)");
+    feed.state(definition(table), 20, Ddl::ADD_COLUMN, &query);
+}
+
+#[tokio::test]
+async fn a_column_that_comes_back_does_not_keep_its_old_values() {
+    for has_expired in [false, true] {
+        let feed = without_name();
+        if has_expired {
+            feed.run("").await;
+            expire(&feed);
+        }
+        add_name(&feed, "parents");
+        feed.file("parents/20/CDC000001", &["21 >2|b"]);
+        let error = feed.failure().await;
+        assert!(error.contains("at version 20") && error.contains(OLD_VALUES), "{error}");
+        let remedy = ["DROP COLUMN name", "ADD COLUMN name STRING(9)"];
+        feed.target.alter(&remedy.map(|it| format!("ALTER TABLE parents {it}"))).await.unwrap();
+        feed.run("skip_ddl = [20]").await;
+        assert_eq!(feed.rows("parents").await, ["1|NULL", "2|b"]);
+    }
+}
+
+#[tokio::test]
+async fn a_column_that_comes_back_is_noticed_after_a_rename() {
+    let feed = without_name();
+    let query = "RENAME TABLE parents TO elders";
+    feed.state(table("elders", &["id int"]), 10, Ddl::RENAME_TABLE, query);
+    add_name(&feed, "elders");
+    let source = format!("{CANAL}[mapping.tables.elders]\nrename = 'parents'");
+    let error = super::consume(&feed.project, &source, &feed.target).await.unwrap_err().to_string();
+    assert!(error.contains("at version 20") && error.contains(OLD_VALUES), "{error}");
+}
+
+#[tokio::test]
+async fn a_column_that_comes_back_is_noticed_in_an_archive_unless_a_copy_follows() {
+    let feed = without_name();
+    feed.project.write("feed/spanferry.json", Manifest::new(Default::default()).render());
+    add_name(&feed, "parents");
+    assert!(feed.failure().await.contains(OLD_VALUES));
+    feed.state(definition("parents"), 30, Ddl::TRUNCATE, "TRUNCATE parents");
+    feed.file("parents/30/CDC000001", &["31 >1|NULL"]);
+    feed.run("").await;
+    assert_eq!(feed.rows("parents").await, ["1|NULL"]);
+}
+
+#[tokio::test]
+async fn a_column_that_comes_back_with_no_schema_file_is_noticed_by_its_rows() {
+    // Without the statement, TiCDC goes back to the folder that had the same columns.
+    let feed = without_name();
+    feed.file("parents/1/CDC000002", &["21 >2|b"]);
+    assert!(feed.failure().await.starts_with("a return to earlier columns at version 6"));
+    assert_eq!(feed.rows("parents").await.len(), 1);
+    assert_eq!(feed.run("skip_ddl = [6]").await[0], 4);
+    assert_eq!(feed.rows("parents").await[1], "2|b");
 }
 
 #[tokio::test]

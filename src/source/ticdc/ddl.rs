@@ -30,8 +30,7 @@ impl Barrier {
                     "" => "a new definition without its statement".to_owned(),
                     query => format!("`{query}`"),
                 };
-                let (table, version) = (format!("{}.{}", table.database, table.name), file.version);
-                return Err(TicdcError::UnlistedRows { table, statement, version, remedy });
+                return Err(TicdcError::unlisted_rows(table, statement, file.version, remedy));
             }
         };
         Ok(Self { definition, stale, deleted: 0 })

@@ -6,10 +6,10 @@
 
 use std::sync::Arc;
 
-use super::listing::{Definition, Listing};
+use super::listing::{Definition, Listing, first_versions, table_key};
 use super::statement::{Clause, Statement};
 use crate::format::sql::Name;
-use crate::format::ticdc::{Ddl, SchemaFile, Table, is_same_name};
+use crate::format::ticdc::{Column, Ddl, SchemaFile, Table, is_same_name};
 use crate::source::Placement;
 
 pub enum Effect {
@@ -21,14 +21,14 @@ pub enum Effect {
 
 const SAME_CHANGE: &str = "make the same change in the target";
 
-/// The schema files that came before one, and the target that they are held against.
+/// The schema files that came before one, and a view of the target.
 pub struct History<'a> {
     file: &'a SchemaFile,
     /// Of all tables, oldest first.
     earlier: Vec<&'a SchemaFile>,
     listing: &'a Listing,
     /// The indexes that have been read from. Their files may have expired since.
-    streams: Vec<&'a str>,
+    streams: Vec<&'a String>,
     target: &'a dyn Placement,
 }
 
@@ -43,7 +43,7 @@ impl<'a> History<'a> {
         let all = listing.schemas.values().map(|other| &other.file);
         let mut earlier: Vec<_> = all.filter(|other| other.version < file.version).collect();
         earlier.sort_by_key(|other| other.version);
-        let streams = read.chain(listing.indexes.keys()).map(String::as_str).collect();
+        let streams = read.chain(listing.indexes.keys()).collect();
         Self { file, earlier, listing, streams, target }
     }
 
@@ -63,11 +63,23 @@ impl<'a> History<'a> {
             _ if self.destination(table).is_none() => Effect::None,
             Ddl::CREATE_TABLE | Ddl::CREATE_TABLES if !self.was_used(table) => Effect::None,
             _ if ddl.empties() => self.of_emptying(),
-            _ if self.listing.is_archive || self.keeps_values() => Effect::None,
             // These bring rows, even to a table that had none.
             Ddl::RECOVER_TABLE | Ddl::FLASHBACK_CLUSTER => unlisted(),
             _ if self.has_no_rows(table) => Effect::None,
-            _ => unlisted(),
+            _ => self.of_alteration(),
+        }
+    }
+
+    fn of_alteration(&self) -> Effect {
+        let is_archive = self.listing.is_archive;
+        match self.returning_column() {
+            Some(_) if is_archive && self.is_emptied_later() => Effect::None,
+            Some(name) => Effect::Unlisted(format!(
+                "the target still has the old values of `{name}`, so drop that column there and add \
+                 it again"
+            )),
+            None if is_archive || self.keeps_values() => Effect::None,
+            None => Effect::Unlisted(SAME_CHANGE.into()),
         }
     }
 
@@ -90,17 +102,34 @@ impl<'a> History<'a> {
         })
     }
 
+    /// The table's earlier schema files, newest first, under its former names too.
+    fn ancestors(&self) -> Vec<&'a SchemaFile> {
+        let mut names = Vec::from_iter(renamed_from(self.file));
+        names.push(self.file.table.clone());
+        let mut found = Vec::new();
+        for &file in self.earlier.iter().rev() {
+            if names.iter().any(|name| name.is_named_as(&file.table)) {
+                names.extend(renamed_from(file));
+                found.push(file);
+            }
+        }
+        found
+    }
+
+    /// Whether it has a data folder of an earlier version, even one whose schema file is lost.
+    fn has_older_data(&self, table: &Table) -> bool {
+        let first = first_versions(self.streams.iter().copied()).remove(&table_key(table));
+        first.is_some_and(|version| version < self.file.version)
+    }
+
+    fn is_emptied_later(&self) -> bool {
+        let mut all = self.listing.definitions(&self.file.table).iter();
+        all.any(|other| other.file.version > self.file.version && other.file.ddl.empties())
+    }
+
     /// Whether the target may hold rows under this name.
     fn was_used(&self, table: &Table) -> bool {
-        // The schema files of rows that were read may have expired since.
-        let is_older = |index: &&str| match index.split('/').collect::<Vec<_>>()[..] {
-            [database, name, version, ..] => {
-                Table::new(database, name, Vec::new()).is_named_as(table)
-                    && version.parse().is_ok_and(|version: u64| version < self.file.version)
-            }
-            _ => false,
-        };
-        self.streams.iter().any(is_older)
+        self.has_older_data(table)
             || self.earlier.iter().any(|other| match other.ddl {
                 Ddl::DROP_DATABASE => is_same_name(&other.table.database, &table.database),
                 _ => {
@@ -129,7 +158,7 @@ impl<'a> History<'a> {
     fn of_emptying(&self) -> Effect {
         let table = &self.file.table;
         let destination = self.destination(table);
-        // A name that a table has left is no other table.
+        // A table's former name does not count as another table.
         let is_left = |name: &Table| {
             let newest = self.of_table(name).last().map_or(0, |file| file.version);
             let later = self.earlier.iter().filter(|file| file.version > newest);
@@ -158,7 +187,7 @@ impl<'a> History<'a> {
             return Effect::Unlisted(SAME_CHANGE.into());
         };
         let (from, to) = (self.destination(&old), self.destination(new));
-        // A table that returns to its name finds no other's rows under it.
+        // The rows under a name that a table returns to are its own.
         let returns = self.of_table(&old).filter_map(renamed_from).last();
         let is_free = !self.was_used(new) || returns.is_some_and(|first| first.is_named_as(new));
         match (&from, &to) {
@@ -167,7 +196,8 @@ impl<'a> History<'a> {
             (Some(_), None) => {
                 Effect::Unlisted(format!("delete the rows of {} in the target", old.name))
             }
-            _ if is_free && (from == to || self.has_no_rows(&old)) => Effect::None,
+            _ if is_free && self.has_no_rows(&old) => Effect::None,
+            _ if is_free && from == to => self.of_alteration(),
             _ if is_free => Effect::Unlisted(format!(
                 "map both names to one table with `rename` under [mapping.tables]; or else move the \
                  rows of {} to {} in the target",
@@ -182,40 +212,54 @@ impl<'a> History<'a> {
 
     fn keeps_values(&self) -> bool {
         let SchemaFile { table, ddl, query, .. } = self.file;
-        let (statement, before) = (Statement::new(query), self.of_table(table).last());
+        let before = self.ancestors().first().map(|file| &file.table);
         let is_plain = |clause: Clause| match clause {
             Clause::Harmless => true,
-            Clause::AddsEmpty(name) => !statement.removes(&name) && self.starts_empty(&name),
+            Clause::AddsEmpty(name) => table.column(&name).is_some_and(Column::starts_as_null),
             Clause::Modifies => before.is_some(),
             Clause::Unknown => false,
         };
-        let is_known = query.is_empty()
-            || ddl.keeps_rows()
-            || (!ddl.moves_rows() && statement.clauses().into_iter().all(is_plain));
+        let is_known = match *ddl {
+            _ if query.is_empty() => before.is_some() || !self.has_older_data(table),
+            Ddl::RENAME_TABLE | Ddl::RENAME_TABLES => true,
+            _ if ddl.keeps_rows() => true,
+            _ => !ddl.moves_rows() && Statement::new(query).clauses().into_iter().all(is_plain),
+        };
         // A changefeed's filter may have left a statement out, so the definitions are compared too.
         is_known
             && before.is_none_or(|before| {
-                table.columns.iter().all(|column| match before.table.column(&column.name) {
+                table.columns.iter().all(|column| match before.column(&column.name) {
                     Some(old) => column.holds_all_of(old),
-                    None => self.starts_empty(&column.name),
+                    None => column.starts_as_null(),
                 })
             })
     }
 
-    /// Whether a new column is `NULL` in every row, in the target too. That still has the values
-    /// of an earlier column of its name.
-    fn starts_empty(&self, name: &str) -> bool {
-        let table = &self.file.table;
-        let had_it = |file: &SchemaFile| {
-            file.table.column(name).is_some() || Statement::new(&file.query).removes(name)
+    /// A column that is added under the name of an earlier one. Dropping that did not change the
+    /// target, which so has values where the source now has none.
+    fn returning_column(&self) -> Option<&'a str> {
+        let ancestors = self.ancestors();
+        // An archive copies a table again if one statement drops a column and adds it.
+        let statement = Statement::new(if self.listing.is_archive { "" } else { &self.file.query });
+        let clauses = statement.clauses();
+        let is_added = |name: &str| {
+            let adds_it = |clause: &Clause| matches!(clause, Clause::AddsEmpty(new) if is_same_name(new, name));
+            ancestors.first().is_some_and(|before| before.table.column(name).is_none())
+                || clauses.iter().any(adds_it)
         };
-        table.column(name).is_some_and(|column| column.starts_as_null())
-            && !self.of_table(table).any(had_it)
+        let existed = |name: &str| {
+            statement.removes(name)
+                || ancestors.iter().any(|file| {
+                    file.table.column(name).is_some() || Statement::new(&file.query).removes(name)
+                })
+        };
+        let mut names = self.file.table.columns.iter().map(|column| &*column.name);
+        names.find(|name| is_added(name) && existed(name))
     }
 }
 
-/// The table under the name that this file's statement took from it. One statement may pass a
-/// table through several names.
+/// The table under its name before this file's statement, if that renames it. One statement may
+/// pass a table through several names.
 fn renamed_from(file: &SchemaFile) -> Option<Table> {
     matches!(file.ddl, Ddl::RENAME_TABLE | Ddl::RENAME_TABLES).then_some(())?;
     let named = |name: Name| Table::new(&name.database, &name.table, file.table.columns.clone());

@@ -1,6 +1,6 @@
 //! What can keep TiCDC's files from being read.
 
-use crate::format::ticdc::Protocol;
+use crate::format::ticdc::{Protocol, Table};
 use crate::model::{Classify, ErrorClass};
 use crate::store::StoreError;
 
@@ -41,6 +41,18 @@ pub enum TicdcError {
     UnlistedRows { table: String, statement: String, version: u64, remedy: String },
     #[error("the saved position cannot be read: {0}; restore the job's state, or `reset` the job")]
     Position(String),
+}
+
+impl TicdcError {
+    pub(super) fn unlisted_rows(
+        table: &Table,
+        statement: String,
+        version: u64,
+        remedy: String,
+    ) -> Self {
+        let table = format!("{}.{}", table.database, table.name);
+        Self::UnlistedRows { table, statement, version, remedy }
+    }
 }
 
 impl Classify for TicdcError {

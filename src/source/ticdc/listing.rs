@@ -1,24 +1,32 @@
 //! What a changefeed has written: its checkpoint, its schema files and its indexes.
+//!
+//! A bucket's lifecycle rule may remove old schema files, but later ones can only be judged against
+//! them. So each is copied into the job's state before any of its rows is read.
 
 use std::{
     collections::{HashMap, HashSet},
+    ops::Range,
     sync::Arc,
 };
 
+use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::TicdcError;
 use crate::format::ticdc::layout::{self, SchemaName, Sequence};
 use crate::format::ticdc::{Encoding, Manifest, SchemaFile, Table};
-use crate::store::{Generation, Object, Store};
+use crate::store::{Generation, Object, Store, StoreError};
 
-const READS_AT_ONCE: usize = 32;
+const CALLS_AT_ONCE: usize = 32;
 /// No schema file or index is larger.
 const LARGEST: u64 = 16 << 20;
 
 #[derive(Clone)]
 pub struct Listing {
-    store: Store,
+    pub store: Store,
+    /// Holds the copies of schema files. `check` has none, as it writes nothing.
+    copies: Option<Store>,
     pub encoding: Encoding,
     /// Spanferry wrote it; see [`Manifest`].
     pub is_archive: bool,
@@ -26,7 +34,32 @@ pub struct Listing {
     pub checkpoint: Option<u64>,
     /// By the file's name.
     pub schemas: HashMap<String, Arc<Definition>>,
+    /// Each table's, oldest first.
+    by_table: Arc<HashMap<TableKey, Vec<Arc<Definition>>>>,
     pub indexes: HashMap<String, Index>,
+    /// The generation of each data file. There may be millions, so the key is a hash of its name.
+    files: Arc<HashMap<u64, Generation>>,
+}
+
+/// A table's database and name, in lower case.
+type TableKey = (String, String);
+
+pub fn table_key(table: &Table) -> TableKey {
+    (table.database.to_lowercase(), table.name.to_lowercase())
+}
+
+/// The lowest version of each table that these indexes are in the folders of.
+pub fn first_versions<'a>(indexes: impl Iterator<Item = &'a String>) -> HashMap<TableKey, u64> {
+    let mut versions = HashMap::new();
+    for index in indexes {
+        if let [database, table, version, ..] = index.split('/').collect::<Vec<_>>()[..]
+            && let Ok(version) = version.parse::<u64>()
+        {
+            let first = versions.entry((database.to_lowercase(), table.to_lowercase()));
+            first.and_modify(|first| *first = version.min(*first)).or_insert(version);
+        }
+    }
+    versions
 }
 
 pub struct Definition {
@@ -41,14 +74,15 @@ pub struct Index {
     pub sequence: Sequence,
     /// The number of its newest file.
     pub newest: u64,
-    pub table: Arc<Table>,
+    pub definition: Arc<Definition>,
     generation: Generation,
 }
 
 impl Listing {
-    pub fn new(store: Store, encoding: Encoding) -> Self {
-        let (schemas, indexes) = (HashMap::new(), HashMap::new());
-        Self { store, encoding, is_archive: false, checkpoint: None, schemas, indexes }
+    pub fn new(store: Store, copies: Option<Store>, encoding: Encoding) -> Self {
+        let (schemas, by_table, indexes, files) = Default::default();
+        let (is_archive, checkpoint) = (false, None);
+        Self { store, copies, encoding, is_archive, checkpoint, schemas, by_table, indexes, files }
     }
 
     /// Reads what has changed. The checkpoint comes first, so the listing has all that it covers.
@@ -63,7 +97,7 @@ impl Listing {
             return Ok(None);
         }
         self.checkpoint = checkpoint;
-        let (mut schemas, mut indexes) = (Vec::new(), Vec::new());
+        let (mut schemas, mut indexes, mut files) = (Vec::new(), Vec::new(), HashMap::new());
         let known = std::mem::take(&mut self.indexes);
         for object in self.store.list("").await? {
             if object.name == Manifest::NAME && !self.is_archive {
@@ -77,20 +111,16 @@ impl Listing {
                     }
                     _ => indexes.push(object),
                 }
+            } else {
+                files.insert(xxh3_64(object.name.as_bytes()), object.generation);
             }
         }
-        for (object, bytes) in self.read_all(schemas).await? {
-            let Some(name) = SchemaName::parse(&object.name) else { continue };
-            let file = SchemaFile::parse(&name, &bytes)
-                .map_err(|cause| self.incomplete(&object.name, &format!("is damaged: {cause}")))?;
-            let table = Arc::new(file.table.clone());
-            self.schemas.insert(
-                object.name.clone(),
-                Arc::new(Definition { path: object.name, name, file, table }),
-            );
+        self.files = Arc::new(files);
+        if is_forced || !schemas.is_empty() {
+            self.add_schemas(schemas).await?;
         }
-        let read = self.read_all(indexes).await?;
-        let mut by_version: HashMap<u64, Vec<&Definition>> = HashMap::new();
+        let read = read_all(&self.store, indexes).await?;
+        let mut by_version: HashMap<u64, Vec<&Arc<Definition>>> = HashMap::new();
         for definition in
             self.schemas.values().filter(|definition| !definition.table.name.is_empty())
         {
@@ -102,23 +132,96 @@ impl Listing {
             if sequence.protocol != self.encoding.protocol {
                 return Err(TicdcError::OtherProtocol(self.store.location(&name)));
             }
-            let table = match known.get(&name) {
-                Some(index) => Arc::clone(&index.table),
-                None => self.table_of(&sequence, newest, &by_version).await?,
+            let definition = match known.get(&name) {
+                Some(index) => Arc::clone(&index.definition),
+                None => self.definition_of(&sequence, newest, &by_version).await?,
             };
-            self.indexes.insert(name, Index { sequence, newest, table, generation });
+            self.indexes.insert(name, Index { sequence, newest, definition, generation });
         }
         Ok(Some(self))
     }
 
-    /// The schema files that give a table other columns than the one before. They need not have a
-    /// statement, since a changefeed's filter may leave that out.
-    pub fn redefinitions(&self) -> HashSet<String> {
-        let mut all: Vec<_> = self.schemas.values().filter(|_| !self.is_archive).collect();
-        all.sort_by_key(|it| (&it.table.database, &it.table.name, it.file.version));
-        let differ = |old: &Table, new: &Table| old.is_named_as(new) && old.columns != new.columns;
-        let pairs = all.windows(2).filter(|pair| differ(&pair[0].table, &pair[1].table));
-        pairs.map(|pair| pair[1].path.clone()).collect()
+    /// Reads new schema files and copies them, then reads the copies of those that have expired.
+    async fn add_schemas(&mut self, objects: Vec<Object>) -> Result<(), TicdcError> {
+        let store = self.store.clone();
+        let mut new = read_all(&store, objects).await?;
+        self.parse_schemas(&store, &new)?;
+        if let Some(copies) = self.copies.clone() {
+            let mut copied = copies.list("").await?;
+            let names: HashSet<_> = copied.iter().map(|copy| copy.name.clone()).collect();
+            new.retain(|(object, _)| !names.contains(&object.name));
+            let writes = new.iter().map(|(object, bytes)| copies.write(&object.name, bytes.clone()));
+            in_parallel(writes.collect()).await?;
+            copied.retain(|copy| !self.schemas.contains_key(&copy.name));
+            self.parse_schemas(&copies, &read_all(&copies, copied).await?)?;
+        }
+        let mut all: Vec<_> = self.schemas.values().collect();
+        all.sort_by_key(|definition| (definition.file.version, &definition.path));
+        let mut by_table: HashMap<_, Vec<_>> = HashMap::new();
+        for definition in all {
+            by_table.entry(table_key(&definition.table)).or_default().push(Arc::clone(definition));
+        }
+        self.by_table = Arc::new(by_table);
+        Ok(())
+    }
+
+    fn parse_schemas(&mut self, store: &Store, read: &[(Object, Bytes)]) -> Result<(), TicdcError> {
+        for (Object { name: path, .. }, bytes) in read {
+            let Some(name) = SchemaName::parse(path) else { continue };
+            let file = SchemaFile::parse(&name, bytes).map_err(|cause| TicdcError::Incomplete {
+                file: store.location(path),
+                cause: format!("is damaged: {cause}"),
+            })?;
+            let table = Arc::new(file.table.clone());
+            let definition = Definition { path: path.clone(), name, file, table };
+            self.schemas.insert(path.clone(), Arc::new(definition));
+        }
+        Ok(())
+    }
+
+    pub fn generation(&self, data_file: &str) -> Option<Generation> {
+        self.files.get(&xxh3_64(data_file.as_bytes())).copied()
+    }
+
+    /// The table's schema files, oldest first.
+    pub fn definitions(&self, table: &Table) -> &[Arc<Definition>] {
+        self.by_table.get(&table_key(table)).map_or(&[], Vec::as_slice)
+    }
+
+    /// The schema files that may have changed rows: those with a statement, and those with other
+    /// columns than the file before, since a changefeed's filter may leave a statement out. `read`
+    /// are the indexes that have been read from.
+    pub fn changes<'a>(&self, read: impl Iterator<Item = &'a String>) -> Vec<&Arc<Definition>> {
+        let (first_read, mut changes) = (first_versions(read), Vec::new());
+        for (table, definitions) in &*self.by_table {
+            let mut before: Option<&Table> = None;
+            for definition in definitions {
+                let may_differ = match before.replace(&definition.table) {
+                    Some(before) => before.columns != definition.table.columns,
+                    // The definition of the rows that were read is lost.
+                    None => first_read.get(table).is_some_and(|&at| at < definition.file.version),
+                };
+                if !definition.file.query.is_empty() || (may_differ && !self.is_archive) {
+                    changes.push(definition);
+                }
+            }
+        }
+        changes
+    }
+
+    /// The commit timestamps at which a later schema file gives the index's table other columns.
+    ///
+    /// When columns return to what they once were, and the statement is left out, TiCDC writes no
+    /// schema file but goes back to the old folder. Only a row in one of these spans shows that.
+    pub fn redefined_spans(&self, index: &Index) -> Vec<Range<u64>> {
+        let own = &index.definition;
+        let all = if self.is_archive { &[] } else { self.definitions(&own.table) };
+        let start = |definition: &Arc<Definition>| definition.file.version.saturating_add(1);
+        let ends = all.iter().skip(1).map(start).chain([u64::MAX]);
+        let others = all.iter().zip(ends).filter(|(other, _)| {
+            other.file.version > own.file.version && other.table.columns != own.table.columns
+        });
+        others.map(|(other, end)| start(other)..end).collect()
     }
 
     async fn read_manifest(&mut self) -> Result<(), TicdcError> {
@@ -132,12 +235,12 @@ impl Listing {
     }
 
     /// A data folder is its table's folder, a version, and perhaps a partition and a date.
-    async fn table_of(
+    async fn definition_of(
         &self,
         sequence: &Sequence,
         newest: u64,
-        by_version: &HashMap<u64, Vec<&Definition>>,
-    ) -> Result<Arc<Table>, TicdcError> {
+        by_version: &HashMap<u64, Vec<&Arc<Definition>>>,
+    ) -> Result<Arc<Definition>, TicdcError> {
         let folder = &sequence.folder;
         let mut readings = Vec::new();
         for (at, _) in folder.match_indices('/') {
@@ -145,7 +248,7 @@ impl Listing {
             let all = version.and_then(|version| by_version.get(&version));
             for definition in all.into_iter().flatten() {
                 if definition.name.folder == folder[..at] {
-                    return Ok(Arc::clone(&definition.table));
+                    return Ok(Arc::clone(definition));
                 }
             }
             readings.extend(all.filter(|_| folder[..at].parse::<u64>().is_ok()));
@@ -161,33 +264,30 @@ impl Listing {
                     "is missing, or has no row to name its table",
                 )
             })?;
-            for Definition { table, .. } in all.iter() {
-                if table.database == database && table.name == name {
-                    return Ok(Arc::clone(table));
+            for definition in all.iter() {
+                if definition.table.database == database && definition.table.name == name {
+                    return Ok(Arc::clone(definition));
                 }
             }
         }
         Err(self.incomplete(folder, "has no schema file"))
     }
 
-    /// Leaves out what has been removed since it was listed.
-    async fn read_all(
-        &self,
-        objects: Vec<Object>,
-    ) -> Result<Vec<(Object, bytes::Bytes)>, TicdcError> {
-        let reads = objects.into_iter().map(|object| {
-            let store = self.store.clone();
-            async move {
-                let found = store.read_range(&object.name, 0..LARGEST).await?;
-                Ok::<_, TicdcError>(found.map(|(bytes, _)| (object, bytes)))
-            }
-        });
-        let reads: Vec<_> = reads.collect();
-        let found: Vec<_> = stream::iter(reads).buffered(READS_AT_ONCE).try_collect().await?;
-        Ok(found.into_iter().flatten().collect())
-    }
-
     fn incomplete(&self, name: &str, cause: &str) -> TicdcError {
         TicdcError::Incomplete { file: self.store.location(name), cause: cause.into() }
     }
+}
+
+/// Leaves out what has been removed since it was listed.
+async fn read_all(store: &Store, objects: Vec<Object>) -> Result<Vec<(Object, Bytes)>, StoreError> {
+    let reads = objects.iter().map(|object| store.read_range(&object.name, 0..LARGEST));
+    let found = in_parallel(reads.collect()).await?;
+    let both = objects.into_iter().zip(found);
+    Ok(both.filter_map(|(object, found)| Some((object, found?.0))).collect())
+}
+
+async fn in_parallel<T>(
+    calls: Vec<impl Future<Output = Result<T, StoreError>>>,
+) -> Result<Vec<T>, StoreError> {
+    stream::iter(calls).buffered(CALLS_AT_ONCE).try_collect().await
 }

@@ -11,7 +11,7 @@ use tokio::sync::Semaphore;
 use super::TicdcError;
 use super::listing::Listing;
 use super::stream::{Access, Cursor, Item, Stream};
-use crate::format::ticdc::Encoding;
+use crate::format::ticdc::{Encoding, Table};
 use crate::store::Store;
 
 /// The streams share about this many bytes of buffers.
@@ -20,7 +20,7 @@ const READS_AT_ONCE: usize = 32;
 
 pub struct Merge {
     access: Access,
-    /// Each with the name of its index. One that is read to its end rests in `cursors`.
+    /// Each with the name of its index. Of one that is read to its end, only its cursor is kept.
     streams: Vec<(String, Stream)>,
     /// The streams whose next record is known, by its commit timestamp.
     ready: BinaryHeap<Reverse<(u64, usize)>>,
@@ -28,7 +28,7 @@ pub struct Merge {
     unread: Vec<usize>,
     /// The streams that have moved since [`Merge::confirm`].
     moved: BTreeSet<usize>,
-    /// Where those stood then that had moved since [`Merge::moves`].
+    /// The confirmed cursors that [`Merge::moves`] has not yet collected.
     confirmed: BTreeMap<usize, Cursor>,
     cursors: BTreeMap<String, Cursor>,
 }
@@ -52,14 +52,16 @@ impl Merge {
         self.access.encoding = Arc::new(listing.encoding.clone());
         let mut open: BTreeMap<_, _> = self.streams.drain(..).collect();
         for (name, index) in &listing.indexes {
-            let cursor = self.cursors.get(name).copied().unwrap_or_default();
-            if open.contains_key(name) || cursor.0 <= index.newest {
-                let stream =
-                    open.entry(name.clone()).or_insert_with(|| Stream::new(index.clone(), cursor));
-                stream.index.newest = stream.index.newest.max(index.newest);
+            let saved = self.cursors.get(name).copied().unwrap_or_default();
+            let mut stream = open.remove(name).unwrap_or_else(|| Stream::new(index.clone(), saved));
+            stream.follow(index, listing);
+            if stream.has_files() || stream.cursor() != saved {
+                self.streams.push((name.clone(), stream));
             }
         }
-        self.streams = open.into_iter().filter(|(_, stream)| stream.has_files()).collect();
+        // A file that was indexed once is still needed, even if its index has expired.
+        self.streams.extend(open.into_iter().filter(|(_, stream)| stream.has_files()));
+        self.streams.sort_unstable_by(|(one, _), (other, _)| one.cmp(other));
         self.access.piece =
             (BUFFERED / (2 * self.streams.len() as u64 + 1)).clamp(16 << 10, 1 << 20);
         self.streams.iter_mut().for_each(|(_, stream)| stream.read_ahead(&self.access));
@@ -80,7 +82,16 @@ impl Merge {
         Ok(self.ready.peek().map(|Reverse((commit_ts, _))| *commit_ts))
     }
 
-    /// The record that [`Merge::peek`] told of.
+    /// If the next record has columns that its table had given up by then: that table, and the
+    /// first commit timestamp at which they can have come back.
+    pub fn reversion(&self) -> Option<(Arc<Table>, u64)> {
+        let Reverse((commit_ts, number)) = self.ready.peek()?;
+        let stream = &self.streams[*number].1;
+        let span = stream.redefined.iter().find(|span| span.contains(commit_ts))?;
+        Some((Arc::clone(&stream.index.definition.table), span.start))
+    }
+
+    /// The record that [`Merge::peek`] found.
     pub fn take(&mut self) -> Option<Item> {
         let Reverse((_, number)) = self.ready.pop()?;
         self.unread.push(number);
@@ -93,14 +104,14 @@ impl Merge {
         self.cursors.keys()
     }
 
-    /// Every record taken so far is in a slice.
+    /// Notes that every record taken so far is in a slice.
     pub fn confirm(&mut self) {
         while let Some(number) = self.moved.pop_first() {
             self.confirmed.insert(number, self.streams[number].1.cursor());
         }
     }
 
-    /// Where each stream that has moved since the last call goes on after its confirmed records.
+    /// The cursors that were confirmed since the last call.
     pub fn moves(&mut self) -> Vec<(String, Cursor)> {
         let confirmed = std::mem::take(&mut self.confirmed).into_iter();
         let moves: Vec<_> =

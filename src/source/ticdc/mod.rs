@@ -42,17 +42,21 @@ use listing::{Definition, Listing};
 use merge::Merge;
 use stream::Cursor;
 
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
+/// The folder of the source's state that holds the copies of schema files.
+const SCHEMA_COPIES: &str = "schemas";
+const REDEFINE: &str = "find the statement that the changefeed's filter left out, and make the same \
+    change in the target";
 /// How long one slice may take to gather.
 const GATHERING: Duration = Duration::from_millis(100);
-/// The time between two looks at `metadata`, or at a file that is not complete.
-const LOCAL_REST: Duration = Duration::from_millis(200);
-const BUCKET_REST: Duration = Duration::from_secs(2);
+/// The time between two reads of `metadata`, or of a file that is not complete.
+const LOCAL_POLL: Duration = Duration::from_millis(200);
+const BUCKET_POLL: Duration = Duration::from_secs(2);
 
 #[derive(Default, Serialize, Deserialize)]
 struct Position {
     format: u32,
-    /// The `source.path` that the rest is about.
+    /// The `source.path` that `streams` are in.
     path: String,
     /// Where each stream goes on, by the name of its index.
     streams: BTreeMap<String, Cursor>,
@@ -77,9 +81,15 @@ pub async fn open(settings: &Settings, context: Context) -> Result<Box<dyn Sourc
     if !store.exists() && !context.follow {
         return Err(TicdcError::NoFolder(store.location("")).into());
     }
-    let start = || Position { format: FORMAT, path: settings.path.clone(), ..Position::default() };
+    let copies = context.state.child(SCHEMA_COPIES);
     let mut position = match &context.position {
-        None => start(),
+        None => {
+            // Statements from before a `reset` must not be carried out again.
+            for copy in copies.list("").await? {
+                copies.delete(&copy.name).await?;
+            }
+            Position { path: settings.path.clone(), ..Position::default() }
+        }
         Some(saved) if saved["format"].as_u64() > Some(FORMAT.into()) => {
             return Err(TicdcError::Position("a newer Spanferry wrote it".into()).into());
         }
@@ -93,17 +103,18 @@ pub async fn open(settings: &Settings, context: Context) -> Result<Box<dyn Sourc
             "`source.path` has changed, so {} is read from its start",
             store.location("")
         );
-        position = start();
+        position.streams.clear();
     }
+    (position.format, position.path) = (FORMAT, settings.path.clone());
     Ok(Box::new(Changefeed {
         settings: settings.clone(),
         context,
-        listing: Listing::new(store.clone(), encoding.clone()),
+        listing: Listing::new(store.clone(), Some(copies), encoding.clone()),
         merge: Merge::new(store.clone(), encoding, position.streams.clone()),
         store,
         refresh: None,
         is_listed: false,
-        next_look: Instant::now(),
+        next_poll: Instant::now(),
         waiting: None,
         statements: VecDeque::new(),
         seen: position.statements.clone(),
@@ -126,14 +137,14 @@ struct Changefeed {
     listing: Listing,
     refresh: Option<AbortOnDropHandle<Result<Option<Listing>, TicdcError>>>,
     is_listed: bool,
-    next_look: Instant,
+    next_poll: Instant,
     /// What is incomplete, and since when.
     waiting: Option<(String, Instant)>,
 
     merge: Merge,
     /// The schema changes still to come, oldest first.
     statements: VecDeque<Arc<Definition>>,
-    /// The names of those, and of the earlier ones.
+    /// The schema files that are in `statements`, or dealt with.
     seen: BTreeSet<String>,
     barrier: Option<Barrier>,
     commits: Commits,
@@ -141,7 +152,7 @@ struct Changefeed {
     is_drained: bool,
     reloads_schema: bool,
 
-    /// Of the slice that is being filled.
+    /// What the slice that is being filled will add to the position.
     step: Step,
     unfinished: VecDeque<Step>,
     position: Position,
@@ -150,30 +161,27 @@ struct Changefeed {
 }
 
 impl Changefeed {
-    fn rest(&self) -> Duration {
-        if self.store.is_bucket() { BUCKET_REST } else { LOCAL_REST }
+    fn poll_interval(&self) -> Duration {
+        if self.store.is_bucket() { BUCKET_POLL } else { LOCAL_POLL }
     }
 
     /// Looks for new files, once all that was known has been given out.
-    async fn look(&mut self, deadline: Instant) -> Result<(), TicdcError> {
+    async fn poll(&mut self, deadline: Instant) -> Result<(), TicdcError> {
         let is_wanted = !self.is_listed || (self.is_drained && self.context.follow);
-        if is_wanted && self.refresh.is_none() && self.next_look <= Instant::now() {
+        if is_wanted && self.refresh.is_none() && self.next_poll <= Instant::now() {
             let refresh = tokio::spawn(self.listing.clone().refreshed(!self.is_listed));
             self.refresh = Some(AbortOnDropHandle::new(refresh));
         }
         let Some(refresh) = &mut self.refresh else { return Ok(()) };
         let Ok(refreshed) = timeout_at(deadline, refresh).await else { return Ok(()) };
-        (self.refresh, self.next_look) = (None, Instant::now() + self.rest());
+        (self.refresh, self.next_poll) = (None, Instant::now() + self.poll_interval());
         let refreshed =
             refreshed.map_err(StoreError::from)?.and_then(|listing| self.with_checkpoint(listing));
         let refreshed = refreshed.inspect_err(|_| self.is_listed = false)?;
         if let Some(listing) = refreshed {
-            let redefinitions = listing.redefinitions();
-            let stated = listing.schemas.iter().filter(|(_, definition)| {
-                !definition.file.query.is_empty() || redefinitions.contains(&definition.path)
-            });
-            let new = stated.filter(|(name, _)| self.seen.insert(name.to_string()));
-            self.statements.extend(new.map(|(_, definition)| Arc::clone(definition)));
+            let changes = listing.changes(self.merge.indexes()).into_iter();
+            let new = changes.filter(|definition| self.seen.insert(definition.path.clone()));
+            self.statements.extend(new.cloned());
             self.statements.make_contiguous().sort_by_key(|definition| definition.file.version);
             self.merge.adopt(&listing);
             (self.listing, self.is_listed, self.is_drained) = (listing, true, false);
@@ -184,7 +192,7 @@ impl Changefeed {
         Ok(())
     }
 
-    /// A batch run must not end well on files of which it can read none.
+    /// A batch run must not succeed when there are data files but it can read none.
     fn with_checkpoint(&self, listing: Option<Listing>) -> Result<Option<Listing>, TicdcError> {
         match &listing {
             Some(Listing { checkpoint: None, indexes, .. })
@@ -206,24 +214,27 @@ impl Changefeed {
 
     async fn fill(&mut self, draft: &mut Draft) -> Result<(), Fault> {
         let deadline = Instant::now() + GATHERING;
-        self.look(deadline).await?;
+        self.poll(deadline).await?;
         if !self.is_listed
             || self.is_drained
-            || (self.waiting.is_some() && Instant::now() < self.next_look)
+            || (self.waiting.is_some() && Instant::now() < self.next_poll)
         {
             return Ok(());
         }
         if self.barrier.is_some() {
-            return self.cross(draft).await;
+            return self.advance_barrier(draft).await;
         }
         let checkpoint = self.listing.checkpoint.unwrap_or(0);
         let statement = self.statements.front().map(|definition| definition.file.version);
         let statement = statement.filter(|&version| version < checkpoint);
         // Rows come first at a tie.
         let end = statement.map_or(checkpoint, |version| version + 1);
-        loop {
+        let reversion = loop {
             let Ok(next) = timeout_at(deadline, self.merge.peek()).await else { return Ok(()) };
             let next = next?.filter(|&commit_ts| commit_ts < end);
+            let reversion = next.and_then(|_| self.merge.reversion());
+            let reversion = reversion.filter(|(_, at)| !self.settings.skip_ddl.contains(at));
+            let next = next.filter(|_| reversion.is_none());
             self.waiting = None;
             let given = self.commits.give(next, 2 * draft.limit.max(1), draft);
             if self.commits.is_empty() {
@@ -237,13 +248,18 @@ impl Changefeed {
             }
             match next.and_then(|_| self.merge.take()) {
                 Some(item) => self.commits.add(item),
-                None => break,
+                None => break reversion,
             }
-        }
-        match self.statements.front().filter(|_| statement.is_some()) {
-            None => self.is_drained = true,
-            Some(_) if !draft.slice.work.is_empty() || !self.unfinished.is_empty() => {}
-            Some(definition) => {
+        };
+        match (reversion, self.statements.front().filter(|_| statement.is_some())) {
+            (None, None) => self.is_drained = true,
+            // A schema change waits until all earlier rows have finished.
+            _ if !draft.slice.work.is_empty() || !self.unfinished.is_empty() => {}
+            (Some((table, version)), _) => {
+                let (statement, remedy) = ("a return to earlier columns".into(), REDEFINE.into());
+                return Err(TicdcError::unlisted_rows(&table, statement, version, remedy).into());
+            }
+            (None, Some(definition)) => {
                 let effect = match self.settings.skip_ddl.contains(&definition.file.version) {
                     true => Effect::None,
                     false => {
@@ -258,7 +274,7 @@ impl Changefeed {
         Ok(())
     }
 
-    async fn cross(&mut self, draft: &mut Draft) -> Result<(), Fault> {
+    async fn advance_barrier(&mut self, draft: &mut Draft) -> Result<(), Fault> {
         let Some(barrier) = &mut self.barrier else { return Ok(()) };
         if barrier.advance(&*self.context.target, draft).await? {
             self.step.statements.push(barrier.definition.path.clone());
@@ -267,7 +283,7 @@ impl Changefeed {
         Ok(())
     }
 
-    /// Gives the error back once it has been waited for long enough.
+    /// Starts or continues the wait for an incomplete file. Fails once `wait_seconds` are over.
     fn wait_for(&mut self, fault: Fault) -> Result<(), Fault> {
         let Some(error @ TicdcError::Incomplete { .. }) = fault.downcast_ref() else {
             return Err(fault);
@@ -279,7 +295,7 @@ impl Changefeed {
         if since.elapsed().as_secs() >= self.settings.wait_seconds {
             return Err(fault);
         }
-        self.next_look = Instant::now() + self.rest();
+        self.next_poll = Instant::now() + self.poll_interval();
         Ok(())
     }
 
@@ -295,7 +311,7 @@ impl Source for Changefeed {
     async fn next(&mut self, weight: usize) -> Result<Slice, Fault> {
         let mut draft = Draft::new(self.unfinished.len() as u64 + 1, weight);
         match self.fill(&mut draft).await {
-            // It comes again at the next call.
+            // The work so far goes out first. The next call meets the error again.
             Err(_) if !draft.slice.work.is_empty() => {}
             Err(fault) => self.wait_for(fault)?,
             Ok(()) => {}
@@ -318,12 +334,8 @@ impl Source for Changefeed {
         }
         slice.caught_up = self.is_drained && self.is_listed;
         let is_idle = self.waiting.is_some() || (slice.caught_up && self.context.follow);
-        tokio::time::sleep(Duration::from_millis(if is_idle && self.unfinished.is_empty() {
-            50
-        } else {
-            1
-        }))
-        .await;
+        let pause = if is_idle && self.unfinished.is_empty() { 50 } else { 1 };
+        tokio::time::sleep(Duration::from_millis(pause)).await;
         Ok(slice)
     }
 

@@ -1,29 +1,61 @@
 //! The records of one writer's files, in the order in which it wrote them.
+//!
+//! A file's number does not identify it: a changefeed that finds no index starts again at 1. So the
+//! cursor also remembers what it has read, and goes back to the first file if that has changed.
+//! Reading a record twice is harmless, since the target's guard supersedes it.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use bytes::{Bytes, BytesMut};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 use tokio_util::task::AbortOnDropHandle;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::TicdcError;
-use super::listing::Index;
+use super::listing::{Index, Listing};
 use crate::format::ticdc::{Encoding, Record, RecordError, RecordReader};
 use crate::format::{Content, LARGEST_RECORD};
 use crate::store::{Generation, Store, StoreError};
 
-/// The next record to read: its file's number, and its own within that file.
+/// Where a stream goes on. Format 1 stored only the first two fields, as an array.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Cursor(pub u64, pub u64);
+#[serde(default)]
+pub struct Cursor {
+    file: u64,
+    /// The next record to read, counted from 1 within its file.
+    record: u64,
+    /// A hash of the file's earlier records. A partial file may be completed, which changes its
+    /// generation but not this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    digest: Option<u64>,
+    /// The generations of the first and the last of the files that were read to their end.
+    first: Option<Generation>,
+    last: Option<Generation>,
+    /// Other files were read under the same names before.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    is_rewritten: bool,
+}
 
 impl Default for Cursor {
     fn default() -> Self {
-        Self(1, 1)
+        Self::at_file(1)
     }
 }
 
-/// What all streams read with.
+impl Cursor {
+    pub fn at_file(file: u64) -> Self {
+        Self { file, record: 1, digest: None, first: None, last: None, is_rewritten: false }
+    }
+
+    /// The start of the next file, once this one has been read to its end in that generation.
+    fn after_file(self, generation: Generation) -> Self {
+        let first = if self.file == 1 { Some(generation) } else { self.first };
+        Self { file: self.file + 1, record: 1, digest: None, first, last: Some(generation), ..self }
+    }
+}
+
+/// What all streams share.
 #[derive(Clone)]
 pub struct Access {
     pub store: Store,
@@ -49,7 +81,8 @@ impl Item {
 
 pub struct Stream {
     pub index: Index,
-    /// Where the next record to give is.
+    /// See [`Listing::redefined_spans`].
+    pub redefined: Vec<Range<u64>>,
     cursor: Cursor,
     head: Option<Item>,
     file: Option<File>,
@@ -66,6 +99,8 @@ struct File {
     is_read: bool,
     /// The number of the buffer's first record.
     record: u64,
+    /// A hash of the records before that one.
+    digest: u64,
 }
 
 struct Piece {
@@ -75,7 +110,39 @@ struct Piece {
 
 impl Stream {
     pub fn new(index: Index, cursor: Cursor) -> Self {
-        Self { index, cursor, head: None, file: None, ahead: None }
+        Self { index, redefined: Vec::new(), cursor, head: None, file: None, ahead: None }
+    }
+
+    /// Takes up a new listing, and starts over if that shows other files than those that were read.
+    pub fn follow(&mut self, index: &Index, listing: &Listing) {
+        (self.index, self.redefined) = (index.clone(), listing.redefined_spans(index));
+        let listed = |file: u64| listing.generation(&index.sequence.path(file));
+        let differs = |file: u64, read: Option<Generation>| {
+            read.zip(listed(file)).is_some_and(|(read, listed)| read != listed)
+        };
+        let Cursor { file, record, first, last, .. } = self.cursor;
+        let finished = file.saturating_sub(1);
+        let reached = if record > 1 { file } else { finished };
+        if index.newest < reached || differs(1, first) || differs(finished, last) {
+            return self.start_over(&listing.store);
+        }
+        if differs(file, self.file.as_ref().map(|open| open.generation)) {
+            // It is opened again, and its digest decides.
+            (self.head, self.file, self.ahead) = (None, None, None);
+        }
+        if finished > 0 && last.is_none() {
+            // Format 1 has no generations, so the files as they are now stand for what was read.
+            (self.cursor.first, self.cursor.last) = (first.or(listed(1)), listed(finished));
+        }
+    }
+
+    fn start_over(&mut self, store: &Store) {
+        tracing::warn!(
+            "the files of {} are not those that were read, so they are read from the first on",
+            store.location(&self.index.sequence.index_path())
+        );
+        self.cursor = Cursor { is_rewritten: true, ..Cursor::default() };
+        (self.head, self.file, self.ahead) = (None, None, None);
     }
 
     /// Where to resume after what has been taken.
@@ -84,21 +151,24 @@ impl Stream {
     }
 
     pub fn has_files(&self) -> bool {
-        self.cursor.0 <= self.index.newest
+        self.cursor.file <= self.index.newest
     }
 
     pub fn take(&mut self) -> Option<Item> {
-        self.head.take().inspect(|item| self.cursor.1 = item.number + 1)
+        let item = self.head.take()?;
+        self.cursor.record = item.number + 1;
+        self.cursor.digest = self.file.as_ref().map(|file| file.digest);
+        Some(item)
     }
 
     /// Starts to read what is needed next, without waiting for it.
     pub fn read_ahead(&mut self, access: &Access) {
         let (file, offset, size) = match &self.file {
             _ if self.ahead.is_some() => return,
-            None => (self.cursor.0, 0, access.piece),
-            Some(file) if file.is_read => (self.cursor.0 + 1, 0, access.piece),
+            None => (self.cursor.file, 0, access.piece),
+            Some(file) if file.is_read => (self.cursor.file + 1, 0, access.piece),
             // Doubling keeps the search for the end of a long record linear.
-            Some(file) => (self.cursor.0, file.offset, access.piece.max(file.buffer.len() as u64)),
+            Some(file) => (self.cursor.file, file.offset, access.piece.max(file.buffer.len() as u64)),
         };
         if file <= self.index.newest {
             let (Access { store, reads, .. }, name) =
@@ -128,7 +198,7 @@ impl Stream {
         Ok(self.head.as_ref().map(Item::commit_ts))
     }
 
-    /// Says whether it got anywhere without more bytes.
+    /// Decodes the next record, or moves to the next file. Gives false if it needs more bytes.
     fn decode(&mut self, access: &Access) -> Result<bool, TicdcError> {
         let Some(file) = &mut self.file else { return Ok(false) };
         let incomplete = |cause: &str| TicdcError::Incomplete {
@@ -145,22 +215,32 @@ impl Stream {
                 true if !file.buffer.is_empty() => {
                     Err(incomplete("ends in the middle of a record"))
                 }
+                true if file.record < self.cursor.record => {
+                    self.start_over(&access.store);
+                    Ok(true)
+                }
                 true => {
-                    (self.file, self.cursor) = (None, Cursor(self.cursor.0 + 1, 1));
+                    (self.cursor, self.file) = (self.cursor.after_file(file.generation), None);
                     Ok(true)
                 }
             };
         };
         let (bytes, number) = (file.buffer.split_to(size), file.record);
-        file.record += 1;
+        (file.record, file.digest) = (number + 1, xxh3_64_with_seed(&bytes, file.digest));
+        if file.record == self.cursor.record
+            && self.cursor.digest.is_some_and(|digest| digest != file.digest)
+        {
+            self.start_over(&access.store);
+            return Ok(true);
+        }
         // The first record may be a header, which the others need.
-        if number >= self.cursor.1 || number == 1 {
+        if number >= self.cursor.record || number == 1 {
             let content = match file.reader.read(&bytes) {
                 Ok(record) => record.map(Ok),
                 Err(RecordError::Invalid(cause)) => {
                     Some(Err(Content::damaged(cause, bytes.trim_ascii_end())))
                 }
-                Err(RecordError::Unstated { .. }) if number < self.cursor.1 => None,
+                Err(RecordError::Unstated { .. }) if number < self.cursor.record => None,
                 Err(RecordError::Unstated { key, cause }) => {
                     let file = file.place.to_string();
                     return Err(TicdcError::Unstated { file, record: number, key, cause });
@@ -170,7 +250,7 @@ impl Stream {
                     return Err(TicdcError::NoCommitTs { file: file.place.to_string(), protocol });
                 }
             };
-            let content = content.filter(|_| number >= self.cursor.1);
+            let content = content.filter(|_| number >= self.cursor.record);
             self.head =
                 content.map(|content| Item { place: Arc::clone(&file.place), number, content });
         }
@@ -181,20 +261,28 @@ impl Stream {
         let Some(piece) = &mut self.ahead else { return Ok(()) };
         let (found, size) = ((&mut piece.task).await, piece.size);
         self.ahead = None;
-        let place = || access.store.location(&self.index.sequence.path(self.cursor.0));
+        let place = || access.store.location(&self.index.sequence.path(self.cursor.file));
         let incomplete =
             |cause: &str| TicdcError::Incomplete { file: place(), cause: cause.into() };
         let (bytes, generation) = found
             .map_err(StoreError::from)??
             .ok_or_else(|| incomplete("is missing, though its index names it"))?;
         let file = self.file.get_or_insert_with(|| File {
-            place: place().into(),
-            reader: RecordReader::new(Arc::clone(&access.encoding), Arc::clone(&self.index.table)),
+            // A letter's id comes from its place, and must differ from those of the earlier file.
+            place: match self.cursor.is_rewritten {
+                true => format!("{}@{}", place(), generation.0).into(),
+                false => place().into(),
+            },
+            reader: RecordReader::new(
+                Arc::clone(&access.encoding),
+                Arc::clone(&self.index.definition.table),
+            ),
             buffer: BytesMut::new(),
             generation,
             offset: 0,
             is_read: false,
             record: 1,
+            digest: 0,
         });
         if file.generation != generation {
             return Err(incomplete("keeps changing"));

@@ -33,10 +33,8 @@ async fn look(settings: &Settings, base: &Path, survey: &mut Survey) -> Result<(
     if !store.exists() {
         return Err(TicdcError::NoFolder(store.location("")));
     }
-    let Some(mut listing) = Listing::new(store.clone(), encoding.clone()).refreshed(true).await?
-    else {
-        return Ok(());
-    };
+    let listing = Listing::new(store.clone(), None, encoding.clone());
+    let Some(mut listing) = listing.refreshed(true).await? else { return Ok(()) };
     if listing.checkpoint.is_none() {
         survey.findings.push(Finding {
             is_problem: false,
@@ -47,9 +45,9 @@ async fn look(settings: &Settings, base: &Path, survey: &mut Survey) -> Result<(
     }
     let by_name: BTreeMap<_, _> = std::mem::take(&mut listing.indexes).into_iter().collect();
     let newest: BTreeMap<_, _> =
-        by_name.into_iter().map(|entry| (entry.1.table.folder(), entry)).collect();
+        by_name.into_iter().map(|entry| (entry.1.definition.table.folder(), entry)).collect();
     for (name, index) in newest.into_values() {
-        let cursors = BTreeMap::from([(name.clone(), Cursor(index.newest, 1))]);
+        let cursors = BTreeMap::from([(name.clone(), Cursor::at_file(index.newest))]);
         let mut merge = Merge::new(store.clone(), encoding.clone(), cursors);
         listing.indexes = [(name, index)].into();
         merge.adopt(&listing);
