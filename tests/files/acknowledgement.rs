@@ -1,51 +1,71 @@
 //! When a notification is acknowledged, as a subscription sees it.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use serde_json::{Value as Json, json};
+use bytes::Bytes;
+use h2::{RecvStream, server::SendResponse};
+use prost::Message;
+use serde_json::json;
+use tokio::net::TcpListener;
+use tokio::sync::{Mutex, mpsc};
 
 use super::{inserts, notes};
 use crate::stores::rig::GCS;
-use crate::support::{Project, block_on, sample, wait_for};
+use crate::support::{Project, block_on, free_port, sample, wait_for};
 
-/// A call about receipts. The job gets its answer when this is dropped.
-struct Call {
-    method: String,
-    receipts: Json,
-    _answer: Sender<()>,
+#[derive(Message)]
+struct StreamingPullResponse {
+    #[prost(message, optional, tag = "1")]
+    received: Option<ReceivedMessage>,
 }
+
+#[derive(Message)]
+struct ReceivedMessage {
+    #[prost(string, tag = "1")]
+    ack_id: String,
+    #[prost(message, optional, tag = "2")]
+    message: Option<PubsubMessage>,
+}
+
+#[derive(Message)]
+struct PubsubMessage {
+    #[prost(map = "string, string", tag = "2")]
+    attributes: std::collections::HashMap<String, String>,
+}
+
+/// The request of `Acknowledge` or of `ModifyAckDeadline`, whose fields have different numbers.
+#[derive(Clone, PartialEq, Message)]
+struct Call {
+    #[prost(string, repeated, tag = "2")]
+    acknowledged: Vec<String>,
+    #[prost(int32, tag = "3")]
+    lease_seconds: i32,
+    #[prost(string, repeated, tag = "4")]
+    leased: Vec<String>,
+}
+
+/// The names of the objects to notify.
+type Backlog = Arc<Mutex<mpsc::UnboundedReceiver<String>>>;
 
 /// Pub/Sub's emulator does not tell when a call comes, so this stands in for it.
 struct Subscription {
     host: String,
-    backlog: Arc<Mutex<Vec<Json>>>,
+    notifier: mpsc::UnboundedSender<String>,
     calls: Receiver<Call>,
 }
 
 impl Subscription {
     fn start() -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let (host, (sender, calls)) = (listener.local_addr().unwrap().to_string(), channel());
-        let backlog = Arc::new(Mutex::default());
-        let shared = Arc::clone(&backlog);
-        std::thread::spawn(move || {
-            for stream in listener.incoming().flatten() {
-                let (backlog, sender) = (Arc::clone(&shared), sender.clone());
-                std::thread::spawn(move || serve(&stream, &backlog, &sender));
-            }
+        let ((notifier, backlog), (sender, calls)) = (mpsc::unbounded_channel(), channel());
+        let host = block_on(async {
+            let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+            let host = listener.local_addr().unwrap().to_string();
+            tokio::spawn(serve(listener, Arc::new(Mutex::new(backlog)), sender));
+            host
         });
-        Self { host, backlog, calls }
-    }
-
-    fn notify(&self, object: &str) {
-        let attributes =
-            json!({"eventType": "OBJECT_FINALIZE", "bucketId": "test", "objectId": object});
-        let message = json!({"ackId": object, "message": {"attributes": attributes}});
-        self.backlog.lock().unwrap().push(message);
+        Self { host, notifier, calls }
     }
 
     fn next_call(&self) -> Call {
@@ -53,27 +73,72 @@ impl Subscription {
     }
 }
 
-fn serve(
-    mut stream: &TcpStream,
-    backlog: &Mutex<Vec<Json>>,
-    calls: &Sender<Call>,
-) -> io::Result<()> {
-    let mut request = BufReader::new(stream);
-    let lines = request.by_ref().lines().map_while(Result::ok);
-    let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
-    let size = head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
-    let body: Json = serde_json::from_reader(request.take(size.unwrap_or(0)))?;
-    let reply = match head[0].split([':', ' ']).nth(2).unwrap() {
-        "pull" => json!({"receivedMessages": std::mem::take(&mut *backlog.lock().unwrap())}),
-        method => {
-            let (answer, answered) = channel();
-            let receipts = body["ackIds"].clone();
-            let _ = calls.send(Call { method: method.into(), receipts, _answer: answer });
-            let _ = answered.recv();
-            json!({})
+async fn serve(listener: TcpListener, backlog: Backlog, calls: Sender<Call>) {
+    while let Ok((socket, _)) = listener.accept().await {
+        let (backlog, calls) = (Arc::clone(&backlog), calls.clone());
+        tokio::spawn(async move {
+            let Ok(mut connection) = h2::server::handshake(socket).await else { return };
+            while let Some(Ok((request, reply))) = connection.accept().await {
+                tokio::spawn(answer(request, reply, Arc::clone(&backlog), calls.clone()));
+            }
+        });
+    }
+}
+
+async fn answer(
+    mut request: http::Request<RecvStream>,
+    mut reply: SendResponse<Bytes>,
+    backlog: Backlog,
+    calls: Sender<Call>,
+) -> Result<(), h2::Error> {
+    let frame =
+        |message: Vec<u8>| [&[0][..], &(message.len() as u32).to_be_bytes(), &message].concat();
+    let head = http::Response::builder().header("content-type", "application/grpc").body(());
+    let mut stream = reply.send_response(head.unwrap(), false)?;
+    if request.uri().path().ends_with("/StreamingPull") {
+        while let Some(object) = backlog.lock().await.recv().await {
+            let attributes =
+                [("eventType", "OBJECT_FINALIZE"), ("bucketId", "test"), ("objectId", &object)];
+            let attributes = attributes.map(|(name, value)| (name.into(), value.into())).into();
+            let message = Some(PubsubMessage { attributes });
+            let received = Some(ReceivedMessage { ack_id: object, message });
+            let response = StreamingPullResponse { received };
+            stream.send_data(frame(response.encode_to_vec()).into(), false)?;
         }
-    };
-    write!(stream, "HTTP/1.1 200 OK\r\nconnection: close\r\n\r\n{reply}")
+        return Ok(());
+    }
+    let mut body = Vec::new();
+    while let Some(piece) = request.body_mut().data().await {
+        body.extend_from_slice(&piece?);
+    }
+    let _ = calls.send(Call::decode(&body[5..]).unwrap());
+    stream.send_data(frame(Vec::new()).into(), false)?;
+    let mut trailers = http::HeaderMap::new();
+    tonic::Status::ok("").add_header(&mut trailers).unwrap();
+    stream.send_trailers(trailers)
+}
+
+fn project(pubsub_host: &str, source: &str) -> Project {
+    let project = Project::new()
+        .env("STORAGE_EMULATOR_HOST", &GCS.url)
+        .env("PUBSUB_EMULATOR_HOST", pubsub_host);
+    project.write("schema.sql", "CREATE TABLE notes (id INT64, text STRING(MAX)) PRIMARY KEY (id)");
+    let text = format!(
+        "name = 'test'\ntarget = {{ kind = 'embedded', path = 'test.db', schema = 'schema.sql' }}\n\
+         [source]\nkind = 'datastream'\nsubscription = 'projects/test/subscriptions/files'\n{source}"
+    );
+    project.write("job.toml", text);
+    project
+}
+
+#[test]
+#[ignore = "needs the GCS emulator"]
+fn a_batch_run_does_not_take_an_outage_for_an_empty_subscription() {
+    let project = project(&format!("127.0.0.1:{}", free_port()), "");
+    assert!(project.run(&["check", "job.toml"]).stdout.contains("is unavailable"));
+    let job = project.start(&["run", "job.toml"]);
+    // Probes are two seconds apart, and five seconds of silence would end the run.
+    wait_for("six probes", || job.output().matches("is unavailable").count() >= 6);
 }
 
 #[test]
@@ -83,16 +148,7 @@ fn a_notification_is_held_until_a_checkpoint_covers_its_file() {
     let upload = |name: &str, ids| {
         block_on(store.write(name, sample::avro(&notes(), &inserts(ids)).into())).unwrap()
     };
-    let project = Project::new()
-        .env("STORAGE_EMULATOR_HOST", &GCS.url)
-        .env("PUBSUB_EMULATOR_HOST", &subscription.host);
-    project.write("schema.sql", "CREATE TABLE notes (id INT64, text STRING(MAX)) PRIMARY KEY (id)");
-    project.write(
-        "job.toml",
-        "name = 'test'\ntarget = { kind = 'embedded', path = 'test.db', schema = 'schema.sql' }\n\
-         [source]\nkind = 'datastream'\npath = 'gs://test/held'\n\
-         subscription = 'projects/test/subscriptions/files'",
-    );
+    let project = project(&subscription.host, "path = 'gs://test/held'");
     let saved = || project.run(&["status", "job.toml", "--json"]).json()["applied"].clone();
     upload("listed", 0..1);
     let _job = project.start(&["run", "job.toml", "--follow"]);
@@ -103,14 +159,40 @@ fn a_notification_is_held_until_a_checkpoint_covers_its_file() {
     target.busy_timeout(Duration::from_secs(120)).unwrap();
     target.execute_batch("BEGIN IMMEDIATE").unwrap();
     upload("notified", 1..3);
-    subscription.notify("held/notified");
-    let Call { method, receipts, .. } = subscription.next_call();
-    assert_eq!((&*method, receipts), ("modifyAckDeadline", json!(["held/notified"])));
+    let receipts = vec!["held/notified".to_owned()];
+    subscription.notifier.send(receipts[0].clone()).unwrap();
+    let lease = Call { lease_seconds: 30, leased: receipts.clone(), ..Call::default() };
+    assert_eq!(subscription.next_call(), lease);
     assert_eq!(saved(), 1);
     drop(target);
 
-    // The job saves nothing while it waits for the answer, so this checkpoint came first.
     let mut calls = std::iter::repeat_with(|| subscription.next_call());
-    let acknowledgement = calls.find(|call| call.method == "acknowledge").unwrap();
-    assert_eq!((saved(), &acknowledgement.receipts), (json!(3), &json!(["held/notified"])));
+    let acknowledgement = calls.find(|call| *call != lease).unwrap();
+    assert_eq!((saved(), acknowledgement.acknowledged), (json!(3), receipts));
+}
+
+#[test]
+#[ignore = "needs the GCS emulator"]
+fn a_notification_is_not_acknowledged_while_no_checkpoint_can_be_saved() {
+    let (subscription, store) = (Subscription::start(), GCS.store("unsaved"));
+    for (name, ids) in [("first", 0..1), ("second", 1..2)] {
+        block_on(store.write(name, sample::avro(&notes(), &inserts(ids)).into())).unwrap();
+    }
+    let project = project(&subscription.host, "[state]\npath = 'state'");
+    let _job = project.start(&["run", "job.toml", "--follow"]);
+    subscription.notifier.send("unsaved/first".into()).unwrap();
+    let acknowledgement = || while subscription.next_call().acknowledged.is_empty() {};
+    acknowledgement();
+
+    // Every write to a local folder takes this lock.
+    let state = std::fs::File::open(project.path("state")).unwrap();
+    state.lock().unwrap();
+    subscription.notifier.send("unsaved/second".into()).unwrap();
+    let target = rusqlite::Connection::open(project.path("test.db")).unwrap();
+    let count = || target.query_row("SELECT count(*) FROM notes", [], |row| row.get(0));
+    wait_for("the rows", || count() == Ok(2));
+    std::thread::sleep(Duration::from_secs(2));
+    assert!(subscription.calls.try_iter().all(|call| call.acknowledged.is_empty()));
+    drop(state);
+    acknowledgement();
 }

@@ -1,22 +1,23 @@
 //! Finds files, by listing and through notifications.
 
-use std::{collections::HashMap, path::Path, time::Duration};
+use std::{path::Path, time::Duration};
 
-use futures::{FutureExt, future::try_join_all};
-use tokio::{sync::mpsc, time::Instant};
+use futures::FutureExt;
+use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::listener::Listener;
 use super::position::FileId;
-use super::pubsub::{Notification, Receipt, Subscription};
+use super::pubsub::Receipt;
 use super::{DatastreamError, Settings};
 use crate::model::Timestamp;
 use crate::store::{Object, Store, StoreError};
 
-/// The least time between two listings. A slow listing rests for ten times its own length.
-const LOCAL_REST: Duration = Duration::from_millis(200);
-const BUCKET_REST: Duration = Duration::from_secs(2);
+/// The least time between two listings. After a slow one it is ten times as long as that took.
+const LOCAL_INTERVAL: Duration = Duration::from_millis(200);
+const BUCKET_INTERVAL: Duration = Duration::from_secs(2);
 /// Beside a subscription, listing only catches what no notification told of.
-const NOTIFIED_REST: Duration = Duration::from_secs(600);
+const NOTIFIED_INTERVAL: Duration = Duration::from_secs(600);
 /// A local file that changed more recently than this may still be being written.
 const FRESH_NANOS: i128 = 100_000_000;
 /// A subscription that stays silent for this long has nothing left.
@@ -68,18 +69,11 @@ struct Lister {
     store: Store,
     settings: Settings,
     /// `None` in a batch run, which lists again only if a file was replaced.
-    rest: Option<Duration>,
+    interval: Option<Duration>,
     running: Option<(Instant, Listing)>,
     due: Option<Instant>,
     /// The last listing is known to be incomplete, or there has been none.
     is_stale: bool,
-}
-
-struct Listener {
-    subscription: Subscription,
-    found: mpsc::Receiver<Result<Found, DatastreamError>>,
-    last_heard: Instant,
-    _task: AbortOnDropHandle<()>,
 }
 
 /// The folder that the settings name, unless they have only a subscription.
@@ -100,16 +94,12 @@ pub async fn list(store: &Store, settings: &Settings) -> Result<Vec<Object>, Dat
     let mut objects = Vec::new();
     for object in store.list("").await? {
         let is_due = object.size > 0 && Some(object.modified) >= settings.start_time;
-        if is_due && selects(settings, &object.name)? {
+        if is_due && settings.selects(&object.name)? {
             objects.push(object);
         }
     }
     objects.sort_unstable_by(|a, b| (a.modified, &a.name).cmp(&(b.modified, &b.name)));
     Ok(objects)
-}
-
-fn selects(settings: &Settings, name: &str) -> Result<bool, DatastreamError> {
-    settings.pattern.as_ref().map_or(Ok(true), |pattern| pattern.selects(name))
 }
 
 impl Finder {
@@ -124,13 +114,15 @@ impl Finder {
         }
         // A listing shows a batch run all there is; the notifications keep for a later run.
         let name = settings.subscription.as_ref().filter(|_| follow || store.is_none());
-        let listener =
-            name.map(|name| Listener::start(name, store.clone(), settings.clone())).transpose()?;
+        let listener = match name {
+            Some(name) => Some(Listener::start(name, store.clone(), settings.clone()).await?),
+            None => None,
+        };
         let lister = store.map(|store| Lister {
-            rest: follow.then_some(match (&listener, store.is_bucket()) {
-                (Some(_), _) => NOTIFIED_REST,
-                (None, true) => BUCKET_REST,
-                (None, false) => LOCAL_REST,
+            interval: follow.then_some(match (&listener, store.is_bucket()) {
+                (Some(_), _) => NOTIFIED_INTERVAL,
+                (None, true) => BUCKET_INTERVAL,
+                (None, false) => LOCAL_INTERVAL,
             }),
             store,
             settings: settings.clone(),
@@ -146,10 +138,9 @@ impl Finder {
     /// What has been found meanwhile. It does not wait.
     pub fn poll(&mut self) -> Result<Option<Found>, DatastreamError> {
         if let Some(listener) = &mut self.listener
-            && let Ok(found) = listener.found.try_recv()
+            && let Some(found) = listener.poll()?
         {
-            listener.last_heard = Instant::now();
-            return found.map(Some);
+            return Ok(Some(found));
         }
         Ok(self.lister.as_mut().map(Lister::poll).transpose()?.flatten())
     }
@@ -162,7 +153,7 @@ impl Finder {
     pub fn list_again(&mut self) {
         if let Some(lister) = &mut self.lister {
             lister.running = None;
-            (lister.due, lister.is_stale) = (Some(Instant::now() + LOCAL_REST), true);
+            (lister.due, lister.is_stale) = (Some(Instant::now() + LOCAL_INTERVAL), true);
         }
     }
 
@@ -174,13 +165,13 @@ impl Finder {
         is_listed
             && self.listener.as_ref().is_none_or(|listener| {
                 let is_drained = self.lister.is_some() || listener.last_heard.elapsed() > SILENCE;
-                is_drained && listener.subscription.is_reachable()
+                is_drained && listener.is_reachable()
             })
     }
 
-    pub async fn acknowledge(&self, receipts: Vec<Receipt>) {
+    pub async fn close(&self) {
         if let Some(listener) = &self.listener {
-            listener.subscription.acknowledge(receipts).await;
+            listener.close().await;
         }
     }
 
@@ -206,9 +197,10 @@ impl Lister {
         self.running = None;
         let (files, took) = listed.map_err(StoreError::from)?;
         let mut files = files?;
-        self.due = self.rest.map(|rest| Instant::now() + rest.max(took.min(SILENCE * 6) * 10));
+        self.due =
+            self.interval.map(|least| Instant::now() + least.max(took.min(SILENCE * 6) * 10));
         let listed = files.len();
-        if self.rest.is_some() && !self.store.is_bucket() {
+        if self.interval.is_some() && !self.store.is_bucket() {
             let nanos =
                 |at: Timestamp| i128::from(at.seconds()) * 1_000_000_000 + i128::from(at.nanos());
             let now = nanos(Timestamp::now());
@@ -216,84 +208,5 @@ impl Lister {
         }
         self.is_stale = files.len() < listed;
         Ok(Some(Found::Listing(self.store.clone(), files)))
-    }
-}
-
-impl Listener {
-    fn start(
-        name: &str,
-        within: Option<Store>,
-        settings: Settings,
-    ) -> Result<Self, DatastreamError> {
-        let subscription = Subscription::open(name)?;
-        let (sender, found) = mpsc::channel(1_024);
-        let listening = subscription.clone();
-        let task = tokio::spawn(async move {
-            let error = tokio::select! {
-                Err(error) = listen(&listening, within, &settings, &sender) => error,
-                never = listening.keep_leases() => match never {},
-            };
-            let _ = sender.send(Err(error)).await;
-        });
-        Ok(Self {
-            subscription,
-            found,
-            last_heard: Instant::now(),
-            _task: AbortOnDropHandle::new(task),
-        })
-    }
-}
-
-async fn listen(
-    subscription: &Subscription,
-    within: Option<Store>,
-    settings: &Settings,
-    sender: &mpsc::Sender<Result<Found, DatastreamError>>,
-) -> Result<std::convert::Infallible, DatastreamError> {
-    let mut buckets = HashMap::new();
-    loop {
-        let (mut wanted, mut ignored) = (Vec::new(), Vec::new());
-        for (notification, receipt) in subscription.pull().await? {
-            let Some(Notification { bucket, name, generation }) = notification else {
-                ignored.push(receipt);
-                continue;
-            };
-            let url = format!("gs://{bucket}/{name}");
-            let store = match (&within, buckets.get(&bucket)) {
-                (Some(store), _) | (None, Some(store)) => store.clone(),
-                (None, None) => {
-                    let store = Store::open(&format!("gs://{bucket}"), Path::new("")).await?;
-                    buckets.entry(bucket).or_insert(store).clone()
-                }
-            };
-            let holds_it =
-                |folder: &String| url.starts_with(&format!("{}/", folder.trim_end_matches('/')));
-            match url
-                .strip_prefix(&store.location(""))
-                .filter(|_| !settings.own_folders.iter().any(holds_it))
-            {
-                Some(name) if selects(settings, name)? => {
-                    wanted.push((store, name.to_owned(), generation, receipt));
-                }
-                _ => {
-                    tracing::debug!("{url} is no input");
-                    ignored.push(receipt);
-                }
-            }
-        }
-        let objects = try_join_all(wanted.iter().map(|(store, name, ..)| store.find(name))).await?;
-        for ((store, name, generation, receipt), object) in wanted.into_iter().zip(objects) {
-            let is_gone = object.is_none();
-            // The reader finds it missing too, and makes the letter.
-            let gone = || Object { name, size: 1, generation, modified: Timestamp::now() };
-            match object.unwrap_or_else(gone) {
-                Object { size: 0, .. } => ignored.push(receipt),
-                object => {
-                    let file = File::new(&store, object);
-                    let _ = sender.send(Ok(Found::Notified { file, receipt, is_gone })).await;
-                }
-            }
-        }
-        subscription.acknowledge(ignored).await;
     }
 }

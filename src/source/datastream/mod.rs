@@ -3,10 +3,12 @@
 //! Files are found by listing or through notifications, read in pieces ahead of need, and cut into
 //! chunks for the workers. Each slice remembers how far it took each file. Only when the slice has
 //! finished does that enter the position, so a record is counted once wherever a run is killed.
+//! A notification is acknowledged only once a saved position covers its whole file.
 
 mod backlog;
 mod error;
 mod finder;
+mod listener;
 mod pattern;
 mod position;
 mod pubsub;
@@ -53,7 +55,7 @@ pub async fn open(settings: &Settings, context: Context) -> Result<Box<dyn Sourc
         progress: Progress::default(),
         has_listed: false,
     };
-    // Should one be gone, no listing would show it, and its rest would be lost without a letter.
+    // A partly read file that has been removed is in no listing, but must still get its letter.
     if let Some(folder) = files.finder.folder() {
         files.claim(folder, files.position.begun());
     }
@@ -69,8 +71,9 @@ struct Files {
     backlog: Backlog,
     /// What each unfinished slice will add to the position.
     unfinished: VecDeque<Vec<Mark>>,
-    /// Notifications whose files are finished, and those that the last position covers too.
+    /// Notifications whose files have finished since the position was last asked for.
     finished_receipts: Vec<Receipt>,
+    /// Those that the last position covers. They are acknowledged once it is saved.
     positioned_receipts: Vec<Receipt>,
     progress: Progress,
     has_listed: bool,
@@ -109,7 +112,7 @@ impl Files {
         }
     }
 
-    /// Follows every change to the backlog or the reader, so that an idle reader means no backlog.
+    /// Called after every change to the backlog or the reader, so an idle reader means no backlog.
     fn refill(&mut self) {
         while !self.reader.is_full()
             && let Some(file) = self.backlog.pop()
@@ -182,6 +185,11 @@ impl Source for Files {
         }
         Ok(())
     }
+
+    async fn close(&mut self) -> Result<(), Fault> {
+        self.finder.close().await;
+        Ok(())
+    }
 }
 
 #[async_trait]
@@ -193,7 +201,7 @@ impl Resume for Files {
     }
 
     async fn saved(&mut self) -> Result<(), Fault> {
-        self.finder.acknowledge(std::mem::take(&mut self.positioned_receipts)).await;
+        self.positioned_receipts.drain(..).for_each(Receipt::ack);
         Ok(self.position.tidy().await?)
     }
 

@@ -1,38 +1,40 @@
-//! A Pub/Sub subscription to a bucket's notifications, over the REST API.
+//! A Pub/Sub subscription to a bucket's notifications.
 
 use std::{
-    collections::{HashMap, HashSet},
     convert::Infallible,
-    sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
-        atomic::{AtomicBool, Ordering},
-    },
+    fmt::Display,
+    sync::atomic::{AtomicBool, Ordering},
     time::Duration,
 };
 
-use google_cloud_auth::credentials::{self, CacheableResource, Credentials};
-use serde::Deserialize;
-use serde_json::{Value as Json, json};
+use futures::{Stream, stream};
+use google_cloud_auth::credentials::anonymous;
+use google_cloud_gax::retry_policy::NeverRetry;
+use google_cloud_pubsub::{
+    Error,
+    client::{SchemaService, Subscriber, SubscriptionAdmin},
+    model::Message,
+    subscriber::{ShutdownBehavior, ShutdownToken, handler::Handler},
+};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::DatastreamError;
-use crate::retry::Backoff;
 use crate::store::{Generation, emulator_url};
 
-/// A held message stays with this job for this many seconds after each renewal.
-const LEASE_SECONDS: u64 = 30;
-/// A subscription's own deadline is at least 10 seconds.
-const RENEWAL: Duration = Duration::from_secs(4);
-/// No more is pulled while this many messages are held.
-const MOST_HELD: usize = 4_096;
-const MOST_PULLED: usize = 128;
-/// This many receipts stay within a request's 512 KB.
-const MOST_RECEIPTS: usize = 1_000;
-/// The server holds a pull open while it has nothing.
-const PULL_TIMEOUT: Duration = Duration::from_secs(120);
-const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+/// If the job is killed, its messages are delivered again after this long.
+const LEASE: Duration = Duration::from_secs(30);
+/// No more is delivered while this many messages are not acknowledged.
+const MOST_HELD: i64 = 4_096;
+const PROBE_INTERVAL: Duration = Duration::from_secs(2);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
+/// The longest that Google's client waits before it connects again.
+const RECONNECTION: Duration = Duration::from_secs(60);
 
-/// Acknowledges one message.
-pub type Receipt = String;
+/// Holds a message's lease until it is acknowledged. If it is dropped, the message comes again.
+pub type Receipt = Handler;
+
+/// A message. It has no notification unless it is about a new file.
+pub type Delivery = Result<(Option<Notification>, Receipt), DatastreamError>;
 
 /// A new object.
 pub struct Notification {
@@ -41,34 +43,22 @@ pub struct Notification {
     pub generation: Generation,
 }
 
-#[derive(Clone)]
-pub struct Subscription(Arc<Shared>);
-
-struct Shared {
+pub struct Subscription {
     name: String,
-    url: String,
-    http: reqwest::Client,
-    /// `None` for an emulator.
-    credentials: Option<Credentials>,
-    held: Mutex<HashSet<Receipt>>,
-    is_reachable: AtomicBool,
+    subscriber: Subscriber,
+    admin: Admin,
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Received {
-    ack_id: Receipt,
-    message: Message,
-}
-
-#[derive(Deserialize)]
-struct Message {
-    #[serde(default)]
-    attributes: HashMap<String, String>,
+/// A subscriber's role does not allow it to get the subscription, and the emulator has no roles.
+enum Admin {
+    /// Only this client has the call that tests permissions, on any of Pub/Sub's resources.
+    Google(SchemaService),
+    Emulator(SubscriptionAdmin),
 }
 
 impl Subscription {
-    pub fn open(name: &str) -> Result<Self, DatastreamError> {
+    /// Makes no call.
+    pub async fn open(name: &str) -> Result<Self, DatastreamError> {
         let is_plain = |part: &str| {
             part.starts_with(|first: char| first.is_ascii_alphanumeric())
                 && part
@@ -81,149 +71,96 @@ impl Subscription {
             let wanted = "`source.subscription` must be projects/PROJECT/subscriptions/NAME";
             return Err(DatastreamError::Setting(wanted));
         }
-        let unusable = |cause: String| DatastreamError::Subscription { name: name.into(), cause };
-        let (host, http, credentials) = match emulator_url("PUBSUB_EMULATOR_HOST") {
-            Some(url) => (url, reqwest::Client::builder().no_proxy(), None),
+        // Google's client does not read this variable itself.
+        let (subscriber, admin) = match emulator_url("PUBSUB_EMULATOR_HOST") {
+            Some(url) => {
+                let nobody = anonymous::Builder::new().build();
+                let admin = SubscriptionAdmin::builder().with_retry_policy(NeverRetry);
+                let admin = admin.with_endpoint(&url).with_credentials(nobody.clone());
+                let subscriber = Subscriber::builder().with_endpoint(url).with_credentials(nobody);
+                (subscriber, admin.build().await.map(Admin::Emulator))
+            }
             None => {
-                let credentials = credentials::Builder::default().build();
-                let credentials = credentials.map_err(|error| unusable(error.to_string()))?;
-                (
-                    "https://pubsub.googleapis.com".into(),
-                    reqwest::Client::builder(),
-                    Some(credentials),
-                )
+                let admin = SchemaService::builder().with_retry_policy(NeverRetry);
+                (Subscriber::builder(), admin.build().await.map(Admin::Google))
             }
         };
-        Ok(Self(Arc::new(Shared {
-            name: name.into(),
-            url: format!("{host}/v1/{}", name.replace('%', "%25")),
-            http: http.build().map_err(|error| unusable(error.to_string()))?,
-            credentials,
-            held: Mutex::default(),
-            is_reachable: AtomicBool::new(true),
-        })))
-    }
-
-    /// Whether the last call got an answer.
-    pub fn is_reachable(&self) -> bool {
-        self.0.is_reachable.load(Ordering::Relaxed)
+        let admin = admin.map_err(|error| refused(name, error))?;
+        let subscriber = subscriber.build().await.map_err(|error| refused(name, error))?;
+        Ok(Self { name: name.into(), subscriber, admin })
     }
 
     /// Shows that the subscription exists and may be read, without taking a message.
     pub async fn probe(&self) -> Result<(), DatastreamError> {
-        match self.0.credentials {
-            Some(_) => {
-                let wanted = json!({"permissions": ["pubsub.subscriptions.consume"]});
-                let granted = self.call(":testIamPermissions", Some(&wanted), CALL_TIMEOUT).await?;
-                match granted == wanted {
-                    true => Ok(()),
-                    false => Err(self.refused("it is missing, or may not be read".into())),
+        let call = async {
+            match &self.admin {
+                Admin::Google(admin) => {
+                    let call = admin.test_iam_permissions().set_resource(&self.name);
+                    let granted = call.set_permissions(["pubsub.subscriptions.consume"]).send();
+                    Ok(!granted.await?.permissions.is_empty())
+                }
+                Admin::Emulator(admin) => {
+                    admin.get_subscription().set_subscription(&self.name).send().await.map(|_| true)
                 }
             }
-            None => self.call("", None, CALL_TIMEOUT).await.map(drop),
-        }
-    }
-
-    /// The next messages, each of which is held until it is acknowledged. One that tells of no new
-    /// file has no notification. An outage is waited out.
-    pub async fn pull(&self) -> Result<Vec<(Option<Notification>, Receipt)>, DatastreamError> {
-        while self.held().len() >= MOST_HELD {
-            tokio::time::sleep(Duration::from_millis(100)).await;
-        }
-        let (request, mut backoff) = (json!({"maxMessages": MOST_PULLED}), Backoff::default());
-        let mut reply = loop {
-            match self.call(":pull", Some(&request), PULL_TIMEOUT).await {
-                Err(error @ DatastreamError::Unavailable { .. }) => {
-                    self.0.is_reachable.store(false, Ordering::Relaxed);
-                    tracing::warn!("{error}; trying again");
-                }
-                reply => break reply?,
-            }
-            tokio::time::sleep(backoff.pause()).await;
-            // A pull that finds nothing is slow to answer, so it cannot show that the outage is over.
-            self.0.is_reachable.store(self.probe().await.is_ok(), Ordering::Relaxed);
         };
-        self.0.is_reachable.store(true, Ordering::Relaxed);
-        let received = reply.get_mut("receivedMessages").map_or(json!([]), Json::take);
-        let received: Vec<Received> = serde_json::from_value(received)
-            .map_err(|error| self.refused(format!("its reply is not understood ({error})")))?;
-        if received.is_empty() {
-            tokio::time::sleep(Duration::from_millis(100)).await;
+        match timeout(PROBE_TIMEOUT, call).await.unwrap_or_else(|late| Err(Error::timeout(late))) {
+            Ok(true) => Ok(()),
+            Ok(false) => Err(refused(&self.name, "it is missing, or may not be read")),
+            Err(error) if is_refusal(&error) => Err(refused(&self.name, error)),
+            Err(error) => Err(DatastreamError::Unavailable {
+                name: self.name.clone(),
+                cause: error.to_string(),
+            }),
         }
-        self.held().extend(received.iter().map(|received| received.ack_id.clone()));
-        Ok(received.into_iter().map(|one| (notification(one.message), one.ack_id)).collect())
     }
 
-    /// Keeps the held messages from being delivered again.
-    pub async fn keep_leases(&self) -> Infallible {
+    /// Its messages, and what sends the last acknowledgements. The stream waits out an outage.
+    pub fn subscribe(&self) -> (impl Stream<Item = Delivery> + use<>, ShutdownToken) {
+        let messages = (self.subscriber.subscribe(&self.name))
+            .set_max_lease_extension(LEASE)
+            .set_max_outstanding_messages(MOST_HELD)
+            .set_shutdown_behavior(ShutdownBehavior::NackImmediately)
+            .build();
+        let shutdown = messages.shutdown_token();
+        let deliveries =
+            stream::unfold((messages, self.name.clone()), async |(mut messages, name)| {
+                let delivery = match messages.next().await {
+                    Some(Ok((message, receipt))) => Ok((notification(message), receipt)),
+                    Some(Err(error)) => Err(refused(&name, error)),
+                    None => Err(refused(&name, "its stream of messages has ended")),
+                };
+                Some((delivery, (messages, name)))
+            });
+        (deliveries, shutdown)
+    }
+
+    /// Keeps `is_reachable` up to date. The stream of messages is as silent in an outage as when
+    /// nothing is left, and only the second may end a batch run.
+    pub async fn monitor(&self, is_reachable: &AtomicBool) -> Infallible {
+        let mut connected_by = Instant::now();
         loop {
-            tokio::time::sleep(RENEWAL).await;
-            let held: Vec<Receipt> = self.held().iter().cloned().collect();
-            let request = json!({"ackDeadlineSeconds": LEASE_SECONDS});
-            self.send_receipts(":modifyAckDeadline", request, &held).await;
-        }
-    }
-
-    pub async fn acknowledge(&self, receipts: Vec<Receipt>) {
-        self.send_receipts(":acknowledge", json!({}), &receipts).await;
-        let mut held = self.held();
-        for receipt in &receipts {
-            held.remove(receipt);
-        }
-    }
-
-    /// A failure only makes a message come again, and then its file is known to be read.
-    async fn send_receipts(&self, method: &str, mut request: Json, receipts: &[Receipt]) {
-        for receipts in receipts.chunks(MOST_RECEIPTS) {
-            request["ackIds"] = json!(receipts);
-            if let Err(error) = self.call(method, Some(&request), CALL_TIMEOUT).await {
-                return tracing::warn!("{error}; some notifications will come again");
+            if let Err(error @ DatastreamError::Unavailable { .. }) = self.probe().await {
+                tracing::warn!("{error}; trying again");
+                connected_by = Instant::now() + RECONNECTION;
             }
+            is_reachable.store(connected_by <= Instant::now(), Ordering::Relaxed);
+            sleep(PROBE_INTERVAL).await;
         }
-    }
-
-    async fn call(
-        &self,
-        method: &str,
-        body: Option<&Json>,
-        timeout: Duration,
-    ) -> Result<Json, DatastreamError> {
-        let Shared { name, url, http, credentials, .. } = &*self.0;
-        let unavailable =
-            |cause: String| DatastreamError::Unavailable { name: name.clone(), cause };
-        let url = format!("{url}{method}");
-        let mut request = body.map_or_else(|| http.get(&url), |body| http.post(&url).json(body));
-        if let Some(credentials) = credentials {
-            match credentials.headers(http::Extensions::new()).await {
-                Ok(CacheableResource::New { data, .. }) => request = request.headers(data),
-                Ok(CacheableResource::NotModified) => {}
-                Err(error) if error.is_transient() => return Err(unavailable(error.to_string())),
-                Err(error) => return Err(self.refused(error.to_string())),
-            }
-        }
-        let reply = request.timeout(timeout).send().await;
-        let reply = reply.map_err(|error| unavailable(error.to_string()))?;
-        let (status, body) = (reply.status(), reply.json::<Json>().await);
-        match (status.as_u16(), body) {
-            (200..300, body) => body.map_err(|error| unavailable(error.to_string())),
-            (408 | 409 | 429 | 499.., _) => Err(unavailable(status.to_string())),
-            (_, body) => {
-                let message = body.as_ref().ok().and_then(|body| body["error"]["message"].as_str());
-                Err(self.refused(message.map_or_else(|| status.to_string(), str::to_owned)))
-            }
-        }
-    }
-
-    fn refused(&self, cause: String) -> DatastreamError {
-        DatastreamError::Subscription { name: self.0.name.clone(), cause }
-    }
-
-    fn held(&self) -> MutexGuard<'_, HashSet<Receipt>> {
-        self.0.held.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-fn notification(Message { mut attributes }: Message) -> Option<Notification> {
+fn refused(name: &str, cause: impl Display) -> DatastreamError {
+    DatastreamError::Subscription { name: name.into(), cause: cause.to_string() }
+}
+
+/// Whether waiting would not help.
+fn is_refusal(error: &Error) -> bool {
+    matches!(error.http_status_code(), Some(400..=404))
+        || (error.is_authentication() && !error.is_transient_and_before_rpc())
+}
+
+fn notification(Message { mut attributes, .. }: Message) -> Option<Notification> {
     attributes.get("eventType").filter(|kind| *kind == "OBJECT_FINALIZE")?;
     let generation = attributes.get("objectGeneration").and_then(|text| text.parse().ok());
     Some(Notification {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Deserializer, de::Error};
 
-use super::Pattern;
+use super::{DatastreamError, Pattern};
 use crate::model::Timestamp;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -30,6 +30,13 @@ pub struct Settings {
     /// The job's own folders. Notifications of objects in them are ignored.
     #[serde(skip)]
     pub own_folders: Vec<String>,
+}
+
+impl Settings {
+    /// Whether the file of this name within `path` is input.
+    pub(super) fn selects(&self, name: &str) -> Result<bool, DatastreamError> {
+        self.pattern.as_ref().map_or(Ok(true), |pattern| pattern.selects(name))
+    }
 }
 
 /// RFC 3339, in quotes or as TOML's own kind of time.

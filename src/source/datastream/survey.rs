@@ -29,7 +29,7 @@ pub async fn survey(settings: &Settings, base: &Path) -> Survey {
         survey.findings.push(problem("source.path", error, remedy));
     }
     if let Some(name) = &settings.subscription
-        && let Err(error) = async { Subscription::open(name)?.probe().await }.await
+        && let Err(error) = async { Subscription::open(name).await?.probe().await }.await
     {
         let remedy = "Give a subscription to the bucket's OBJECT_FINALIZE notifications.";
         survey.findings.push(problem("source.subscription", error, remedy));

@@ -150,7 +150,8 @@ impl Listing {
             let mut copied = copies.list("").await?;
             let names: HashSet<_> = copied.iter().map(|copy| copy.name.clone()).collect();
             new.retain(|(object, _)| !names.contains(&object.name));
-            let writes = new.iter().map(|(object, bytes)| copies.write(&object.name, bytes.clone()));
+            let writes =
+                new.iter().map(|(object, bytes)| copies.write(&object.name, bytes.clone()));
             in_parallel(writes.collect()).await?;
             copied.retain(|copy| !self.schemas.contains_key(&copy.name));
             self.parse_schemas(&copies, &read_all(&copies, copied).await?)?;

@@ -168,7 +168,9 @@ impl Stream {
             None => (self.cursor.file, 0, access.piece),
             Some(file) if file.is_read => (self.cursor.file + 1, 0, access.piece),
             // Doubling keeps the search for the end of a long record linear.
-            Some(file) => (self.cursor.file, file.offset, access.piece.max(file.buffer.len() as u64)),
+            Some(file) => {
+                (self.cursor.file, file.offset, access.piece.max(file.buffer.len() as u64))
+            }
         };
         if file <= self.index.newest {
             let (Access { store, reads, .. }, name) =
