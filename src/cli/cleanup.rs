@@ -4,6 +4,7 @@ use super::{Exit, terminal};
 use crate::config::PipelineFile;
 use crate::model::Fault;
 use crate::ops::cleanup::Leftovers;
+use crate::run::binding::Binder;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -12,6 +13,9 @@ pub struct Args {
     /// Removes them without asking
     #[arg(long, short)]
     yes: bool,
+    /// Removes only the record of this other job, which is over, from the target; its rows stay
+    #[arg(long, value_name = "JOB", conflicts_with = "json")]
+    forget: Option<String>,
     /// Prints the list as one JSON object
     #[arg(long)]
     json: bool,
@@ -19,6 +23,9 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<Exit, Fault> {
     let file = PipelineFile::load(&args.pipeline).await?;
+    if let Some(job) = &args.forget {
+        return forget(&file, job, args.yes).await;
+    }
     let mut leftovers = Leftovers::find(&file).await?;
     let names = leftovers.names.clone();
     if !args.json {
@@ -50,4 +57,17 @@ pub async fn run(args: Args) -> Result<Exit, Fault> {
         ));
     }
     Ok(if failures.is_empty() { Exit::Done } else { Exit::Failed })
+}
+
+async fn forget(file: &PipelineFile, job: &str, yes: bool) -> Result<Exit, Fault> {
+    terminal::tell(format_args!(
+        "Without its record, `{job}` cannot go on, and other jobs may overwrite or delete its rows."
+    ));
+    if !(yes || terminal::is_confirmed("Remove the record?")) {
+        terminal::tell("error: nothing was removed; `--yes` accepts that risk");
+        return Ok(Exit::Usage);
+    }
+    Binder::open(file).await?.forget(job).await?;
+    terminal::tell("Removed.");
+    Ok(Exit::Done)
 }

@@ -4,7 +4,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Exit, progress, summary, terminal};
 use crate::beam::ErrorKind;
-use crate::config::{PipelineFile, TargetSettings};
+use crate::config::PipelineFile;
 use crate::connect;
 use crate::model::Fault;
 use crate::run::error::JobError;
@@ -63,7 +63,7 @@ async fn run_in_cluster(
     process: usize,
     options: RunOptions,
 ) -> Result<Exit, Fault> {
-    if !matches!(file.target, TargetSettings::Spanner(_) | TargetSettings::Storage(_)) {
+    if file.target.local_file().is_some() {
         let reason = "the embedded target is a file on one machine, so no cluster can share it; leave out `--hosts`";
         return Err(JobError::Unsupported(reason).into());
     }

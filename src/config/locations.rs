@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::{PipelineFile, SourceSettings, TargetSettings};
+use super::{PipelineFile, TargetSettings};
 use crate::db::driver;
 use crate::store::{Place, private};
 
@@ -29,16 +29,8 @@ impl PipelineFile {
             ("dead_letters.path".to_owned(), self.dead_letters.path.as_str()),
             ("state.path".to_owned(), self.state.path.as_str()),
         ];
-        let mut local: Vec<(&str, PathBuf)> = Vec::new();
-        match &self.source {
-            // Notifications may then name any bucket.
-            SourceSettings::Datastream(source) if source.path.is_empty() => {}
-            SourceSettings::Datastream(source) => stored.push(("source.path".into(), &source.path)),
-            SourceSettings::Ticdc(source) => stored.push(("source.path".into(), &source.path)),
-            SourceSettings::MySql(source) | SourceSettings::Postgres(source) => {
-                local.extend(paths_of(source));
-            }
-        }
+        stored.extend(self.source.path().map(|path| ("source.path".to_owned(), path)));
+        let mut local = self.source.live().map(paths_of).unwrap_or_default();
         match &self.target {
             TargetSettings::Spanner(_) => {}
             TargetSettings::Storage(target) => stored.push(("target.path".into(), &target.path)),

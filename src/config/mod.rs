@@ -2,6 +2,7 @@
 
 mod environment;
 mod error;
+mod kinds;
 mod locations;
 mod reader;
 mod stand_ins;
@@ -15,12 +16,9 @@ use serde::Deserialize;
 pub(crate) use error::nearest;
 pub use error::{PipelineError, Problem};
 
+pub use self::kinds::{SourceSettings, TargetSettings};
 use self::reader::Reader;
-use crate::db::driver;
-use crate::db::{embedded, spanner};
 use crate::mapping;
-use crate::sink::storage;
-use crate::source::{datastream, ticdc};
 use crate::store::read_text;
 
 /// A pipeline file, read and checked.
@@ -48,21 +46,6 @@ pub struct PipelineFile {
     pub cutover: CutoverSettings,
     #[doc(hidden)]
     pub stand_ins: stand_ins::StandIns,
-}
-
-#[derive(Clone, Debug)]
-pub enum SourceSettings {
-    Datastream(datastream::Settings),
-    Ticdc(ticdc::Settings),
-    MySql(driver::Settings),
-    Postgres(driver::Settings),
-}
-
-#[derive(Clone, Debug)]
-pub enum TargetSettings {
-    Spanner(spanner::Settings),
-    Embedded(embedded::Settings),
-    Storage(storage::Settings),
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -203,15 +186,11 @@ impl PipelineFile {
             let cause = "`storage` needs changes in order, and Datastream's files have none";
             reader.refuse("target.kind", cause, "choose another source or target");
         }
-        let input = match &self.source {
-            SourceSettings::Datastream(source) => &source.path,
-            SourceSettings::Ticdc(source) => &source.path,
-            SourceSettings::MySql(_) | SourceSettings::Postgres(_) => return,
-        };
+        let Some(input) = self.source.path() else { return };
         for (key, path) in
             [("dead_letters.path", &self.dead_letters.path), ("state.path", &self.state.path)]
         {
-            if !input.is_empty() && self.resolve(path).starts_with(self.resolve(input)) {
+            if self.resolve(path).starts_with(self.resolve(input)) {
                 let cause =
                     format!("`{path}` lies within `source.path`, and would be read as input");
                 reader.refuse(key, &cause, "keep it outside the input's folder");

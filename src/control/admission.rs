@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::error::ControlError;
 use super::registry::Jobs;
 use super::secrets::{Secrets, passwords};
-use crate::config::{PipelineError, PipelineFile, SourceSettings, TargetSettings};
+use crate::config::{PipelineError, PipelineFile};
 use crate::model::Finding;
 use crate::ops::check;
 use crate::store::Boundary;
@@ -59,7 +59,7 @@ impl Environment {
             Some(problem(&key, cause.unwrap_or("it is refused"), remedy.unwrap_or_default()))
         };
         let mut strays: Vec<_> = file.places().into_iter().filter_map(stray).collect();
-        if matches!(&file.source, SourceSettings::Datastream(source) if source.path.is_empty()) {
+        if file.source.live().is_none() && file.source.path().is_none() {
             let cause = "without it, a notification could name any object";
             strays.push(problem("source.path", cause, "give the folder that Datastream writes to"));
         }
@@ -97,9 +97,7 @@ impl Environment {
             visit(key, value, &mut |key, text| problems.extend(unfit(key, text)));
         }
         problems.extend(self.strays(&file));
-        if let TargetSettings::Spanner(target) = &file.target
-            && target.endpoint.as_deref().is_some_and(|endpoint| !is_googles(endpoint))
-        {
+        if file.target.endpoint().is_some_and(|endpoint| !is_googles(endpoint)) {
             let cause = "the server's credentials would go to a host that is not Google's";
             problems.push(problem("target.endpoint", cause, "Use a host under googleapis.com."));
         }

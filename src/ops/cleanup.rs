@@ -11,7 +11,6 @@ use crate::config::PipelineFile;
 use crate::connect::{self, live};
 use crate::db::driver::{Driver, LiveError};
 use crate::model::Fault;
-use crate::retry::patiently;
 use crate::run::binding::{Binder, Remains};
 use crate::run::checkpoint::{Checkpoint, Head};
 use crate::run::error::JobError;
@@ -123,10 +122,6 @@ impl Leftovers {
         }
         let Some((binder, remains)) = &self.target else { return Ok(()) };
         binder.seal(remains).await?;
-        let (target, dialect) =
-            (&binder.catalog().target, binder.catalog().current().whole.dialect);
-        let drops = remains.tables.iter().flat_map(|table| shadow::drop_ddl(dialect, table));
-        let drops: Vec<_> = drops.collect();
-        if drops.is_empty() { Ok(()) } else { patiently(|| target.alter(&drops)).await }
+        binder.catalog().drop_tables(&remains.tables).await
     }
 }

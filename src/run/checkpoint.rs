@@ -1,5 +1,22 @@
 //! The checkpoint: the source's position, the ledger and which letter files are live, saved
 //! together by one compare-and-swap.
+//!
+//! # Why it is right
+//!
+//! A checkpoint is saved only between epochs whose commits and letters are durable, in this order:
+//!
+//! 1. The job's [record](super::binding) in the target.
+//! 2. New letter files. A file's name holds its run and epoch, and it counts only once a head covers
+//!    that epoch.
+//! 3. The head, which covers the new files and retires those that they replace.
+//! 4. Only then are retired files removed, the source's position acknowledged and requests closed.
+//!
+//! After a crash before step 3, the next run voids the uncovered files and reads the same changes
+//! again. The guard drops those that were committed, and the ledger counts each once, since it was
+//! saved with the position. After a crash in step 4, the next run finishes that step.
+//!
+//! Each start raises the generation by the same compare-and-swap. So an earlier run that is still
+//! alive can save nothing more, and its files are never covered.
 
 use std::collections::BTreeMap;
 
@@ -8,6 +25,8 @@ use serde::{Deserialize, Serialize};
 use super::binding::Origin;
 use super::error::JobError;
 pub use crate::connect::Identity;
+use crate::config::PipelineFile;
+use crate::connect;
 use crate::dead_letter::{LetterFile, Owner, Tally};
 use crate::model::{Fault, Tag, Timestamp};
 use crate::source::Progress;
@@ -78,6 +97,17 @@ pub enum Standing {
 impl Head {
     pub async fn read(state: &Store) -> Result<Option<Self>, Fault> {
         Ok(versioned::read(state, NAME).await?.map(|(head, _)| head))
+    }
+
+    /// The job's checkpoint, or a blank one if it has not run.
+    pub async fn read_or_new(file: &PipelineFile) -> Result<Self, Fault> {
+        let head = Self::read(&connect::state(file).await?).await?;
+        Ok(head.unwrap_or_else(|| Self { identity: connect::identity(file), ..Self::default() }))
+    }
+
+    /// The key of its record in the target. It differs from that of any other state, even of one job.
+    pub fn key(&self) -> String {
+        format!("{}-{:08x}", self.identity.name, self.id)
     }
 
     pub fn owner(&self) -> Owner {

@@ -150,9 +150,10 @@ impl Job {
     ) -> Result<Parts, Fault> {
         let file = &self.file;
         let catalog = connect::catalog(file, &mapping, target).await?;
-        let claims =
-            Some(Claims::new(connect::state(file).await?, mapping.clone(), catalog.clone()));
-        let binder = Some(Binder::new(file, mapping.clone(), catalog.clone())?);
+        let (state, binder) =
+            (connect::state(file).await?, Binder::new(file, mapping.clone(), catalog.clone())?);
+        let claims = Claims::new(state, mapping.clone(), catalog.clone(), Arc::new(binder.clone()));
+        let (claims, binder) = (Some(claims), Some(binder));
         let sink = Arc::new(connect::sink::with_tables(file, mapping.clone(), catalog, processes));
         let parts = Parts::around(sink, file, &mapping).await?;
         Ok(Parts { steps: self.steps.clone(), claims, binder, ..parts })

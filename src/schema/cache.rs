@@ -14,7 +14,7 @@ use crate::retry::{Backoff, patiently};
 
 /// However many rows name an unknown table, the schema is read no more often than this.
 const BETWEEN_RELOADS: Duration = Duration::from_millis(500);
-/// Another process may be creating the same shadow tables, so a refused statement gets more tries.
+/// For DDL that the target refuses. An outage is waited out without limit.
 const DDL_TRIES: u32 = 6;
 
 #[derive(Debug, thiserror::Error)]
@@ -31,7 +31,7 @@ pub enum SchemaError {
     ShadowKey { shadow: String, table: String },
     #[error(transparent)]
     Name(#[from] NameError),
-    #[error("cannot create the shadow tables: {0}")]
+    #[error("cannot create or drop the shadow tables or `spanferry_jobs`: {0}")]
     Ddl(TargetError),
 }
 
@@ -150,6 +150,11 @@ impl Tables {
     }
 }
 
+/// Gives the DDL that a schema still needs.
+pub trait Plan: Fn(&Tables) -> Result<Vec<String>, SchemaError> {}
+
+impl<F: Fn(&Tables) -> Result<Vec<String>, SchemaError>> Plan for F {}
+
 /// The target, and its schema as last read. One is shared by all the workers of a process.
 pub struct SchemaCache {
     pub target: Arc<dyn Target>,
@@ -157,21 +162,21 @@ pub struct SchemaCache {
     current: RwLock<Arc<Tables>>,
     /// Held while the schema is read or altered, so that many callers share one call.
     busy: tokio::sync::Mutex<()>,
-    door: tokio::sync::Mutex<()>,
+    turn: tokio::sync::Mutex<()>,
 }
 
 impl SchemaCache {
     /// `schema` is what the target has just given.
     pub fn new(target: Arc<dyn Target>, schema: Schema, guarding: Guarding) -> Arc<Self> {
         let current = RwLock::new(Arc::new(Tables::new(schema, &guarding, Instant::now())));
-        let (busy, door) = Default::default();
-        Arc::new(Self { target, guarding, current, busy, door })
+        let (busy, turn) = Default::default();
+        Arc::new(Self { target, guarding, current, busy, turn })
     }
 
     /// Held during a transaction, if the target runs only one at a time and would abort another.
     /// It lets the job's record go next, ahead of the commits that wait for their turn.
-    pub async fn door(&self) -> Option<tokio::sync::MutexGuard<'_, ()>> {
-        if self.target.most_transactions() == 1 { Some(self.door.lock().await) } else { None }
+    pub async fn serialize(&self) -> Option<tokio::sync::MutexGuard<'_, ()>> {
+        if self.target.most_transactions() == 1 { Some(self.turn.lock().await) } else { None }
     }
 
     pub fn current(&self) -> Arc<Tables> {
@@ -199,22 +204,54 @@ impl SchemaCache {
             return Ok(tables);
         }
         let _busy = self.busy.lock().await;
-        let (mut tables, mut backoff) = (self.current(), Backoff::default());
+        let plan = |tables: &Tables| match tables.shadow_ddl(&self.guarding, kind)? {
+            statements if self.guarding.create || statements.is_empty() => Ok(statements),
+            statements => Err(SchemaError::ShadowsMissing(statements)),
+        };
+        let mut tables = self.current();
         while tables.shadows(kind).is_none() {
-            let statements = tables.shadow_ddl(&self.guarding, kind)?;
-            if !self.guarding.create {
-                return Err(SchemaError::ShadowsMissing(statements).into());
-            }
-            tracing::info!(statements = statements.len(), "creating shadow tables");
-            if let Err(error) = self.target.alter(&statements).await {
-                if error.class() != ErrorClass::Unavailable && backoff.failures() >= DDL_TRIES {
-                    return Err(SchemaError::Ddl(error).into());
-                }
-                tokio::time::sleep(backoff.pause()).await;
-            }
+            self.run_ddl(plan).await?;
             tables = self.reload().await?;
         }
         Ok(tables)
+    }
+
+    /// Runs the statements that `plan` gives for the schema, and gives the new schema.
+    pub async fn alter(&self, plan: impl Plan) -> Result<Arc<Tables>, Fault> {
+        let _busy = self.busy.lock().await;
+        self.run_ddl(plan).await?;
+        self.reload().await
+    }
+
+    /// The same, for a change that nothing looks for in the cached schema.
+    pub async fn alter_without_reload(&self, plan: impl Plan) -> Result<(), Fault> {
+        let _busy = self.busy.lock().await;
+        self.run_ddl(plan).await
+    }
+
+    /// For a command that ends with it: the cached schema keeps the tables.
+    pub async fn drop_tables(&self, tables: &[Table]) -> Result<(), Fault> {
+        let plan = |Tables { whole, .. }: &Tables| {
+            let left = tables.iter().filter_map(|table| whole.table(&table.name));
+            Ok(left.flat_map(|table| shadow::drop_ddl(whole.dialect, table)).collect())
+        };
+        self.alter_without_reload(plan).await
+    }
+
+    /// A batch that fails may have run in part, and another process may be making the same change.
+    /// So each new try is planned from the schema as it is then.
+    async fn run_ddl(&self, plan: impl Plan) -> Result<(), Fault> {
+        let (mut statements, mut backoff) = (plan(&self.current())?, Backoff::default());
+        while let Some(first) = statements.first() {
+            tracing::info!(statements = statements.len(), first, "changing the target's schema");
+            let Err(error) = self.target.alter(&statements).await else { break };
+            if error.class() != ErrorClass::Unavailable && backoff.failures() >= DDL_TRIES {
+                return Err(SchemaError::Ddl(error).into());
+            }
+            tokio::time::sleep(backoff.pause()).await;
+            statements = plan(&*self.reload().await?)?;
+        }
+        Ok(())
     }
 
     async fn reload(&self) -> Result<Arc<Tables>, Fault> {

@@ -290,11 +290,7 @@ fn after_a_cleanup_nothing_writes_unasked() {
 fn a_checkpoint_from_before_records_carries_on_if_its_shadow_tables_are_there() {
     for keeps_shadows in [true, false] {
         let project = migrated();
-        let checkpoint = std::fs::read(project.path("state/checkpoint.json")).unwrap();
-        let mut head: serde_json::Value = serde_json::from_slice(&checkpoint).unwrap();
-        head.as_object_mut().unwrap().retain(|name, _| name != "mark" && name != "origins");
-        project.write("state/checkpoint.json", head.to_string());
-        alter(&project, "DROP TABLE spanferry_jobs");
+        remove_record(&project);
         if keeps_shadows {
             assert_eq!(call(&project, "run --json").expect(0).json()["read"], 2);
             assert_eq!(tables(&project), ["notes", "shadow_notes", "spanferry_jobs"]);
@@ -303,6 +299,154 @@ fn a_checkpoint_from_before_records_carries_on_if_its_shadow_tables_are_there() 
             call(&project, "run").expect(2).says("no shadow table for `notes`");
         }
     }
+}
+
+/// As the state and the target of a release that kept no records.
+fn remove_record(project: &Project) {
+    let checkpoint = std::fs::read(project.path("state/checkpoint.json")).unwrap();
+    let mut head: serde_json::Value = serde_json::from_slice(&checkpoint).unwrap();
+    head.as_object_mut().unwrap().retain(|name, _| name != "mark" && name != "origins");
+    project.write("state/checkpoint.json", head.to_string());
+    alter(project, "DROP TABLE spanferry_jobs");
+}
+
+#[test]
+fn a_checkpoint_from_before_records_does_not_carry_on_over_an_empty_table() {
+    let rows_after = [("reset", &["1|a", "2|b", "3|c"][..]), ("reset --keep-rows", &["3|c"])];
+    for (remedy, wanted) in rows_after {
+        let project = migrated();
+        remove_record(&project);
+        empty(&project, "notes");
+        for command in ["run", "dlq replay", "run"] {
+            call(&project, command).expect(2).says("`notes` is empty");
+        }
+        call(&project, remedy).expect(0);
+        deliver(&project, NOTE, [(3, "3|c")]);
+        call(&project, "run").expect(0);
+        assert_eq!(rows(&project, "notes"), wanted);
+    }
+}
+
+fn set_mapping(project: &Project, mapping: &str) {
+    project.write("pipeline.toml", format!("{PIPELINE}[mapping]\n{mapping}"));
+}
+
+fn with_memos(mapping: &str) -> Project {
+    let project = project(&format!("{NOTES}{}", NOTES.replace("notes", "memos")), "");
+    set_mapping(&project, mapping);
+    deliver(&project, NOTE, [(1, "1|a"), (2, "2|b")]);
+    project
+}
+
+#[test]
+fn a_table_that_is_sent_elsewhere_is_refused_until_its_files_are_read_again() {
+    for (table, is_older) in [("notes", false), ("'shop.notes'", false), ("notes", true)] {
+        let project = with_memos("");
+        call(&project, "run").expect(0);
+        if is_older {
+            remove_record(&project);
+            call(&project, "run").expect(0);
+        }
+        set_mapping(&project, &format!("tables.{table}.rename = 'memos'"));
+        call(&project, "run").expect(2).says("went to `notes`, so `memos` would lack them");
+        call(&project, "reset").expect(0);
+        call(&project, "run").expect(0);
+        assert_eq!(rows(&project, "memos"), ["1|a", "2|b"]);
+
+        set_mapping(&project, "");
+        call(&project, "run").expect(2).says("went to `memos`");
+        call(&project, "reset --keep-rows").expect(0);
+        call(&project, "run").expect(0);
+        set_mapping(&project, &format!("tables.{table}.rename = 'memos'"));
+        call(&project, "run").expect(2).says("went to `notes`");
+    }
+}
+
+#[test]
+fn a_table_whose_changes_are_all_letters_may_be_sent_elsewhere() {
+    let ddl =
+        format!("{}{}", NOTES.replace("STRING(3)", "STRING(1)"), NOTES.replace("notes", "memos"));
+    let project = project(&ddl, "");
+    deliver(&project, NOTE, [(1, "1|abc")]);
+    call(&project, "run").expect(3);
+    set_mapping(&project, "tables.notes.rename = 'memos'");
+    call(&project, "dlq replay").expect(0);
+    call(&project, "run").expect(0);
+    assert_eq!(rows(&project, "memos"), ["1|abc"]);
+}
+
+#[test]
+fn a_table_that_is_no_longer_dropped_needs_its_skipped_changes() {
+    let replay = "dlq replay --tag skipped --table notes";
+    for (dropped, remedy) in [("notes", replay), ("shop.*", replay), ("notes", "reset")] {
+        let project = with_memos(&format!("drop_tables = ['{dropped}']"));
+        for _ in 0..2 {
+            call(&project, "run").expect(0);
+        }
+        set_mapping(&project, "");
+        call(&project, "run").expect(2).says(replay);
+        call(&project, remedy).expect(0);
+        call(&project, "run").expect(0);
+        assert_eq!(rows(&project, "notes"), ["1|a", "2|b"]);
+    }
+}
+
+/// Two jobs, `east` and `west`, whose folders each have a row with the key 1.
+fn two_sources(ddl: &str, mappings: [&str; 2]) -> Project {
+    let project = project(ddl, "");
+    for ((name, position), mapping) in [("east", 1), ("west", 2)].into_iter().zip(mappings) {
+        deliver(&project, NOTE, [(position, format!("1|{}", &name[..1]))]);
+        std::fs::rename(project.path("input"), project.path(name)).unwrap();
+        let file = PIPELINE.replace("'shop'", &format!("'{name}'"));
+        let file = file.replace("'input'", &format!("'{name}'"));
+        let file = file.replace("'state'", &format!("'{name}-state'"));
+        project.write(&format!("{name}.toml"), format!("{file}[mapping]\n{mapping}"));
+    }
+    project.run(&["run", "east.toml"]).expect(0);
+    project
+}
+
+#[test]
+fn a_second_source_stays_out_of_a_table_until_the_first_job_is_forgotten() {
+    let project = two_sources(NOTES, ["", ""]);
+    for loses_state in [false, true] {
+        if loses_state {
+            std::fs::remove_dir_all(project.path("east-state")).unwrap();
+        }
+        project.run(&["run", "east.toml"]).expect(0);
+        project
+            .run(&["run", "west.toml"])
+            .expect(2)
+            .says("the job `east` fills the target's `notes`");
+        assert_eq!(rows(&project, "notes"), ["1|e"]);
+    }
+    project.run(&["cleanup", "west.toml", "--forget", "east"]).expect(2);
+    project.run(&["cleanup", "west.toml", "--forget", "west", "--yes"]).expect(2).says("no record");
+    project.run(&["cleanup", "west.toml", "--forget", "east", "--yes"]).expect(0);
+    project.run(&["run", "west.toml"]).expect(0);
+    assert_eq!(rows(&project, "notes"), ["1|w"]);
+    project.run(&["run", "east.toml"]).expect(2).says("no record of this job");
+}
+
+#[test]
+fn two_sources_share_a_table_by_distinct_shard_ids_or_when_told_to() {
+    let sharded = "CREATE TABLE notes (shard STRING(9) NOT NULL, id INT64 NOT NULL, text STRING(3))
+        PRIMARY KEY (shard, id);";
+    let shard = |id: &str| format!("shard_column = 'shard'\nshards = {{ shop = '{id}' }}");
+    let project = two_sources(sharded, [&shard("e"), &shard("w")]);
+    project.run(&["run", "west.toml"]).expect(0);
+    assert_eq!(rows(&project, "notes"), ["e|1|e", "w|1|w"]);
+
+    for same in [&*shard("e"), "shard_column = 'shard'"] {
+        let project = two_sources(sharded, [same, same]);
+        project.run(&["run", "west.toml"]).expect(2).says("its own shard id");
+    }
+    two_sources(NOTES, ["merge_schemas = true"; 2]).run(&["run", "west.toml"]).expect(0);
+
+    let both = format!("{NOTES}{}", NOTES.replace("notes", "memos"));
+    let project = two_sources(&both, ["tables.'shop.notes'.rename = 'memos'", ""]);
+    project.run(&["run", "west.toml"]).expect(0);
+    assert_eq!([rows(&project, "memos"), rows(&project, "notes")], [["1|e"], ["1|w"]]);
 }
 
 #[test]

@@ -74,21 +74,32 @@ fn rows_that_no_record_explains_are_neither_kept_nor_deleted_unasked() {
 
 #[test]
 #[ignore = "needs PostgreSQL and the Spanner emulator"]
-fn shards_share_a_table_and_sweep_none_of_each_others_rows() {
-    let it = Migration::new(NOTES);
+fn shards_share_a_table_when_told_to_and_delete_none_of_each_others_rows() {
+    let it = Migration::new(&format!("{NOTES}; CREATE TABLE tags (id int PRIMARY KEY)"));
     it.run();
     let west = Database::create(&NOTES.replace("(1, 0), (2, 0)", "(7, 0)"));
     let file = edit(&it, &it.source.url("postgres"), &west.url("postgres"));
     it.project.write("west.toml", &file);
     it.project.run(&["run", "west.toml"]).expect(2).says("a job that reads");
-    it.project.write("west.toml", file.replace("'shop'", "'west'").replace("'state'", "'west'"));
+    let file = file.replace("'shop'", "'west'").replace("'state'", "'west'");
+    it.project.write("west.toml", &file);
+    for command in ["check", "run"] {
+        it.project.run(&[command, "west.toml"]).expect(2).says("the job `shop` fills");
+    }
+    it.call("recopy notes").expect(0);
+    it.project.write("west.toml", format!("{file}\n[mapping]\nmerge_schemas = true"));
     it.project.run(&["run", "west.toml"]).expect(0);
+    it.call("recopy tags").expect(0);
     it.call("recopy notes").expect(2).says("the job `west` writes");
     it.call("reset").expect(2).says("Its rows are deleted");
     it.run();
     it.source.execute("TRUNCATE notes");
     it.call("run").expect(1).says("the rows of another job");
     assert_eq!(it.target.rows(ALL), ["1|0", "2|0", "7|0"]);
+
+    it.call("cleanup --forget west --yes").expect(0);
+    it.call("recopy notes").expect(0);
+    it.assert_same(ALL);
 }
 
 #[test]

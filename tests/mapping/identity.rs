@@ -180,3 +180,44 @@ fn a_row_that_is_inserted_while_the_backfill_runs_goes_in_once() {
         assert_eq!(history.rows("notes").len(), 3);
     }
 }
+
+#[test]
+fn a_busy_keyless_table_takes_its_backfill_and_its_log_in_either_order() {
+    let row = |number: i64| body(&number.to_string());
+    let copies: Vec<_> =
+        (0..3_000).map(|at| keyless(backfilled(10 + at / 1_000, row(at)))).collect();
+    let inserts = (0..3_000).map(|at| keyless(logged("INSERT", 10 + at / 100, row(-1 - at))));
+    let inserts: Vec<_> = inserts.collect();
+    for order in [[&copies, &inserts], [&inserts, &copies]] {
+        let mut history = History::new(KEYLESS, SYNTHETIC);
+        for events in order {
+            assert_eq!(history.run(&Vec::from_iter(events)), NONE);
+        }
+        let repeat = keyless(logged("INSERT", 11, row(2_999)));
+        assert_eq!(history.run(&[&repeat]), ["1 severe may_repeat notes"]);
+    }
+}
+
+#[test]
+fn a_keyless_backfill_goes_on_after_a_reset_and_beside_another_shards_rows() {
+    let ddl = KEYLESS.replace("body", "shard STRING(9), body");
+    let project = super::job::project(&ddl, "", &[]);
+    let run = |job: &str, database: &str, text: &str| {
+        let file = pipeline(
+            super::job::EMBEDDED,
+            &format!("{SYNTHETIC}shard_column = 'shard'\nmerge_schemas = true"),
+        );
+        project.write(
+            "p.toml",
+            file.replace("'test'", &format!("'{job}'")).replace("'input'", &format!("'{job}'")),
+        );
+        let event = keyless(backfilled(1, body(text))).with("database", database);
+        project.write(&format!("{job}/{text}.jsonl"), event.0.to_string());
+        project.run(&["run", "p.toml"]).expect(0);
+    };
+    run("east", "a", "one");
+    project.run(&["reset", "p.toml"]).expect(0);
+    run("east", "a", "two");
+    run("west", "b", "three");
+    assert_eq!(super::job::rows(&project, "target.db", "notes").len(), 3);
+}

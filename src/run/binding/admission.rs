@@ -2,83 +2,80 @@
 
 use std::collections::BTreeSet;
 
-use super::record::{self, Record, Records};
+use super::route::Routes;
 use super::sample::{self, Loss};
-use super::{Binder, BindingError, Holding, names};
+use super::{Binder, BindingError, table_names};
 use crate::model::Fault;
 use crate::retry::patiently;
 use crate::run::checkpoint::Head;
 use crate::run::error::JobError;
 use crate::schema::shadow;
+use crate::sink::guarded::claims::Destination;
+use crate::sink::guarded::record::{self, Record, Records};
 
-#[derive(Default)]
-pub struct Admission {
-    /// `None` if the target has no table for them.
-    pub(super) records: Option<Records>,
-    /// The records of this job's earlier states.
-    pub(super) replaces: Vec<String>,
-    /// Their rows are in the target, and the source may have deleted some since.
-    pub(super) owes_copy: bool,
-    pub(super) tables: BTreeSet<String>,
+pub(super) struct Admission {
+    pub has_table: bool,
+    /// The state's own record, or else those of the job's earlier states, which it replaces.
+    pub own: Records,
+    /// The earlier states' rows are in the target, and the source may have deleted some since.
+    pub owes_copy: bool,
+    pub tables: BTreeSet<String>,
+    pub routes: Routes,
 }
 
 impl Binder {
-    pub async fn admit(&self, head: &Head) -> Result<Admission, Fault> {
-        let is_new = head.mark == 0 && !self.has_started(head) && !head.owes_copy;
+    /// Refuses what a run from this checkpoint would refuse at its start.
+    pub async fn admit(&self, head: &Head) -> Result<(), Fault> {
+        Ok(self.check_routes(head, &self.admission(head).await?.routes)?)
+    }
+
+    pub(super) async fn admission(&self, head: &Head) -> Result<Admission, Fault> {
+        let is_new = head.mark == 0 && !self.ran_unrecorded(head) && !head.owes_copy;
         // A job writes its record before its rows, so they are read the other way round.
-        let holdings = if is_new { self.holdings().await? } else { Vec::new() };
-        let filled = self.filled(&holdings).await?;
-        let mut admission = Admission { tables: names(&holdings), ..Admission::default() };
-        admission.tables.extend(self.written(head));
-        let found = self.records().await?;
-        let none = Records::new();
-        let records = found.as_ref().unwrap_or(&none);
-        let is_namesake = |record: &Record| self.is_namesake(record, &admission.tables);
-        match records.get(&record::key(head)) {
+        let destinations = if is_new { self.live_destinations().await? } else { Vec::new() };
+        let filled = self.filled(&destinations).await?;
+        let records = self.records().await?;
+        let (has_table, records, key) =
+            (records.is_some(), records.unwrap_or_default(), head.key());
+        let routes = self.routes(head, &records).await?;
+        let mut tables = self.written(head, &routes);
+        tables.extend(table_names(&destinations));
+        let ((own, others), mut owes_copy) = (self.split(&records, &key, &tables), false);
+        match own.get(&key) {
             Some(own) if own.sealed => return Err(JobError::Sealed.into()),
             Some(own) if own.saved > head.mark => {
                 return Err(BindingError::OlderState(self.file.state.path.clone()).into());
             }
             Some(own) if own.mark < head.mark => return Err(BindingError::OlderTarget.into()),
             Some(_) => {}
-            None if is_new => {
-                let namesakes = records.iter().filter(|(_, record)| is_namesake(record));
-                admission.replaces = namesakes.map(|(job, _)| job.clone()).collect();
-                match self.is_live() {
-                    true => {
-                        admission.owes_copy =
-                            self.admit_live(&filled, records, &admission.replaces)?
-                    }
-                    false => self.admit_files(records).await?,
+            None if is_new && self.is_live() => {
+                owes_copy = self.admit_live(&filled, &own, &others)?;
+                for other in others.values().filter(|other| !other.sealed) {
+                    destinations.iter().try_for_each(|to| self.check_claim(to, other, None))?;
                 }
             }
-            None if records.values().any(is_namesake) && !head.owes_copy => {
+            None if is_new => self.admit_files(&records).await?,
+            None if !own.is_empty() && !head.owes_copy => {
                 return Err(BindingError::OtherState(self.file.name.clone()).into());
             }
             None if head.mark > 0 => return Err(BindingError::NoRecord.into()),
-            None if head.owes_copy => {
-                // It died while it took over from the job's earlier state.
-                let namesakes = records.iter().filter(|(_, record)| is_namesake(record));
-                admission.replaces = namesakes.map(|(job, _)| job.clone()).collect();
-                self.refuse_ended(records, &admission.tables).await?;
-            }
+            // It died while it took over from the job's earlier state.
+            None if head.owes_copy => self.refuse_ended(&records, &tables).await?,
             None => {
-                self.refuse_ended(records, &admission.tables).await?;
-                self.require_shadows(head)?;
+                self.refuse_ended(&records, &tables).await?;
+                self.admit_unrecorded(head, has_table || self.catalog.guarding.create).await?;
             }
         }
-        Ok(Admission { records: found, ..admission })
+        Ok(Admission { has_table, own, owes_copy, tables, routes })
     }
 
     pub(super) async fn filled<'a>(
         &self,
-        holdings: &'a [Holding],
-    ) -> Result<Vec<&'a Holding>, Fault> {
+        destinations: &'a [Destination],
+    ) -> Result<Vec<&'a Destination>, Fault> {
         let mut filled = Vec::new();
-        for holding in holdings {
-            if self.has_rows(&holding.table, holding.shard.as_ref()).await? {
-                filled.push(holding);
-            }
+        for destination in destinations {
+            filled.extend(destination.has_rows(&self.catalog).await?.then_some(destination));
         }
         Ok(filled)
     }
@@ -86,30 +83,29 @@ impl Binder {
     /// Every row that is there must be this job's or another shard's. Says whether any is this job's.
     fn admit_live(
         &self,
-        filled: &[&Holding],
-        records: &Records,
-        earlier: &[String],
+        filled: &[&Destination],
+        own: &Records,
+        others: &Records,
     ) -> Result<bool, BindingError> {
+        let is_shard = |other: &Record| {
+            other.is_live && other.name != self.file.name && !self.has_same_source(other)
+        };
         let mut has_own = false;
-        for Holding { table, shard, .. } in filled {
+        for Destination { table, shard, .. } in filled {
+            let writes = |record: &&Record| record.tables.contains(&table.name);
             let table = table.name.clone();
-            let writers = records.iter().filter(|(_, record)| record.tables.contains(&table));
-            if let Some((_, ended)) = writers.clone().find(|(_, record)| record.sealed) {
+            let mut writers = own.values().chain(others.values()).filter(writes);
+            if let Some(ended) = writers.find(|record| record.sealed) {
                 return Err(BindingError::Ended { job: ended.name.clone(), table });
             }
-            let (own, mut others): (Vec<_>, Vec<_>) =
-                writers.partition(|(job, _)| earlier.contains(job));
-            others.retain(|_| shard.is_none());
-            let is_shard = |(_, other): &(&String, &Record)| {
-                other.is_live && other.name != self.file.name && !self.is_beside(other)
-            };
-            match (own.is_empty(), others.first()) {
-                (false, None) => has_own = true,
-                (false, Some((_, other))) => {
+            let mut sharing = others.values().filter(writes).filter(|_| shard.is_none());
+            match (own.values().any(|own| writes(&own)), sharing.clone().next()) {
+                (true, None) => has_own = true,
+                (true, Some(other)) => {
                     return Err(BindingError::Shared { job: other.name.clone(), table });
                 }
-                (true, Some(_)) if others.iter().all(is_shard) => {}
-                (true, _) => return Err(BindingError::Unexplained(table)),
+                (false, Some(_)) if sharing.all(is_shard) => {}
+                (false, _) => return Err(BindingError::Unexplained(table)),
             }
         }
         Ok(has_own)
@@ -118,13 +114,12 @@ impl Binder {
     /// Files may follow a bulk load or Google's template, so rows need no record. But shadow rows
     /// whose own rows are gone would drop the very changes that bring those back.
     async fn admit_files(&self, records: &Records) -> Result<(), Fault> {
-        let all = self.catalog.current().schema.tables().iter().map(|it| it.name.clone()).collect();
+        let (known, prefix) = (self.catalog.current(), &self.catalog.guarding.prefix);
+        let all = known.schema.tables().iter().map(|it| it.name.clone()).collect();
         self.refuse_ended(records, &all).await?;
-        let emptied = self.emptied(records).await?.into_iter();
-        let known = self.catalog.current();
+        let (emptied, known) = (self.emptied(records).await?, self.catalog.current());
         let is_guarded = |name: &String| {
-            known.schema.table(name).is_some()
-                && shadow::find(&self.catalog.guarding.prefix, &known.whole, name).is_some()
+            known.schema.table(name).is_some() && shadow::find(prefix, &known.whole, name).is_some()
         };
         match emptied.into_iter().find(is_guarded) {
             Some(table) => Err(BindingError::RowsLost(table).into()),
@@ -136,27 +131,27 @@ impl Binder {
     pub(super) async fn emptied(&self, records: &Records) -> Result<BTreeSet<String>, Fault> {
         let mut emptied = BTreeSet::new();
         for job in records.iter().filter(|(_, record)| !record.sealed).map(|(job, _)| job) {
-            let samples = record::samples(&self.catalog, job).await?;
+            let samples = record::list(&self.catalog, job).await?;
             let names = samples.keys().cloned().collect();
-            let look = patiently(|| sample::look(&self.catalog, &names, &samples)).await?;
-            let losses = look.losses.into_iter().filter(|(_, loss)| *loss != Loss::Shadow);
+            let found = patiently(|| sample::check(&self.catalog, &names, &samples)).await?;
+            let losses = found.losses.into_iter().filter(|(_, loss)| *loss != Loss::Shadow);
             emptied.extend(losses.map(|(table, _)| table));
         }
         Ok(emptied)
     }
 
     /// Keeps a state without a record out of those tables that the application may have taken over.
-    pub(super) async fn refuse_ended(
+    async fn refuse_ended(
         &self,
         records: &Records,
         tables: &BTreeSet<String>,
     ) -> Result<(), Fault> {
         let known = self.catalog.current();
         // A live source's own shard is never another job's.
-        let matters = |it: &&Record| it.sealed && (!self.is_live() || self.is_beside(it));
+        let matters = |it: &&Record| it.sealed && (!self.is_live() || self.has_same_source(it));
         for ended in records.values().filter(matters) {
             for table in ended.tables.intersection(tables).filter_map(|it| known.schema.table(it)) {
-                if self.has_rows(table, None).await? {
+                if self.has_rows(table).await? {
                     let (job, table) = (ended.name.clone(), table.name.clone());
                     return Err(BindingError::Ended { job, table }.into());
                 }
@@ -165,22 +160,28 @@ impl Binder {
         Ok(())
     }
 
-    /// All that can be asked of a job that has run without a record.
-    pub(super) fn require_shadows(&self, head: &Head) -> Result<(), BindingError> {
+    /// A job that ran without a record has no samples, so its ledger is held against the target. Only
+    /// one that `gets_record` is asked about an empty table, since nothing else could keep the answer.
+    async fn admit_unrecorded(&self, head: &Head, gets_record: bool) -> Result<(), Fault> {
         if head.tally.total().applied <= head.applied_before_reset {
             return Ok(());
         }
         let (known, prefix) = (self.catalog.current(), &self.catalog.guarding.prefix);
-        let applied = head.tally.tables.iter().filter(|(_, counts)| counts.applied > 0);
-        let mut bare =
-            applied.filter_map(|(name, _)| match self.mapping.find_table(name, &known.schema) {
-                _ if !known.has_shadows() => Some(name),
-                // A live source has a table and its shadow dropped when the key changes.
-                Some(table) if !self.is_live() => {
-                    shadow::find(prefix, &known.whole, &table.name).is_none().then_some(&table.name)
-                }
-                _ => None,
-            });
-        bare.next().map_or(Ok(()), |table| Err(BindingError::NoShadow(table.clone())))
+        for (name, _) in head.tally.tables.iter().filter(|(_, counts)| counts.applied > 0) {
+            if !known.has_shadows() {
+                return Err(BindingError::NoShadow(name.clone()).into());
+            }
+            // A live source has a table and its shadow dropped when the key changes.
+            let table = self.mapping.find_table(name, &known.schema).filter(|_| !self.is_live());
+            let Some(table) = table else { continue };
+            let name = table.name.clone();
+            let refusal = match shadow::find(prefix, &known.whole, &name) {
+                None => BindingError::NoShadow(name),
+                Some(_) if gets_record && !self.has_rows(table).await? => BindingError::Empty(name),
+                Some(_) => continue,
+            };
+            return Err(refusal.into());
+        }
+        Ok(())
     }
 }

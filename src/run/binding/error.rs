@@ -53,9 +53,35 @@ pub enum BindingError {
     #[error(
         "the job `{job}` writes the target's `{table}` too, and no shard column tells whose a row \
          is, so removing what this source lacks would delete that job's rows. `spanferry reset \
-         --keep-rows` copies again and deletes nothing"
+         --keep-rows` copies again and deletes nothing. If that job is over and its rows may go, \
+         remove its record with `spanferry cleanup --forget {job}`"
     )]
     Shared { job: String, table: String },
+    #[error(
+        "the job `{job}` fills the target's `{table}` from {place}, and this job's rows would \
+         overwrite those with equal keys. Put `shard_column` in the table's key and give each job \
+         its own shard id, or set `mapping.merge_schemas` in both if their keys never meet. If this \
+         job takes the other's place, remove that one's record with `spanferry cleanup --forget {job}`"
+    )]
+    Claimed { job: String, place: String, table: String },
+    #[error(
+        "the changes of `{table}` that were read so far went to `{from}`, so `{to}` would lack them. \
+         Send the table to `{from}` again, or read all input again with `spanferry reset`. If `{to}` \
+         has those rows already, `spanferry reset --keep-rows` goes on"
+    )]
+    Rerouted { table: String, from: String, to: String },
+    #[error(
+        "the mapping keeps `{table}` now, but its earlier changes were skipped, so the target lacks \
+         them. Apply them with `spanferry dlq replay --tag skipped --table {name}`, or read all input \
+         again with `spanferry reset`"
+    )]
+    NoLongerDropped { table: String, name: String },
+    #[error(
+        "the target's `{0}` is empty although the checkpoint counts applied changes, and the job has \
+         no record yet that could say why. If the table was emptied, `spanferry reset` fills it again. \
+         If the source deleted all its rows, `spanferry reset --keep-rows` goes on"
+    )]
+    Empty(String),
     #[error(
         "the target's `{0}` has lost rows that no job deleted, as when a table is emptied or made \
          anew. Unless the application has moved to it, `spanferry reset` fills it again; if you \
@@ -89,14 +115,19 @@ pub enum BindingError {
     FileReplaced(String),
     #[error("`--keep-rows` is for a target with tables")]
     NothingToKeep,
-    #[error("the row `{job}` of the target's `spanferry_jobs` cannot be read: {cause}")]
-    Unreadable { job: String, cause: String },
+    #[error("the target's `spanferry_jobs` has no record of another job named `{0}`")]
+    NoSuchJob(String),
+    #[error(
+        "this process does not find the running job's checkpoint; put `state.path` in GCS or on a \
+         disk that all processes share"
+    )]
+    UnsharedState,
 }
 
 impl Classify for BindingError {
     fn class(&self) -> ErrorClass {
         match self {
-            Self::CopyDue(_) | Self::Unreadable { .. } => ErrorClass::Failed,
+            Self::CopyDue(_) => ErrorClass::Failed,
             _ => ErrorClass::Usage,
         }
     }

@@ -5,7 +5,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::BindingError;
-use crate::config::{PipelineFile, SourceSettings};
+use crate::config::PipelineFile;
 use crate::model::Fault;
 use crate::source::live::{Saved, read_position};
 
@@ -22,21 +22,17 @@ pub struct Origin {
 
 impl Origin {
     pub fn of(file: &PipelineFile) -> Result<Vec<Self>, Fault> {
-        let path = match &file.source {
-            SourceSettings::Datastream(own) if own.path.is_empty() => {
-                let place = own.subscription.clone().unwrap_or_default();
-                return Ok(vec![Self { shard: None, place, name: String::new() }]);
-            }
-            SourceSettings::Datastream(own) => &own.path,
-            SourceSettings::Ticdc(own) => &own.path,
-            SourceSettings::MySql(own) | SourceSettings::Postgres(own) => {
-                let shards = own.by_shard(&file.name)?.into_iter().map(|shard| {
-                    let place = shard.url.to_string();
-                    let name = place.split_once('/').unwrap_or_default().1.to_owned();
-                    Self { shard: shard.shard, place, name }
-                });
-                return Ok(shards.collect());
-            }
+        if let Some(live) = file.source.live() {
+            let shards = live.by_shard(&file.name)?.into_iter().map(|shard| {
+                let place = shard.url.to_string();
+                let name = place.split_once('/').unwrap_or_default().1.to_owned();
+                Self { shard: shard.shard, place, name }
+            });
+            return Ok(shards.collect());
+        }
+        let Some(path) = file.source.path() else {
+            let place = file.source.subscription().unwrap_or_default().to_owned();
+            return Ok(vec![Self { place, ..Self::default() }]);
         };
         let name = path.trim_start_matches("./").trim_end_matches('/').to_owned();
         let place = match name.starts_with("gs://") {

@@ -1,52 +1,69 @@
-//! Keeps a run's record in step with its checkpoints, and watches its tables.
+//! Keeps a run's record in step with its checkpoints, and checks its tables as it goes.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
 use std::time::Duration;
 
+use serde::Deserialize;
 use tokio::task::JoinSet;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
-use super::record::{self, Edit, Record};
-use super::sample::{self, Look, Loss, Samples};
+use super::admission::Admission;
+use super::route::Routes;
+use super::sample::{self, Checked, Loss, Samples};
 use super::{Binder, BindingError, origin};
-use crate::model::{ErrorClass, Fault};
+use crate::model::{ErrorClass, Fault, Reason};
 use crate::retry::patiently;
 use crate::run::checkpoint::{Checkpoint, Head};
 use crate::run::error::JobError;
 use crate::run::requests::{Inbox, Request};
+use crate::sink::guarded::record::{self, Edit, Record};
 use crate::source::live::Command;
 use crate::store::Store;
 
-/// The least time between two looks at the tables: after commits, and without any.
-const BETWEEN_LOOKS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(5)];
-/// Looks take at most a tenth of the time.
-const REST_PER_LOOK: u32 = 10;
-/// How long a write that can be left out may hold the job up.
-const PATIENCE: Duration = Duration::from_secs(5);
-const SAMPLES_A_WRITE: usize = 2_000;
+/// Between two checks of the tables, while commits keep outdating their samples.
+const SHORT_INTERVAL: Duration = Duration::from_secs(1);
+const LONG_INTERVAL: Duration = Duration::from_secs(5);
+/// Checks take at most a tenth of the time.
+const REST_PER_CHECK: u32 = 10;
+/// How long a call that can be left out may hold the job up.
+const OPTIONAL_CALL_TIMEOUT: Duration = Duration::from_secs(5);
+const SAMPLES_PER_WRITE: usize = 2_000;
 
 pub struct Binding {
     binder: Binder,
     state: Store,
     job: String,
-    /// See [`Binder::embedded_file`].
-    file: Option<(PathBuf, Option<u64>)>,
+    /// See [`Binder::inode`].
+    inode: Option<u64>,
     /// As last written.
     record: Record,
     /// What the ledger had counted by then.
-    covered: [u64; 3],
+    covered: Counted,
     samples: Samples,
+    /// The tables whose samples have changed since.
     unwritten: BTreeSet<String>,
-    /// The look that is under way. It also says whether the record is still this run's.
-    looking: JoinSet<Result<(Look, bool, Duration), Fault>>,
-    /// When the last one ended, how long it took, and the record's mark when it began.
-    looked: (Instant, Duration, u64),
+    /// The check that is under way, and whether it found the record to be this run's still.
+    checking: JoinSet<Result<(Checked, bool, Duration), Fault>>,
+    /// The record's mark when the last check began.
+    checked_mark: u64,
+    checked_at: Instant,
+    /// How long after that the next check comes, if there are commits.
+    interval: Duration,
 }
 
-fn counts(head: &Head) -> [u64; 3] {
-    let total = head.tally.total();
-    [total.read, total.applied, total.superseded]
+#[derive(Clone, Copy, PartialEq)]
+struct Counted {
+    changes: [u64; 3],
+    /// The tables with changes that reached the target.
+    tables: usize,
+}
+
+impl Counted {
+    fn of(Head { tally, .. }: &Head) -> Self {
+        let tables = tally.tables.values().filter(|it| it.applied + it.superseded > 0).count();
+        let total = tally.total();
+        Self { changes: [total.read, total.applied, total.superseded], tables }
+    }
 }
 
 impl Binding {
@@ -57,72 +74,63 @@ impl Binding {
         checkpoint: &mut Checkpoint,
         state: &Store,
     ) -> Result<Option<Self>, Fault> {
-        let (catalog, job) = (&*binder.catalog, record::key(&checkpoint.head));
+        let (catalog, job) = (&*binder.catalog, checkpoint.head.key());
         loop {
-            let admitted = binder.admit(&checkpoint.head).await;
+            let admitted = binder.admission(&checkpoint.head).await;
             // A later run's record would look like a later checkpoint's.
             require_generation(state, &checkpoint.head).await?;
-            if admitted
-                .as_ref()
-                .is_err_and(|it| matches!(it.downcast_ref(), Some(JobError::Sealed)))
+            if let Err(fault) = &admitted
+                && matches!(fault.downcast_ref(), Some(JobError::Sealed))
             {
                 checkpoint.head.sealed = true;
                 checkpoint.save().await?;
             }
-            let admission = admitted?;
-            match (&admission.records, catalog.guarding.create) {
-                (Some(_), _) => {}
-                (None, true) => record::create(catalog).await?,
-                (None, false) => {
-                    tracing::warn!(
-                        "`create_shadow_tables` is off and the target keeps no record of the job, \
-                         so a restored state or target goes unnoticed. Run: {};",
-                        record::ddl(catalog.current().whole.dialect)
-                    );
-                    return Ok(None);
-                }
+            let Admission { has_table, own, owes_copy, tables, routes } = admitted?;
+            if !has_table && !catalog.guarding.create {
+                tracing::warn!(
+                    "`create_shadow_tables` is off and the target keeps no record of the job, so \
+                     a restored state or target goes unnoticed. Run: {};",
+                    record::ddl(catalog.current().whole.dialect)
+                );
+                _ = binder.job.set(None);
+                return Ok(None);
             }
-            let records = admission.records.unwrap_or_default();
-            let earlier =
-                admission.replaces.iter().chain([&job]).filter_map(|job| records.get(job));
-            let head = &mut checkpoint.head;
-            let mut record = binder.record(head, earlier);
-            record.tables.extend(admission.tables);
-            if !admission.replaces.is_empty() && binder.is_live() {
-                origin::outrank(&mut head.position, &binder.origins, record.lineage);
-                head.owes_copy |= admission.owes_copy;
+            if !has_table {
+                record::create(catalog).await?;
+            }
+            let (seen, mut edit) = (own.get(&job), Edit::default());
+            let mut record = binder.record(&checkpoint.head, own.values());
+            record.tables.extend(tables);
+            if seen.is_none() && !own.is_empty() && binder.is_live() {
+                origin::outrank(&mut checkpoint.head.position, &binder.origins, record.lineage);
+                checkpoint.head.owes_copy |= owes_copy;
                 checkpoint.save().await?;
             }
-            let mut edit = Edit::default();
-            edit.remove(catalog, &admission.replaces).await?;
-            edit.put(&job, &record);
-            let seen = records.get(&job);
-            let mut samples = match seen {
-                Some(_) => record::samples(catalog, &job).await?,
+            for earlier in own.keys().filter(|key| **key != job) {
+                edit.remove(catalog, earlier).await?;
+            }
+            let head = &checkpoint.head;
+            edit.put(&job, "", &record);
+            binder.renew_routes(head, &routes, seen.is_none(), &mut edit);
+            let samples = match seen {
+                Some(seen) => binder.samples(head, seen, &routes, &mut edit).await?,
                 None => Samples::new(),
             };
-            // Rows that the job had the user delete are no loss.
-            let skips_more = seen.is_some_and(|seen| !record.skip_ddl.is_subset(&seen.skip_ddl));
-            let mended = binder.mended_by_hand(&checkpoint.head);
-            for (table, sample) in &mut samples {
-                if skips_more || (mended.contains(table) && !binder.is_live()) {
-                    sample.forget_rows();
-                    edit.put_sample(&job, table, sample);
-                }
-            }
-            let accept = |held: Option<&Record>| held == seen || held == Some(&record);
-            if patiently(|| edit.commit(catalog, &job, accept)).await? {
+            if edit.commit_if(catalog, &job, |held| held == seen || held == Some(&record)).await? {
+                _ = binder.job.set(Some(job.clone()));
                 return Ok(Some(Self {
                     binder: binder.clone(),
                     state: state.clone(),
-                    file: binder.embedded_file(),
-                    covered: counts(&checkpoint.head),
-                    looked: (Instant::now(), Duration::ZERO, record.mark),
-                    unwritten: BTreeSet::new(),
-                    looking: JoinSet::new(),
                     job,
-                    record,
+                    inode: binder.inode(),
+                    covered: Counted::of(head),
                     samples,
+                    unwritten: BTreeSet::new(),
+                    checking: JoinSet::new(),
+                    checked_mark: record.mark,
+                    checked_at: Instant::now(),
+                    interval: SHORT_INTERVAL,
+                    record,
                 }));
             }
         }
@@ -131,13 +139,24 @@ impl Binding {
     /// Comes before a checkpoint is saved, and says whether it has changed the head. With
     /// `must_prove` it writes the record even if nothing was committed.
     pub async fn cover(&mut self, head: &mut Head, must_prove: bool) -> Result<bool, Fault> {
+        let counted = Counted::of(head);
         let is_due = must_prove
             || head.mark == 0
-            || counts(head) != self.covered
+            || counted != self.covered
             || head.sealed != self.record.sealed;
         if is_due {
+            let known = self.record.tables.len();
+            if self.binder.is_live() {
+                self.record.tables.extend(self.binder.written(head, &Routes::new()));
+            } else if counted.tables != self.covered.tables {
+                let routes = record::list(&self.binder.catalog, &self.job).await?;
+                self.record.tables.extend(self.binder.written(head, &routes));
+            }
+            if self.record.tables.len() > known {
+                self.interval = SHORT_INTERVAL;
+            }
             self.write(head).await?;
-            (head.mark, self.covered) = (self.record.mark, counts(head));
+            (head.mark, self.covered) = (self.record.mark, counted);
         }
         Ok(is_due)
     }
@@ -152,21 +171,19 @@ impl Binding {
 
     /// The same, unless the target does not answer.
     pub async fn try_confirm(&mut self, head: &Head) -> Result<(), Fault> {
-        tokio::time::timeout(PATIENCE, self.confirm(head)).await.unwrap_or(Ok(()))
+        timeout(OPTIONAL_CALL_TIMEOUT, self.confirm(head)).await.unwrap_or(Ok(()))
     }
 
     async fn write(&mut self, head: &Head) -> Result<(), Fault> {
         self.require_file()?;
-        let Record { writer, mark, .. } = self.record;
-        let record = Record { writer, ..self.binder.record(head, [&self.record]) };
-        let sampled: Vec<_> = self.unwritten.iter().take(SAMPLES_A_WRITE).cloned().collect();
-        let mut edit = Edit::default();
-        edit.put(&self.job, &record);
+        let (old, mut edit) = (&self.record, Edit::default());
+        let record = Record { writer: old.writer, ..self.binder.record(head, [old]) };
+        edit.put(&self.job, "", &record);
+        let sampled: Vec<_> = self.unwritten.iter().take(SAMPLES_PER_WRITE).cloned().collect();
         for (table, sample) in sampled.iter().filter_map(|it| self.samples.get_key_value(it)) {
-            edit.put_sample(&self.job, table, sample);
+            edit.put(&self.job, table, sample);
         }
-        let accept = |held: Option<&Record>| is_held(held, writer, mark);
-        let written = patiently(|| edit.commit(&self.binder.catalog, &self.job, accept)).await;
+        let written = edit.commit_if(&self.binder.catalog, &self.job, |it| is_own(it, old)).await;
         if !matches!(written, Ok(true)) {
             self.require_record(head).await?;
             written?;
@@ -178,8 +195,8 @@ impl Binding {
     }
 
     fn require_file(&self) -> Result<(), BindingError> {
-        match self.binder.embedded_file().filter(|now| Some(now) != self.file.as_ref()) {
-            Some((path, _)) => Err(BindingError::FileReplaced(path.display().to_string())),
+        match self.binder.file.target.local_file().filter(|_| self.binder.inode() != self.inode) {
+            Some(path) => Err(BindingError::FileReplaced(path.to_owned())),
             None => Ok(()),
         }
     }
@@ -188,27 +205,35 @@ impl Binding {
     async fn require_record(&self, head: &Head) -> Result<(), Fault> {
         let records = self.binder.records().await?.unwrap_or_default();
         require_generation(&self.state, head).await?;
-        let is_namesake = |other: &Record| self.binder.is_namesake(other, &self.record.tables);
+        let is_same_job = |other: &Record| self.binder.is_same_job(other, &self.record.tables);
         Err(match records.get(&self.job) {
-            held if is_held(held, self.record.writer, self.record.mark) => return Ok(()),
+            held if is_own(held, &self.record) => return Ok(()),
             Some(held) if held.sealed => JobError::Sealed.into(),
             Some(held) if held.mark < self.record.mark => BindingError::OlderTarget.into(),
-            None if !records.values().any(is_namesake) => BindingError::NoRecord.into(),
+            None if !records.values().any(is_same_job) => BindingError::NoRecord.into(),
             _ => BindingError::OtherState(self.record.name.clone()).into(),
         })
     }
 
-    /// Refuses to remove what a live source lacks from tables that another job fills too.
-    pub async fn refuse_shared(&self) -> Result<(), Fault> {
+    /// Refuses a command that would remove what a live source lacks from a table that another job
+    /// fills too.
+    pub async fn refuse_shared(&self, command: &serde_json::Value) -> Result<(), Fault> {
+        let sources = match Command::deserialize(command) {
+            Ok(Command::Recopy { tables }) => tables,
+            Ok(Command::Reread { table, .. }) => vec![table],
+            _ => Vec::new(),
+        };
         let mut others = self.binder.records().await?.unwrap_or_default();
-        others.retain(|job, other| {
-            *job != self.job && !other.tables.is_disjoint(&self.record.tables)
-        });
+        others.retain(|job, it| *job != self.job && !it.tables.is_disjoint(&self.record.tables));
         if others.is_empty() {
             return Ok(());
         }
-        for holding in self.binder.holdings().await?.into_iter().filter(|it| it.shard.is_none()) {
-            let table = holding.table.name;
+        let mut all = self.binder.live_destinations().await?;
+        // A name that is spelled in another way may be any table's.
+        if !sources.is_empty() && sources.iter().all(|it| all.iter().any(|to| to.source == *it)) {
+            all.retain(|to| sources.contains(&to.source));
+        }
+        for table in all.into_iter().filter(|it| it.shard.is_none()).map(|it| it.table.name) {
             if let Some(other) = others.values().find(|other| other.tables.contains(&table)) {
                 return Err(BindingError::Shared { job: other.name.clone(), table }.into());
             }
@@ -216,59 +241,68 @@ impl Binding {
         Ok(())
     }
 
-    /// Looks at the tables before a run reads anything.
-    pub async fn look_first(&mut self) -> Result<(), Fault> {
+    /// Checks the routes and the tables before a run reads anything.
+    pub async fn check_first(&mut self, head: &Head) -> Result<(), Fault> {
         let (catalog, tables) = (&self.binder.catalog, self.samples.keys().cloned().collect());
-        let look = patiently(|| sample::look(catalog, &tables, &self.samples)).await?;
-        self.take(look, true).await.map(drop)
+        if !self.binder.is_live() && !head.tally.tables.is_empty() {
+            self.binder.check_routes(head, &record::list(catalog, &self.job).await?)?;
+        }
+        let checked = patiently(|| sample::check(catalog, &tables, &self.samples)).await?;
+        self.handle(checked, true).await.map(drop)
     }
 
-    /// Looks at the tables once a run has saved its last checkpoint.
-    pub async fn look_last(&mut self, is_hurried: bool) -> Result<(), Fault> {
-        self.looking.shutdown().await;
+    /// Checks the tables once a run has saved its last checkpoint.
+    pub async fn check_last(&mut self, is_hurried: bool) -> Result<(), Fault> {
+        self.checking.shutdown().await;
         self.require_file()?;
-        let looking =
-            patiently(|| sample::look(&self.binder.catalog, &self.record.tables, &self.samples));
-        let look = match is_hurried {
-            true => tokio::time::timeout(PATIENCE, looking).await.unwrap_or(Ok(Look::default()))?,
-            false => looking.await?,
+        let check =
+            patiently(|| sample::check(&self.binder.catalog, &self.record.tables, &self.samples));
+        let checked = match is_hurried {
+            true => {
+                timeout(OPTIONAL_CALL_TIMEOUT, check).await.unwrap_or(Ok(Checked::default()))?
+            }
+            false => check.await?,
         };
-        match self.take(look, true).await? {
+        match self.handle(checked, true).await? {
             Some(table) => Err(BindingError::CopyDue(table).into()),
             None => Ok(()),
         }
     }
 
-    /// Looks at the record and the tables from time to time, beside the run. Says whether it has
-    /// left a request.
+    /// Checks the record and the tables from time to time, beside the run. Says whether it has left
+    /// a request.
     pub async fn watch(&mut self, head: &Head) -> Result<bool, Fault> {
         let mut has_asked = false;
-        if let Some(looked) = self.looking.try_join_next() {
-            self.looked.0 = Instant::now();
-            match looked.map_err(|_| JobError::Interrupted)? {
-                Ok((look, is_held, took)) => {
-                    self.looked.1 = took;
-                    if !is_held {
+        if let Some(ended) = self.checking.try_join_next() {
+            self.checked_at = Instant::now();
+            match ended.map_err(|_| JobError::Interrupted)? {
+                Ok((checked, is_own, took)) => {
+                    let usual =
+                        if checked.samples.is_empty() { LONG_INTERVAL } else { SHORT_INTERVAL };
+                    self.interval = usual.max(REST_PER_CHECK * took);
+                    if !is_own {
                         self.require_record(head).await?;
                     }
                     self.require_file()?;
-                    has_asked = self.take(look, false).await?.is_some();
+                    has_asked = self.handle(checked, false).await?.is_some();
                 }
                 Err(fault) if fault.class() == ErrorClass::Unavailable => {}
                 Err(fault) => return Err(fault),
             }
         }
-        let (at, took, mark) = self.looked;
-        let rest = BETWEEN_LOOKS[usize::from(head.mark <= mark)].max(REST_PER_LOOK * took);
-        if self.looking.is_empty() && at.elapsed() >= rest {
-            self.looked.2 = self.record.mark;
+        let is_idle = head.mark <= self.checked_mark;
+        let interval = if is_idle { self.interval.max(LONG_INTERVAL) } else { self.interval };
+        if self.checking.is_empty() && self.checked_at.elapsed() >= interval {
+            self.checked_mark = self.record.mark;
             let (catalog, job) = (self.binder.catalog.clone(), self.job.clone());
             let (own, samples) = (self.record.clone(), self.samples.clone());
-            self.looking.spawn(async move {
+            self.checking.spawn(async move {
                 let began = Instant::now();
-                let look = sample::look(&catalog, &own.tables, &samples).await?;
-                let records = record::read(&catalog).await?.unwrap_or_default();
-                Ok((look, is_held(records.get(&job), own.writer, own.mark), began.elapsed()))
+                let checked = sample::check(&catalog, &own.tables, &samples).await?;
+                // While there are commits, each checkpoint checks the record.
+                let is_own = !is_idle
+                    || is_own(record::read(&catalog).await?.unwrap_or_default().get(&job), &own);
+                Ok((checked, is_own, began.elapsed()))
             });
         }
         Ok(has_asked)
@@ -276,53 +310,86 @@ impl Binding {
 
     /// Has a live source copy the lost tables again, and gives one of them. In mid-run a table may
     /// be gone only for the moment, so that counts only when `is_strict`.
-    async fn take(&mut self, mut look: Look, is_strict: bool) -> Result<Option<String>, Fault> {
+    async fn handle(&mut self, checked: Checked, is_strict: bool) -> Result<Option<String>, Fault> {
+        let Checked { mut losses, mut samples } = checked;
         // Files do not say whether the source still has a table.
-        look.losses.retain(|_, loss| *loss != Loss::Table || (is_strict && self.binder.is_live()));
-        let mut copied = BTreeMap::new();
-        if let Some((table, loss)) = look.losses.first_key_value() {
-            if !self.binder.is_live() {
-                return Err(match loss {
-                    Loss::Shadow => BindingError::ShadowLost(table.clone()).into(),
-                    _ => BindingError::RowsLost(table.clone()).into(),
-                });
+        losses.retain(|_, loss| *loss != Loss::Table || (is_strict && self.binder.is_live()));
+        let destinations = match losses.first_key_value() {
+            None => Vec::new(),
+            Some(_) if self.binder.is_live() => self.binder.live_destinations().await?,
+            Some((table, Loss::Shadow)) => {
+                return Err(BindingError::ShadowLost(table.clone()).into());
             }
-            let holdings = self.binder.holdings().await?;
-            for (table, loss) in look.losses {
-                let bare = table.rsplit('.').next().unwrap_or(&table);
-                let is_its = |name: &str| {
-                    name == table || (loss == Loss::Table && name.eq_ignore_ascii_case(bare))
-                };
-                for holding in holdings.iter().filter(|holding| is_its(&holding.table.name)) {
-                    if holding.table.columns.is_empty() {
-                        return Err(BindingError::TableGone(table).into());
-                    }
-                    copied.extend(
-                        (loss != Loss::Table).then(|| (holding.source.clone(), table.clone())),
-                    );
+            Some((table, _)) => return Err(BindingError::RowsLost(table.clone()).into()),
+        };
+        let mut to_copy = BTreeMap::new();
+        for (table, loss) in losses {
+            let bare = table.rsplit('.').next().unwrap_or(&table);
+            let is_its = |name: &str| {
+                name == table || (loss == Loss::Table && name.eq_ignore_ascii_case(bare))
+            };
+            for destination in destinations.iter().filter(|it| is_its(&it.table.name)) {
+                if !destination.exists() {
+                    return Err(BindingError::TableGone(table).into());
                 }
-                look.samples.entry(table).or_default();
+                if loss != Loss::Table {
+                    to_copy.insert(destination.source.clone(), table.clone());
+                }
             }
+            samples.entry(table).or_default();
         }
-        if !copied.is_empty() {
-            self.refuse_shared().await?;
-            let tables: Vec<_> = copied.keys().cloned().collect();
-            tracing::warn!(
-                "the target has lost rows of {}, so they are copied again",
-                tables.join(", ")
-            );
+        if !to_copy.is_empty() {
+            let tables: Vec<_> = to_copy.keys().cloned().collect();
+            let (names, command) = (tables.join(", "), Command::Recopy { tables }.to_json());
+            self.refuse_shared(&command).await?;
+            tracing::warn!("the target has lost rows of {names}, so they are copied again");
             // The request is durable before the new samples hide the loss.
-            let request = Request::Source(Command::Recopy { tables }.to_json());
-            Inbox(self.state.clone()).post(&request).await?;
+            Inbox(self.state.clone()).post(&Request::Source(command)).await?;
         }
-        self.unwritten.extend(look.samples.keys().cloned());
-        self.samples.extend(look.samples);
-        Ok(copied.into_values().next())
+        self.unwritten.extend(samples.keys().cloned());
+        self.samples.extend(samples);
+        Ok(to_copy.into_values().next())
     }
 }
 
-fn is_held(held: Option<&Record>, writer: u32, mark: u64) -> bool {
-    held.is_some_and(|held| held.writer == writer && held.mark >= mark)
+impl Binder {
+    /// Tells the embedded target's file from another of its name. SQLite would go on writing to one
+    /// that was removed.
+    fn inode(&self) -> Option<u64> {
+        let metadata = self.file.base.join(self.file.target.local_file()?).metadata().ok()?;
+        #[cfg(unix)]
+        return Some(std::os::unix::fs::MetadataExt::ino(&metadata));
+        #[cfg(not(unix))]
+        Some(metadata.is_file().into())
+    }
+
+    /// The samples that a run starts with. Rows that a remedy told the user to delete are no loss.
+    async fn samples(
+        &self,
+        head: &Head,
+        record: &Record,
+        routes: &Routes,
+        edit: &mut Edit,
+    ) -> Result<Samples, Fault> {
+        let asks_to_delete =
+            |(_, reason, _)| matches!(reason, Reason::KeyWaits | Reason::MayRepeat);
+        let asked = head.tally.tables.iter().filter(|(_, it)| it.groups().any(asks_to_delete));
+        let asked = self.targets(asked.map(|(table, _)| table), routes);
+        let skips_more = !self.file.source.skip_ddl().is_subset(&record.skip_ddl);
+        let mut samples: Samples = record::list(&self.catalog, &head.key()).await?;
+        for (table, sample) in &mut samples {
+            if skips_more || (asked.contains(table) && !self.is_live()) {
+                sample.forget_rows();
+                edit.put(&head.key(), table, sample);
+            }
+        }
+        Ok(samples)
+    }
+}
+
+/// Whether the target holds what this run wrote last, or a later write of the same run.
+fn is_own(held: Option<&Record>, written: &Record) -> bool {
+    held.is_some_and(|held| held.writer == written.writer && held.mark >= written.mark)
 }
 
 async fn require_generation(state: &Store, own: &Head) -> Result<(), Fault> {

@@ -17,6 +17,7 @@ use crate::model::{Fault, Row, Table, Type, Value};
 use crate::schema::cache::{SchemaCache, SchemaError, Tables};
 use crate::schema::relations::Link;
 use crate::schema::shadow;
+use crate::sink::guarded::record::Content;
 
 const ROWS: usize = 8;
 const TABLES_AT_ONCE: usize = 16;
@@ -39,8 +40,12 @@ pub struct Sample {
     shadowed: Option<Row>,
 }
 
+impl Content for Sample {
+    const KIND: &str = "sample";
+}
+
 impl Sample {
-    /// The next look takes the table's rows as they are.
+    /// The next check takes the table's rows as they are.
     pub fn forget_rows(&mut self) {
         self.rows.clear();
     }
@@ -63,54 +68,54 @@ pub enum Loss {
 }
 
 #[derive(Default)]
-pub struct Look {
+pub struct Checked {
     pub losses: BTreeMap<String, Loss>,
     /// The samples that differ now, those of tables with losses too.
     pub samples: Samples,
 }
 
-/// Holds these tables against their samples.
-pub async fn look(
+/// Compares these tables with their samples.
+pub async fn check(
     catalog: &SchemaCache,
     names: &BTreeSet<String>,
     samples: &Samples,
-) -> Result<Look, Fault> {
+) -> Result<Checked, Fault> {
     let (began, mut tables) = (Instant::now(), catalog.current());
-    let mut look = Reader { catalog, tables: &tables }.look(names, samples).await?;
-    if look.losses.is_empty() {
-        return Ok(look);
+    let mut checked = Reader { catalog, tables: &tables }.check(names, samples).await?;
+    if checked.losses.is_empty() {
+        return Ok(checked);
     }
     // Another process may have made a shadow table, or be between its two commits.
     tables = catalog.read_after(began).await?;
-    look = Reader { catalog, tables: &tables }.look(names, samples).await?;
-    for table in look.losses.keys() {
+    checked = Reader { catalog, tables: &tables }.check(names, samples).await?;
+    for table in checked.losses.keys() {
         // A shadow that cannot be told from another table is not lost.
         shadow::place(&catalog.guarding.prefix, &tables.whole, table).map_err(SchemaError::from)?;
     }
-    if look.losses.values().any(|loss| *loss == Loss::Rows) {
+    if checked.losses.values().any(|loss| *loss == Loss::Rows) {
         // A target without SQL has no row deletion policy either.
         let expiring = catalog.target.query(EXPIRING, &[Type::String(None)]).await;
         let expires = |table: &str| {
             let bare = Value::Text(table.rsplit('.').next().unwrap_or(table));
             expiring.iter().flatten().any(|row| row.view().get(0) == bare)
         };
-        look.losses.retain(|table, loss| *loss != Loss::Rows || !expires(table));
+        checked.losses.retain(|table, loss| *loss != Loss::Rows || !expires(table));
     }
     // A missing parent explains a child's loss only if the parent's own is explained.
-    let emptied = look.losses.iter().filter(|(_, loss)| **loss == Loss::Rows);
+    let emptied = checked.losses.iter().filter(|(_, loss)| **loss == Loss::Rows);
     let mut emptied: Vec<_> =
         emptied.filter_map(|(name, _)| tables.schema.position(name)).collect();
     while let Some(parent) = emptied.pop() {
         for link in tables.relations[parent].children.iter().filter(|it| it.removes_children()) {
             let name = &tables.schema.tables()[link.child].name;
             if samples.get(name).is_some_and(|sample| !sample.rows.is_empty())
-                && look.losses.insert(name.clone(), Loss::Rows) != Some(Loss::Rows)
+                && checked.losses.insert(name.clone(), Loss::Rows) != Some(Loss::Rows)
             {
                 emptied.push(link.child);
             }
         }
     }
-    Ok(look)
+    Ok(checked)
 }
 
 #[derive(Clone, Copy)]
@@ -120,20 +125,20 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    async fn look(self, names: &BTreeSet<String>, samples: &Samples) -> Result<Look, Fault> {
-        let each = names.iter().map(|name| self.look_at(name, samples.get(name)));
+    async fn check(self, names: &BTreeSet<String>, samples: &Samples) -> Result<Checked, Fault> {
+        let each = names.iter().map(|name| self.check_table(name, samples.get(name)));
         let each = futures::stream::iter(each.collect::<Vec<_>>());
         let found: Vec<_> = each.buffered(TABLES_AT_ONCE).try_collect().await?;
-        let mut look = Look::default();
+        let mut checked = Checked::default();
         for (name, (loss, sample)) in names.iter().zip(found) {
-            look.losses.extend(loss.map(|loss| (name.clone(), loss)));
+            checked.losses.extend(loss.map(|loss| (name.clone(), loss)));
             let sample = sample.filter(|sample| Some(sample) != samples.get(name));
-            look.samples.extend(sample.map(|sample| (name.clone(), sample)));
+            checked.samples.extend(sample.map(|sample| (name.clone(), sample)));
         }
-        Ok(look)
+        Ok(checked)
     }
 
-    async fn look_at(
+    async fn check_table(
         self,
         name: &str,
         old: Option<&Sample>,
@@ -141,15 +146,15 @@ impl Reader<'_> {
         let had_rows = old.is_some_and(|old| !old.rows.is_empty());
         let gone = Ok((had_rows.then_some(Loss::Table), None));
         let Some(at) = self.tables.schema.position(name) else { return gone };
-        let looking = async {
+        let checking = async {
             let (loss, is_fresh) = match old {
-                Some(old) => self.judge(at, old).await?,
+                Some(old) => self.compare(name, at, old).await?,
                 None => (None, false),
             };
             let shadowed = old.and_then(|old| old.shadowed.clone()).filter(|_| loss.is_none());
             Ok((loss, if is_fresh { None } else { Some(self.sample(at, shadowed).await?) }))
         };
-        match looking.await {
+        match checking.await {
             // It, or its shadow, was dropped since the schema was read.
             Err(TargetError::Refused { .. }) => gone,
             found => found,
@@ -157,47 +162,43 @@ impl Reader<'_> {
     }
 
     /// Also says whether the sample is still as good as a new one.
-    async fn judge(self, at: usize, old: &Sample) -> Result<(Option<Loss>, bool), TargetError> {
+    async fn compare(
+        self,
+        name: &str,
+        at: usize,
+        old: &Sample,
+    ) -> Result<(Option<Loss>, bool), TargetError> {
         let table = &self.tables.schema.tables()[at];
         if key_types(table) != old.key {
             return Ok(((!old.rows.is_empty()).then_some(Loss::Rows), false));
         }
-        // A row is missed first, so that whatever deleted it shows in the versions.
-        let keys = old.rows.iter().filter_map(|row| row.first()?.key.clone());
-        let present = self.present(table, keys.collect()).await?;
-        let mut by_table = BTreeMap::<&str, Vec<Row>>::new();
+        let mut keys = BTreeMap::<&str, Vec<Row>>::new();
         for seen in old.rows.iter().flatten() {
-            by_table.entry(&seen.table).or_default().extend(seen.key.clone());
+            keys.entry(&seen.table).or_default().extend(seen.key.clone());
         }
-        let mut now = HashMap::new();
-        for (name, keys) in by_table {
+        // The table's own rows are read first, so that whatever deleted one shows in the versions.
+        let own = keys.remove(name).into_iter().flatten().chain(old.shadowed.clone()).collect();
+        let (mut present, mut versions) = (HashMap::new(), HashMap::new());
+        for (name, keys) in [(name, own)].into_iter().chain(keys) {
             let Some(table) = self.tables.schema.table(name) else { continue };
-            let has_parents =
-                old.rows.iter().flat_map(|row| row.iter().skip(1)).any(|it| it.table == name);
-            let wanted = if has_parents { keys.clone() } else { Vec::new() };
-            now.insert(
-                name,
-                (self.present(table, wanted).await?, self.versions(table, keys).await?),
-            );
+            present.insert(name, self.present(table, Vec::clone(&keys)).await?);
+            versions.insert(name, self.versions(table, keys).await?);
         }
-        let is_untouched = |(place, seen): (usize, &Seen)| {
-            now.get(&*seen.table).zip(seen.key.as_ref()).is_some_and(
-                |((parents, versions), key)| {
-                    (place == 0 || parents.contains(key))
-                        && versions.get(key).copied() == seen.version
-                },
-            )
+        let version = |table: &str, key: &Row| versions.get(table)?.get(key).copied();
+        let is_present = |Seen { table, key, .. }: &Seen| {
+            present.get(&**table).zip(key.as_ref()).is_some_and(|(all, key)| all.contains(key))
         };
-        let untouched = old.rows.iter().filter(|row| row.iter().enumerate().all(is_untouched));
-        let (kept, missing): (Vec<_>, Vec<_>) = untouched
-            .filter_map(|row| row.first()?.key.as_ref())
-            .partition(|key| present.contains(*key));
+        let is_unchanged = |seen: &Seen| {
+            seen.key.as_ref().is_some_and(|it| version(&seen.table, it) == seen.version)
+        };
+        let (kept, missing): (Vec<_>, Vec<_>) = (old.rows.iter())
+            .filter(|row| row.iter().all(is_unchanged) && row.iter().skip(1).all(is_present))
+            .filter_map(|row| row.first())
+            .partition(|row| is_present(row));
         if kept.is_empty() && !missing.is_empty() {
             return Ok((Some(Loss::Rows), false));
         }
-        if let Some(key) = &old.shadowed
-            && self.versions(table, vec![key.clone()]).await?.is_empty()
-        {
+        if old.shadowed.as_ref().is_some_and(|key| version(name, key).is_none()) {
             return Ok((Some(Loss::Shadow), false));
         }
         let is_fresh = kept.len() > ROWS / 2 && old.links == self.links(at).count();

@@ -191,7 +191,9 @@ impl Coordinator {
         let Some(binder) = &self.parts.binder else { return Ok(()) };
         self.binding = Binding::begin(binder, &mut self.checkpoint, &self.parts.state).await?;
         match &mut self.binding {
-            Some(binding) if self.mode != Mode::Requests => binding.look_first().await,
+            Some(binding) if self.mode != Mode::Requests => {
+                binding.check_first(&self.checkpoint.head).await
+            }
             _ => Ok(()),
         }
     }
@@ -203,7 +205,7 @@ impl Coordinator {
         };
         let looked = match self.mode == Mode::Requests || head.sealed {
             true => Ok(()),
-            false => binding.look_last(self.stop.is_cancelled()).await,
+            false => binding.check_last(self.stop.is_cancelled()).await,
         };
         // `cleanup` may be dropping a sealed job's record already, and the seal says enough.
         if !head.sealed {

@@ -81,9 +81,9 @@ impl Coordinator {
         if may_write && head.sealed {
             return Ok(Err(JobError::Sealed.into()));
         }
-        if let (Request::Source(_) | Request::CatchUp(Some(_)), Some(binding)) =
+        if let (Request::Source(command) | Request::CatchUp(Some(command)), Some(binding)) =
             (&request, &self.binding)
-            && let Err(fault) = binding.refuse_shared().await
+            && let Err(fault) = binding.refuse_shared(command).await
         {
             return Ok(Err(fault));
         }

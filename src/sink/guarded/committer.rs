@@ -132,10 +132,10 @@ impl Committer {
         let (mut aborts, mut outages) = (0_u32, Backoff::default());
         loop {
             let turn = self.pace.turn().await;
-            let door = self.catalog.door().await;
+            let alone = self.catalog.serialize().await;
             let began = Instant::now();
             let attempted = attempt().await;
-            drop(door);
+            drop(alone);
             match attempted {
                 Ok(attempted) => {
                     turn.went_well();

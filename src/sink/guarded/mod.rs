@@ -12,6 +12,7 @@ mod order;
 pub mod pace;
 mod plan;
 mod prepare;
+pub mod record;
 mod refusal;
 pub mod repair;
 pub mod view;

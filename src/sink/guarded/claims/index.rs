@@ -13,10 +13,10 @@ use super::Claims;
 use crate::mapping::MAX_PLANS;
 use crate::mapping::convert::Plan;
 use crate::model::{Batch, Fault, Shape, Table};
-use crate::schema::cache::SchemaError;
+use crate::schema::cache::{SchemaError, Tables};
 use crate::schema::shadow;
 
-/// The shapes that have been seen to.
+/// The shapes whose shadow tables have been checked.
 #[derive(Default)]
 pub struct Indexes(Mutex<HashSet<Arc<Shape>>>);
 
@@ -54,14 +54,12 @@ impl Claims {
             wanted.iter().map(|&at| dialect.quote(&table.columns[at].name)).collect();
         let (name, on) = (dialect.quote(&name), dialect.quote_table(&table.name));
         let statement = format!("CREATE INDEX {name} ON {on} ({})", columns.join(", "));
-        if guarding.create {
-            tracing::info!("changes wait until this has finished: {statement}");
-            // Another process may be making it too, so only the schema says whether this worked.
-            _ = self.catalog.target.alter(std::slice::from_ref(&statement)).await;
-            let tables = self.catalog.read_after(Instant::now()).await?;
-            if tables.whole.table(&table.name).is_some_and(|table| is_ordered_by(table, &wanted)) {
-                return Ok(());
-            }
+        let is_done = |tables: &Tables| {
+            tables.whole.table(&table.name).is_some_and(|table| is_ordered_by(table, &wanted))
+        };
+        let plan = |now: &Tables| Ok(Vec::from_iter((!is_done(now)).then(|| statement.clone())));
+        if guarding.create && self.catalog.alter(plan).await.is_ok() {
+            return Ok(());
         }
         tracing::warn!(
             "each commit reads all of `{}`; to speed it up, run: {statement}",

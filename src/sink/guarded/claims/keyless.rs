@@ -13,7 +13,7 @@ use tokio::sync::Mutex;
 use tokio::time::Instant;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
-use super::{Claims, FOLDER};
+use super::{Claims, Destination};
 use crate::db::target::Lookup;
 use crate::dead_letter::Letter;
 use crate::mapping::convert::Converter;
@@ -24,10 +24,11 @@ use crate::schema::cache::Tables;
 use crate::schema::shadow;
 use crate::store::{Generation, StoreError, versioned};
 
+pub const PREFIX: &str = "claims/keyless-";
 /// A backfill's rows are stamped within this many seconds of each other.
 const ONE_BACKFILL: i64 = 60;
 /// How many rows are remembered of the log, and how many of the backfill.
-const MOST_EARLY: usize = 1_000;
+const MOST_HASHES: usize = 50_000;
 const PAGE: usize = 20_000;
 
 /// By the name of the object that holds each.
@@ -51,69 +52,66 @@ struct Source {
     early: BTreeMap<String, i64>,
     /// The first time of those that `early` had no room for.
     forgotten_from: Option<i64>,
-    /// The hashes of the backfill's rows. Once it is full, any row may be among them.
-    #[serde(default)]
+    /// The hashes of the backfill's rows.
     copied: BTreeSet<String>,
+    /// The backfill had too many rows for that, so any row may be among them.
+    is_large: bool,
 }
 
 impl Source {
-    fn note_logged(&mut self, hash: impl Fn() -> String, seconds: i64) {
-        let first = match self.early.len() < MOST_EARLY {
+    /// Notes an insert from the log, unless it may repeat a row; then it says why.
+    fn admit_logged(&mut self, seconds: i64, hash: impl Fn() -> String) -> Option<&'static str> {
+        match self.backfill {
+            Some((first, _)) if seconds < first => {
+                return Some("it was logged before the table's backfill");
+            }
+            Some((_, last)) if seconds > last.saturating_add(ONE_BACKFILL) => return None,
+            Some(_) if self.is_large || self.copied.contains(&hash()) => {
+                return Some("it was logged while the table's backfill may have run");
+            }
+            _ => {}
+        }
+        let first = match self.early.len() < MOST_HASHES {
             true => self.early.entry(hash()).or_insert(seconds),
             false => self.forgotten_from.get_or_insert(seconds),
         };
         *first = seconds.min(*first);
+        None
     }
-}
 
-impl History {
-    /// Notes an insert, unless it may repeat a row; then it says why.
-    fn admit(&mut self, source: &str, change: &Change, is_backfill: bool) -> Option<&'static str> {
-        let seconds = change.version.seconds()?;
-        if self.inherited_until.is_some_and(|until| is_backfill || seconds <= until) {
+    /// The same for a row from a backfill.
+    fn admit_copied(&mut self, seconds: i64, hash: impl Fn() -> String) -> Option<&'static str> {
+        let (first, last) = self.backfill.unwrap_or((seconds, seconds));
+        let latest = seconds.saturating_add(ONE_BACKFILL);
+        if latest < first || seconds > last.saturating_add(ONE_BACKFILL) {
             return Some(
-                "the table had rows before this job came to it, as after Google's template",
+                "it is from a second backfill, or from a long one whose files came out of order, \
+                 which a replay mends",
             );
         }
-        let source = self.sources.get_mut(source)?;
-        let hash = || format!("{:016x}", xxh3_64(spell_row(&change.row).as_bytes()));
-        match source.backfill {
-            Some((_, last)) if !is_backfill => {
-                if seconds <= last {
-                    return Some("it was logged before the table's backfill");
-                }
-                if seconds <= last.saturating_add(ONE_BACKFILL) {
-                    if source.copied.len() >= MOST_EARLY || source.copied.contains(&hash()) {
-                        return Some("it was logged while the table's backfill may have run");
-                    }
-                    source.note_logged(hash, seconds);
-                }
-            }
-            None if !is_backfill => source.note_logged(hash, seconds),
-            known => {
-                let (first, last) = known.unwrap_or((seconds, seconds));
-                if seconds < first.saturating_sub(ONE_BACKFILL)
-                    || seconds > last.saturating_add(ONE_BACKFILL)
-                {
-                    return Some(
-                        "it is from a second backfill, or from a long one whose files came out of \
-                         order, which a replay mends",
-                    );
-                }
-                source.backfill = Some((first.min(seconds), last.max(seconds)));
-                let logged =
-                    if source.early.is_empty() { None } else { source.early.get(&hash()).copied() };
-                if logged.is_some_and(|logged| logged <= seconds.saturating_add(ONE_BACKFILL))
-                    || source.forgotten_from.is_some_and(|logged| logged <= seconds)
-                {
-                    return Some("the log told of inserts that this backfill may have seen");
-                }
-                if source.copied.len() < MOST_EARLY {
-                    source.copied.insert(hash());
-                }
-            }
+        self.backfill = Some((first.min(seconds), last.max(seconds)));
+        if (!self.early.is_empty() && self.early.get(&hash()).is_some_and(|at| *at <= latest))
+            || self.forgotten_from.is_some_and(|logged| logged <= seconds)
+        {
+            return Some("the log told of inserts that this backfill may have seen");
+        }
+        if !self.is_large && self.copied.insert(hash()) && self.copied.len() > MOST_HASHES {
+            (self.copied, self.is_large) = (BTreeSet::new(), true);
         }
         None
+    }
+
+    /// Differs after any change, and is cheaper than a clone to compare with.
+    fn summary(&self) -> impl PartialEq + Send + use<> {
+        let times = self.early.values().fold(0_i64, |sum, at| sum.wrapping_add(*at));
+        (
+            self.backfill,
+            self.early.len(),
+            times,
+            self.forgotten_from,
+            self.copied.len(),
+            self.is_large,
+        )
     }
 }
 
@@ -128,8 +126,12 @@ impl Claims {
         if tables.schema.table(&stake.target).is_none() {
             tables = self.catalog.read_after(Instant::now()).await?;
         }
-        let Some(table) = tables.schema.table(&stake.target) else { return Ok(Vec::new()) };
-        let mut causes = self.note_in_history(batch, stake, &tables, table).await?;
+        let destination = Destination::of(&batch.shape, &self.mapping, &tables.schema);
+        let Some(destination) = destination.filter(Destination::exists) else {
+            return Ok(Vec::new());
+        };
+        let table = &destination.table;
+        let mut causes = self.note_in_history(batch, stake, &tables, &destination).await?;
         if causes.iter().all(Option::is_none) {
             return Ok(Vec::new());
         }
@@ -181,10 +183,11 @@ impl Claims {
         batch: &Batch,
         stake: &Stake,
         tables: &Tables,
-        table: &Table,
+        to: &Destination,
     ) -> Result<Vec<Option<&'static str>>, Fault> {
-        let name =
-            format!("{FOLDER}keyless-{:032x}.json", xxh3_128(table.name.to_lowercase().as_bytes()));
+        let shard = to.shard.as_ref().map(|(_, id)| format!("/{id}")).unwrap_or_default();
+        let rows = to.table.name.to_lowercase() + &shard;
+        let name = format!("{PREFIX}{:032x}.json", xxh3_128(rows.as_bytes()));
         let (shape, scope) = (&batch.shape, stake.scope.as_deref().unwrap_or_default());
         // Streams that share a table each have a backfill of their own.
         let stream = if stake.merges { shape.stream.as_str() } else { "" };
@@ -194,24 +197,36 @@ impl Claims {
         let mut histories = self.histories.0.lock().await;
         let (mut history, mut generation, mut is_saved) = match histories.remove(&name) {
             Some((history, generation)) => (history, generation, true),
-            None => {
-                let (saved, generation) =
-                    versioned::read::<History>(&self.state, &name).await?.unzip();
-                let first = self.first_history(saved.clone(), tables, table).await?;
-                (first.clone(), generation, saved == Some(first))
-            }
+            None => match (
+                versioned::read(&self.state, &name).await?,
+                to.has_rows(&self.catalog).await?,
+            ) {
+                (Some((saved, generation)), true) => (saved, Some(generation), true),
+                (None, true) => (self.inherit(tables, &to.table).await?, None, false),
+                // An empty table has no history.
+                (saved, false) => (History::default(), saved.map(|(_, at)| at), false),
+            },
         };
         loop {
-            let mut next = history.clone();
-            next.sources.entry(source.clone()).or_default();
+            let (until, own) =
+                (history.inherited_until, history.sources.entry(source.clone()).or_default());
+            let before = own.summary();
             let admit = |change: &Change| {
                 let is_backfill = says_backfill || change.version.is_backfill();
-                (is_backfill || change.op == Op::Insert)
-                    .then(|| next.admit(&source, change, is_backfill))?
+                let seconds =
+                    change.version.seconds().filter(|_| is_backfill || change.op == Op::Insert)?;
+                let hash = || format!("{:016x}", xxh3_64(spell_row(&change.row).as_bytes()));
+                match is_backfill {
+                    _ if until.is_some_and(|until| is_backfill || seconds <= until) => Some(
+                        "the table had rows before this job came to it, as after Google's template",
+                    ),
+                    true => own.admit_copied(seconds, hash),
+                    false => own.admit_logged(seconds, hash),
+                }
             };
             let causes = batch.changes.iter().map(admit).collect();
-            if next != history || !is_saved {
-                match self.state.swap(&name, versioned::encode(&next), generation).await {
+            if !is_saved || own.summary() != before {
+                match self.state.swap(&name, versioned::encode(&history), generation).await {
                     Ok(saved) => generation = Some(saved),
                     Err(StoreError::Conflict { .. }) => {
                         let (saved, newer) = versioned::read(&self.state, &name).await?.unzip();
@@ -222,25 +237,14 @@ impl Claims {
                     Err(error) => return Err(error.into()),
                 }
             }
-            histories.insert(name, (next, generation));
+            histories.insert(name, (history, generation));
             return Ok(causes);
         }
     }
 
-    /// The history that a run starts from. A table that is empty has none.
-    async fn first_history(
-        &self,
-        saved: Option<History>,
-        tables: &Tables,
-        table: &Table,
-    ) -> Result<History, Fault> {
-        let (target, key) = (&self.catalog.target, table.key_columns());
-        if patiently(|| target.scan(table, &key, None, 1)).await?.is_empty() {
-            return Ok(History::default());
-        }
-        if let Some(saved) = saved {
-            return Ok(saved);
-        }
+    /// The history of a table whose rows something else wrote.
+    async fn inherit(&self, tables: &Tables, table: &Table) -> Result<History, Fault> {
+        let target = &self.catalog.target;
         let shadow = shadow::find(&self.catalog.guarding.prefix, &tables.whole, &table.name);
         let mut newest = None;
         if let Some((shadow, time)) = shadow.and_then(|it| Some((it, it.position("timestamp")?))) {

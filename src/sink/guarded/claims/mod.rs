@@ -2,20 +2,26 @@
 //!
 //! `a.t`, `b.t`, `a.T` and another server's `a.t` all go to `t` by default, where rows with equal
 //! keys would overwrite each other without a trace. Files name their tables only as they arrive, in
-//! any run and on any process, so the first to come claims the table under `state.path`, and the
-//! second stops the job.
+//! any run and on any process, so the first to come claims the table, and the second stops the job.
+//!
+//! These claims are under `state.path`, since a job may have no table of its own in the target.
+//! [`JobClaims`] then holds the table against other jobs.
 
+mod destination;
 mod index;
 mod keyless;
 
-use std::collections::HashSet;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::collections::HashMap;
+use std::sync::Arc;
 
+use async_trait::async_trait;
 use futures::future::{BoxFuture, FutureExt};
 use serde::{Deserialize, Serialize};
+use tokio::sync::Mutex;
 use tokio::time::Instant;
 use xxhash_rust::xxh3::xxh3_128;
 
+pub use self::destination::Destination;
 use self::index::Indexes;
 use self::keyless::Histories;
 use crate::beam::{self, AsyncDoFn, BoxError};
@@ -81,7 +87,6 @@ impl Claimant {
 
     /// Why it may not share the table with `holder`, whose stake is `held`.
     pub fn collision(&self, stake: &Stake, holder: &Self, held: &Stake) -> Option<Collision> {
-        let differ = |one: &str, other: &str| one != other && !one.is_empty() && !other.is_empty();
         let (origins, remedy) = if self.table != holder.table
             && !stake.is_renamed
             && !held.is_renamed
@@ -114,6 +119,13 @@ impl Claimant {
         Some(Collision { target: stake.target.clone(), holder, second, remedy })
     }
 
+    /// Whether both are in the same schema, stream and shard, as far as those are known.
+    pub fn has_origin_of(&self, other: &Self) -> bool {
+        self.schema == other.schema
+            && !differ(&self.stream, &other.stream)
+            && !differ(&self.shard, &other.shard)
+    }
+
     fn shape(&self) -> Shape {
         let Self { schema, table, stream, shard } = self.clone();
         Shape {
@@ -126,66 +138,89 @@ impl Claimant {
     }
 }
 
+fn differ(one: &str, other: &str) -> bool {
+    one != other && !one.is_empty() && !other.is_empty()
+}
+
+/// A job's claims in the target, where other jobs see them.
+#[async_trait]
+pub trait JobClaims: Send + Sync {
+    /// Takes the first batch of each table, also of a dropped one, before it is written.
+    async fn claim(&self, batch: &Batch) -> Result<(), Fault>;
+}
+
+/// A claimant with its table in the target, if there is one.
+type Claim = (Claimant, Option<String>);
+
 /// Lets a batch pass once its table of the source holds the claim to its table of the target.
 #[derive(Clone)]
 pub struct Claims {
     state: Store,
     mapping: Arc<Mapping>,
     catalog: Arc<SchemaCache>,
-    /// Each claimant with the table that it is known to hold.
-    held: Arc<Mutex<HashSet<(Claimant, String)>>>,
+    job: Arc<dyn JobClaims>,
+    /// Whether each is held. Its other batches wait while one of them asks.
+    held: Arc<Mutex<HashMap<Claim, Arc<Mutex<bool>>>>>,
     histories: Arc<Histories>,
     indexes: Arc<Indexes>,
 }
 
 impl Claims {
-    pub fn new(state: Store, mapping: Arc<Mapping>, catalog: Arc<SchemaCache>) -> Self {
+    pub fn new(
+        state: Store,
+        mapping: Arc<Mapping>,
+        catalog: Arc<SchemaCache>,
+        job: Arc<dyn JobClaims>,
+    ) -> Self {
         let (held, histories, indexes) = Default::default();
-        Self { state, mapping, catalog, held, histories, indexes }
+        Self { state, mapping, catalog, job, held, histories, indexes }
     }
 
     /// Takes out of the batch what may not go on, as letters.
     async fn admit(&self, batch: &mut Batch) -> Result<Vec<Letter>, Fault> {
-        let (shape, mut tables) = (batch.shape.clone(), self.catalog.current());
-        let mut own = Claimant::of(&shape);
+        let (began, mut own) = (Instant::now(), Claimant::of(&batch.shape));
         if batch.changes.first().is_some_and(|change| change.redelivery.is_some()) {
             // A letter keeps the stream's name from when it was written.
             own.stream.clear();
         }
-        let Some(mut stake) = self.mapping.stake(&shape, &tables.schema) else {
+        let schema = &self.catalog.current().schema;
+        let stake = self.mapping.stake(&batch.shape, schema);
+        let target = stake.as_ref().and_then(|it| Some(schema.table(&it.target)?.name.clone()));
+        let held = self.held.lock().await.entry((own.clone(), target)).or_default().clone();
+        let mut is_held = held.lock().await;
+        if !*is_held {
+            *is_held = self.claim(batch, &own, began).await?;
+        }
+        drop(is_held);
+        let Some(stake) = stake.filter(|_| batch.shape.feed == Feed::Datastream) else {
             return Ok(Vec::new());
         };
-        if self.claim(&own, &stake, &tables.schema).await?.is_some() {
-            // The target may have gained a table for one of the two since its schema was read.
-            tables = self.catalog.read_after(Instant::now()).await?;
-            stake = self.mapping.stake(&shape, &tables.schema).unwrap_or(stake);
-            let collision = self.claim(&own, &stake, &tables.schema).await?;
-            if let Some(collision) =
-                collision.filter(|it| tables.schema.table(&it.target).is_some())
-            {
-                return Err(collision.into());
-            }
-        }
-        if shape.feed != Feed::Datastream {
-            return Ok(Vec::new());
-        }
         self.index_shadow(batch).await?;
-        match stake.minds_repeats {
-            true => self.take_repeats(batch, &stake).await,
-            false => Ok(Vec::new()),
-        }
+        if stake.minds_repeats { self.take_repeats(batch, &stake).await } else { Ok(Vec::new()) }
     }
 
-    async fn claim(
+    /// False if another holds the claim to a table that the target lacks: both only make letters.
+    async fn claim(&self, batch: &Batch, own: &Claimant, began: Instant) -> Result<bool, Fault> {
+        let (mut tables, mut is_fresh) = (self.catalog.current(), false);
+        while let Some(stake) = self.mapping.stake(&batch.shape, &tables.schema) {
+            let exists = tables.schema.table(&stake.target).is_some();
+            match self.claim_in_state(own, &stake, &tables.schema).await? {
+                None if exists || is_fresh => break,
+                Some(collision) if is_fresh && exists => return Err(collision.into()),
+                Some(_) if is_fresh => return Ok(false),
+                // The target may have gained a table since its schema was read.
+                _ => (tables, is_fresh) = (self.catalog.read_after(began).await?, true),
+            }
+        }
+        self.job.claim(batch).await.map(|()| true)
+    }
+
+    async fn claim_in_state(
         &self,
         own: &Claimant,
         stake: &Stake,
         schema: &Schema,
     ) -> Result<Option<Collision>, Fault> {
-        let claim = (own.clone(), stake.target.to_lowercase());
-        if self.held().contains(&claim) {
-            return Ok(None);
-        }
         for name in own.claims(stake) {
             loop {
                 let (holder, generation) =
@@ -193,7 +228,8 @@ impl Claims {
                 // A holder that goes elsewhere by now gives way.
                 let held = holder.and_then(|holder| {
                     let held = self.mapping.stake(&holder.shape(), schema)?;
-                    (held.target.to_lowercase() == claim.1).then_some((holder, held))
+                    (held.target.to_lowercase() == stake.target.to_lowercase())
+                        .then_some((holder, held))
                 });
                 if let Some((holder, held)) = held {
                     if let Some(collision) = own.collision(stake, &holder, &held) {
@@ -212,12 +248,7 @@ impl Claims {
                 }
             }
         }
-        self.held().insert(claim);
         Ok(None)
-    }
-
-    fn held(&self) -> MutexGuard<'_, HashSet<(Claimant, String)>> {
-        self.held.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -248,10 +279,12 @@ impl AsyncDoFn for Claims {
     }
 }
 
-/// Frees every table, for a job that starts over.
+/// Frees every table, for a job that starts over. The histories of keyless tables stay with their rows.
 pub async fn forget(state: &Store) -> Result<(), Fault> {
     for object in state.list(FOLDER).await? {
-        state.delete(&object.name).await?;
+        if !object.name.starts_with(keyless::PREFIX) {
+            state.delete(&object.name).await?;
+        }
     }
     Ok(())
 }

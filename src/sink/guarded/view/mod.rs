@@ -20,7 +20,6 @@ use crate::model::{
     Batch, Change, Fault, Mutation, Op, Reason, Row, RowView, Shape, Version, VersionKind,
     WriteKind, Writes,
 };
-use crate::run::binding;
 use crate::schema::cache::SchemaCache;
 use crate::schema::shadow::{Shadow, floor_key};
 use crate::sink::WaitingRows;
@@ -72,7 +71,7 @@ impl TableView {
         } else if self.is_shared(&view.table().name) {
             "holds the rows of other tables too"
         } else if !view.has_shard()
-            && binding::has_other_source(&self.catalog, &self.settings.job, &view.table().name)
+            && super::record::has_other_source(&self.catalog, &self.settings.job, &view.table().name)
                 .await?
         {
             "holds the rows of another job too"

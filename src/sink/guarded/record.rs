@@ -1,0 +1,283 @@
+//! The table `spanferry_jobs`, where the target keeps a record of each job that writes to it.
+//!
+//! A row's key is the kind of its content, the job's key and a table's name, which is empty for the
+//! [`Record`] itself.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::LazyLock;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::db::target::{Lookup, RefusalCode, TargetError, Transaction};
+use crate::model::{
+    Classify, Column, Dialect, ErrorClass, Fault, KeyPart, Mutation, Row, RowView, Table, Type,
+    Value,
+};
+use crate::retry::patiently;
+use crate::schema::cache::{SchemaCache, Tables};
+use crate::schema::shadow::RECORDS;
+use crate::store::versioned::{self, DecodeError};
+
+const COLUMNS: [&str; 4] = ["kind", "job", "table_name", "content"];
+const JOB: usize = 1;
+const TABLE_NAME: usize = 2;
+
+static TABLE: LazyLock<Table> = LazyLock::new(|| {
+    let column = |name: &str| Column {
+        name: name.into(),
+        kind: Type::String(None),
+        nullable: false,
+        generated: None,
+        has_default: false,
+    };
+    let key = (0..3).map(|column| KeyPart { column, descending: false }).collect();
+    Table { name: RECORDS.into(), columns: COLUMNS.map(column).into(), key, ..Table::default() }
+});
+
+#[derive(Debug, thiserror::Error)]
+#[error("the row `{job}` of the target's `spanferry_jobs` cannot be read: {cause}")]
+struct Unreadable {
+    job: String,
+    cause: serde_json::Error,
+}
+
+impl Classify for Unreadable {
+    fn class(&self) -> ErrorClass {
+        ErrorClass::Failed
+    }
+}
+
+/// What a row holds, as JSON.
+pub trait Content: Serialize + DeserializeOwned {
+    /// One of [`KINDS`].
+    const KIND: &str;
+}
+
+const KINDS: [&str; 4] = ["job", "sample", "claim", "route"];
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    pub name: String,
+    /// Its source: a folder, or each shard's host and database.
+    pub places: Vec<String>,
+    pub is_live: bool,
+    pub shadow_prefix: String,
+    /// The target's tables that it writes.
+    pub tables: BTreeSet<String>,
+    /// Random for each run.
+    pub writer: u32,
+    /// Rises with each write.
+    pub mark: u64,
+    /// The mark of a checkpoint that was saved before this was written.
+    pub saved: u64,
+    /// The highest that a live source has used.
+    pub lineage: u32,
+    /// It was cut over or cleaned up.
+    pub sealed: bool,
+    /// TiCDC's schema changes that the user has made in the target by hand.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub skip_ddl: BTreeSet<u64>,
+}
+
+impl Content for Record {
+    const KIND: &str = "job";
+}
+
+/// By the job's key.
+pub type Records = BTreeMap<String, Record>;
+
+pub fn ddl(dialect: Dialect) -> String {
+    let text = dialect.spell(&Type::String(None));
+    let columns = COLUMNS.map(|name| format!("{name} {text} NOT NULL")).join(", ");
+    let key = format!("PRIMARY KEY ({})", COLUMNS[..3].join(", "));
+    match dialect {
+        Dialect::GoogleSql => format!("CREATE TABLE {RECORDS} ({columns}) {key}"),
+        Dialect::PostgreSql => format!("CREATE TABLE {RECORDS} ({columns}, {key})"),
+    }
+}
+
+pub async fn create(catalog: &SchemaCache) -> Result<(), Fault> {
+    let plan = |Tables { whole, .. }: &Tables| {
+        Ok(Vec::from_iter(whole.table(RECORDS).is_none().then(|| ddl(whole.dialect))))
+    };
+    catalog.alter_without_reload(plan).await
+}
+
+fn row<const N: usize>(cells: [&str; N]) -> Row {
+    Row::of(cells.map(Value::Text))
+}
+
+fn text(row: &Row, at: usize) -> &str {
+    if let Value::Text(text) = row.view().get(at) { text } else { "" }
+}
+
+/// The rows whose keys start with one of `prefixes`, which are all of one length.
+fn lookup<'a>(prefixes: &'a [RowView<'a>]) -> Lookup<'a> {
+    let by = &[0, 1, 2][..prefixes.first().map_or(0, |prefix| prefix.iter().count())];
+    Lookup { table: &TABLE, by, values: prefixes, columns: &[0, 1, 2, 3], limit: None }
+}
+
+/// The rows' contents, by their values in the column `by`.
+fn decode<T: Content>(rows: &[Row], by: usize) -> Result<BTreeMap<String, T>, Fault> {
+    let one = |row: &Row| {
+        let job = text(row, JOB).to_owned();
+        let location = format!("the target's record of `{job}`");
+        match versioned::decode(text(row, 3).as_bytes(), location) {
+            Ok(content) => Ok((text(row, by).to_owned(), content)),
+            Err(DecodeError::Unreadable { cause, .. }) => Err(Unreadable { job, cause }.into()),
+            Err(other) => Err(other.into()),
+        }
+    };
+    rows.iter().map(one).collect()
+}
+
+async fn select(catalog: &SchemaCache, prefixes: &[Row]) -> Result<Vec<Row>, Fault> {
+    let prefixes: Vec<_> = prefixes.iter().map(Row::view).collect();
+    patiently(|| catalog.target.read(lookup(&prefixes))).await
+}
+
+/// `None` if the target has no such table. An outage is the caller's to wait out.
+pub async fn read(catalog: &SchemaCache) -> Result<Option<Records>, Fault> {
+    match catalog.target.read(lookup(&[row([Record::KIND]).view()])).await {
+        Ok(rows) => decode(&rows, JOB).map(Some),
+        Err(TargetError::Refused { code: RefusalCode::NotFound, .. }) => Ok(None),
+        Err(error) if error.class() == ErrorClass::Unavailable => Err(error.into()),
+        Err(error) => match catalog.target.schema().await?.table(RECORDS) {
+            None => Ok(None),
+            Some(_) => Err(error.into()),
+        },
+    }
+}
+
+/// A job's rows of one kind, by table.
+pub async fn list<T: Content>(
+    catalog: &SchemaCache,
+    job: &str,
+) -> Result<BTreeMap<String, T>, Fault> {
+    decode(&select(catalog, &[row([T::KIND, job])]).await?, TABLE_NAME)
+}
+
+pub async fn get<T: Content>(
+    catalog: &SchemaCache,
+    job: &str,
+    table: &str,
+) -> Result<Option<T>, Fault> {
+    Ok(decode(&select(catalog, &[row([T::KIND, job, table])]).await?, JOB)?.remove(job))
+}
+
+/// Whether another job fills the table from another source than this job's.
+pub async fn has_other_source(
+    catalog: &SchemaCache,
+    job: &str,
+    table: &str,
+) -> Result<bool, Fault> {
+    let records = read(catalog).await?.unwrap_or_default();
+    let (own, others): (Vec<_>, Vec<_>) = records.into_values().partition(|it| it.name == job);
+    let is_apart = |other: &Record| own.iter().all(|own| own.places != other.places);
+    Ok(others.iter().any(|other| other.tables.contains(table) && is_apart(other)))
+}
+
+/// What one transaction writes to the table.
+#[derive(Default)]
+pub struct Edit {
+    upserts: Vec<Row>,
+    deletes: Vec<Row>,
+}
+
+impl Edit {
+    pub fn is_empty(&self) -> bool {
+        self.upserts.is_empty() && self.deletes.is_empty()
+    }
+
+    pub fn put<T: Content>(&mut self, job: &str, table: &str, content: &T) {
+        let json = versioned::encode(content);
+        self.upserts.push(row([T::KIND, job, table, &String::from_utf8_lossy(&json)]));
+    }
+
+    /// Removes all of a job's rows, but for those that are put again.
+    pub async fn remove(&mut self, catalog: &SchemaCache, job: &str) -> Result<(), Fault> {
+        let rows = select(catalog, &KINDS.map(|kind| row([kind, job]))).await?;
+        self.deletes.extend(rows.iter().map(|row| row.view().split_at(3).0.to_row()));
+        Ok(())
+    }
+
+    pub async fn commit(&self, catalog: &SchemaCache) -> Result<(), Fault> {
+        patiently(|| async { Update::begin(catalog).await.commit(self).await }).await
+    }
+
+    /// Commits only if `accept` takes the job's record as it is then, and says whether it did.
+    pub async fn commit_if(
+        &self,
+        catalog: &SchemaCache,
+        job: &str,
+        accept: impl Fn(Option<&Record>) -> bool,
+    ) -> Result<bool, Fault> {
+        let attempt = || async {
+            let mut update = Update::begin(catalog).await;
+            if accept(update.read(&[row([Record::KIND, job, ""])]).await?.get(job)) {
+                return update.commit(self).await.map(|()| true);
+            }
+            update.rollback().await;
+            Ok(false)
+        };
+        patiently(attempt).await
+    }
+}
+
+/// A transaction on the table.
+pub struct Update<'a> {
+    transaction: Box<dyn Transaction>,
+    _turn: Option<tokio::sync::MutexGuard<'a, ()>>,
+}
+
+impl<'a> Update<'a> {
+    pub async fn begin(catalog: &'a SchemaCache) -> Self {
+        Self { _turn: catalog.serialize().await, transaction: catalog.target.begin() }
+    }
+
+    pub async fn records(&mut self) -> Result<Records, Fault> {
+        self.read(&[row([Record::KIND])]).await
+    }
+
+    /// What these jobs have for one table, by job.
+    pub async fn of_jobs<T: Content>(
+        &mut self,
+        jobs: &Records,
+        table: &str,
+    ) -> Result<BTreeMap<String, T>, Fault> {
+        self.read(&Vec::from_iter(jobs.keys().map(|job| row([T::KIND, job, table])))).await
+    }
+
+    async fn read<T: Content>(&mut self, prefixes: &[Row]) -> Result<BTreeMap<String, T>, Fault> {
+        if prefixes.is_empty() {
+            return Ok(BTreeMap::new());
+        }
+        let prefixes: Vec<_> = prefixes.iter().map(Row::view).collect();
+        decode(&self.transaction.read(lookup(&prefixes)).await?, JOB)
+    }
+
+    pub async fn rollback(self) {
+        self.transaction.rollback().await;
+    }
+
+    pub async fn commit(self, edit: &Edit) -> Result<(), Fault> {
+        let (columns, mut mutations) = (COLUMNS.map(str::to_owned), Vec::new());
+        if !edit.deletes.is_empty() {
+            let keys = edit.deletes.iter().map(Row::view).collect();
+            mutations.push(Mutation::Delete { table: &TABLE, keys });
+        }
+        if !edit.upserts.is_empty() {
+            let rows = edit.upserts.iter().map(Row::view).collect();
+            mutations.push(Mutation::Upsert { table: &TABLE, columns: &columns, rows });
+        }
+        match self.transaction.commit(&mutations).await {
+            Ok(_) => Ok(()),
+            // No constraint applies to these rows, so it is the database that takes no writes now.
+            Err(TargetError::Refused { code: RefusalCode::FailedPrecondition, message }) => {
+                Err(TargetError::Unavailable { message, retry_after: None }.into())
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+}
