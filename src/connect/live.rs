@@ -4,18 +4,15 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use crate::config::{PipelineFile, SourceSettings};
-use crate::db::driver::{Driver, Index, LiveError, Settings, Table};
+use crate::db::driver::{Driver, Index, LiveError, Settings, Table, TargetKeys};
 use crate::mapping::Mapping;
 use crate::mapping::convert::Plan;
-use crate::model::{Fault, Finding, Schema, Shape};
+use crate::model::{Fault, Finding, Schema};
 use crate::retry::patiently;
 use crate::source::{Context, Fetcher, Source, Survey, live};
 
 /// A shard's settings, and its driver.
 pub type Connected = (Settings, Arc<dyn Driver>);
-
-/// Gives [`Mapping::key_sources`] for a table.
-type TargetKeys = Arc<dyn Fn(&Arc<Shape>) -> Option<Vec<usize>> + Send + Sync>;
 
 /// The settings of the file's source, which must be live.
 pub fn settings(file: &PipelineFile) -> Result<&Settings, LiveError> {
@@ -154,23 +151,29 @@ pub async fn untold_keys(
     Ok(findings)
 }
 
-/// A shape lists the columns of every unique index, also of one with a condition or an expression.
+/// Whether the target's key would tell the table's rows apart, if only a unique index were not partial.
 fn partly_unique_key(table: &Table, mapping: &Mapping, target: &Schema) -> Option<Finding> {
-    let is_partial = |index: &Index| index.unique && index.unsupported.is_some();
-    let partial = table.indexes.iter().find(|index| is_partial(index))?;
+    let partial = table.indexes.iter().find(|index| index.unique && index.is_partial)?;
     let plan =
         |table: &Table| Some(Plan::new(&mapping.project(&Arc::new(table.shape())).ok()??, target));
-    plan(table)?.ok()?;
-    let mut plain = table.clone();
-    plain.indexes.retain(|index| !is_partial(index));
-    let refusal = plan(&plain)?.err()?;
-    Some(Finding {
-        is_problem: true,
-        place: format!("table {}", table.name),
-        cause: format!("{}; `{}` is no plain unique index", refusal.message, partial.name),
-        remedy:
-            "Give the target the source's key, or list columns that are unique in every row in \
-                 the table's `source_key`"
-                .into(),
-    })
+    let (refusal, mut full) = (plan(table)?.err()?, table.clone());
+    full.indexes.iter_mut().for_each(|index| index.is_partial = false);
+    plan(&full)?.ok()?;
+    Some(Finding::problem(
+        format!("table {}", table.name),
+        format!("{}; `{}` is no plain unique index", refusal.message, partial.name),
+        "Give the target the source's key, or list columns that are unique in every row in the \
+         table's `source_key`",
+    ))
+}
+
+/// A run has not applied all of the source while it leaves out a table that may be the user's.
+pub async fn refuse_undecided(file: &PipelineFile) -> Result<(), Fault> {
+    for (_, driver) in if settings(file).is_ok() { drivers(file)? } else { Vec::new() } {
+        if let Some(table) = patiently(|| driver.undecided()).await?.first() {
+            let message = format!("the other tables are up to date, but not {table}");
+            return Err(LiveError::Settings(message).into());
+        }
+    }
+    Ok(())
 }

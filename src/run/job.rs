@@ -116,7 +116,13 @@ impl Job {
             Ok::<_, Fault>(parts)
         };
         match options.stop.run_until_cancelled(opening).await {
-            Some(parts) => execute(parts?, options).await,
+            Some(parts) => {
+                let ledger = execute(parts?, options).await?;
+                if options.mode == Mode::Batch && !options.stop.is_cancelled() {
+                    live::refuse_undecided(&self.file).await?;
+                }
+                Ok(ledger)
+            }
             None => Ok(Status::read(&connect::state(&self.file).await?).await?.ledger),
         }
     }
@@ -132,7 +138,7 @@ impl Job {
             let parts = Parts::around(sink, file, &mapping).await?;
             return Ok(Parts { steps: self.steps.clone(), ..parts });
         }
-        let target = super::watch::recorder::witnessed(file, connect::target(file).await?).await?;
+        let target = super::watch::recorder::recorded(file, connect::target(file).await?).await?;
         self.open_with(mapping, target, processes).await
     }
 

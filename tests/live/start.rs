@@ -1,7 +1,7 @@
 //! What happens between `schema` and a job's first position.
 
 use crate::postgres::{Database, Migration};
-use crate::support::Spanner;
+use crate::support::{Spanner, wait_for};
 
 #[test]
 #[ignore = "needs PostgreSQL"]
@@ -26,4 +26,31 @@ fn a_target_keyed_by_a_partial_unique_index_is_refused() {
     );
     let target = "CREATE TABLE users (id INT64, login STRING(MAX), gone BOOL) PRIMARY KEY (login)";
     Migration::between(source, Spanner::create(target)).call("run").expect(2).says("`living`");
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn rows_do_not_meet_under_a_unique_index_that_has_become_partial() {
+    let source = Database::create(
+        "CREATE TABLE users (id int PRIMARY KEY, login text NOT NULL, gone bool);
+         ALTER TABLE users REPLICA IDENTITY FULL; CREATE UNIQUE INDEX logins ON users (login);
+         INSERT INTO users VALUES (1, 'ann', true)",
+    );
+    let target = "CREATE TABLE users (id INT64, login STRING(MAX), gone BOOL) PRIMARY KEY (login)";
+    let it = Migration::between(source, Spanner::create(target));
+    let job = it.follow();
+    it.source.execute(
+        "BEGIN; DROP INDEX logins; CREATE UNIQUE INDEX living ON users (login) WHERE NOT gone; COMMIT;
+         INSERT INTO users VALUES (2, 'ann', false)",
+    );
+    wait_for("the job to refuse the table's rows", || {
+        let said = [
+            job.output(),
+            it.call("status").stdout,
+            it.project.run(&["dlq", "list", "pipeline.toml"]).stdout,
+        ];
+        said.concat().contains("lacks part of the source's key")
+    });
+    assert_ne!(it.target.rows("SELECT id FROM users"), ["2"]);
+    it.call("verify").expect(3).says("lacks part of the source's key");
 }

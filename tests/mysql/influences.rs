@@ -129,7 +129,21 @@ fn a_table_is_passed_over_only_on_evidence(server: &Server) {
     job.command(&["schema", "--apply"]).expect(0);
     job.converge("INSERT INTO _t_old VALUES (1)");
     // pt-online-schema-change leaves no mark that this user can see, and its work stops no job.
-    let ledger = job.converge("CREATE TABLE _t_new LIKE t; INSERT INTO _t_new VALUES (2)");
-    assert_eq!(ledger["read"], 1);
-    job.converge("RENAME TABLE t TO __t_old, _t_new TO t");
+    let running = job.follow();
+    job.source
+        .sql("CREATE TABLE _t_new LIKE t; INSERT INTO _t_new VALUES (2); INSERT INTO t VALUES (3)");
+    job.wait_until_equal(&running);
+    job.source.sql("RENAME TABLE t TO __t_old, _t_new TO t");
+    job.wait_until_equal(&running);
+    running.signal("TERM");
+    running.wait();
+
+    // What it leaves may as well be the user's, so nothing succeeds until the user has said.
+    job.source.sql("INSERT INTO t VALUES (4)");
+    assert_says(&job.command(&["run"]).expect(2), &["__t_old", "exclude_tables"]);
+    assert_eq!(job.target_rows(), ["t: 2", "t: 4"]);
+    assert_says(&job.command(&["verify"]).expect(3), &["__t_old: not compared"]);
+    job.configure("tables = [\"*\", \"_t_old\"]\nexclude_tables = [\"__t_old\"]");
+    job.converge("");
+    job.command(&["verify"]).expect(0);
 }

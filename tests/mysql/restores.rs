@@ -160,3 +160,31 @@ fn a_restart_empties_a_memory_table_in_the_target_too() {
         wait_for("the rows to go", || job.target.rows("SELECT id FROM t").is_empty());
     }
 }
+
+/// The restored log is the job's up to its checkpoint, so nothing in it shows the restore.
+#[test]
+#[ignore = "needs MariaDB"]
+fn a_backup_from_before_a_killed_jobs_last_write_has_the_tables_copied_again() {
+    let server = Server::start(Flavor::MariaDb, &[]);
+    let job = Migration::new(&server, TABLE);
+    // It is tried until the kill comes between the write and the next checkpoint.
+    let is_unsaved = |id| {
+        let saved = job.run()["read"].clone();
+        let (running, end) = (job.follow(), server.sql("SHOW MASTER STATUS").remove(0));
+        wait_for("the job to start", || job.status()["running"] == true);
+        job.source.sql(&format!("INSERT INTO t VALUES ({id}, 0)"));
+        job.wait_until_equal(&running);
+        drop(running);
+        (job.status()["read"] == saved).then_some((id, end))
+    };
+    let (id, end) = (2..20).find_map(is_unsaved).unwrap();
+    // This leaves what a backup from just before the write holds.
+    job.source
+        .sql(&format!("SET sql_log_bin = 0; DELETE FROM t WHERE id = {id}; FLUSH ENGINE LOGS"));
+    server.crash();
+    let end: Vec<_> = end.split('|').collect();
+    let file = std::fs::File::options().write(true).open(server.folder().join("data").join(end[0]));
+    file.unwrap().set_len(end[1].parse().unwrap()).unwrap();
+    server.launch();
+    job.converge("UPDATE t SET v = v + 1");
+}

@@ -144,3 +144,29 @@ fn stored_positions_are_read_in_every_form() {
     );
     assert!(first_event(format!("{lsn}#2,7")).contains("cannot read the job's position"));
 }
+
+/// The restored log is the job's up to its checkpoint, so nothing in it shows the restore.
+#[test]
+#[ignore = "needs PostgreSQL and the Spanner emulator"]
+fn a_backup_from_before_a_killed_jobs_last_write_has_the_tables_copied_again() {
+    let mut server = Server::alone();
+    let it = migration(&server);
+    let read = || it.call("status --json").json()["read"].as_u64().unwrap();
+    // It is tried until the kill comes between the write and the next checkpoint.
+    for id in 2.. {
+        server = server.restart("fast", &format!(r#"rm -rf "$PWD-backup"; {BACK_UP}"#));
+        let job = it.follow();
+        let saved = read();
+        assert!(id < 20 && saved == id - 1, "{saved} changes before row {id}");
+        it.source.execute(&format!("INSERT INTO t VALUES ({id})"));
+        it.wait_until_same(ALL);
+        drop(job);
+        if read() == saved {
+            break;
+        }
+    }
+    let _server = server.restart("fast", RESTORE);
+    it.source.execute(&format!("{OVERTAKE}; INSERT INTO t VALUES (100)"));
+    it.run();
+    it.assert_same(ALL);
+}

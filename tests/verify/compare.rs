@@ -289,3 +289,30 @@ fn totals_count_characters_in_a_database_without_an_encoding() {
     let total = json!({"name": "characters of word", "source": "2", "target": "2"});
     assert!(report["tables"][0]["totals"].as_array().unwrap().contains(&total), "{report}");
 }
+
+/// Neither table is in the log, and the job copies each again some seconds after a change.
+#[test]
+#[ignore = "needs PostgreSQL and the Spanner emulator"]
+fn a_table_that_never_settles_is_not_compared() {
+    let it = Migration::new(
+        "CREATE UNLOGGED TABLE keyed (id int PRIMARY KEY, n int); INSERT INTO keyed VALUES (1, 0);
+         CREATE TABLE keyless (n int); INSERT INTO keyless VALUES (0)",
+    );
+    let _job = it.follow();
+    let mut writer = it.source.session();
+    writer.send(
+        "DO $$ BEGIN LOOP UPDATE keyed SET n = n + 1; UPDATE keyless SET n = n + 1; COMMIT;
+         PERFORM pg_sleep(0.005); END LOOP; END $$",
+    );
+    it.source.wait_for_session("query LIKE 'DO %'");
+    let verified = it.call("verify --json");
+    it.source.execute(
+        "SELECT pg_cancel_backend(pid) FROM pg_stat_activity
+             WHERE datname = current_database() AND query LIKE 'DO %'",
+    );
+    writer.end().unwrap_err();
+    for table in verified.expect(3).json()["tables"].as_array().unwrap() {
+        assert!(table["error"].as_str().is_some_and(|it| it.contains("never settled")), "{table}");
+    }
+    it.call("verify").expect(0);
+}

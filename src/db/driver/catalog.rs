@@ -102,6 +102,9 @@ pub enum Kind {
 pub struct Index {
     pub name: String,
     pub unique: bool,
+    /// It has a condition or an expression, so rows may share `parts` even if it is unique.
+    #[serde(default)]
+    pub is_partial: bool,
     pub parts: Vec<KeyPart>,
     /// What keeps it from being a plain index of whole columns: `FULLTEXT`, `a prefix of a
     /// column`, `an expression`. `parts` then has those of its parts that are columns.
@@ -172,7 +175,7 @@ impl Table {
         let names = |parts: &[KeyPart]| -> Vec<String> {
             parts.iter().map(|part| self.columns[part.column].name.clone()).collect()
         };
-        let unique = self.indexes.iter().filter(|index| index.unique && !index.parts.is_empty());
+        let unique = self.indexes.iter().filter(|index| index.unique && !index.is_partial);
         let mut shape = Shape {
             engine: self.engine,
             feed: Feed::Live,

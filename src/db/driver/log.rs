@@ -128,6 +128,13 @@ pub enum Event {
     CatalogChanged,
 }
 
+impl Event {
+    /// Has the catalog read again and these tables copied again, with no statement to show for it.
+    pub fn rewritten(tables: Vec<String>) -> Self {
+        Self::Altered { statement: String::new(), rewritten: tables, dropped: Vec::new() }
+    }
+}
+
 /// Where a log's events go. It holds a bounded number of bytes.
 pub struct EventSender {
     events: mpsc::UnboundedSender<(Event, OwnedSemaphorePermit)>,

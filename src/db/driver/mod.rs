@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 pub use self::error::LiveError;
 pub use self::{admin::*, catalog::*, log::*, rows::*, settings::*};
-use crate::model::Fault;
+use crate::model::{Fault, Shape};
 
 /// One database of one engine. It connects when first used, and keeps to
 /// [`Settings::max_connections`](Settings).
@@ -24,3 +24,6 @@ impl<T: Log + Rows + Admin> Driver for T {}
 
 /// Makes an engine's driver for these settings.
 pub type Connect<'a> = &'a (dyn Fn(&Settings) -> Result<Arc<dyn Driver>, Fault> + Sync);
+
+/// Tells which of a table's columns the target's key is made from; `None` if it has no such table.
+pub type TargetKeys = Arc<dyn Fn(&Arc<Shape>) -> Option<Vec<usize>> + Send + Sync>;

@@ -35,10 +35,7 @@ const INNODB_WRITERS: &str = "SELECT t.trx_id, t.trx_mysql_thread_id,
 #[async_trait]
 impl Admin for MySql {
     async fn check(&self, catalog: &Catalog) -> Result<Vec<Finding>, Fault> {
-        let mut findings = check::settings(&self.server).await?;
-        findings.extend(check::access(&self.server, catalog).await?);
-        findings.extend(self.undecided().await?);
-        Ok(findings)
+        Ok([self.problems().await?, check::access(&self.server, catalog).await?].concat())
     }
 
     async fn open_writes(&self, catalog: &Catalog) -> Result<OpenWrites, Fault> {
@@ -103,9 +100,7 @@ impl Admin for MySql {
     }
 
     async fn warnings(&self, _position: &LogPosition) -> Result<Vec<String>, Fault> {
-        let mut findings = check::settings(&self.server).await?;
-        findings.extend(self.undecided().await?);
-        Ok(findings.iter().map(check::describe).collect())
+        Ok(self.problems().await?.iter().map(Finding::to_string).collect())
     }
 
     async fn retention(&self) -> Result<Option<u32>, Fault> {
@@ -114,6 +109,11 @@ impl Admin for MySql {
 }
 
 impl MySql {
+    /// What is wrong with the server's settings, and the tables that are undecided.
+    pub(super) async fn problems(&self) -> Result<Vec<Finding>, Fault> {
+        Ok([check::settings(&self.server).await?, self.undecided().await?].concat())
+    }
+
     async fn is_replicating(&self) -> Result<bool, Fault> {
         match self.replica_lag().await {
             Err(fault) if fault.class() != ErrorClass::Unavailable => {

@@ -190,6 +190,7 @@ async fn read_indexes(server: &Server, drafts: &mut BTreeMap<String, Draft>) -> 
             table.indexes.len() - 1
         });
         let index = &mut table.indexes[at];
+        index.is_partial |= column.is_none();
         index.parts.extend(column.map(|column| KeyPart { column, descending: order == "D" }));
         let oddity = match method.as_str() {
             "FULLTEXT" | "SPATIAL" | "VECTOR" => Some(method.as_str()),

@@ -4,15 +4,11 @@ use std::collections::HashMap;
 
 use super::error::GRANT;
 use super::server::{Flavor, Server};
-use crate::db::driver::{Catalog, LiveError};
+use crate::db::driver::{Catalog, LiveError, unless_refused};
 use crate::model::{ErrorClass, Fault, Finding};
 
 /// A log that is kept for less may not outlast a weekend's outage.
 const ADVISED_RETENTION: u32 = 72 * 3_600;
-
-fn finding(is_problem: bool, place: &str, cause: String, remedy: String) -> Finding {
-    Finding { is_problem, place: place.to_owned(), cause, remedy }
-}
 
 pub async fn variables(server: &Server) -> Result<HashMap<String, String>, Fault> {
     let variables = server.table("SHOW GLOBAL VARIABLES").await?;
@@ -34,11 +30,8 @@ pub fn retention(variables: &HashMap<String, String>) -> Option<u32> {
 /// A filter goes by the database that a client is using, so even one that keeps this database's rows
 /// drops its DDL and `TRUNCATE` when they are run from another.
 async fn filters(server: &Server) -> Result<Option<Finding>, Fault> {
-    let status = match server.log_status().await {
-        // `access` tells of the missing privilege.
-        Err(fault) if fault.class() != ErrorClass::Unavailable => Vec::new(),
-        status => status?,
-    };
+    // `access` tells of a missing privilege.
+    let status = unless_refused(server.log_status().await)?.unwrap_or_default();
     let option = match status.first() {
         Some([_, _, only, _]) if !only.is_empty() => "binlog-do-db",
         Some([_, _, _, ignored]) if !ignored.is_empty() => "binlog-ignore-db",
@@ -49,21 +42,17 @@ async fn filters(server: &Server) -> Result<Option<Finding>, Fault> {
          uses a database that it leaves out",
         server.database
     );
-    Ok(Some(finding(true, option, cause, format!("restart the server without `--{option}`"))))
+    Ok(Some(Finding::problem(option, cause, format!("restart the server without `--{option}`"))))
 }
 
 /// Fails with the problems among `findings`.
 pub fn refuse(server: &Server, findings: Vec<Finding>) -> Result<(), LiveError> {
     let problems = findings.iter().filter(|found| found.is_problem);
-    let problems: String = problems.map(|found| format!("\n{}", describe(found))).collect();
+    let problems: String = problems.map(|found| format!("\n{found}")).collect();
     if problems.is_empty() {
         return Ok(());
     }
     Err(LiveError::Settings(format!("{} is not set up to be followed:{problems}", server.url)))
-}
-
-pub fn describe(found: &Finding) -> String {
-    format!("{}: {}; {}", found.place, found.cause, found.remedy)
 }
 
 /// The settings that leave changes out of the log with no trace. The others show in its events.
@@ -107,10 +96,12 @@ pub async fn settings(server: &Server) -> Result<Vec<Finding>, Fault> {
     }
     let unmet = needs.into_iter().filter(|(name, needed, _)| value(name) != Some(needed));
     let unmet = unmet.map(|(name, needed, remedy)| match value(name) {
-        Some(value) => finding(true, name, format!("it is {value}, and must be {needed}"), remedy),
+        Some(value) => {
+            Finding::problem(name, format!("it is {value}, and must be {needed}"), remedy)
+        }
         None => {
-            let remedy = "upgrade to MySQL 8.0 or MariaDB 10.5".to_owned();
-            finding(true, name, "the server is too old to have this setting".into(), remedy)
+            let remedy = "upgrade to MySQL 8.0 or MariaDB 10.5";
+            Finding::problem(name, "the server is too old to have this setting", remedy)
         }
     });
     let mut findings: Vec<_> = unmet.collect();
@@ -119,14 +110,14 @@ pub async fn settings(server: &Server) -> Result<Vec<Finding>, Fault> {
     let name = "binlog_row_value_options";
     if let Some(options) = value(name).filter(|options| !options.is_empty()) {
         let cause = format!("it is {options}, so each row with a changed JSON value is read again");
-        findings.push(finding(false, name, cause, set(name, "''")));
+        findings.push(Finding::warning(name, cause, set(name, "''")));
     }
     let name = "binlog_expire_logs_seconds";
     if let Some(kept) = retention(&variables).filter(|&kept| kept < ADVISED_RETENTION) {
         let cause = format!(
             "the log is kept for {kept} s; after a longer outage every table must be copied again"
         );
-        findings.push(finding(false, name, cause, set(name, &ADVISED_RETENTION.to_string())));
+        findings.push(Finding::warning(name, cause, set(name, &ADVISED_RETENTION.to_string())));
     }
     Ok(findings)
 }
@@ -153,12 +144,8 @@ pub async fn access(server: &Server, catalog: &Catalog) -> Result<Vec<Finding>, 
         match result {
             Err(fault) if fault.class() == ErrorClass::Unavailable => return Err(fault),
             Err(fault) if fault.to_string().contains("denied") => {
-                findings.push(finding(
-                    true,
-                    &privilege,
-                    format!("{user} lacks this privilege"),
-                    remedy.clone(),
-                ));
+                let cause = format!("{user} lacks this privilege");
+                findings.push(Finding::problem(privilege, cause, &remedy));
             }
             _ => {}
         }

@@ -12,7 +12,9 @@ use super::definition::{self, Definition};
 use super::error::is_missing;
 use super::home::Home;
 use super::server::Server;
-use crate::db::driver::{Action, Catalog, Column, Event, ForeignKey, Logged, Table};
+use crate::db::driver::{
+    Action, Catalog, Column, Event, ForeignKey, Logged, Table, unless_refused,
+};
 use crate::format::sql::Name;
 use crate::model::{ErrorClass, Fault, Op, Shape};
 
@@ -145,11 +147,9 @@ impl Influences {
         }
         for [database, table] in server.table(&format!("{listing} engine = 'MRG_MyISAM'")).await? {
             let name = Name { database, table };
-            let parts = match definition::read(server, &name).await {
-                // One that cannot be opened cannot be written.
-                Err(fault) if fault.class() != ErrorClass::Unavailable => continue,
-                definition => definition?.parts,
-            };
+            // One that cannot be opened cannot be written.
+            let parts =
+                unless_refused(definition::read(server, &name).await)?.unwrap_or_default().parts;
             for table in &catalog.tables {
                 if parts.iter().any(|part| home.same_table(part, &home.table(&table.name))) {
                     let merge = self.entry(&name);

@@ -39,6 +39,7 @@ use super::driver::{
     LogPosition, Page, Rows, Settings, Table, aggregate_in_sql,
 };
 use crate::model::{Fault, Row};
+use crate::retry::Backoff;
 
 /// How many values one query matches.
 const VALUES_AT_ONCE: usize = 500;
@@ -109,7 +110,7 @@ impl MySql {
     /// MariaDB counts a transaction once it is logged, a little before it is visible, so there a
     /// snapshot must first have passed the log's end.
     async fn visible(&self) -> Result<Option<Gtids>, Fault> {
-        let head = Gtids::parse(&self.head().await?.0)?;
+        let head = self.server.head().await?;
         if self.server.flavor().await? == Flavor::MySql {
             return Ok(Some(head));
         }
@@ -117,14 +118,15 @@ impl MySql {
             |file: &str, offset: &str| (file.len(), file.to_owned(), offset.parse::<u64>().ok());
         let end = self.server.log_status().await?;
         let end = end.first().map(|[file, offset]| place(file, offset));
-        for attempt in 0..4 {
-            tokio::time::sleep(Duration::from_millis(5 * attempt)).await;
+        let mut backoff = Backoff::between(Duration::from_millis(5), Duration::from_millis(20));
+        while backoff.failures() < 4 {
             let snapshot = self.server.table("SHOW STATUS LIKE 'binlog\\_snapshot\\_%'").await?;
             if let [[_, file], [_, offset]] = &snapshot[..]
                 && Some(place(file, offset)) >= end
             {
                 return Ok(Some(head));
             }
+            tokio::time::sleep(backoff.pause()).await;
         }
         Ok(None)
     }
@@ -133,9 +135,7 @@ impl MySql {
 #[async_trait]
 impl Log for MySql {
     async fn start(&self, _catalog: &Catalog) -> Result<LogPosition, Fault> {
-        let mut findings = check::settings(&self.server).await?;
-        findings.extend(scaffold::undecided(&self.server, &self.settings).await?);
-        check::refuse(&self.server, findings)?;
+        check::refuse(&self.server, self.problems().await?)?;
         let held =
             || LiveError::Unavailable(format!("{} is holding a commit back", self.server.url));
         let gtids = self.visible().await?.ok_or_else(held)?;
@@ -143,8 +143,7 @@ impl Log for MySql {
     }
 
     async fn head(&self) -> Result<LogPosition, Fault> {
-        let sql = Gtids::head_query(self.server.flavor().await?);
-        Ok(Gtids::parse(&self.server.value(sql).await?)?.position())
+        Ok(self.server.head().await?.position())
     }
 
     fn reaches(&self, position: &LogPosition, goal: &LogPosition) -> bool {
@@ -176,9 +175,7 @@ impl Rows for MySql {
     async fn shows(&self, position: &LogPosition) -> Result<bool, Fault> {
         let visible = match (&self.replica, self.server.flavor().await?) {
             (None, _) => self.visible().await?,
-            (Some(replica), Flavor::MySql) => {
-                Some(Gtids::parse(&replica.value("SELECT @@GLOBAL.gtid_executed").await?)?)
-            }
+            (Some(replica), Flavor::MySql) => Some(replica.head().await?),
             (Some(replica), Flavor::MariaDb) => {
                 Some(Gtids::parse(&replica.value("SELECT @@GLOBAL.gtid_slave_pos").await?)?)
             }

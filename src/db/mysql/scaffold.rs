@@ -2,7 +2,8 @@
 //!
 //! A name proves nothing, so a table is passed over only where the tool has left its mark. One that
 //! may be either the tool's or the user's is left out while the job follows, so that a schema change
-//! can run. But no job starts and no cutover ends until the user has said which it is.
+//! can run. But no job starts, and no batch run, verification or cutover succeeds, until the user has
+//! said which it is.
 
 use std::collections::BTreeMap;
 
@@ -52,10 +53,9 @@ pub async fn find(
             }
             false => columns.keys().any(|changelog| original(changelog, tables) == Some(table)),
         };
-        (
-            name.clone(),
-            if is_at_work { Scaffold::Proven } else { Scaffold::Undecided(table.clone()) },
-        )
+        let scaffold =
+            if is_at_work { Scaffold::Proven } else { Scaffold::Undecided(table.clone()) };
+        (name.clone(), scaffold)
     };
     Ok(suspects.into_iter().map(judge).collect())
 }
@@ -78,18 +78,15 @@ pub async fn undecided(server: &Server, settings: &Settings) -> Result<Vec<Findi
     let finding = |(name, scaffold)| {
         let Scaffold::Undecided(table) = scaffold else { return None };
         let listed = if settings.tables.is_empty() { "\"*\"" } else { "…" };
-        Some(Finding {
-            is_problem: true,
-            cause: format!(
-                "it is left out, as gh-ost or pt-online-schema-change may have made it to change \
-                 `{table}`, but nothing proves that"
-            ),
-            remedy: format!(
-                "if it is yours, name it in `tables = [{listed}, {name:?}]`; if not, let the tool \
-                 finish, drop it, or list it in `exclude_tables`"
-            ),
-            place: name,
-        })
+        let cause = format!(
+            "it is left out, as gh-ost or pt-online-schema-change may have made it to change \
+             `{table}`, but nothing proves that"
+        );
+        let remedy = format!(
+            "if it is yours, name it in `tables = [{listed}, {name:?}]`; if not, let the tool \
+             finish, drop it, or list it in `exclude_tables`"
+        );
+        Some(Finding::problem(name, cause, remedy))
     };
     let tables: Vec<_> = server.table("SHOW TABLES").await?.into_iter().map(|[it]| it).collect();
     Ok(find(server, settings, &tables).await?.into_iter().filter_map(finding).collect())

@@ -73,8 +73,7 @@ impl Admin for Postgres {
         let query = "SELECT CASE WHEN pg_last_wal_receive_lsn() <= pg_last_wal_replay_lsn() THEN 0
                 ELSE extract(epoch FROM now() - pg_last_xact_replay_timestamp()) END
             FROM pg_stat_wal_receiver";
-        let lag = self.control.query(query).await?.into_iter().flatten().flatten().next();
-        Ok(lag.and_then(|seconds| seconds.parse().ok()))
+        Ok(self.control.value(query).await?.parse().ok())
     }
 
     async fn warnings(&self, _position: &LogPosition) -> Result<Vec<String>, Fault> {

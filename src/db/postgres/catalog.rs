@@ -9,8 +9,8 @@ use serde::Deserialize;
 use super::columns::FoundColumn;
 use super::error::PostgresError;
 use super::revision::{File, Revision, Watched};
-use super::{Postgres, TargetKeys, large_objects, padding, sql};
-use crate::db::driver::{Action, Catalog, Check, ForeignKey, Index, Object, Table};
+use super::{Postgres, large_objects, padding, sql};
+use crate::db::driver::{Action, Catalog, Check, ForeignKey, Index, Object, Table, TargetKeys};
 use crate::model::{Classify, Engine, ErrorClass, KeyPart};
 
 #[derive(Deserialize)]
@@ -350,6 +350,7 @@ impl FoundTable {
         Index {
             name: found.name.clone(),
             unique: found.unique,
+            is_partial: found.unsupported.is_some(),
             parts: found.numbers.iter().zip(&found.options).filter_map(part).collect(),
             unsupported: found.unsupported.clone(),
         }

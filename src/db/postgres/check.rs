@@ -6,7 +6,7 @@ use super::error::PostgresError;
 use super::revision::Revision;
 use super::slot::Slot;
 use super::wire::Connection;
-use super::{Postgres, problem, sql};
+use super::{Postgres, sql};
 use crate::db::driver::Catalog;
 use crate::model::Finding;
 
@@ -25,10 +25,6 @@ pub struct Server {
     schemas: Vec<String>,
     /// The tables that the role does not own, by OID.
     foreign: Vec<u32>,
-}
-
-fn warning(place: &str, cause: impl Into<String>, remedy: impl Into<String>) -> Finding {
-    Finding { is_problem: false, ..problem(place, cause, remedy) }
 }
 
 impl Postgres {
@@ -52,14 +48,22 @@ impl Postgres {
     pub(super) fn decoding_problems(server: &Server) -> Vec<Finding> {
         let mut found = Vec::new();
         if server.version < OLDEST {
-            found.push(problem("server", "it is older than PostgreSQL 14", "Upgrade it"));
+            found.push(Finding::problem("server", "it is older than PostgreSQL 14", "Upgrade it"));
         } else if server.standby && server.version < DECODES_ON_STANDBY {
             let remedy = "Give the primary as `url`, and this server as `copy_url`";
-            found.push(problem("server", "a standby older than 16 cannot decode its log", remedy));
+            found.push(Finding::problem(
+                "server",
+                "a standby older than 16 cannot decode its log",
+                remedy,
+            ));
         }
         if server.wal_level != "logical" {
             let remedy = "ALTER SYSTEM SET wal_level = logical; then restart the server";
-            found.push(problem("wal_level", format!("it is {}", server.wal_level), remedy));
+            found.push(Finding::problem(
+                "wal_level",
+                format!("it is {}", server.wal_level),
+                remedy,
+            ));
         }
         found
     }
@@ -72,17 +76,17 @@ impl Postgres {
         }
         for schema in self.settings.schemas.iter().filter(|name| !server.schemas.contains(name)) {
             let remedy = "Correct `schemas` in [source]";
-            found.push(problem(&format!("schema {schema}"), "it does not exist", remedy));
+            found.push(Finding::problem(format!("schema {schema}"), "it does not exist", remedy));
         }
         if server.keeps_without_limit {
-            found.push(warning(
+            found.push(Finding::warning(
                 "max_slot_wal_keep_size",
                 "it sets no limit, so the source's disk fills while the job is stopped",
                 "ALTER SYSTEM SET max_slot_wal_keep_size = '100GB', or what the disk can spare",
             ));
         }
         if server.any_standby_is_synchronous {
-            found.push(warning(
+            found.push(Finding::warning(
                 "synchronous_standby_names",
                 "its `*` may pick this job as a standby that commits wait for",
                 "List the standbys by name",
@@ -95,8 +99,8 @@ impl Postgres {
             || gap.added.iter().any(|oid| server.foreign.contains(oid))
             || !(server.may_create || self.has_publication().await?);
         if lacks_rights && !gap.statements.is_empty() {
-            found.push(problem(
-                &format!("publication {}", self.publication.name),
+            found.push(Finding::problem(
+                format!("publication {}", self.publication.name),
                 "the role cannot set it up, which takes CREATE on the database and owning the tables",
                 format!("As their owner on the primary, run: {}", gap.statements.join("; ")),
             ));
@@ -105,8 +109,8 @@ impl Postgres {
         for table in &catalog.tables {
             let Revision { watched, unpadded, .. } = Revision::of(table);
             for column in unpadded {
-                found.push(warning(
-                    &format!("column {}.{column}", table.name),
+                found.push(Finding::warning(
+                    format!("column {}.{column}", table.name),
                     "it arrives without trailing spaces, since a foreign key joins a char(n) to \
                      another type or length, and only PostgreSQL ignores that padding",
                     "Have the application write it to Spanner without them",
@@ -123,7 +127,7 @@ impl Postgres {
                  copied again whole after each",
                 watched.cause
             );
-            found.push(warning(&format!("table {}", table.name), cause, watched.remedy));
+            found.push(Finding::warning(format!("table {}", table.name), cause, watched.remedy));
         }
         Ok(found)
     }
@@ -138,7 +142,7 @@ impl Postgres {
                 } else {
                     format!("ALTER ROLE {} REPLICATION", sql::name(&endpoint.user))
                 };
-                Ok(Some(problem("replication connection", error.to_string(), remedy)))
+                Ok(Some(Finding::problem("replication connection", error, remedy)))
             }
             Err(error) => Err(error),
         }
@@ -159,6 +163,6 @@ impl Postgres {
             }
             _ => return Ok(None),
         };
-        Ok(Some(problem(&place, cause, remedy)))
+        Ok(Some(Finding::problem(place, cause, remedy)))
     }
 }

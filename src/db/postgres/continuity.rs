@@ -5,6 +5,9 @@
 //! slot is then behind the position, but so it is after a plain crash. The two differ in what lies
 //! in between: the position names the last transaction before it, so that stretch is read again
 //! and must hold that transaction and no other. The slot itself vouches for what it has confirmed.
+//!
+//! Nothing here proves what followed the position. A job that may have written beyond it learns of
+//! the restart from [`Event::Opened`](crate::db::driver::Event), and copies its tables again.
 
 use super::error::PostgresError;
 use super::pgoutput::Message;

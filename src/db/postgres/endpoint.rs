@@ -12,7 +12,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
 use super::error::PostgresError;
-use super::tls::{self, Files};
+use super::tls;
 use crate::db::driver::{SecretUrl, Tls, TlsMode as Mode};
 
 const SSL_REQUEST: [u8; 8] = [0, 0, 0, 8, 0x04, 0xD2, 0x16, 0x2F];
@@ -50,15 +50,15 @@ impl Endpoint {
         let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
         let mut host = decode(url.host_str().unwrap_or_default().trim_matches(['[', ']']));
         let (mut user, mut password) = (decode(url.username()), url.password().map(decode));
-        let (mut mode, mut files) = (None, Files::default());
+        let (mut mode, mut files) = (None, Tls::default());
         for (name, value) in url.query_pairs() {
             match &*name {
                 "host" => host = value.into_owned(),
                 "user" => user = value.into_owned(),
                 "password" => password = Some(value.into_owned()),
                 "sslmode" => mode = Some(tls::sslmode(&value)?),
-                "sslrootcert" => files.authority = Some(base.join(&*value)),
-                "sslcert" => files.certificate = Some(base.join(&*value)),
+                "sslrootcert" => files.ca = Some(base.join(&*value)),
+                "sslcert" => files.cert = Some(base.join(&*value)),
                 "sslkey" => files.key = Some(base.join(&*value)),
                 _ => {
                     return Err(invalid(
@@ -70,8 +70,8 @@ impl Endpoint {
         }
         if let Some(Tls { ca, cert, key, .. }) = tls {
             let found = |path: &Option<_>| path.as_ref().map(|path| base.join(path));
-            files.authority = found(ca).or(files.authority);
-            files.certificate = found(cert).or(files.certificate);
+            files.ca = found(ca).or(files.ca);
+            files.cert = found(cert).or(files.cert);
             files.key = found(key).or(files.key);
         }
         let database = decode(url.path().trim_start_matches('/'));
@@ -80,8 +80,8 @@ impl Endpoint {
                 return Err(invalid(&format!("names no {what}")));
             }
         }
-        let mode = Mode::choose(&host, mode, tls, files.authority.is_some())
-            .map_err(PostgresError::Settings)?;
+        let mode =
+            Mode::choose(&host, mode, tls, files.ca.is_some()).map_err(PostgresError::Settings)?;
         let server_name = tls.and_then(|tls| tls.server_name.as_ref()).unwrap_or(&host).clone();
         let port = url.port().unwrap_or(5432);
         let tls = TlsConnector::from(Arc::new(tls::configure(mode, &files)?));

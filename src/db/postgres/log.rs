@@ -12,7 +12,7 @@ use super::encoding::Encoding;
 use super::error::{PostgresError, UNDEFINED};
 use super::pgoutput::{self, Cell, Message, Relation};
 use super::position::{self, Origin, Position, Transaction};
-use super::relation::{Decoded, Followed, Known};
+use super::relation::{Decoded, Followed, Known, ROWS_PER_READ};
 use super::stream::{Received, Stream};
 use super::watch::{CatalogWatch, Visibility};
 use crate::db::driver::{Catalog, Event, EventSender, LogPosition};
@@ -294,7 +294,7 @@ impl Log<'_> {
         run.bytes += decoded.change.row.size() + size_of::<Decoded>();
         run.lacking += usize::from(!decoded.gaps.is_empty());
         run.rows.push(decoded);
-        if run.bytes >= BYTES_PER_EVENT || Followed::is_due(run.lacking) {
+        if run.bytes >= BYTES_PER_EVENT || run.lacking >= ROWS_PER_READ {
             self.flush().await?;
         }
         Ok(())
@@ -356,12 +356,7 @@ impl Log<'_> {
                 recopies().insert(table.to_owned(), (lsn, covered));
             }
         }
-        self.send(Event::Altered {
-            statement: String::new(),
-            dropped: Vec::new(),
-            rewritten: vec![table.to_owned()],
-        })
-        .await;
+        self.send(Event::rewritten(vec![table.to_owned()])).await;
         Ok(())
     }
 }

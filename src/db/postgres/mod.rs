@@ -40,22 +40,19 @@ use tokio::sync::mpsc;
 
 use super::driver::{
     Aggregate, Catalog, Driver, EventSender, KeyRange, LiveError, Log, LogPosition, Page, Rows,
-    Selection, Settings, Table, aggregate_in_sql,
+    Selection, Settings, Table, TargetKeys, aggregate_in_sql,
 };
-use crate::model::{Fault, Finding, Row, Shape, lsn_text};
+use crate::model::{Fault, Row, lsn_text};
 use endpoint::Endpoint;
 use error::PostgresError;
 use pool::Pool;
 use rows::Select;
 
-/// The pause between two looks at something that the server will soon do.
+/// The pause between two checks of something that the server will soon do.
 const POLL: Duration = Duration::from_millis(50);
 /// For the catalog and for values that the log leaves out, which must not wait behind the copy.
 const CONTROL_CONNECTIONS: usize = 2;
 const LONGEST_NAME: usize = 63;
-
-/// Tells which of a table's columns the target's key is made from.
-pub type TargetKeys = Arc<dyn Fn(&Arc<Shape>) -> Option<Vec<usize>> + Send + Sync>;
 
 struct Postgres {
     settings: Settings,
@@ -112,10 +109,6 @@ fn own_name(job: &str, database: &str) -> String {
     name.truncate(LONGEST_NAME - 9);
     let hash = crc32fast::hash(format!("{job}\0{database}").as_bytes());
     format!("{}_{hash:08x}", name.to_lowercase())
-}
-
-fn problem(place: &str, cause: impl Into<String>, remedy: impl Into<String>) -> Finding {
-    Finding { is_problem: true, place: place.into(), cause: cause.into(), remedy: remedy.into() }
 }
 
 #[async_trait]

@@ -44,6 +44,11 @@ impl Pool {
         self.lease().await?.query(sql).await
     }
 
+    /// See [`Connection::value`].
+    pub async fn value(&self, sql: &str) -> Result<String, PostgresError> {
+        self.lease().await?.value(sql).await
+    }
+
     /// The rows of a `SELECT`, whose columns are named as the fields of `T`.
     pub async fn select<T: DeserializeOwned>(&self, sql: &str) -> Result<Vec<T>, PostgresError> {
         let rows = self.query(&format!("SELECT row_to_json(found) FROM ({sql}) found")).await?;

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::error::PostgresError;
 use super::revision::Revision;
-use super::{POLL, Postgres, problem, sql};
+use super::{Postgres, sql};
 use crate::db::driver::Table;
 use crate::model::Finding;
 
@@ -64,11 +64,11 @@ impl Postgres {
                             table.name
                         );
                         let remedy = format!("{}; or: {drop}", watched.remedy);
-                        gap.problems.push(problem(&place, cause, remedy));
+                        gap.problems.push(Finding::problem(&place, cause, remedy));
                     }
                 }
                 Some(_) => {}
-                None if among(|found| &found.narrowed) => gap.problems.push(problem(
+                None if among(|found| &found.narrowed) => gap.problems.push(Finding::problem(
                     &place,
                     format!("it publishes only some rows or columns of {}", table.name),
                     format!("{drop}; ALTER PUBLICATION {name} ADD TABLE {}", table.sql_name),
@@ -94,7 +94,7 @@ impl Postgres {
                 let is_partitioned = |table: &Arc<Table>| Revision::of(table).partitioned;
                 if !found.all_actions || (!found.via_root && tables.iter().any(is_partitioned)) {
                     let all = "publish = 'insert, update, delete, truncate'";
-                    gap.problems.push(problem(
+                    gap.problems.push(Finding::problem(
                         &place,
                         "it leaves out some kinds of change, or publishes partitions one by one",
                         format!("ALTER PUBLICATION {name} SET ({all}, {options})"),
@@ -106,11 +106,8 @@ impl Postgres {
         }
         if !self.publication.is_own && !gap.statements.is_empty() {
             let cause = "it is missing, or lacks tables that are to be migrated";
-            gap.problems.push(problem(
-                &place,
-                cause,
-                std::mem::take(&mut gap.statements).join("; "),
-            ));
+            let remedy = std::mem::take(&mut gap.statements).join("; ");
+            gap.problems.push(Finding::problem(&place, cause, remedy));
         }
         Ok(gap)
     }
@@ -165,10 +162,7 @@ impl Postgres {
         tracing::info!("waiting for transactions that began before their tables were published");
         let writers = sql::list(writers.iter().map(|writer| sql::literal(writer)));
         let query = format!("SELECT FROM pg_locks WHERE virtualtransaction IN ({writers}) LIMIT 1");
-        while !self.control.query(&query).await?.is_empty() {
-            tokio::time::sleep(POLL).await;
-        }
-        Ok(())
+        self.control.lease().await?.wait_while(&query).await
     }
 
     async fn find_publication(&self) -> Result<Option<Found>, PostgresError> {

@@ -19,7 +19,7 @@ use crate::db::driver::{Logged, Table};
 use crate::model::{Op, Row, RowBuilder, Shape, Value};
 
 /// Rows that lack values are read this many at a time, since each may be large.
-const ROWS_PER_READ: usize = 64;
+pub const ROWS_PER_READ: usize = 64;
 
 /// A table of the catalog whose changes the log carries.
 pub struct Known {
@@ -162,11 +162,6 @@ impl Followed {
             Some(change)
         };
         Ok(rows.into_iter().map(whole).collect())
-    }
-
-    /// Whether so many rows that lack values should be filled before more are gathered.
-    pub fn is_due(lacking: usize) -> bool {
-        lacking >= ROWS_PER_READ
     }
 
     /// A label that the catalog lacks is newer, or has been renamed since. Of a large object, the log

@@ -24,11 +24,10 @@ impl Postgres {
             return Ok(result.clone());
         }
         let started = Instant::now();
-        let rows = match self.control.query(&query).await {
+        let result = match self.control.value(&query).await {
             Err(error) if error.has_code(&UNDEFINED) => return Err(PostgresError::Altered),
-            rows => rows?,
+            result => result?,
         };
-        let result = sql::list(rows.into_iter().flatten().flatten());
         if !self.settings.bystander {
             let rest = SHORTEST_REST.max(started.elapsed() * RESTS_PER_SCAN);
             scans.0.insert(query, (result.clone(), Instant::now() + rest));

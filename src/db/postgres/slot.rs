@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use indicatif::HumanBytes;
 use serde::Deserialize;
+use tokio::time::Instant;
 
 use super::continuity::{Identity, STARTED};
 use super::error::PostgresError;
@@ -17,7 +18,6 @@ use crate::model::lsn_text;
 const MUCH_LOG: u64 = 10 << 30;
 /// How long a reader that has just left may still hold the slot.
 const LINGER: Duration = Duration::from_secs(5);
-const FLUSH_POLL: Duration = Duration::from_millis(5);
 const IN_USE: &str = "55006";
 /// The end of the log that a primary has written, or a standby has replayed.
 const LOG_END: &str = "CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() \
@@ -33,11 +33,6 @@ pub struct Slot {
     held: Option<i64>,
     /// Bytes that may still be written before it is lost.
     spare: Option<i64>,
-}
-
-#[derive(Deserialize)]
-struct At {
-    position: LogPosition,
 }
 
 impl Slot {
@@ -62,9 +57,7 @@ impl Postgres {
 
     pub(super) fn create_slot_statement(&self) -> String {
         let name = sql::literal(&self.slot.name);
-        format!(
-            "SELECT lsn AS position FROM pg_create_logical_replication_slot({name}, 'pgoutput')"
-        )
+        format!("SELECT lsn FROM pg_create_logical_replication_slot({name}, 'pgoutput')")
     }
 
     /// Gives a position that the slot keeps the log from, and before which all commits are visible.
@@ -106,7 +99,7 @@ impl Postgres {
             None => {}
         }
         tracing::info!("creating slot {name}, which waits for transactions that are open now");
-        Ok(self.control.select_one::<At>(&self.create_slot_statement()).await?.position)
+        self.control.value(&self.create_slot_statement()).await.map(LogPosition)
     }
 
     pub(super) async fn drop_slot(&self) -> Result<(), PostgresError> {
@@ -154,27 +147,21 @@ impl Postgres {
                 SELECT inserted FROM pg_current_wal_insert_lsn() inserted
                 WHERE CASE WHEN inserted <= pg_current_wal_flush_lsn() THEN true
                     ELSE pg_current_xact_id() IS NOT NULL END
-            ) END AS position";
+            ) END";
         // A crash would lose what is not flushed, and the job would wait for it in vain. It ends
         // this connection too.
         let mut connection = self.control.lease().await?;
-        let head = sql::list(connection.query(query).await?.into_iter().flatten().flatten());
-        let behind = format!("SELECT WHERE {LOG_END} < {}", sql::literal(&head));
-        while !connection.query(&behind).await?.is_empty() {
-            tokio::time::sleep(FLUSH_POLL).await;
-        }
+        let head = connection.value(query).await?;
+        connection.wait_while(&format!("SELECT WHERE {LOG_END} < {}", sql::literal(&head))).await?;
         Ok(LogPosition(head))
     }
 
     async fn outlast_open_transactions(&self) -> Result<(), PostgresError> {
         let next = "SELECT CASE WHEN pg_is_in_recovery() \
                     THEN pg_snapshot_xmax(pg_current_snapshot()) ELSE pg_current_xact_id() END";
-        let next = sql::list(self.control.query(next).await?.into_iter().flatten().flatten());
+        let next = self.control.value(next).await?;
         let query = format!("SELECT WHERE pg_snapshot_xmin(pg_current_snapshot()) < '{next}'");
-        while !self.control.query(&query).await?.is_empty() {
-            tokio::time::sleep(POLL).await;
-        }
-        Ok(())
+        self.control.lease().await?.wait_while(&query).await
     }
 
     async fn on_free_slot(&self, call: &str, condition: &str) -> Result<(), PostgresError> {
@@ -183,12 +170,10 @@ impl Postgres {
              WHERE slot_name = {} AND database = current_database() AND {condition}",
             sql::literal(&self.slot.name)
         );
-        let deadline = tokio::time::Instant::now() + LINGER;
+        let deadline = Instant::now() + LINGER;
         loop {
             match self.control.query(&query).await {
-                Err(error)
-                    if error.has_code(&[IN_USE]) && tokio::time::Instant::now() < deadline =>
-                {
+                Err(error) if error.has_code(&[IN_USE]) && Instant::now() < deadline => {
                     tokio::time::sleep(POLL).await;
                 }
                 result => return result.map(drop),

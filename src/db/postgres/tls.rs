@@ -1,6 +1,6 @@
 //! TLS, in the modes that libpq calls `sslmode`.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use rustls::client::WebPkiServerVerifier;
@@ -11,14 +11,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore};
 
 use super::error::PostgresError;
-use crate::db::driver::TlsMode as Mode;
-
-#[derive(Debug, Default)]
-pub struct Files {
-    pub authority: Option<PathBuf>,
-    pub certificate: Option<PathBuf>,
-    pub key: Option<PathBuf>,
-}
+use crate::db::driver::{Tls, TlsMode as Mode};
 
 #[derive(Debug)]
 struct Verifier {
@@ -36,11 +29,11 @@ pub fn sslmode(name: &str) -> Result<Mode, PostgresError> {
     })
 }
 
-pub fn configure(mode: Mode, files: &Files) -> Result<ClientConfig, PostgresError> {
+pub fn configure(mode: Mode, files: &Tls) -> Result<ClientConfig, PostgresError> {
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
     // As in libpq, naming an authority makes `require` check the chain.
-    let chain = if mode >= Mode::VerifyCa || files.authority.is_some() {
-        let roots = Arc::new(roots(files.authority.as_deref())?);
+    let chain = if mode >= Mode::VerifyCa || files.ca.is_some() {
+        let roots = Arc::new(roots(files.ca.as_deref())?);
         let builder = WebPkiServerVerifier::builder_with_provider(roots, provider.clone());
         Some(builder.build().map_err(unusable)?)
     } else {
@@ -53,7 +46,7 @@ pub fn configure(mode: Mode, files: &Files) -> Result<ClientConfig, PostgresErro
         .map_err(unusable)?
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(verifier));
-    match (&files.certificate, &files.key) {
+    match (&files.cert, &files.key) {
         (None, None) => Ok(builder.with_no_client_auth()),
         (Some(certificate), Some(key)) => {
             let key = PrivateKeyDer::from_pem_file(key).map_err(|error| unreadable(key, error))?;

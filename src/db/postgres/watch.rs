@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::Postgres;
 use super::error::PostgresError;
 use super::revision::is_same;
-use super::{Postgres, sql};
 use crate::db::driver::Table;
+use crate::retry::Backoff;
 
 const SHORTEST_REST: Duration = Duration::from_millis(500);
 /// The watch rests this many times as long as its last look took.
@@ -33,7 +34,7 @@ pub struct CatalogWatch<'a> {
     opened: Instant,
     /// From when on tables are scanned; `None` until the log flows.
     scans_from: Option<Instant>,
-    digest: Vec<Vec<Option<String>>>,
+    digest: String,
     due: Instant,
 }
 
@@ -49,7 +50,7 @@ pub struct Visibility {
 impl<'a> CatalogWatch<'a> {
     pub fn new(source: &'a Postgres, tables: &'a [Arc<Table>]) -> Self {
         let now = Instant::now();
-        Self { source, tables, opened: now, scans_from: None, digest: Vec::new(), due: now }
+        Self { source, tables, opened: now, scans_from: None, digest: String::new(), due: now }
     }
 
     /// Notes that the server has come to the position that the log was opened at.
@@ -79,7 +80,7 @@ impl<'a> CatalogWatch<'a> {
             return Ok(false);
         }
         let started = Instant::now();
-        let digest = self.source.control.query(CATALOG_DIGEST).await?;
+        let digest = self.source.control.value(CATALOG_DIGEST).await?;
         self.due = Instant::now() + SHORTEST_REST.max(started.elapsed() * RESTS_PER_LOOK);
         if digest == self.digest && !must_scan {
             return Ok(false);
@@ -98,14 +99,12 @@ impl<'a> CatalogWatch<'a> {
 impl Visibility {
     /// Returns once reads of the source show this committed transaction.
     pub async fn wait_for(&mut self, source: &Postgres, xid: u32) -> Result<(), PostgresError> {
-        let mut pause = Duration::ZERO;
+        let mut backoff = Backoff::between(Duration::from_millis(1), super::POLL);
         while !self.shows(xid) {
-            if !pause.is_zero() {
-                tokio::time::sleep(pause).await;
+            *self = Self::parse(&source.control.value("SELECT pg_current_snapshot()").await?);
+            if !self.shows(xid) {
+                tokio::time::sleep(backoff.pause()).await;
             }
-            pause = (pause * 2).clamp(Duration::from_millis(1), super::POLL);
-            let rows = source.control.query("SELECT pg_current_snapshot()").await?;
-            *self = Self::parse(&sql::list(rows.into_iter().flatten().flatten()));
         }
         Ok(())
     }

@@ -15,6 +15,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use super::encoding::{CHARACTERS, Encoding};
 use super::endpoint::{Endpoint, Socket};
 use super::error::{PostgresError, ServerError};
+use crate::retry::Backoff;
 
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(20);
 const READ_SIZE: usize = 64 << 10;
@@ -88,11 +89,6 @@ impl Connection {
         Ok(())
     }
 
-    /// Leaves as a client should, so that the server logs no complaint.
-    fn say_goodbye(&mut self) {
-        let _ = futures::FutureExt::now_or_never(self.socket.write_all(b"X\0\0\0\x04"));
-    }
-
     pub fn is_idle(&self) -> bool {
         self.idle
     }
@@ -143,6 +139,20 @@ impl Connection {
             rows.push(cells);
         }
         Ok(rows)
+    }
+
+    /// All the values of a query's rows, with commas between them. Most such queries have one.
+    pub async fn value(&mut self, sql: &str) -> Result<String, PostgresError> {
+        Ok(super::sql::list(self.query(sql).await?.into_iter().flatten().flatten()))
+    }
+
+    /// Waits until a query gives no row.
+    pub async fn wait_while(&mut self, sql: &str) -> Result<(), PostgresError> {
+        let mut backoff = Backoff::between(Duration::from_millis(2), super::POLL);
+        while !self.query(sql).await?.is_empty() {
+            tokio::time::sleep(backoff.pause()).await;
+        }
+        Ok(())
     }
 
     /// Runs a replication command that opens a stream in both directions.
@@ -262,8 +272,9 @@ impl Connection {
 }
 
 impl Drop for Connection {
+    /// Leaves as a client should, so that the server logs no complaint.
     fn drop(&mut self) {
-        self.say_goodbye();
+        let _ = futures::FutureExt::now_or_never(self.socket.write_all(b"X\0\0\0\x04"));
     }
 }
 
@@ -285,9 +296,7 @@ fn server_error(mut fields: Reader<'_>, encoding: &Encoding) -> Result<ServerErr
 
 impl<'a> Reader<'a> {
     pub fn bytes(&mut self, count: usize) -> Result<&'a [u8], PostgresError> {
-        let (bytes, rest) = self.0.split_at_checked(count).ok_or_else(cut_short)?;
-        self.0 = rest;
-        Ok(bytes)
+        self.0.split_off(..count).ok_or_else(cut_short)
     }
 
     pub fn array<const N: usize>(&mut self) -> Result<[u8; N], PostgresError> {

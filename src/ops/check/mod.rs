@@ -37,56 +37,32 @@ struct Findings {
 }
 
 impl Findings {
-    fn add(
-        &mut self,
-        is_problem: bool,
-        place: impl Into<String>,
-        cause: impl ToString,
-        remedy: impl Into<String>,
-    ) {
-        let finding = Finding {
-            is_problem,
-            place: place.into(),
-            cause: cause.to_string(),
-            remedy: remedy.into(),
-        };
+    fn add(&mut self, finding: Finding) {
         if !self.all.contains(&finding) {
             self.all.push(finding);
         }
     }
 
-    fn problem(
-        &mut self,
-        place: impl Into<String>,
-        cause: impl ToString,
-        remedy: impl Into<String>,
-    ) {
-        self.add(true, place, cause, remedy);
+    fn problem(&mut self, place: impl ToString, cause: impl ToString, remedy: impl ToString) {
+        self.add(Finding::problem(place, cause, remedy));
     }
 
-    fn warning(
-        &mut self,
-        place: impl Into<String>,
-        cause: impl ToString,
-        remedy: impl Into<String>,
-    ) {
-        self.add(false, place, cause, remedy);
+    fn warning(&mut self, place: impl ToString, cause: impl ToString, remedy: impl ToString) {
+        self.add(Finding::warning(place, cause, remedy));
     }
 
     /// Notes why a place cannot be used, if it cannot.
     fn reached<T>(&mut self, place: &str, result: Reached<T>) -> Option<T> {
         const UNREACHABLE: &str =
             "Check its address, and that it is running and reachable from here.";
+        const UNFIT: &str = "Mend the setting, or the job's access to what it names.";
         match result {
             Ok(Ok(value)) => return Some(value),
-            Ok(Err(fault)) if fault.class() == ErrorClass::Unavailable => {
-                self.problem(place, fault, UNREACHABLE)
+            Ok(Err(fault)) => {
+                let remedy =
+                    if fault.class() == ErrorClass::Unavailable { UNREACHABLE } else { UNFIT };
+                self.problem(place, fault, remedy);
             }
-            Ok(Err(fault)) => self.problem(
-                place,
-                fault,
-                "Mend the setting, or the job's access to what it names.",
-            ),
             Err(_) => self.problem(place, "it does not answer", UNREACHABLE),
         }
         None
@@ -150,13 +126,13 @@ pub async fn check(file: &PipelineFile) -> Vec<Finding> {
             "Run the job from the program that has the step.",
         );
     }
-    let is_live = crate::connect::live::settings(file).is_ok();
+    let is_live = connect::live::settings(file).is_ok();
     names::against_source(&file.mapping, &sample.shapes, is_live, &mut findings);
     let mut changes = sample.batches.iter().flat_map(|batch| &batch.changes);
     let kind = changes.next().map(|change| change.version.kind());
     let kind = if is_live { Some(VersionKind::Log) } else { kind };
 
-    // What a flaw leaves in doubt is not tried, as each finding would be that flaw again.
+    // What a flaw affects is not tried, as each finding would be that flaw again.
     let knows_names = flaws.iter().all(|flaw| flaw.affected != Affected::Everything);
     for MappingProblem { key, cause, affected, .. } in flaws {
         let then = match &affected {
@@ -182,8 +158,7 @@ pub async fn check(file: &PipelineFile) -> Vec<Finding> {
     });
     if let Some(schema) = schema.as_ref().filter(|_| is_live && knows_names) {
         // The survey has reported a source that cannot be reached.
-        let untold =
-            timeout(PATIENCE, crate::connect::live::untold_keys(file, &mapping, schema)).await;
+        let untold = timeout(PATIENCE, connect::live::untold_keys(file, &mapping, schema)).await;
         findings.all.extend(untold.into_iter().flatten().flatten());
     }
     sample.try_out(Arc::new(mapping), schema.as_ref(), &mut findings);
@@ -195,9 +170,7 @@ async fn survey(file: &PipelineFile) -> Survey {
     match &file.source {
         SourceSettings::Datastream(settings) => datastream::survey(settings, &file.base).await,
         SourceSettings::Ticdc(settings) => ticdc::survey(settings, &file.base).await,
-        SourceSettings::MySql(_) | SourceSettings::Postgres(_) => {
-            crate::connect::live::survey(file).await
-        }
+        SourceSettings::MySql(_) | SourceSettings::Postgres(_) => connect::live::survey(file).await,
     }
 }
 

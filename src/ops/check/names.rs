@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Findings;
 use crate::config::nearest;
 use crate::mapping::{Mapping, Settings, TableSettings};
-use crate::model::{Schema, Shape};
+use crate::model::{Finding, Schema, Shape};
 
 /// The choice that `name` may be a slip for.
 fn slip_for<'a>(name: &str, choices: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
@@ -37,6 +37,9 @@ pub fn against_source(
     if shapes.is_empty() {
         return;
     }
+    let mut add = |place: &str, cause: &str, remedy: String| {
+        findings.add(Finding { is_problem: are_all, ..Finding::warning(place, cause, remedy) });
+    };
     for (name, table) in &settings.tables {
         let place = format!("mapping.tables.{name}");
         let columns: Vec<&str> = shapes
@@ -47,17 +50,12 @@ pub fn against_source(
             .collect();
         if columns.is_empty() {
             let remedy = suggest(name, shapes.iter().map(|shape| shape.table.as_str()));
-            findings.add(are_all, &place, "no table of this name was seen in the source", remedy);
+            add(&place, "no table of this name was seen in the source", remedy);
             continue;
         }
         for (key, column) in source_columns(table).filter(|(_, name)| !columns.contains(name)) {
             let cause = format!("no column `{column}` was seen in the source's table");
-            findings.add(
-                are_all,
-                format!("{place}.{key}"),
-                cause,
-                suggest(column, columns.iter().copied()),
-            );
+            add(&format!("{place}.{key}"), &cause, suggest(column, columns.iter().copied()));
         }
     }
 }
@@ -89,23 +87,18 @@ pub fn renames(settings: &Settings, schema: &Schema, findings: &mut Findings) {
 
 pub fn cascades(settings: &Settings, mapping: &Mapping, schema: &Schema, findings: &mut Findings) {
     for name in &settings.unlogged_cascades {
-        let place = "mapping.unlogged_cascades";
-        match mapping.find_table(name, schema).or_else(|| schema.table(name)) {
-            None => findings.problem(
-                place,
-                format!("the target has no table for `{name}`"),
-                missing(name, schema),
-            ),
-            Some(table) if table.interleave.is_none() && table.foreign_keys.is_empty() => findings
-                .problem(
-                    place,
-                    format!(
-                        "`{}` has no parent in the target, so its rows cannot follow one",
-                        table.name
-                    ),
-                    "Interleave it, or give it a foreign key.",
+        let (cause, remedy) = match mapping.find_table(name, schema).or_else(|| schema.table(name))
+        {
+            None => (format!("the target has no table for `{name}`"), missing(name, schema)),
+            Some(table) if table.interleave.is_none() && table.foreign_keys.is_empty() => (
+                format!(
+                    "`{}` has no parent in the target, so its rows cannot follow one",
+                    table.name
                 ),
-            Some(_) => {}
-        }
+                "Interleave it, or give it a foreign key.".to_owned(),
+            ),
+            Some(_) => continue,
+        };
+        findings.problem("mapping.unlogged_cascades", cause, remedy);
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use crate::db::driver::{Action, ForeignKey, Kind, Logged, Table};
+use crate::db::driver::{Action, Driver, ForeignKey, Kind, Logged, Table};
 use crate::mapping::convert::Planned;
 use crate::model::{Op, Row, RowBuilder, Shape};
 use crate::ops::verify::pair::Pair;
@@ -22,12 +22,13 @@ pub enum Effect {
 }
 
 pub struct Link {
+    pub driver: Arc<dyn Driver>,
     pub child: Arc<Table>,
     pub key: ForeignKey,
     /// The log does not name the children that it changes.
     pub is_hidden: bool,
     /// A child may spell its parent otherwise than the parent does, in the target too.
-    pub is_loose: bool,
+    pub is_collated: bool,
 }
 
 /// Those of all shards. A link is known by its place.
@@ -45,7 +46,7 @@ pub struct Reached {
     pub values: BTreeMap<(usize, Effect), BTreeSet<Row>>,
     /// Links that have reached children by values that are not known.
     pub lost: BTreeSet<usize>,
-    /// By loose link: values that children were seen with.
+    /// By collated link: values that children were seen with.
     pub spelled: BTreeMap<usize, BTreeSet<Row>>,
 }
 
@@ -121,10 +122,10 @@ impl Links {
             for child in &shard.catalog.tables {
                 for key in child.foreign_keys.iter().filter(|key| key.acts()) {
                     let (child, key) = (child.clone(), key.clone());
-                    let is_hidden = shard.driver.hides_cascades();
-                    let mut link = Link { child, key, is_hidden, is_loose: false };
+                    let (driver, is_hidden) = (shard.driver.clone(), shard.driver.hides_cascades());
+                    let mut link = Link { driver, child, key, is_hidden, is_collated: false };
                     let mut kinds = link.key.columns.iter().map(|&at| &link.child.columns[at].kind);
-                    link.is_loose = is_hidden
+                    link.is_collated = is_hidden
                         && kinds.any(|kind| matches!(kind, Kind::Text { .. }))
                         && sides.member(&shard.name, &link.child.name).is_some()
                         && link.is_enforced(sides, &relations) != Some(true);
@@ -138,20 +139,13 @@ impl Links {
         links
     }
 
+    /// The links from a parent to its children.
     pub fn from<'a>(
         &'a self,
         shard: &'a Option<String>,
         parent: &str,
     ) -> impl Iterator<Item = (usize, &'a Link)> + use<'a> {
         self.within(shard, self.by_parent.get(parent))
-    }
-
-    fn to<'a>(
-        &'a self,
-        shard: &'a Option<String>,
-        child: &str,
-    ) -> impl Iterator<Item = (usize, &'a Link)> + use<'a> {
-        self.within(shard, self.by_child.get(child))
     }
 
     fn within<'a>(
@@ -184,15 +178,16 @@ impl Reached {
     }
 
     /// Notes the children of logged rows that were deleted, or changed what they are referred to by.
-    pub fn hear(
+    pub fn add_logged(
         &mut self,
         links: &Links,
         shard: &Option<String>,
         shape: &Shape,
         changes: &[Logged],
     ) {
+        let to_parents = || links.within(shard, links.by_child.get(&shape.table));
         // A row may take the place of one that a cascade has deleted, and so hide it from the search.
-        let may_hide = links.to(shard, &shape.table).any(|(_, link)| link.is_hidden);
+        let may_hide = to_parents().any(|(_, link)| link.is_hidden);
         for (at, link) in links.from(shard, &shape.table) {
             let Some(columns) = link.referred(shape) else {
                 self.lost.insert(at);
@@ -211,7 +206,7 @@ impl Reached {
                 }
             }
         }
-        for (at, link) in links.to(shard, &shape.table).filter(|(_, link)| link.is_loose) {
+        for (at, link) in to_parents().filter(|(_, link)| link.is_collated) {
             let names = link.key.columns.iter().map(|&at| link.child.columns[at].name.clone());
             // An image that lacks them has not changed them.
             let Some(columns) = shape.positions(&Vec::from_iter(names)) else { continue };
@@ -236,16 +231,6 @@ impl Reached {
             } else {
                 self.lost.insert(link);
             }
-        }
-    }
-
-    pub fn merge(&mut self, other: Self) {
-        self.lost.extend(other.lost);
-        for (link, values) in other.values {
-            self.values.entry(link).or_default().extend(values);
-        }
-        for (link, values) in other.spelled {
-            self.spelled.entry(link).or_default().extend(values);
         }
     }
 }

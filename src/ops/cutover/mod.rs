@@ -1,23 +1,32 @@
 //! Proves that the target equals a source whose writers have stopped, and ends the job.
 //!
-//! Every table is verified afresh while the writers still run. From before that begins, a tracker
-//! learns of each row that changes: from the source's log, by the source's foreign keys, and from
-//! the job's own commits. So each row is compared at least once after its last change, and when the
-//! writers have stopped only the latest changes are left to compare.
+//! # Why it is right
+//!
+//! It is enough that each row was found equal at some time after its last change on either side.
+//! Every table is verified afresh while the writers still run. From before that begins, the tracker
+//! learns of each row that changes, and has it compared again:
+//!
+//! - A change of the source is in its log, which the cutover reads by itself (`listener`). Where
+//!   the log names no rows, or only the catalog tells of a change, the table is compared whole.
+//! - A cascade that the log leaves out is followed by the source's foreign keys (`children`).
+//! - A change of the target is in the notes that the job leaves for each commit (`run::watch`).
+//!
+//! The proof ends in a round after which nothing is left to compare, no open transaction has
+//! written (`writers`), and the log has nothing new. They are asked in that order, so a transaction
+//! is seen either while it is open or once it has committed. Only the rows that changed last are
+//! compared in the freeze, so the downtime does not grow with the data.
 
-mod changed;
 mod children;
-mod fitness;
 mod links;
 mod listener;
+mod preconditions;
 mod sequences;
-mod spellings;
 mod tracker;
 mod writers;
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::process::Stdio;
-use std::sync::Arc;
 use std::time::Duration;
 
 use indicatif::ProgressBar;
@@ -34,7 +43,6 @@ use crate::model::{Fault, Timestamp};
 use crate::run::watch::Watch;
 use crate::run::{Request, status, submit};
 use crate::store::versioned;
-use changed::Changed;
 use links::Links;
 use sequences::Sequences;
 use tracker::Tracker;
@@ -94,20 +102,30 @@ impl From<Fault> for Halt {
     }
 }
 
+impl Halt {
+    fn end(self) -> Result<Outcome, Fault> {
+        match self {
+            Self::Obstacle(it) => Ok(Outcome { obstacle: Some(it), ..Outcome::default() }),
+            Self::Fault(fault) => Err(fault),
+        }
+    }
+}
+
 struct Cutover<'a> {
     sides: &'a Sides,
     options: &'a Options,
     tracker: Tracker<'a>,
-    sequences: &'a mut Sequences,
+    sequences: Sequences,
     /// How many commits the job had made when the verification ended.
     commits: u64,
     /// What it is waiting for, in case it runs out of time.
     waiting: String,
+    frozen: Duration,
 }
 
 pub async fn cutover(file: &PipelineFile, options: &Options) -> Result<Outcome, Fault> {
-    let standing = status(file).await?;
-    if standing.sealed {
+    let job = status(file).await?;
+    if job.sealed {
         if has_receipt(file).await? {
             return Ok(Outcome { cut_over: true, earlier: true, ..Outcome::default() });
         }
@@ -115,121 +133,87 @@ pub async fn cutover(file: &PipelineFile, options: &Options) -> Result<Outcome, 
             applies nothing more; `spanferry verify` compares it with the source";
         return Err(LiveError::Failed(message.into()).into());
     }
-    if !standing.running && standing.position.is_some() {
+    if !job.running && job.position.is_some() {
         submit(file, Request::CatchUp(None)).await?;
     }
     let sides = Sides::open(file, true).await?;
-    if standing.position.is_none() {
-        let obstacle = Some("the job has never run; start it with `spanferry run`".into());
-        return Ok(Outcome { obstacle, ..Outcome::default() });
+    if job.position.is_none() {
+        return Halt::Obstacle("the job has never run; start it with `spanferry run`".into()).end();
     }
-    let (mut changed, mut sequences) = (Changed::default(), Sequences::find(&sides).await?);
-    let mut outcome = Outcome::default();
-    match run(&sides, options, &mut changed, &mut sequences, &mut outcome).await {
-        Ok(()) => outcome.cut_over = !options.dry_run,
-        Err(Halt::Obstacle(obstacle)) => outcome.obstacle = Some(obstacle),
-        Err(Halt::Fault(fault)) => return Err(fault),
+    if let Err(halt) = unless_stopped(options, preconditions::require_all(&sides, options)).await {
+        return halt.end();
     }
-    let report = verify::Report::of(&file.name, changed.differing.into_values().collect());
-    (outcome.mismatches, outcome.tables) = (report.mismatches, report.tables);
-    (outcome.rechecked, outcome.sequences) = (changed.compared, sequences.statements);
-    Ok(outcome)
+    let links = Links::of(&sides);
+    let watch = Watch::begin(&sides.state, links.referred_columns(&sides)).await?;
+    let outcome =
+        match unless_stopped(options, Cutover::start(&sides, options, &links, &watch)).await {
+            Ok(cutover) => cutover.run().await,
+            Err(halt) => halt.end(),
+        };
+    // A request that stays behind lapses by itself.
+    if let Err(fault) = watch.end().await {
+        tracing::warn!("{fault}");
+    }
+    outcome
 }
 
 pub async fn has_receipt(file: &PipelineFile) -> Result<bool, Fault> {
     Ok(connect::state(file).await?.read(RECEIPT).await?.is_some())
 }
 
-async fn run(
-    sides: &Sides,
+async fn unless_stopped<T>(
     options: &Options,
-    changed: &mut Changed,
-    sequences: &mut Sequences,
-    outcome: &mut Outcome,
-) -> Result<(), Halt> {
-    options.stop.run_until_cancelled(admit(sides, options)).await.ok_or_else(interrupted)??;
-    let links = Arc::new(Links::of(sides));
-    let watch = Watch::begin(&sides.state, links.referred_columns(sides)).await?;
-    let preparing = async {
-        let (tracker, waiting) =
-            (Tracker::start(sides, links, &watch, changed).await?, String::new());
-        let mut cutover = Cutover { sides, options, tracker, sequences, commits: 0, waiting };
-        cutover.prepare().await.map(|()| cutover)
-    };
-    let result = match options.stop.run_until_cancelled(preparing).await {
-        Some(Ok(mut cutover)) if !options.dry_run => cutover.freeze(outcome).await,
-        Some(result) => result.map(drop),
-        None => Err(interrupted()),
-    };
-    // A request that stays behind lapses by itself.
-    if let Err(fault) = watch.end().await {
-        tracing::warn!("{fault}");
-    }
-    result
+    step: impl Future<Output = Result<T, Halt>>,
+) -> Result<T, Halt> {
+    let interrupted = || Fault::from(LiveError::Failed("the cutover was interrupted".into()));
+    options.stop.run_until_cancelled(step).await.ok_or_else(interrupted)?
 }
 
-/// What can be refused before any row is read.
-async fn admit(sides: &Sides, options: &Options) -> Result<(), Halt> {
-    Writers::default().find(sides).await?;
-    fitness::require_every_table(sides).await?;
-    if !options.allow_schema_differences {
-        fitness::require_rules(sides).await?;
-    }
-    for pair in sides.pairs.values().flatten() {
-        if !sides.await_copy(pair).await? {
-            return Err(Halt::Obstacle(format!("the job is still copying `{}`", pair.table.name)));
-        }
-    }
-    Ok(())
-}
-
-fn interrupted() -> Halt {
-    Halt::Fault(LiveError::Failed("the cutover was interrupted".into()).into())
-}
-
-impl Cutover<'_> {
-    async fn freeze(&mut self, outcome: &mut Outcome) -> Result<(), Halt> {
-        let Options { stop, timeout, .. } = self.options;
-        let (file, frozen) = (&self.sides.file, Instant::now());
-        let proving = tokio::time::timeout(*timeout, self.prove());
-        let mut result = match stop.run_until_cancelled(proving).await {
-            Some(Ok(result)) => result,
-            Some(Err(_)) => Err(Halt::Obstacle(format!("after {timeout:?}, {}", self.waiting))),
-            None => Err(interrupted()),
-        };
-        if result.is_ok() {
-            result = self.fence().await.map_err(Halt::from);
-        }
-        if let (Err(_), Some(command)) = (&result, &file.cutover.unfreeze)
-            && let Err(fault) = call("unfreeze", command, &file.base).await
-        {
-            tracing::error!("{fault}; the source's writers may still be stopped");
-        }
-        outcome.frozen_seconds = frozen.elapsed().as_secs_f64();
-        result
+impl<'a> Cutover<'a> {
+    async fn start(
+        sides: &'a Sides,
+        options: &'a Options,
+        links: &'a Links,
+        watch: &'a Watch,
+    ) -> Result<Self, Halt> {
+        let (sequences, tracker) =
+            (Sequences::find(sides).await?, Tracker::start(sides, links, watch).await?);
+        let (commits, waiting, frozen) = Default::default();
+        Ok(Self { sides, options, tracker, sequences, commits, waiting, frozen })
     }
 
-    async fn fence(&self) -> Result<(), Fault> {
-        let receipt = serde_json::json!({"proven": Timestamp::now().to_string()});
-        self.sides.state.write(RECEIPT, versioned::encode(&receipt)).await?;
-        match submit(&self.sides.file, Request::Seal).await {
-            // The seal is saved, so the writers must not be let back in.
-            Err(_) if status(&self.sides.file).await.is_ok_and(|it| it.sealed) => Ok(()),
-            result => result.map(drop),
+    async fn run(mut self) -> Result<Outcome, Fault> {
+        let mut result = unless_stopped(self.options, self.prepare()).await;
+        if result.is_ok() && !self.options.dry_run {
+            result = self.freeze().await;
         }
+        let cut_over = result.is_ok() && !self.options.dry_run;
+        let outcome = result.map_or_else(Halt::end, |()| Ok(Outcome::default()))?;
+        let differing = self.tracker.differing.into_values().collect();
+        let verify::Report { mismatches, tables, .. } =
+            verify::Report::of(&self.sides.file.name, differing);
+        Ok(Outcome {
+            cut_over,
+            mismatches,
+            tables,
+            rechecked: self.tracker.compared,
+            frozen_seconds: self.frozen.as_secs_f64(),
+            sequences: self.sequences.statements,
+            ..outcome
+        })
     }
 
-    /// While the writers still run.
+    /// The steps while the writers still run.
     async fn prepare(&mut self) -> Result<(), Halt> {
         tracing::info!("verifying every table");
         self.verify(Vec::from_iter(self.sides.pairs.keys().cloned()), true).await?;
         self.commits = status(&self.sides.file).await?.ledger.commits;
         tracing::info!("comparing the rows that have changed meanwhile");
-        self.tracker.hear_catalog().await?;
+        self.tracker.read_catalog().await?;
         self.tracker.catch_up().await?;
         self.compare_whole().await?;
         self.require_no_letters(false).await?;
-        self.sequences.advance(self.sides, true, self.options.dry_run).await?;
+        self.sequences.advance(true, self.options.dry_run).await?;
         // A table that must be compared whole yet again is being written, and is left to the freeze.
         for _ in 0..MOST_ROUNDS {
             let began = Instant::now();
@@ -242,7 +226,25 @@ impl Cutover<'_> {
         Ok(())
     }
 
-    /// From the freeze on.
+    /// The downtime. Unless it ends in the fence, the writers are let back in.
+    async fn freeze(&mut self) -> Result<(), Halt> {
+        let (options, file, began) = (self.options, &self.sides.file, Instant::now());
+        let proving = tokio::time::timeout(options.timeout, unless_stopped(options, self.prove()));
+        let result = match proving.await {
+            Ok(Ok(())) => self.fence().await.map_err(Halt::from),
+            Ok(halted) => halted,
+            Err(_) => Err(Halt::Obstacle(format!("after {:?}, {}", options.timeout, self.waiting))),
+        };
+        if let (Err(_), Some(command)) = (&result, &file.cutover.unfreeze)
+            && let Err(fault) = call("unfreeze", command, &file.base).await
+        {
+            tracing::error!("{fault}; the source's writers may still be stopped");
+        }
+        self.frozen = began.elapsed();
+        result
+    }
+
+    /// Stops the writers, and compares what has changed until nothing more does.
     async fn prove(&mut self) -> Result<(), Halt> {
         if let Some(command) = &self.sides.file.cutover.freeze {
             self.waiting = "the freeze command has not ended".into();
@@ -250,34 +252,47 @@ impl Cutover<'_> {
         }
         self.waiting = "the job has not applied the rest of the log; see `spanferry status`".into();
         let mut writers = Writers::default();
-        writers.find(self.sides).await?;
-        self.tracker.hear_log().await?;
-        self.tracker.hear_catalog().await?;
+        self.find_writes(&mut writers).await?;
         loop {
             let quiet_until = Instant::now() + self.options.quiet.max(PAUSE);
             let is_settled = self.drain().await?;
             if is_settled {
-                self.tracker.hear_job().await?;
+                self.tracker.read_notes().await?;
                 self.tracker.compare_rows().await?;
                 self.compare_whole().await?;
-                self.sequences.advance(self.sides, false, false).await?;
-                fitness::require_same_target(self.sides).await?;
+                self.sequences.advance(false, false).await?;
+                preconditions::require_same_target(self.sides).await?;
             }
             tokio::time::sleep_until(quiet_until).await;
-            // In this order, a transaction that commits in between is heard.
-            let mut written = writers.find(self.sides).await?;
-            written.extend(self.tracker.hear_log().await?);
-            written.extend(self.tracker.hear_catalog().await?);
-            self.tracker.hear_job().await?;
-            if written.is_empty() && is_settled && self.tracker.changed.is_empty() {
-                self.require_notes().await?;
-                return self.require_no_letters(true).await;
-            }
+            let written = self.find_writes(&mut writers).await?;
+            self.tracker.read_notes().await?;
             if !written.is_empty() {
                 let tables = Vec::from_iter(written).join(", ");
                 self.waiting =
                     format!("the source is still being written ({tables}); stop its writers");
+            } else if is_settled && self.tracker.is_empty() {
+                self.require_notes().await?;
+                return self.require_no_letters(true).await;
             }
+        }
+    }
+
+    /// What the source's writers have open, or have committed since the last call, for people.
+    async fn find_writes(&mut self, writers: &mut Writers) -> Result<BTreeSet<String>, Halt> {
+        // In this order, a transaction that commits in between is in the log.
+        let mut written = writers.find(self.sides).await?;
+        written.extend(self.tracker.read_log().await?);
+        written.extend(self.tracker.read_catalog().await?);
+        Ok(written)
+    }
+
+    async fn fence(&self) -> Result<(), Fault> {
+        let receipt = serde_json::json!({"proven": Timestamp::now().to_string()});
+        self.sides.state.write(RECEIPT, versioned::encode(&receipt)).await?;
+        match submit(&self.sides.file, Request::Seal).await {
+            // The seal is saved, so the writers must not be let back in.
+            Err(_) if status(&self.sides.file).await.is_ok_and(|it| it.sealed) => Ok(()),
+            result => result.map(drop),
         }
     }
 
@@ -291,17 +306,15 @@ impl Cutover<'_> {
             let _ending = ended.drop_guard_ref();
             verify::compare(sides, &tables, &options).await
         };
-        let (mut compared, ()) = tokio::try_join!(verifying, self.tracker.keep_up(&ended))?;
-        let changed = &mut *self.tracker.changed;
-        for (table, report) in compared.reports {
+        let (compared, ()) = tokio::try_join!(verifying, self.tracker.keep_up(&ended))?;
+        for (table, state) in compared {
             match sides.pairs.get(&table) {
-                Some(Ok(pair)) if report.is_equal() => {
-                    changed.add(pair, compared.changing.remove(&table).unwrap_or_default());
-                    changed
-                        .whole
-                        .extend((pair.is_numbered() && report.changing > 0).then_some(table));
+                Some(Ok(pair)) if state.report.is_equal() => {
+                    let is_unkeyed = pair.is_numbered() && state.report.changing > 0;
+                    self.tracker.add(pair, state.changing);
+                    self.tracker.whole.extend(is_unkeyed.then_some(table));
                 }
-                _ => drop(changed.differing.insert(table, report)),
+                _ => drop(self.tracker.differing.insert(table, state.report)),
             }
         }
         self.require_no_difference()
@@ -310,7 +323,7 @@ impl Cutover<'_> {
     /// Compares the tables that have changed in ways that name no rows.
     async fn compare_whole(&mut self) -> Result<(), Halt> {
         self.require_no_difference()?;
-        match Vec::from_iter(std::mem::take(&mut self.tracker.changed.whole)) {
+        match Vec::from_iter(std::mem::take(&mut self.tracker.whole)) {
             whole if whole.is_empty() => Ok(()),
             whole => self.verify(whole, false).await,
         }
@@ -327,7 +340,7 @@ impl Cutover<'_> {
     }
 
     fn require_no_difference(&self) -> Result<(), Halt> {
-        let differing = &self.tracker.changed.differing;
+        let differing = &self.tracker.differing;
         let unproven = differing.values().find_map(|it| Some((&it.table, it.error.as_ref()?)));
         Err(Halt::Obstacle(match unproven {
             Some((table, cause)) => format!("`{table}` was not compared: {cause}"),
@@ -339,6 +352,7 @@ impl Cutover<'_> {
         }))
     }
 
+    /// Without notes, a commit could have changed a row after it was compared.
     async fn require_notes(&self) -> Result<(), Halt> {
         if self.tracker.notes > 0 || status(&self.sides.file).await?.ledger.commits == self.commits
         {

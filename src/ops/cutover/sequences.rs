@@ -5,8 +5,9 @@
 //! writers stop, with room for what they write until then.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use crate::db::driver::{Aggregate, Kind};
+use crate::db::driver::{Aggregate, Column, Kind};
 use crate::db::target::TargetError;
 use crate::model::{Dialect, Fault, Row, Type, Value};
 use crate::ops::verify::pair::Pair;
@@ -28,8 +29,8 @@ enum Counter {
 
 #[derive(Default)]
 pub struct Sequences {
-    /// Each counter that a migrated column uses, with the pair and the column's place in it.
-    uses: Vec<(Counter, String, usize)>,
+    /// Each counter that migrated columns use, with their pairs and their places in those.
+    uses: BTreeMap<Counter, Vec<(Arc<Pair>, usize)>>,
     /// How far each skips by now.
     skips: BTreeMap<Counter, i64>,
     /// The statements that were run, or would be.
@@ -39,38 +40,31 @@ pub struct Sequences {
 impl Sequences {
     pub async fn find(sides: &Sides) -> Result<Self, Fault> {
         let mut sequences = Self::default();
-        let Some(any) = sides.pairs.values().flatten().next().filter(|_| sides.target_has_sql)
-        else {
+        if !sides.target_has_sql {
             return Ok(sequences);
-        };
+        }
         let query = "SELECT table_schema, table_name, column_name, column_default, \
             identity_skip_range_max FROM information_schema.columns \
             WHERE is_identity = 'YES' OR column_default IS NOT NULL";
-        let defaults = patiently(|| any.target.query(query, const { &[TEXT; 5] })).await?;
+        let defaults = patiently(|| sides.target.query(query, const { &[TEXT; 5] })).await?;
         for pair in sides.pairs.values().flatten() {
             for (at, planned) in pair.plan().columns.iter().enumerate() {
                 let column = &pair.table.columns[planned.position];
                 let source = planned.projected.source.position();
-                let Some(source) = source.and_then(|at| pair.members[0].table.columns.get(at))
+                let source = source.and_then(|at| pair.members[0].table.columns.get(at));
+                let is_whole = |it: &&Column| matches!(it.kind, Kind::Int | Kind::Decimal { .. });
+                let Some(source) = source.filter(|it| is_whole(it) && column.kind == Type::Int64)
                 else {
                     continue;
                 };
-                if column.kind != Type::Int64
-                    || !matches!(source.kind, Kind::Int | Kind::Decimal { .. })
-                {
-                    continue;
-                }
                 let row = defaults.iter().find(|row| {
-                    let name =
-                        [text(row, 1).to_owned(), format!("{}.{}", text(row, 0), text(row, 1))];
-                    let is_default_schema = ["", "public"].contains(&text(row, 0));
-                    name[usize::from(!is_default_schema)] == pair.table.name
-                        && text(row, 2) == column.name
+                    let table = match text(row, 0) {
+                        "" | "public" => text(row, 1).to_owned(),
+                        schema => format!("{schema}.{}", text(row, 1)),
+                    };
+                    table == pair.table.name && text(row, 2) == column.name
                 });
-                let counter = match row
-                    .map(|row| text(row, 3))
-                    .filter(|default| !default.is_empty())
-                {
+                let counter = match row.map(|row| text(row, 3)).filter(|it| !it.is_empty()) {
                     Some(default) => sequence_in(default).map(Counter::Sequence),
                     // The emulator does not tell which columns are identities.
                     None => (row.is_some() || source.auto_increment).then(|| Counter::Identity {
@@ -85,7 +79,7 @@ impl Sequences {
                 };
                 // A range of the user's is only ever widened.
                 sequences.skips.insert(counter.clone(), skip.unwrap_or(0));
-                sequences.uses.push((counter, pair.table.name.clone(), at));
+                sequences.uses.entry(counter).or_default().push((pair.clone(), at));
             }
         }
         Ok(sequences)
@@ -93,19 +87,9 @@ impl Sequences {
 
     /// Makes each counter skip the source's highest key. `first` is for the call before the freeze,
     /// which does not trust a range that may start above 1.
-    pub async fn advance(
-        &mut self,
-        sides: &Sides,
-        first: bool,
-        dry_run: bool,
-    ) -> Result<(), Fault> {
-        let mut needs = BTreeMap::new();
-        for (counter, table, at) in &self.uses {
-            let Some(Ok(pair)) = sides.pairs.get(table) else { continue };
-            let (_, need) = needs.entry(counter.clone()).or_insert((pair, 0));
-            *need = highest(pair, *at).await?.max(*need);
-        }
-        for (counter, (pair, highest)) in needs {
+    pub async fn advance(&mut self, first: bool, dry_run: bool) -> Result<(), Fault> {
+        for (counter, uses) in &self.uses {
+            let (pair, highest) = (&uses[0].0, highest(uses).await?);
             let skip = self.skips.entry(counter.clone()).or_default();
             if !first && highest <= *skip {
                 continue;
@@ -116,7 +100,7 @@ impl Sequences {
             let altered =
                 if dry_run { Ok(()) } else { patiently(|| pair.target.alter(&statement)).await };
             match altered {
-                Err(fault) if is_no_identity(pair, &counter, &fault) => *skip = i64::MAX,
+                Err(fault) if is_no_identity(pair, counter, &fault) => *skip = i64::MAX,
                 altered => self.statements.extend(altered.map(|()| statement)?),
             }
         }
@@ -190,11 +174,12 @@ async fn skip_of(pair: &Pair, sequence: &str) -> Result<Option<i64>, Fault> {
     Ok(own.filter_map(|row| text(row, 1).parse().ok()).max())
 }
 
-/// The source's highest value of a column, or 0.
-async fn highest(pair: &Pair, at: usize) -> Result<i64, Fault> {
+/// The source's highest value in these columns, or 0.
+async fn highest(uses: &[(Arc<Pair>, usize)]) -> Result<i64, Fault> {
     let mut highest = 0;
-    for member in &pair.members {
-        let Some(column) = member.plan.columns[at].projected.source.position() else { continue };
+    let members = uses.iter().flat_map(|(pair, at)| pair.members.iter().map(move |it| (it, at)));
+    for (member, at) in members {
+        let Some(column) = member.plan.columns[*at].projected.source.position() else { continue };
         let wanted = [(Aggregate::Max, column)];
         let found = patiently(|| member.driver.aggregate(&member.table, &wanted)).await?;
         let found = found.iter().flatten().filter_map(|max| max.split('.').next()?.parse().ok());

@@ -1,91 +1,133 @@
-//! Learns of every change to either side, from before a verification until the fence.
+//! Keeps the set of rows that may have changed since they were last compared, and compares them.
 
-use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
 
-use super::changed::Changed;
-use super::links::Links;
-use super::listener::{Listener, Writes, Written, interrupted};
+use super::children::Variants;
+use super::links::{Effect, Links, Reached};
+use super::listener::{Listener, Written, schema_changed};
 use crate::db::driver::Catalog;
-use crate::model::Fault;
-use crate::ops::verify::balance::Balance;
+use crate::model::{Fault, Row};
+use crate::ops::verify::TableReport;
+use crate::ops::verify::compare::{Candidate, keys_of, look_up};
+use crate::ops::verify::lookups::trace;
+use crate::ops::verify::pair::{Origin, Pair};
+use crate::ops::verify::recheck::recheck;
 use crate::ops::verify::sides::Sides;
-use crate::run::watch::Watch;
+use crate::run::watch::{Touched, Watch};
 
 const KEEP_UP_EVERY: Duration = Duration::from_secs(10);
+/// Past this many rows, a table is compared whole instead.
+const MOST_ROWS: usize = 1_000_000;
+const ROWS_PER_RECHECK: usize = 20_000;
+const MOST_LISTED: usize = 100;
 
+/// Tables go by the target's names.
 pub struct Tracker<'a> {
-    sides: &'a Sides,
-    links: Arc<Links>,
-    listener: Listener,
+    pub sides: &'a Sides,
+    pub links: &'a Links,
     watch: &'a Watch,
+    listener: Listener<'a>,
     /// Each shard's, as it was last read.
     catalogs: Vec<Catalog>,
-    balance: Balance,
-    pub changed: &'a mut Changed,
     /// How many notes the job has left.
     pub notes: usize,
+
+    rows: BTreeMap<String, BTreeSet<Candidate>>,
+    pub reached: Reached,
+    pub variants: Variants,
+    /// Tables whose changed rows are not known.
+    pub whole: BTreeSet<String>,
+
+    pub compared: u64,
+    pub differing: BTreeMap<String, TableReport>,
+    /// Their mismatches, by table and key, so that each counts once.
+    counted: HashSet<(String, String)>,
 }
 
 impl<'a> Tracker<'a> {
+    /// It learns of every change that a read from its return on does not show.
     pub async fn start(
         sides: &'a Sides,
-        links: Arc<Links>,
+        links: &'a Links,
         watch: &'a Watch,
-        changed: &'a mut Changed,
     ) -> Result<Self, Fault> {
-        let listener = Listener::start(sides, &links).await?;
-        changed.spellings.gather(sides, &links).await?;
-        let catalogs = sides.shards.iter().map(|shard| shard.catalog.clone()).collect();
-        let balance = Balance::open().await?;
-        Ok(Self { sides, links, listener, watch, catalogs, balance, changed, notes: 0 })
+        let mut tracker = Self {
+            sides,
+            links,
+            watch,
+            listener: Listener::start(sides, links).await?,
+            catalogs: sides.shards.iter().map(|shard| shard.catalog.clone()).collect(),
+            notes: 0,
+            rows: BTreeMap::new(),
+            reached: Reached::default(),
+            variants: Variants::default(),
+            whole: BTreeSet::new(),
+            compared: 0,
+            differing: BTreeMap::new(),
+            counted: HashSet::new(),
+        };
+        tracker.scan_for_variants().await?;
+        Ok(tracker)
     }
 
-    /// Takes in what the source's log has named, and gives the tables of the target that it concerns.
-    pub async fn hear_log(&mut self) -> Result<BTreeSet<String>, Fault> {
-        Ok(self.changed.hear(self.sides, self.listener.writes().await?))
+    pub fn is_empty(&self) -> bool {
+        self.rows.is_empty() && self.reached.is_empty() && self.whole.is_empty()
+    }
+
+    /// Takes in what the source's log has named, and gives the tables that it concerns.
+    pub async fn read_log(&mut self) -> Result<BTreeSet<String>, Fault> {
+        let mut tables = BTreeSet::new();
+        for ((shard, table), written) in self.listener.writes(&mut self.reached).await? {
+            let Some((pair, index)) = self.sides.member(&shard, &table) else { continue };
+            tables.insert(pair.table.name.clone());
+            match written {
+                Written::Rows { rows, .. } => self.add_logged(pair, index, Vec::from_iter(rows)),
+                Written::Unknown => drop(self.whole.insert(pair.table.name.clone())),
+            }
+        }
+        Ok(tables)
     }
 
     /// The same for the changes that only the catalog tells of.
-    pub async fn hear_catalog(&mut self) -> Result<BTreeSet<String>, Fault> {
-        let mut writes = Writes::default();
+    pub async fn read_catalog(&mut self) -> Result<BTreeSet<String>, Fault> {
+        let mut tables = BTreeSet::new();
         for (shard, known) in self.sides.shards.iter().zip(&mut self.catalogs) {
             let catalog = shard.driver.catalog().await?;
-            let outline = |of: &Catalog| {
+            let definitions = |of: &Catalog| {
                 Vec::from_iter(of.tables.iter().map(|it| (it.shape(), it.foreign_keys.clone())))
             };
-            if outline(&catalog) != outline(known) {
-                return Err(interrupted());
+            if definitions(&catalog) != definitions(known) {
+                return Err(schema_changed());
             }
             for (old, new) in known.tables.iter().zip(&catalog.tables) {
                 if shard.driver.rewritten(old, new) {
-                    writes.tables.insert((shard.name.clone(), new.name.clone()), Written::Unknown);
+                    let member = self.sides.member(&shard.name, &new.name);
+                    tables.extend(member.map(|(pair, _)| pair.table.name.clone()));
                 }
             }
             *known = catalog;
         }
-        Ok(self.changed.hear(self.sides, writes))
+        self.whole.extend(tables.iter().cloned());
+        Ok(tables)
     }
 
     /// Takes in what the job has written.
-    pub async fn hear_job(&mut self) -> Result<(), Fault> {
-        let Self { sides, links, watch, changed, .. } = self;
-        self.notes += watch.take(|note| changed.note(sides, links, &watch.request, note)).await?;
+    pub async fn read_notes(&mut self) -> Result<(), Fault> {
+        let watch = self.watch;
+        let notes = watch.take(|note| note.tables.into_iter().for_each(|it| self.add_noted(it)));
+        let notes = notes.await?;
+        self.notes += notes;
         Ok(())
-    }
-
-    pub async fn compare_rows(&mut self) -> Result<(), Fault> {
-        self.changed.compare_rows(self.sides, &self.links, &mut self.balance).await
     }
 
     /// Compares the rows that have changed so far, while the source is still being written.
     pub async fn catch_up(&mut self) -> Result<(), Fault> {
-        self.hear_log().await?;
+        self.read_log().await?;
         self.sides.catch_up().await?;
-        self.hear_job().await?;
+        self.read_notes().await?;
         self.compare_rows().await
     }
 
@@ -93,6 +135,99 @@ impl<'a> Tracker<'a> {
     pub async fn keep_up(&mut self, until: &CancellationToken) -> Result<(), Fault> {
         while until.run_until_cancelled(tokio::time::sleep(KEEP_UP_EVERY)).await.is_some() {
             self.catch_up().await?;
+        }
+        Ok(())
+    }
+
+    /// `rows` are keys, or whole rows where more than the key places a row.
+    fn add_logged(&mut self, pair: &Pair, index: usize, rows: Vec<Row>) {
+        let (mut keys, placed): (HashSet<_>, _) = if pair.members[index].is_placed_by_key() {
+            (rows.iter().cloned().collect(), pair.place(index, &rows))
+        } else {
+            (
+                rows.iter().map(|it| pair.origin_of(index, it).key).collect(),
+                pair.place_rows(index, rows),
+            )
+        };
+        placed.iter().for_each(|it| _ = keys.remove(&it.origin.key));
+        self.add(pair, placed.iter().map(|it| it.candidate()));
+        // A row whose key cannot be converted is missing, if the source still has it.
+        let unplaced = |key| Candidate { key: None, origin: Some(Origin { member: index, key }) };
+        self.add(pair, keys.into_iter().map(unplaced));
+    }
+
+    fn add_noted(&mut self, (table, touched): (String, Touched)) {
+        let Self { sides, links, watch, .. } = *self;
+        let (Some(Ok(pair)), Some(held)) =
+            (sides.pairs.get(&table), watch.request.tables.get(&table))
+        else {
+            return;
+        };
+        for member in pair.members.iter().filter(|_| !touched.released.is_empty()) {
+            for (at, link) in links.from(&member.table.shard, &member.table.name) {
+                match link.values_in(sides, held, &touched.released) {
+                    Some(values) => self.reached.add(links, at, Effect::Deleted, values),
+                    None => drop(self.reached.lost.insert(at)),
+                }
+            }
+        }
+        self.add(pair, touched.keys.into_iter().map(Candidate::in_target));
+    }
+
+    pub fn add(&mut self, pair: &Pair, rows: impl IntoIterator<Item = Candidate>) {
+        let (name, mut rows) = (&pair.table.name, rows.into_iter().peekable());
+        if rows.peek().is_none() || self.whole.contains(name) {
+            return;
+        }
+        let known = self.rows.entry(name.clone()).or_default();
+        known.extend(rows);
+        if pair.is_numbered() || known.len() > MOST_ROWS {
+            self.rows.remove(name);
+            self.whole.insert(name.clone());
+        }
+    }
+
+    /// Compares the rows that are known by key. Those that are still changing stay.
+    pub async fn compare_rows(&mut self) -> Result<(), Fault> {
+        self.find_children().await?;
+        for (table, rows) in std::mem::take(&mut self.rows) {
+            let Some(Ok(pair)) = self.sides.pairs.get(&table) else { continue };
+            // A key that is known with its origin need not be compared without it too.
+            let mut rows = Vec::from_iter(rows.into_iter().rev());
+            rows.dedup_by(|bare, other| bare.origin.is_none() && bare.key == other.key);
+            for rows in rows.chunks(ROWS_PER_RECHECK) {
+                self.compare(pair, rows.to_vec()).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn compare(&mut self, pair: &Pair, mut rows: Vec<Candidate>) -> Result<(), Fault> {
+        self.compared += rows.len() as u64;
+        let (table, was_keyed) = (&pair.table.name, pair.is_keyed());
+        // Such a row names only its last writer, which may have taken another row's place.
+        if was_keyed && !pair.is_traced_by_key() {
+            for (key, origins) in trace(pair, keys_of(&rows)).await? {
+                let claim = |origin| Candidate { key: Some(key.clone()), origin: Some(origin) };
+                rows.extend(origins.into_iter().map(claim));
+            }
+        }
+        // Most agree at once, and only the others need the job to catch up again.
+        let rows = look_up(pair, &rows).await?.into_iter().map(|it| it.row).collect();
+        let mut found = recheck(self.sides, pair, rows).await?;
+        found.confirm_extra(pair).await?;
+        if pair.has_lost_keys(was_keyed) {
+            self.whole.insert(table.clone());
+            return Ok(());
+        }
+        self.add(pair, found.changing);
+        for mismatch in found.mismatches {
+            if self.counted.insert((table.clone(), mismatch.key.clone())) {
+                let report =
+                    self.differing.entry(table.clone()).or_insert_with(|| TableReport::new(table));
+                report.count(&mismatch);
+                report.listed.extend((report.listed.len() < MOST_LISTED).then_some(mismatch));
+            }
         }
         Ok(())
     }

@@ -15,18 +15,18 @@ const ROUNDS: usize = 8;
 
 /// What the comparison has learnt of a pair's keys.
 #[derive(Default)]
-pub struct Trust {
+pub struct KeyChecks {
     needs_scans: AtomicBool,
     failure: OnceLock<String>,
 }
 
-impl Trust {
+impl KeyChecks {
     /// Whether the target's keys do not lead to the source's rows, or pages leave rows out.
     pub fn needs_scans(&self) -> bool {
         self.needs_scans.load(Ordering::Relaxed)
     }
 
-    pub fn withdraw(&self) {
+    pub fn require_scans(&self) {
         self.needs_scans.store(true, Ordering::Relaxed);
     }
 
@@ -45,14 +45,14 @@ pub async fn find_again<Scan: Future<Output = Result<HashSet<Origin>, Fault>>>(
     for _ in 0..ROUNDS {
         let found = pair.existing(&scanned).await?;
         scanned.retain(|origin| !found.contains(origin));
-        if scanned.is_empty() || pair.trust.failure().is_some() {
+        if scanned.is_empty() || pair.key_checks.failure().is_some() {
             return Ok(());
         }
         let still = scan().await?;
         scanned.retain(|origin| still.contains(origin));
     }
     if let Some(lost) = scanned.first() {
-        pair.trust.failure.get_or_init(|| {
+        pair.key_checks.failure.get_or_init(|| {
             format!(
                 "the source has the row {}, and does not find it by that key. Give the table a key \
                  of another type, or list it in `exclude_tables` and move it yourself",
@@ -68,31 +68,21 @@ pub async fn trace(
     pair: &Pair,
     keys: Vec<RowView<'_>>,
 ) -> Result<HashMap<Row, Vec<Origin>>, Fault> {
-    let keys = HashSet::from_iter(keys);
-    let found = search(pair, &keys).await?;
-    let again = || async { Ok(search(pair, &keys).await?.into_values().flatten().collect()) };
-    find_again(pair, found.values().flatten().cloned().collect(), again).await?;
-    Ok(found)
-}
-
-async fn search(
-    pair: &Pair,
-    keys: &HashSet<RowView<'_>>,
-) -> Result<HashMap<Row, Vec<Origin>>, Fault> {
-    let mut found = HashMap::<_, Vec<_>>::new();
-    for (index, member) in pair.members.iter().enumerate().filter(|_| !keys.is_empty()) {
-        let (sender, mut receiver) = tokio::sync::mpsc::channel::<Vec<Row>>(1);
-        let searching = async {
-            while let Some(rows) = receiver.recv().await {
-                for Expected { origin, key, .. } in pair.expect(index, rows) {
-                    if let Some(key) = key.filter(|key| keys.contains(&key.view())) {
-                        found.entry(key).or_default().push(origin);
-                    }
-                }
-            }
-            Ok(())
-        };
-        tokio::try_join!(member.driver.read_all(&member.table, sender), searching)?;
+    if keys.is_empty() {
+        return Ok(HashMap::new());
     }
+    let keys: HashSet<_> = keys.into_iter().collect();
+    let search = || async {
+        let mut found = HashMap::<_, Vec<_>>::new();
+        let keep = |Expected { origin, key, .. }| {
+            if let Some(key) = key.filter(|key| keys.contains(&key.view())) {
+                found.entry(key).or_default().push(origin);
+            }
+        };
+        pair.scan_source(keep).await.map(|()| found)
+    };
+    let found = search().await?;
+    let again = || async { Ok(search().await?.into_values().flatten().collect()) };
+    find_again(pair, found.values().flatten().cloned().collect(), again).await?;
     Ok(found)
 }

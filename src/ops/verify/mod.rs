@@ -1,13 +1,30 @@
 //! Compares a live source with its target, row by row, while both are being written.
+//!
+//! # Why a table that is reported equal is equal
+//!
+//! - **Both sides are read afresh.** Nothing that the job believes is used, but for its mapping and
+//!   its conversions. A fault in those would cancel itself, so each server also works out counts
+//!   and sums that do not pass through them (`totals`).
+//! - **Both sides are read in full.** Paging the source finds missing and different rows, and paging
+//!   the target finds extra rows and keys that two rows share (`scan`). Where a key does not lead
+//!   to its counterpart, the two sides are compared as multisets instead (`whole`).
+//! - **An absence is never inferred from a look-up alone** (`lookups`).
+//!
+//! # Why a mismatch is real
+//!
+//! The target trails the source, so the first pass only yields candidates. One is a mismatch once it
+//! has held still on both sides while the job caught up (`recheck`). A row that never holds still
+//! is counted as changing: each row is equal as of some moment, and only `cutover` proves that all
+//! are at the same one.
 
-pub(super) mod balance;
+pub(super) mod compare;
 pub(super) mod lookups;
 mod page;
 pub(super) mod pair;
-mod proof;
-pub(super) mod reading;
 pub(super) mod recheck;
 mod report;
+pub(super) mod resume;
+mod scan;
 pub(super) mod sides;
 mod totals;
 mod walk;
@@ -26,13 +43,11 @@ use crate::run::{Request, submit};
 use crate::source::live::Command;
 use crate::store::Store;
 use page::Page;
-use proof::Proofs;
-use reading::Suspect;
 use report::Kind;
+use resume::{TableState, Verification};
 use sides::Sides;
-use walk::Walk;
 
-pub(super) const ROWS_PER_READING: usize = 2_000;
+const ROWS_PER_PAGE: usize = 2_000;
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -47,18 +62,11 @@ pub struct Options {
     pub progress: ProgressBar,
 }
 
-/// What a comparison found, by the target's table.
-pub(super) struct Compared {
-    pub reports: BTreeMap<String, TableReport>,
-    /// The rows that never held still, where they have keys.
-    pub changing: BTreeMap<String, Vec<Suspect>>,
-}
-
 pub async fn verify(file: &PipelineFile, options: &Options) -> Result<Report, Fault> {
     let mut sides = Sides::open(file, false).await?;
     let tables = select(&sides, &options.tables)?;
-    let mut found = compare(&sides, &tables, options).await?.reports;
-    let before: u64 = found.values().map(TableReport::mismatches).sum();
+    let mut found = compare(&sides, &tables, options).await?;
+    let before: u64 = found.values().map(|it| it.report.mismatches()).sum();
     if options.repair && before > 0 {
         let mended = repair(&sides, &found).await?;
         // The first run of a job makes the shadow tables.
@@ -69,11 +77,24 @@ pub async fn verify(file: &PipelineFile, options: &Options) -> Result<Report, Fa
                 tracing::info!("waiting for the job to copy {} again", pair.table.name);
             }
         }
-        found.extend(compare(&sides, &mended, options).await?.reports);
+        found.extend(compare(&sides, &mended, options).await?);
     }
-    let mut report = Report::of(&file.name, found.into_values().collect());
+    let reports = found.into_values().map(|it| conclude(&sides, it.report));
+    let mut report = Report::of(&file.name, reports.collect());
     report.repaired = before.saturating_sub(report.mismatches);
     Ok(report)
+}
+
+/// The job copies a table that the log lacks, or that has no key, again after each change. Unless
+/// that has come to rest, a row that was lost cannot be told from one that is on its way.
+fn conclude(sides: &Sides, mut report: TableReport) -> TableReport {
+    let pair = sides.pairs.get(&report.table).and_then(|pair| pair.as_ref().ok());
+    if report.changing > 0 && pair.is_some_and(|pair| !pair.is_logged() || pair.is_numbered()) {
+        let cause = "the job copies it again after each change, and it never settled. Verify it \
+            while it is not written, or leave it to `cutover`";
+        report.error.get_or_insert(cause.into());
+    }
+    report
 }
 
 /// Writes `verify.json` and `verify.html`, and says where they are.
@@ -89,25 +110,26 @@ pub(super) async fn compare(
     sides: &Sides,
     tables: &[String],
     options: &Options,
-) -> Result<Compared, Fault> {
-    let mut earlier =
-        if options.restart { Proofs::default() } else { Proofs::unfinished(&sides.state).await? };
-    earlier.tables.retain(|table, _| tables.contains(table));
-    if !earlier.tables.is_empty() {
+) -> Result<BTreeMap<String, TableState>, Fault> {
+    let resumed = if options.restart { &[] } else { tables };
+    let mut verification = Verification::resume(&sides.state, resumed).await?;
+    if !verification.tables.is_empty() {
         tracing::info!("going on from a verification that was cut short");
     }
     let pairs = || sides.pairs.iter().filter(|(name, _)| tables.contains(name));
     let members = pairs().flat_map(|(_, pair)| pair).flat_map(|pair| &pair.members);
     options.progress.reset();
     options.progress.set_length(members.filter_map(|member| member.table.estimated_rows).sum());
-    let mut walk = Walk::new(sides, earlier, options.totals, &options.progress).await?;
     for (name, pair) in pairs() {
-        walk.table(name, pair).await?;
+        options.progress.set_message(name.clone());
+        let state = match pair {
+            Ok(pair) => walk::table(sides, options, &mut verification, pair).await?,
+            Err(cause) => TableState::not_compared(name, cause),
+        };
+        verification.tables.insert(name.clone(), state);
     }
     options.progress.finish_and_clear();
-    Proofs::forget(&sides.state).await?;
-    let reports = walk.proofs.tables.into_iter().map(|(name, it)| (name, it.report)).collect();
-    Ok(Compared { reports, changing: walk.changing })
+    verification.finish(&sides.state).await
 }
 
 /// The target's names for the tables that a user named.
@@ -124,11 +146,8 @@ fn select(sides: &Sides, wanted: &[String]) -> Result<Vec<String>, Fault> {
         found.map(|(table, _)| table.clone()).ok_or_else(|| {
             let known: Vec<_> = sides.pairs.keys().map(String::as_str).collect();
             let hint = nearest(name, known).map(|near| format!("; did you mean `{near}`?"));
-            LiveError::Settings(format!(
-                "the job migrates no table `{name}`{}",
-                hint.unwrap_or_default()
-            ))
-            .into()
+            let message = format!("the job migrates no table `{name}`{}", hint.unwrap_or_default());
+            LiveError::Settings(message).into()
         })
     };
     wanted.iter().map(find).collect()
@@ -136,12 +155,10 @@ fn select(sides: &Sides, wanted: &[String]) -> Result<Vec<String>, Fault> {
 
 /// Has the job read the rows that differ again, or the whole table where they are not all known.
 /// Gives the tables that it touched.
-async fn repair(
-    sides: &Sides,
-    found: &BTreeMap<String, TableReport>,
-) -> Result<Vec<String>, Fault> {
+async fn repair(sides: &Sides, found: &BTreeMap<String, TableState>) -> Result<Vec<String>, Fault> {
     let (mut commands, mut recopy, mut mended) = (Vec::new(), Vec::new(), Vec::new());
-    for (name, report) in found.iter().filter(|(_, report)| report.mismatches() > 0) {
+    for (name, TableState { report, .. }) in found.iter().filter(|it| it.1.report.mismatches() > 0)
+    {
         let Some(Ok(pair)) = sides.pairs.get(name) else { continue };
         mended.push(name.clone());
         // A row of the source whose key cannot be converted may be any of those that seem extra.
@@ -153,7 +170,7 @@ async fn repair(
             let rereads = mendable().flat_map(|mismatch| &mismatch.rereads);
             let own = rereads.filter(|reread| reread.member == index);
             let keys: Vec<Row> = own.filter_map(|reread| reread.key.clone()).collect();
-            // A new copy ends in a sweep, which must trace the target's keys back to the source's.
+            // A new copy deletes extra rows, for which the target's keys must lead to the source's.
             if pair.is_numbered() || (pair.is_keyed() && !report.overflow.is_empty()) {
                 recopy.push(table.name.clone());
             } else if !keys.is_empty() {

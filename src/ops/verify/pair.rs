@@ -3,22 +3,23 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
-use super::lookups::Trust;
+use super::compare::Candidate;
+use super::lookups::KeyChecks;
 use super::report::shown;
 use crate::db::driver::{self, Driver, Kind};
-use crate::db::target::{Lookup, Target};
-use crate::mapping::canonical::{self, digest};
-use crate::mapping::convert::{Converter, Plan};
-use crate::mapping::{ColumnSource, Mapper, Mapping, Rule};
+use crate::db::target::Target;
+use crate::mapping::canonical::digest;
+use crate::mapping::convert::Plan;
+use crate::mapping::{ColumnSource, Mapping, Rule};
 use crate::model::{
     self, Batch, Change, Fault, Op, Reason, Row, RowBuilder, RowView, Schema, Shape, Tag, Type,
     Value, Version,
 };
 use crate::retry::patiently;
 use crate::run::Ledger;
+use crate::sink::guarded::compare;
 use crate::sink::guarded::view::source_value;
 use crate::source::live;
 
@@ -46,7 +47,7 @@ pub struct Pair {
     pub members: Vec<Member>,
     /// What [`Pair::dropped_in`] gave when the command began.
     pub dropped: u64,
-    pub trust: Trust,
+    pub key_checks: KeyChecks,
 }
 
 pub struct Member {
@@ -56,7 +57,7 @@ pub struct Member {
 }
 
 /// A row of the source, by its member and its key there.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Origin {
     pub member: usize,
     pub key: Row,
@@ -72,6 +73,10 @@ pub struct Expected {
 }
 
 impl Expected {
+    pub fn candidate(&self) -> Candidate {
+        Candidate { key: self.key.clone(), origin: Some(self.origin.clone()) }
+    }
+
     pub fn digest(&self) -> u128 {
         self.row.as_ref().map_or_else(|cause| xxh3_128(cause.as_bytes()), |row| digest(row.view()))
     }
@@ -115,10 +120,17 @@ impl Pair {
                 .key_in_target()
                 .is_some_and(|key| key.iter().all(|&at| self.is_exact(member, at)))
         };
-        !self.is_numbered() && !self.trust.needs_scans() && self.members.iter().all(is_traceable)
+        !self.is_numbered()
+            && !self.key_checks.needs_scans()
+            && self.members.iter().all(is_traceable)
     }
 
-    /// Whether the target's key alone says that, so that no other row of a member can claim it.
+    /// Whether results that were found by look-ups are void, as the keys have since proved unfit.
+    pub fn has_lost_keys(&self, was_keyed: bool) -> bool {
+        self.key_checks.failure().is_some() || was_keyed != self.is_keyed()
+    }
+
+    /// Whether the target's key alone says where its row comes from, so that no other can claim it.
     pub fn is_traced_by_key(&self) -> bool {
         self.is_keyed() && self.identifying_columns() == self.plan().key_len
     }
@@ -203,6 +215,10 @@ impl Pair {
         row.view().split_at(self.plan().key_len).0
     }
 
+    pub fn origin_of(&self, member: usize, row: &Row) -> Origin {
+        Origin { member, key: row.view().pick(&self.members[member].table.key_columns()) }
+    }
+
     /// The rows of the source that a row of the target may have come from.
     pub fn origins_of<'a>(&'a self, row: &'a Row) -> impl Iterator<Item = Origin> {
         self.members.iter().enumerate().filter_map(move |(index, member)| {
@@ -224,9 +240,7 @@ impl Pair {
     pub fn expect(&self, index: usize, rows: Vec<Row>) -> Vec<Expected> {
         let (mut expected, refused) = self.convert(index, Op::Insert, rows);
         let (rows, causes): (Vec<_>, Vec<_>) = refused.into_iter().unzip();
-        let key = self.members[index].table.key_columns();
-        let origins = rows.iter().map(|row| Origin { member: index, key: row.view().pick(&key) });
-        let origins: Vec<_> = origins.collect();
+        let origins: Vec<_> = rows.iter().map(|row| self.origin_of(index, row)).collect();
         // A delete needs only the key.
         let keys = self.convert(index, Op::Delete, rows).0;
         let keys: HashMap<_, _> = keys.into_iter().map(|it| (it.origin, it.key)).collect();
@@ -308,49 +322,45 @@ impl Pair {
 
     /// The target's rows that have these keys, in the canonical form, by key.
     pub async fn read_target(&self, keys: &[RowView<'_>]) -> Result<HashMap<Row, Row>, Fault> {
-        let rows = self.read_by_key(&self.table, &self.columns(), keys).await?;
-        let keyed = |row: &Row| (self.key_of(row).to_row(), self.canonical(row.view()));
-        Ok(rows.iter().map(keyed).collect())
+        let (dialect, columns) = (self.schema.dialect, self.columns());
+        patiently(|| compare::held(&*self.target, dialect, &self.table, &columns, keys)).await
     }
 
-    /// A digest of each key's shadow row, which changes whenever the job writes that key.
-    pub async fn read_versions(&self, keys: &[RowView<'_>]) -> Result<HashMap<Row, u128>, Fault> {
+    /// Each key's shadow row, which changes whenever the job writes that key.
+    pub async fn read_shadows(&self, keys: &[RowView<'_>]) -> Result<HashMap<Row, Row>, Fault> {
         let Some(shadow) = &self.shadow else { return Ok(HashMap::new()) };
-        let columns = shadow.key_columns().into_iter().chain(0..shadow.columns.len());
-        let mut seen = std::collections::HashSet::new();
-        let columns: Vec<_> = columns.filter(|&column| seen.insert(column)).collect();
-        let rows = self.read_by_key(shadow, &columns, keys).await?;
-        Ok(rows.iter().map(|row| (self.key_of(row).to_row(), digest(row.view()))).collect())
+        let (dialect, key) = (self.schema.dialect, shadow.key_columns());
+        let others = (0..shadow.columns.len()).filter(|column| !key.contains(column));
+        let columns: Vec<_> = key.iter().copied().chain(others).collect();
+        patiently(|| compare::held(&*self.target, dialect, shadow, &columns, keys)).await
     }
 
-    pub async fn scan(
+    /// Gives `each` every row of the source, by a read that spells no key.
+    pub async fn scan_source(&self, mut each: impl FnMut(Expected)) -> Result<(), Fault> {
+        for (index, member) in self.members.iter().enumerate() {
+            let (sender, mut receiver) = tokio::sync::mpsc::channel::<Vec<Row>>(1);
+            let converting = async {
+                while let Some(mut rows) = receiver.recv().await {
+                    if member.table.key.is_empty() {
+                        let numbered = |row: &Row| Row::of(row.iter().chain([Value::Int(0)]));
+                        rows = rows.iter().map(numbered).collect();
+                    }
+                    self.expect(index, rows).into_iter().for_each(&mut each);
+                }
+                Ok(())
+            };
+            tokio::try_join!(member.driver.read_all(&member.table, sender), converting)?;
+        }
+        Ok(())
+    }
+
+    pub async fn scan_target(
         &self,
-        table: &model::Table,
         columns: &[usize],
         after: Option<&Row>,
         limit: usize,
     ) -> Result<Vec<Row>, Fault> {
-        patiently(|| self.target.scan(table, columns, after.map(Row::view), limit)).await
-    }
-
-    pub fn canonical(&self, row: RowView<'_>) -> Row {
-        canonical::row(row, self.schema.dialect)
-    }
-
-    async fn read_by_key(
-        &self,
-        table: &model::Table,
-        columns: &[usize],
-        keys: &[RowView<'_>],
-    ) -> Result<Vec<Row>, Fault> {
-        let (by, mut keys) = (table.key_columns(), keys.to_vec());
-        keys.sort_unstable();
-        keys.dedup();
-        if keys.is_empty() {
-            return Ok(Vec::new());
-        }
-        let lookup = Lookup { table, by: &by, values: &keys, columns, limit: None };
-        patiently(|| self.target.read(lookup)).await
+        patiently(|| self.target.scan(&self.table, columns, after.map(Row::view), limit)).await
     }
 
     /// The rows that convert, and the others with their causes.
@@ -359,19 +369,15 @@ impl Pair {
         let changes = rows.into_iter().map(|row| Change::new(op, Version::copied(0), row, 1));
         let (shape, place) = (member.shape().clone(), "verify".into());
         let batch = Batch { shape, place, changes: changes.collect() };
-        let (mapped, mut rejected) = Mapper::new(self.mapping.clone()).map(batch);
-        let converted = mapped.map(|mapped| Converter::default().convert(mapped, &self.schema));
-        let (writes, refused) = converted.unwrap_or_default();
-        rejected.extend(refused);
-        rejected.retain(|it| it.refusal.reason != Reason::Filtered);
         let key = member.table.key_columns();
-        let expected = writes.iter().flat_map(model::Writes::iter).map(|write| Expected {
-            origin: Origin { member: index, key: write.change.row.view().pick(&key) },
-            key: Some(write.key.to_row()),
-            row: Ok(self.canonical(write.row)),
-        });
+        let (expected, mut rejected) =
+            compare::expected(&self.mapping, &self.schema, batch, |write, row| {
+                let origin = Origin { member: index, key: write.change.row.view().pick(&key) };
+                Some(Expected { origin, key: Some(write.key.to_row()), row: Ok(row) })
+            });
+        rejected.retain(|it| it.refusal.reason != Reason::Filtered);
         let refused = rejected.into_iter().map(|it| (it.change.row, it.refusal.message));
-        (expected.collect(), refused.collect())
+        (expected, refused.collect())
     }
 }
 

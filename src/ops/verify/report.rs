@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::db::driver::cells;
-use crate::model::{Row, RowView, Value};
+use crate::model::{Row, RowView, Timestamp, Value};
 
 /// Longer values are cut to this many characters.
 const LONGEST_VALUE: usize = 120;
@@ -93,8 +93,7 @@ impl Report {
         tables.iter_mut().flat_map(|table| &mut table.listed).for_each(|it| it.rereads.clear());
         Self {
             job: job.to_owned(),
-            finished: crate::model::Timestamp::new(crate::model::Timestamp::now().seconds(), 0)
-                .to_string(),
+            finished: Timestamp::new(Timestamp::now().seconds(), 0).to_string(),
             equal: tables.iter().all(TableReport::is_equal),
             rows: tables.iter().map(|table| table.rows).sum(),
             mismatches: tables.iter().map(TableReport::mismatches).sum(),

@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::lookups::Trust;
+use super::lookups::KeyChecks;
 use super::pair::{Member, Pair};
 use crate::config::{PipelineFile, SourceSettings, TargetSettings};
 use crate::connect::{self, live};
-use crate::db::driver::{self, Catalog, Driver, LiveError};
+use crate::db::driver::{Catalog, Driver, LiveError};
 use crate::db::target::Target;
 use crate::mapping::Mapping;
 use crate::mapping::convert::Plan;
-use crate::model::{Fault, Refusal, Schema};
+use crate::model::{Fault, Finding, Schema};
 use crate::retry::patiently;
 use crate::run::{Ledger, Request, Status, Totals, submit};
 use crate::schema::shadow;
@@ -25,7 +25,7 @@ const POLL: Duration = Duration::from_millis(50);
 /// How long a running job may stay at one position while it is waited for.
 const LONGEST_STALL: Duration = Duration::from_secs(300);
 /// How long a table that the job is mending or copying is waited for.
-const LONGEST_UNREST: Duration = Duration::from_secs(20);
+const LONGEST_WAIT: Duration = Duration::from_secs(20);
 
 pub struct Sides {
     pub file: PipelineFile,
@@ -41,22 +41,13 @@ pub struct Sides {
     /// Where the job is not running, it is run to catch up.
     pub runs_job: bool,
     /// Two such runs at once would fence each other.
-    errand: tokio::sync::Mutex<()>,
+    catching_up: tokio::sync::Mutex<()>,
 }
 
 pub struct Shard {
     pub name: Option<String>,
     pub driver: Arc<dyn Driver>,
     pub catalog: Catalog,
-}
-
-/// What all pairs share.
-struct Destination {
-    target: Arc<dyn Target>,
-    schema: Arc<Schema>,
-    mapping: Arc<Mapping>,
-    shadow_prefix: String,
-    ledger: Ledger,
 }
 
 impl Sides {
@@ -78,16 +69,8 @@ impl Sides {
         let shadow_prefix = connect::guarding(file, &mapping, &schema)?.prefix;
         let state = connect::state(file).await?;
         let ledger = Status::read(&state).await?.ledger;
-        let destination = Destination { target, schema, mapping, shadow_prefix, ledger };
-        let pairs = destination.pairs(&shards);
-        let Destination { target, schema, mapping, .. } = destination;
-        if pairs.is_empty() {
-            let message =
-                "the source has no table that [source] and [mapping] keep and its user may see";
-            return Err(LiveError::Settings(message.into()).into());
-        }
-        Ok(Self {
-            pairs,
+        let mut sides = Self {
+            pairs: BTreeMap::new(),
             shards,
             state,
             target,
@@ -95,9 +78,70 @@ impl Sides {
             mapping,
             target_has_sql: matches!(file.target, TargetSettings::Spanner(_)),
             runs_job,
-            errand: Default::default(),
+            catching_up: Default::default(),
             file: file.clone(),
-        })
+        };
+        let pair = |(name, members)| (name, sides.pair(members, &shadow_prefix, &ledger));
+        sides.pairs = sides.members().into_iter().map(pair).collect();
+        for shard in &sides.shards {
+            for Finding { place, cause, remedy, .. } in shard.driver.undecided().await? {
+                sides.pairs.insert(place, Err(format!("{cause}; {remedy}")));
+            }
+        }
+        if sides.pairs.is_empty() {
+            let message =
+                "the source has no table that [source] and [mapping] keep and its user may see";
+            return Err(LiveError::Settings(message.into()).into());
+        }
+        Ok(sides)
+    }
+
+    /// The source's tables, by the target's table that they go to.
+    fn members(&self) -> BTreeMap<String, Vec<Result<Member, String>>> {
+        let mut members = BTreeMap::<_, Vec<_>>::new();
+        for Shard { driver, catalog, .. } in &self.shards {
+            for table in &catalog.tables {
+                let projection = self.mapping.project(&Arc::new(table.shape())).transpose();
+                let Some(projection) = projection else { continue };
+                let plan = projection.and_then(|it| Plan::new(&it, &self.schema));
+                let name = plan.as_ref().map_or(&table.name, |plan| &plan.layout.table).clone();
+                let member = plan.map_err(|refusal| refusal.message).and_then(|plan| {
+                    let obstacle = plan.obstacles.first().map(|refusal| &refusal.message);
+                    match table.unsupported.as_ref().or(obstacle) {
+                        Some(cause) => Err(cause.clone()),
+                        None => Ok(Member { driver: driver.clone(), table: table.clone(), plan }),
+                    }
+                });
+                members.entry(name).or_default().push(member);
+            }
+        }
+        members
+    }
+
+    fn pair(
+        &self,
+        members: Vec<Result<Member, String>>,
+        shadow_prefix: &str,
+        ledger: &Ledger,
+    ) -> Result<Arc<Pair>, String> {
+        let members = members.into_iter().collect::<Result<Vec<_>, _>>()?;
+        let first = &members[0];
+        if let Some(other) = members.iter().find(|it| it.plan.layout != first.plan.layout) {
+            let (one, other) = (&first.table.name, &other.table.name);
+            return Err(format!("`{one}` and `{other}` both go there, with different columns"));
+        }
+        let table = self.schema.tables()[first.plan.table].clone();
+        let pair = Pair {
+            target: self.target.clone(),
+            schema: self.schema.clone(),
+            mapping: self.mapping.clone(),
+            shadow: shadow::find(shadow_prefix, &self.schema, &table.name).cloned(),
+            table,
+            members,
+            dropped: 0,
+            key_checks: KeyChecks::default(),
+        };
+        Ok(Arc::new(Pair { dropped: pair.dropped_in(ledger), ..pair }))
     }
 
     /// What the last checkpoint says of each shard, and whether the job is running.
@@ -129,7 +173,7 @@ impl Sides {
     /// Waits until the job has applied all that the source has committed so far. False if the job
     /// is not running, so that the target stays as it is.
     pub async fn catch_up(&self) -> Result<bool, Fault> {
-        let (_errand, mut heads) = (self.errand.lock().await, Vec::new());
+        let (_alone, mut heads) = (self.catching_up.lock().await, Vec::new());
         let (mut last, mut since) = (Vec::new(), Instant::now());
         loop {
             let (saved, is_running) = self.checkpoint().await?;
@@ -165,7 +209,7 @@ impl Sides {
                 || saved.plans.recopy.contains(table)
                 || saved.copies.iter().any(|copy| copy.table == *table)
         };
-        Ok(is_running && standings(&saved, pair).any(copies))
+        Ok(is_running && with_checkpoints(&saved, pair).any(copies))
     }
 
     /// Waits a while for a copy of the table to end, and says whether there is none now. A table
@@ -175,7 +219,7 @@ impl Sides {
         let is_first = |(saved, table): (&Saved, &String)| {
             saved.copies.iter().any(|copy| copy.table == *table && !copy.again)
         };
-        if pair.is_numbered() && !standings(&saved, pair).any(is_first) {
+        if pair.is_numbered() && !with_checkpoints(&saved, pair).any(is_first) {
             return Ok(true);
         }
         let started = Instant::now();
@@ -212,14 +256,14 @@ impl Sides {
             let (saved, _) = self.checkpoint().await?;
             let saved =
                 saved.into_iter().find(|saved| saved.shard == shard.name).unwrap_or_default();
-            let outlines = match saved.accepted.as_ref().filter(|_| !saved.plans.restart) {
+            let accepted = match saved.accepted.as_ref().filter(|_| !saved.plans.restart) {
                 // The job removes the old object when it adopts another.
                 Some(name) => AcceptedSchema::load(&self.state.child("source"), name, &shard.name)
                     .await
                     .unwrap_or_default(),
                 None => AcceptedSchema::default(),
             };
-            let changed = outlines
+            let changed = accepted
                 .differences(&catalog, &*shard.driver)
                 .into_iter()
                 .filter(|it| it.needs_copy);
@@ -234,67 +278,18 @@ impl Sides {
     }
 }
 
-/// Pauses between two looks at a table, and says whether it is still worth another.
+/// Pauses between two checks of a table, and says whether there is time for another.
 pub async fn pause(started: Instant) -> bool {
     tokio::time::sleep(10 * POLL).await;
-    started.elapsed() < LONGEST_UNREST
+    started.elapsed() < LONGEST_WAIT
 }
 
 /// The pair's source tables, each with what the checkpoint says of its shard.
-fn standings<'a>(
+fn with_checkpoints<'a>(
     saved: &'a [Saved],
     pair: &'a Pair,
 ) -> impl Iterator<Item = (&'a Saved, &'a String)> {
     pair.members.iter().filter_map(|member| {
         Some((saved.iter().find(|saved| saved.shard == member.table.shard)?, &member.table.name))
     })
-}
-
-impl Destination {
-    fn pairs(&self, shards: &[Shard]) -> BTreeMap<String, Result<Arc<Pair>, String>> {
-        let mut members = BTreeMap::<String, Vec<Result<Member, String>>>::new();
-        for shard in shards {
-            for table in &shard.catalog.tables {
-                let Some(plan) = self.plan(table).transpose() else { continue };
-                let name = plan.as_ref().map_or(&table.name, |plan| &plan.layout.table).clone();
-                let member = plan.map_err(|refusal| refusal.message).and_then(|plan| {
-                    let obstacle = plan.obstacles.first().map(|refusal| &refusal.message);
-                    match table.unsupported.as_ref().or(obstacle) {
-                        Some(cause) => Err(cause.clone()),
-                        None => {
-                            Ok(Member { driver: shard.driver.clone(), table: table.clone(), plan })
-                        }
-                    }
-                });
-                members.entry(name).or_default().push(member);
-            }
-        }
-        members.into_iter().map(|(name, members)| (name, self.pair(members))).collect()
-    }
-
-    fn plan(&self, table: &driver::Table) -> Result<Option<Plan>, Refusal> {
-        let projection = self.mapping.project(&Arc::new(table.shape()))?;
-        projection.map(|projection| Plan::new(&projection, &self.schema)).transpose()
-    }
-
-    fn pair(&self, members: Vec<Result<Member, String>>) -> Result<Arc<Pair>, String> {
-        let members = members.into_iter().collect::<Result<Vec<_>, _>>()?;
-        let first = &members[0];
-        if let Some(other) = members.iter().find(|it| it.plan.layout != first.plan.layout) {
-            let (one, other) = (&first.table.name, &other.table.name);
-            return Err(format!("`{one}` and `{other}` both go there, with different columns"));
-        }
-        let table = self.schema.tables()[first.plan.table].clone();
-        let pair = Pair {
-            target: self.target.clone(),
-            schema: self.schema.clone(),
-            mapping: self.mapping.clone(),
-            shadow: shadow::find(&self.shadow_prefix, &self.schema, &table.name).cloned(),
-            table,
-            members,
-            dropped: 0,
-            trust: Trust::default(),
-        };
-        Ok(Arc::new(Pair { dropped: pair.dropped_in(&self.ledger), ..pair }))
-    }
 }

@@ -1,288 +1,259 @@
-//! Takes each table through its stages, and saves how far it has come.
+//! Takes one table through its stages, and saves how far it has come.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use indicatif::ProgressBar;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use tokio::task::JoinSet;
 use tokio::time::Instant;
 
-use super::balance::Balance;
+use super::compare::{Candidate, Unequal};
 use super::pair::Pair;
-use super::proof::{Proof, Proofs, Stage};
-use super::reading::{Reading, Suspect};
-use super::recheck::{Rechecked, judge_strays, recheck};
-use super::report::{Mismatch, TableReport};
+use super::recheck::recheck;
+use super::report::Mismatch;
+use super::resume::{Stage, TableState, Verification};
+use super::scan::{self, Scanned};
 use super::sides::Sides;
-use super::whole::{self, Finding};
-use super::{ROWS_PER_READING, totals};
-use crate::db::driver::KeyRange;
+use super::whole::{self, Contents, Share};
+use super::{Options, ROWS_PER_PAGE, totals};
+use crate::db::driver::{KeyRange, LiveError};
 use crate::model::Fault;
 use crate::retry::patiently;
 
+const PAGES_IN_FLIGHT: usize = 6;
 /// Over all tables; the others go to files of their own.
 const MOST_LISTED: usize = 20_000;
-/// So many entries may wait for a second look.
-const MOST_UNCANCELLED: usize = 20_000;
+/// So many rows may wait to be rechecked.
+const MOST_CANDIDATES: usize = 20_000;
 /// So many rows that may be extra share one scan of the source.
-const MOST_STRAYS: usize = 100_000;
+const MOST_UNMATCHED: usize = 100_000;
 const SAVE_EVERY: Duration = Duration::from_secs(1);
-/// A second look waits for the job, so on a busy source saves are further apart.
+/// A recheck waits for the job, so on a busy source saves are further apart.
 const RECHECK_EVERY: Duration = Duration::from_secs(15);
 const LOG_EVERY: Duration = Duration::from_secs(30);
 const STILL_COPYING: &str = "the job is still copying it";
-const OVERFLOW: &str = "verify/overflow/";
 
-pub struct Walk<'a> {
+struct Walk<'a> {
     sides: &'a Sides,
-    pub proofs: Proofs,
-    /// The rows that never held still, by table.
-    pub changing: BTreeMap<String, Vec<Suspect>>,
-    strays: Vec<(Suspect, Mismatch)>,
+    options: &'a Options,
+    /// The other tables.
+    verification: &'a mut Verification,
+    pair: &'a Arc<Pair>,
+    was_keyed: bool,
+    state: TableState,
+    pages: JoinSet<Scanned>,
+    candidates: BTreeSet<Candidate>,
+    unmatched: Vec<Unequal>,
     /// How many of the table's changes the job had read when this walk began to page through it.
     read_before: Option<u64>,
-    with_totals: bool,
-    progress: &'a ProgressBar,
-    balance: Balance,
-    saved: Instant,
     logged: Instant,
 }
 
-impl<'a> Walk<'a> {
-    /// Goes on from `proofs`.
-    pub async fn new(
-        sides: &'a Sides,
-        proofs: Proofs,
-        with_totals: bool,
-        progress: &'a ProgressBar,
-    ) -> Result<Self, Fault> {
-        let (balance, now) = (Balance::open().await?, Instant::now());
-        Ok(Self {
+/// Compares a table, from where `verification` has left it.
+pub async fn table(
+    sides: &Sides,
+    options: &Options,
+    verification: &mut Verification,
+    pair: &Arc<Pair>,
+) -> Result<TableState, Fault> {
+    let name = &pair.table.name;
+    let mut earlier = verification.tables.remove(name);
+    earlier.take_if(|it| it.fingerprint != pair.fingerprint());
+    if !sides.await_copy(pair).await? {
+        return Ok(TableState::not_compared(name, STILL_COPYING));
+    }
+    if matches!(earlier, Some(TableState { next: Some(Stage::Share { .. }), .. })) {
+        pair.key_checks.require_scans();
+    }
+    // It starts over, with scans, if the table's keys prove unfit for look-ups.
+    loop {
+        if let Some(cause) = pair.key_checks.failure() {
+            return Ok(TableState::not_compared(name, cause));
+        }
+        let (state, read_before) = match earlier.take() {
+            Some(state) => (state, None),
+            None => (begin(sides, pair).await?, Some(sides.totals(pair).await?.read)),
+        };
+        options.progress.inc(state.report.rows);
+        let mut walk = Walk {
             sides,
-            proofs,
-            changing: BTreeMap::new(),
-            strays: Vec::new(),
-            read_before: None,
-            with_totals,
-            progress,
-            balance,
-            saved: now,
-            logged: now,
-        })
-    }
-
-    pub async fn table(
-        &mut self,
-        name: &str,
-        pair: &Result<Arc<Pair>, String>,
-    ) -> Result<(), Fault> {
-        self.progress.set_message(name.to_owned());
-        let earlier = self.proofs.tables.remove(name);
-        let proof = match pair {
-            Ok(pair) if !self.sides.await_copy(pair).await? => not_compared(name, STILL_COPYING),
-            Ok(pair) => self.finish(pair, earlier).await?,
-            Err(cause) => not_compared(name, cause),
+            options,
+            verification,
+            pair,
+            was_keyed: pair.is_keyed(),
+            state,
+            pages: JoinSet::new(),
+            candidates: BTreeSet::new(),
+            unmatched: Vec::new(),
+            read_before,
+            logged: Instant::now(),
         };
-        self.proofs.tables.insert(name.to_owned(), proof);
-        Ok(())
+        while let Some(stage) = walk.state.next.take().filter(|_| !walk.is_void()) {
+            walk.state.next = walk.step(stage).await?;
+            walk.save_if_due().await?;
+        }
+        if !walk.is_void() {
+            return Ok(walk.state);
+        }
+    }
+}
+
+async fn begin(sides: &Sides, pair: &Pair) -> Result<TableState, Fault> {
+    for old in sides.state.list(&overflow_folder(pair)).await? {
+        sides.state.delete(&old.name).await?;
+    }
+    let mut state =
+        TableState { fingerprint: pair.fingerprint(), ..TableState::new(&pair.table.name) };
+    if pair.is_keyed() {
+        state.next = Some(Stage::Source { member: 0, after: None });
+    } else {
+        let (rows, of) = whole::measure(pair).await?;
+        (state.report.rows, state.next) = (rows, Some(Stage::Share { number: 0, of }));
+    }
+    Ok(state)
+}
+
+impl Walk<'_> {
+    fn is_void(&self) -> bool {
+        self.pair.has_lost_keys(self.was_keyed)
     }
 
-    async fn finish(&mut self, pair: &Arc<Pair>, earlier: Option<Proof>) -> Result<Proof, Fault> {
-        self.read_before = None;
-        let mut proof = match earlier.filter(|it| it.fingerprint == pair.fingerprint()) {
-            Some(earlier) => earlier,
-            None => self.begin(pair).await?,
-        };
-        if matches!(proof.next, Some(Stage::Share { .. })) {
-            pair.trust.withdraw();
-        }
-        self.progress.inc(proof.report.rows);
-        while let Some(stage) = proof.next.take() {
-            let was_keyed = pair.is_keyed();
-            self.step(pair, stage, &mut proof).await?;
-            self.save_if_due(pair, &mut proof, was_keyed).await?;
-            if is_void(pair, was_keyed) {
-                self.balance.clear().await?;
-                self.balance.take_rows();
-                self.strays.clear();
-                self.changing.remove(&pair.table.name);
-                proof = match pair.trust.failure() {
-                    Some(cause) => not_compared(&pair.table.name, cause),
-                    None => self.begin(pair).await?,
-                };
-            }
-        }
-        Ok(proof)
-    }
-
-    async fn begin(&mut self, pair: &Pair) -> Result<Proof, Fault> {
-        for old in self.sides.state.list(&overflow_folder(pair)).await? {
-            self.sides.state.delete(&old.name).await?;
-        }
-        let mut report = TableReport::new(&pair.table.name);
-        let next = if pair.is_keyed() {
-            self.read_before = Some(self.sides.totals(pair).await?.read);
-            Stage::Source { member: 0, after: None }
-        } else {
-            let of;
-            (report.rows, of) = whole::measure(pair).await?;
-            Stage::Share { number: 0, of }
-        };
-        Ok(Proof { fingerprint: pair.fingerprint(), next: Some(next), report })
-    }
-
-    /// Does a little, and leaves in the proof what comes next.
-    async fn step(
-        &mut self,
-        pair: &Arc<Pair>,
-        stage: Stage,
-        proof: &mut Proof,
-    ) -> Result<(), Fault> {
-        proof.next = match stage {
+    /// Does a little, and gives what comes next.
+    async fn step(&mut self, stage: Stage) -> Result<Option<Stage>, Fault> {
+        let pair = self.pair;
+        self.join_pages(PAGES_IN_FLIGHT - 1).await?;
+        Ok(Some(match stage {
             Stage::Source { member, .. } if member >= pair.members.len() => {
-                Some(Stage::Target { after: None })
+                Stage::Target { after: None }
             }
             Stage::Source { member, after } => {
                 let (source, rest) = (&pair.members[member], KeyRange { after, through: None });
-                let last =
-                    patiently(|| source.driver.nth_key(&source.table, &rest, ROWS_PER_READING))
-                        .await?;
+                let last = patiently(|| source.driver.nth_key(&source.table, &rest, ROWS_PER_PAGE))
+                    .await?;
                 let range = KeyRange { through: last.clone(), ..rest };
-                self.balance.add(Reading::Range { pair: pair.clone(), member, range }).await?;
-                Some(Stage::Source { member: member + usize::from(last.is_none()), after: last })
+                self.pages.spawn(scan::source_range(pair.clone(), member, range));
+                Stage::Source { member: member + usize::from(last.is_none()), after: last }
             }
             Stage::Target { after } => {
                 let columns = &pair.columns()[..pair.identifying_columns()];
-                let rows =
-                    pair.scan(&pair.table, columns, after.as_ref(), ROWS_PER_READING).await?;
-                let last = rows.last().filter(|_| rows.len() == ROWS_PER_READING);
+                let rows = pair.scan_target(columns, after.as_ref(), ROWS_PER_PAGE).await?;
+                let last = rows.last().filter(|_| rows.len() == ROWS_PER_PAGE);
                 let after = last.map(|row| pair.key_of(row).to_row());
-                self.balance.add(Reading::Strays { pair: pair.clone(), rows }).await?;
-                Some(if after.is_some() { Stage::Target { after } } else { Stage::Totals })
+                self.pages.spawn(scan::target_page(pair.clone(), rows));
+                if after.is_some() { Stage::Target { after } } else { Stage::Totals }
             }
             Stage::Share { number, of } => {
-                let share = whole::Share { number, of };
-                if !pair.is_numbered() {
-                    whole::weigh(pair, share, &mut self.balance).await?;
-                    self.settle(pair, &mut proof.report).await?;
-                } else {
-                    let report = &mut proof.report;
-                    match whole::compare(self.sides, pair, share, &mut self.balance).await? {
-                        Finding::Mismatches(found) => self.record(pair, found, report).await?,
-                        Finding::Changing => report.changing += report.rows.div_ceil(of).max(1),
-                        Finding::Copying => report.error = Some(STILL_COPYING.into()),
-                    }
-                }
-                Some(if number + 1 < of {
+                self.compare_share(Share { number, of }).await?;
+                if number + 1 < of {
                     Stage::Share { number: number + 1, of }
                 } else {
                     Stage::Totals
-                })
+                }
             }
             Stage::Totals => {
-                self.settle(pair, &mut proof.report).await?;
-                self.settle_strays(pair, &mut proof.report).await?;
-                let report = &mut proof.report;
-                let is_restless = pair.is_numbered() && report.changing > 0;
-                if self.with_totals && report.is_equal() && !is_restless {
-                    report.totals = totals::compare(self.sides, pair).await?.unwrap_or_default();
-                    self.check_pages(pair, report).await?;
-                }
-                None
+                self.recheck(true).await?;
+                return self.compare_totals().await.map(|()| None);
             }
-        };
-        self.count_rows(&mut proof.report);
+        }))
+    }
+
+    /// Waits until no more than `most` pages are being compared.
+    async fn join_pages(&mut self, most: usize) -> Result<(), Fault> {
+        while self.pages.len() > most
+            && let Some(page) = self.pages.join_next().await
+        {
+            let (candidates, rows) = page.map_err(|it| LiveError::Failed(it.to_string()))??;
+            self.candidates.extend(candidates);
+            self.state.report.rows += rows;
+            self.options.progress.inc(rows);
+        }
         Ok(())
     }
 
-    /// A table that nobody wrote must have as many rows as its pages gave. If not, they follow
-    /// another order than its keys compare in, and it is read whole instead.
-    async fn check_pages(&self, pair: &Pair, report: &TableReport) -> Result<(), Fault> {
+    async fn compare_share(&mut self, share: Share) -> Result<(), Fault> {
+        if !self.pair.is_numbered() {
+            self.candidates.extend(share.candidates(self.pair).await?);
+            return self.recheck(false).await;
+        }
+        let report = &mut self.state.report;
+        match share.compare_contents(self.sides, self.pair).await? {
+            Contents::Compared(mismatches) => self.record(mismatches).await?,
+            Contents::Changing => report.changing += report.rows.div_ceil(share.of).max(1),
+            Contents::Copying => report.error = Some(STILL_COPYING.into()),
+        }
+        Ok(())
+    }
+
+    async fn compare_totals(&mut self) -> Result<(), Fault> {
+        let (sides, pair, report) = (self.sides, self.pair, &mut self.state.report);
+        let is_changing = pair.is_numbered() && report.changing > 0;
+        if !self.options.totals || !report.is_equal() || is_changing {
+            return Ok(());
+        }
+        report.totals = totals::compare(sides, pair).await?.unwrap_or_default();
+        // A table that nobody wrote must have as many rows as its pages gave. If not, they follow
+        // another order than its keys compare in, and it is read whole instead.
         let counted = report.totals.iter().find(|total| total.name == totals::ROWS);
         if pair.is_keyed() && counted.is_some_and(|it| it.source != report.rows.to_string()) {
-            self.sides.catch_up().await?;
-            if self.read_before == Some(self.sides.totals(pair).await?.read) {
-                pair.trust.withdraw();
+            sides.catch_up().await?;
+            if self.read_before == Some(sides.totals(pair).await?.read) {
+                pair.key_checks.require_scans();
             }
         }
         Ok(())
     }
 
     /// A saved stage must have no row before it that is still to be judged.
-    async fn save_if_due(
-        &mut self,
-        pair: &Pair,
-        proof: &mut Proof,
-        was_keyed: bool,
-    ) -> Result<(), Fault> {
-        let (size, waited) = (self.balance.size(), self.saved.elapsed());
-        if size < MOST_UNCANCELLED && waited < if size == 0 { SAVE_EVERY } else { RECHECK_EVERY } {
+    async fn save_if_due(&mut self) -> Result<(), Fault> {
+        let interval = if self.candidates.is_empty() { SAVE_EVERY } else { RECHECK_EVERY };
+        if self.candidates.len() < MOST_CANDIDATES && self.verification.saved.elapsed() < interval {
             return Ok(());
         }
-        self.settle(pair, &mut proof.report).await?;
-        if self.strays.len() >= MOST_STRAYS {
-            self.settle_strays(pair, &mut proof.report).await?;
+        self.recheck(false).await?;
+        if self.unmatched.is_empty() && !self.is_void() {
+            self.verification.save(&self.sides.state, &self.state).await?;
         }
-        if self.strays.is_empty() && !is_void(pair, was_keyed) {
-            self.proofs.tables.insert(pair.table.name.clone(), proof.clone());
-            self.proofs.save(&self.sides.state).await?;
-            self.proofs.tables.remove(&pair.table.name);
-        }
-        self.saved = Instant::now();
+        self.verification.saved = Instant::now();
         if self.logged.elapsed() > LOG_EVERY {
-            tracing::info!("verifying {}: {} rows so far", pair.table.name, proof.report.rows);
-            self.logged = self.saved;
+            tracing::info!(
+                "verifying {}: {} rows so far",
+                self.pair.table.name,
+                self.state.report.rows
+            );
+            self.logged = Instant::now();
         }
         Ok(())
     }
 
-    async fn settle(&mut self, pair: &Pair, report: &mut TableReport) -> Result<(), Fault> {
-        let verdict = recheck(self.sides, pair, &mut self.balance).await?;
-        self.take(pair, verdict, report).await
-    }
-
-    async fn settle_strays(&mut self, pair: &Pair, report: &mut TableReport) -> Result<(), Fault> {
-        let verdict = judge_strays(pair, std::mem::take(&mut self.strays)).await?;
-        self.take(pair, verdict, report).await
-    }
-
-    async fn take(
-        &mut self,
-        pair: &Pair,
-        verdict: Rechecked,
-        report: &mut TableReport,
-    ) -> Result<(), Fault> {
-        report.changing += verdict.changing.len() as u64;
-        self.changing.entry(pair.table.name.clone()).or_default().extend(verdict.changing);
-        self.strays.extend(verdict.strays);
-        if verdict.is_undecided && pair.is_logged() {
-            report.error = Some("the job kept copying or mending its rows".into());
+    /// Judges every candidate so far. Until the end, rows that may be extra are saved up for a scan.
+    async fn recheck(&mut self, is_end: bool) -> Result<(), Fault> {
+        self.join_pages(0).await?;
+        let candidates = std::mem::take(&mut self.candidates);
+        let mut found = recheck(self.sides, self.pair, candidates).await?;
+        self.unmatched.append(&mut found.unmatched);
+        if is_end || self.unmatched.len() >= MOST_UNMATCHED {
+            found.unmatched = std::mem::take(&mut self.unmatched);
+            found.confirm_extra(self.pair).await?;
         }
-        self.count_rows(report);
-        self.record(pair, verdict.mismatches, report).await
+        if found.is_unsettled && self.pair.is_logged() {
+            self.state.report.error = Some("the job kept copying or mending its rows".into());
+        }
+        self.state.report.changing += found.changing.len() as u64;
+        self.state.changing.extend(found.changing);
+        self.record(found.mismatches).await
     }
 
-    fn count_rows(&self, report: &mut TableReport) {
-        let rows = self.balance.take_rows();
-        report.rows += rows;
-        self.progress.inc(rows);
-    }
-
-    async fn record(
-        &self,
-        pair: &Pair,
-        mut found: Vec<Mismatch>,
-        report: &mut TableReport,
-    ) -> Result<(), Fault> {
+    async fn record(&mut self, mut found: Vec<Mismatch>) -> Result<(), Fault> {
+        let (report, others) = (&mut self.state.report, self.verification.tables.values());
         found.iter().for_each(|mismatch| report.count(mismatch));
-        let others: usize = self.proofs.tables.values().map(|it| it.report.listed.len()).sum();
-        let room = MOST_LISTED.saturating_sub(others + report.listed.len());
-        let overflow = found.split_off(room.min(found.len()));
+        let listed = others.map(|it| it.report.listed.len()).sum::<usize>() + report.listed.len();
+        let overflow = found.split_off(MOST_LISTED.saturating_sub(listed).min(found.len()));
         report.listed.append(&mut found);
         if !overflow.is_empty() {
             let line =
                 |it| format!("{}\n", serde_json::json!(Mismatch { rereads: Vec::new(), ..it }));
-            let name = format!("{}{:06}.json", overflow_folder(pair), report.overflow.len());
+            let name = format!("{}{:06}.json", overflow_folder(self.pair), report.overflow.len());
             let lines: String = overflow.into_iter().map(line).collect();
             self.sides.state.write(&name, lines.into()).await?;
             report.overflow.push(self.sides.state.location(&name));
@@ -291,18 +262,6 @@ impl<'a> Walk<'a> {
     }
 }
 
-/// Whether what was found of the table so far rests on keys that have since proved unsound.
-fn is_void(pair: &Pair, was_keyed: bool) -> bool {
-    pair.trust.failure().is_some() || was_keyed != pair.is_keyed()
-}
-
 fn overflow_folder(pair: &Pair) -> String {
-    let name =
-        percent_encoding::utf8_percent_encode(&pair.table.name, percent_encoding::NON_ALPHANUMERIC);
-    format!("{OVERFLOW}{name}/")
-}
-
-fn not_compared(table: &str, cause: &str) -> Proof {
-    let report = TableReport { error: Some(cause.to_owned()), ..TableReport::new(table) };
-    Proof { fingerprint: String::new(), next: None, report }
+    format!("verify/overflow/{}/", utf8_percent_encode(&pair.table.name, NON_ALPHANUMERIC))
 }

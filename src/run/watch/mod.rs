@@ -1,5 +1,5 @@
 //! How a cutover learns which rows the job writes: it leaves a request under `state.path`, and
-//! the job's [witness](super::watch::recorder) answers with a note for each commit.
+//! the job's [`recorder`] answers with a note for each commit.
 //!
 //! A job removes a request that has not been renewed, so that a killed cutover costs it nothing.
 //! The cutover notices that by the object's generation, so no clock decides whether a proof holds.

@@ -11,17 +11,16 @@ use std::sync::{Arc, Mutex, PoisonError};
 use async_trait::async_trait;
 use tokio::time::Instant;
 
-use super::{FRESH, LAPSES_AFTER_SECONDS, Note, REQUEST, Request};
+use super::{FRESH, LAPSES_AFTER_SECONDS, Note, REQUEST, Request, clear};
 use crate::config::PipelineFile;
 use crate::connect::{self, live};
 use crate::db::target::{Lookup, Target, TargetError, Transaction};
 use crate::model::{Fault, Mutation, Row, RowView, Schema, Table, Timestamp, Type};
-use crate::run::watch;
 use crate::schema::relations::Relations;
 use crate::store::{Store, versioned};
 
 /// The target for a job to write to. Only a job with a live source can be cut over.
-pub async fn witnessed(
+pub async fn recorded(
     file: &PipelineFile,
     target: Arc<dyn Target>,
 ) -> Result<Arc<dyn Target>, Fault> {
@@ -30,61 +29,61 @@ pub async fn witnessed(
     }
     let (state, known, looking) =
         (connect::state(file).await?, Mutex::default(), Default::default());
-    Ok(Arc::new(Witnessed(Arc::new(Witness { target, state, known, looking }))))
+    Ok(Arc::new(RecordedTarget(Arc::new(Recorder { target, state, known, looking }))))
 }
 
-struct Witnessed(Arc<Witness>);
+struct RecordedTarget(Arc<Recorder>);
 
-struct Witness {
+struct Recorder {
     target: Arc<dyn Target>,
     state: Store,
-    /// When the last look for a request began, and what it found.
-    known: Mutex<Option<(Instant, Option<Arc<Asked>>)>>,
+    /// When the last check for a request began, and what it found.
+    known: Mutex<Option<(Instant, Option<Arc<Watching>>)>>,
     looking: tokio::sync::Mutex<()>,
 }
 
 /// A request, with the target's schema as it was then.
-struct Asked {
+struct Watching {
     request: Request,
     schema: Schema,
     relations: Vec<Relations>,
 }
 
-struct Noted {
+struct RecordedTransaction {
     transaction: Box<dyn Transaction>,
-    witness: Arc<Witness>,
+    recorder: Arc<Recorder>,
 }
 
-impl Witness {
-    async fn asked(&self) -> Result<Option<Arc<Asked>>, TargetError> {
+impl Recorder {
+    async fn watching(&self) -> Result<Option<Arc<Watching>>, TargetError> {
         let known = || self.known.lock().unwrap_or_else(PoisonError::into_inner);
         let within = |age| known().clone().filter(|(at, _)| at.elapsed() < age).map(|it| it.1);
-        // One commit looks early, so that the others need not wait for the store.
+        // One commit checks early, so that the others need not wait for the store.
         let _looking = match (within(FRESH), self.looking.try_lock()) {
             (_, Ok(looking)) => looking,
-            (Some(asked), Err(_)) => return Ok(asked),
+            (Some(watching), Err(_)) => return Ok(watching),
             (None, Err(_)) => self.looking.lock().await,
         };
-        if let Some(asked) = within(FRESH / 2) {
-            return Ok(asked);
+        if let Some(watching) = within(FRESH / 2) {
+            return Ok(watching);
         }
         let (began, earlier) = (Instant::now(), known().clone().and_then(|it| it.1));
-        let asked = match (self.request().await.map_err(unnoted)?, earlier) {
+        let watching = match (self.request().await.map_err(unnoted)?, earlier) {
             (None, _) => None,
             (Some(request), Some(earlier)) if earlier.request == request => Some(earlier),
             (Some(request), _) => {
                 let schema = self.target.schema().await?;
-                Some(Arc::new(Asked { request, relations: Relations::of(&schema, &[]), schema }))
+                Some(Arc::new(Watching { request, relations: Relations::of(&schema, &[]), schema }))
             }
         };
-        *known() = Some((began, asked.clone()));
-        Ok(asked)
+        *known() = Some((began, watching.clone()));
+        Ok(watching)
     }
 
     async fn request(&self) -> Result<Option<Request>, Fault> {
         let Some(object) = self.state.find(REQUEST).await? else { return Ok(None) };
         if Timestamp::now().seconds() - object.modified.seconds() > LAPSES_AFTER_SECONDS {
-            watch::clear(&self.state).await?;
+            clear(&self.state).await?;
         }
         Ok(versioned::read(&self.state, REQUEST).await?.map(|(request, _)| request))
     }
@@ -92,23 +91,20 @@ impl Witness {
     /// The target's schema is no longer that of the request. That ends the cutover, and must not
     /// pass for a fault of the rows.
     async fn give_up(&self) -> Result<(), TargetError> {
-        watch::clear(&self.state).await.map_err(|error| unnoted(error.into()))
+        clear(&self.state).await.map_err(unnoted)
     }
 
-    async fn leave(&self, asked: &Asked, note: &Note) -> Result<(), TargetError> {
-        let name = format!("{}{:032x}.json", asked.request.notes(), fastrand::u128(..));
-        self.state
-            .write(&name, versioned::encode(note))
-            .await
-            .map_err(|error| unnoted(error.into()))
+    async fn leave(&self, watching: &Watching, note: &Note) -> Result<(), TargetError> {
+        let name = format!("{}{:032x}.json", watching.request.notes(), fastrand::u128(..));
+        self.state.write(&name, versioned::encode(note)).await.map_err(unnoted)
     }
 }
 
-fn unnoted(fault: Fault) -> TargetError {
+fn unnoted(fault: impl std::fmt::Display) -> TargetError {
     TargetError::Failed(format!("cannot tell a cutover what the job writes: {fault}"))
 }
 
-impl Asked {
+impl Watching {
     /// The keys that the mutations name.
     fn note(&self, mutations: &[Mutation<'_>]) -> Note {
         let mut note = Note::default();
@@ -247,35 +243,35 @@ async fn read(
 }
 
 #[async_trait]
-impl Transaction for Noted {
+impl Transaction for RecordedTransaction {
     async fn read(&mut self, lookup: Lookup<'_>) -> Result<Vec<Row>, TargetError> {
         self.transaction.read(lookup).await
     }
 
     async fn commit(self: Box<Self>, mutations: &[Mutation<'_>]) -> Result<Timestamp, TargetError> {
-        let Self { mut transaction, witness } = *self;
+        let Self { mut transaction, recorder } = *self;
         let mut foreseen = None;
-        if let Some(asked) = witness.asked().await? {
-            let note = match asked.foresee(&mut *transaction, mutations).await {
+        if let Some(watching) = recorder.watching().await? {
+            let note = match watching.foresee(&mut *transaction, mutations).await {
                 Err(TargetError::Refused { message, .. }) => {
-                    witness.give_up().await?;
+                    recorder.give_up().await?;
                     return Err(TargetError::Aborted { message, retry_after: Some(FRESH) });
                 }
                 note => note?,
             };
-            witness.leave(&asked, &note).await?;
-            foreseen = Some((asked, note));
+            recorder.leave(&watching, &note).await?;
+            foreseen = Some((watching, note));
         }
         let result = transaction.commit(mutations).await;
         if matches!(result, Err(TargetError::Refused { .. } | TargetError::Aborted { .. })) {
             return result;
         }
-        match (witness.asked().await?, foreseen) {
+        match (recorder.watching().await?, foreseen) {
             (None, _) => {}
-            (Some(asked), Some((same, note))) if Arc::ptr_eq(&asked, &same) => {
-                witness.leave(&asked, &note).await?;
+            (Some(watching), Some((same, note))) if Arc::ptr_eq(&watching, &same) => {
+                recorder.leave(&watching, &note).await?;
             }
-            (Some(asked), _) => witness.leave(&asked, &asked.note(mutations)).await?,
+            (Some(watching), _) => recorder.leave(&watching, &watching.note(mutations)).await?,
         }
         result
     }
@@ -286,7 +282,7 @@ impl Transaction for Noted {
 }
 
 #[async_trait]
-impl Target for Witnessed {
+impl Target for RecordedTarget {
     async fn schema(&self) -> Result<Schema, TargetError> {
         self.0.target.schema().await
     }
@@ -296,7 +292,10 @@ impl Target for Witnessed {
     }
 
     fn begin(&self) -> Box<dyn Transaction> {
-        Box::new(Noted { transaction: self.0.target.begin(), witness: self.0.clone() })
+        Box::new(RecordedTransaction {
+            transaction: self.0.target.begin(),
+            recorder: self.0.clone(),
+        })
     }
 
     async fn read(&self, lookup: Lookup<'_>) -> Result<Vec<Row>, TargetError> {

@@ -19,7 +19,7 @@ fn table(name: &str, key: usize, columns: &[(&str, Kind)]) -> Table {
 }
 
 fn index(name: &str, unique: bool, columns: &[usize]) -> Index {
-    Index { name: name.into(), unique, parts: parts(columns), unsupported: None }
+    Index { is_partial: false, name: name.into(), unique, parts: parts(columns), unsupported: None }
 }
 
 fn refers(column: usize, parent: &str, parent_column: &str) -> ForeignKey {

@@ -6,6 +6,7 @@ pub mod claims;
 mod collapse;
 mod commit;
 pub mod committer;
+pub mod compare;
 mod entry;
 mod exchange;
 mod order;

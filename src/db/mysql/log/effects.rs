@@ -1,4 +1,4 @@
-//! What a statement means for the migrated tables. Where that is in doubt, they are copied again.
+//! What a statement means for the migrated tables. Where that is not certain, they are copied again.
 
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
@@ -178,9 +178,5 @@ pub fn unlogged(tables: BTreeSet<String>) -> Option<Event> {
 
 /// Has the catalog read again too.
 pub fn copy_again(tables: BTreeSet<String>) -> Option<Event> {
-    (!tables.is_empty()).then(|| Event::Altered {
-        statement: String::new(),
-        rewritten: tables.into_iter().collect(),
-        dropped: Vec::new(),
-    })
+    (!tables.is_empty()).then(|| Event::rewritten(tables.into_iter().collect()))
 }

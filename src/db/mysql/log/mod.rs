@@ -32,9 +32,9 @@ use super::gtid::Gtids;
 use super::home::Home;
 use super::influence::Influences;
 use super::server::{Flavor, Server, first};
-use crate::db::driver::{Catalog, Event, EventSender, LiveError, LogPosition};
+use crate::db::driver::{Catalog, Event, EventSender, LiveError, LogPosition, unless_refused};
 use crate::format::sql::quote;
-use crate::model::{ErrorClass, Fault};
+use crate::model::Fault;
 
 pub async fn follow(
     server: &Server,
@@ -101,8 +101,8 @@ pub async fn follow(
             // transaction, the log goes on in the next file.
             Err(fault) if flavor == Flavor::MariaDb && is_cut_short(&fault) => {
                 reader.abandon(&mut out)?;
-                let is_further = reader.gtids != gtids;
-                Some(if is_further { LiveError::Unavailable(cut(server)).into() } else { fault })
+                let cut = format!("a crash has cut a file of the log of {} short", server.url);
+                Some(if reader.gtids != gtids { LiveError::Unavailable(cut).into() } else { fault })
             }
             Err(fault) => return Err(fault),
         };
@@ -121,21 +121,16 @@ fn is_cut_short(fault: &Fault) -> bool {
     is_log_lost(fault) && fault.to_string().contains("truncated in the middle of event")
 }
 
-fn cut(server: &Server) -> String {
-    format!("a crash has cut a file of the log of {} short", server.url)
-}
-
 /// A restart empties them, but the server logs that only when each is next opened.
 async fn open_memory_tables(server: &Server, catalog: &Catalog) -> Result<(), Fault> {
     let listing = "SELECT table_name FROM information_schema.tables \
         WHERE table_schema = DATABASE() AND engine = 'MEMORY'";
     for [table] in server.table(listing).await? {
         if catalog.table(&table).is_some() {
-            match server.query(&format!("SELECT 1 FROM {} LIMIT 1", quote(&table))).await {
-                Err(fault) if fault.class() == ErrorClass::Unavailable => return Err(fault),
-                // If it is gone, the log says so.
-                _ => {}
-            }
+            // If it is gone, the log says so.
+            unless_refused(
+                server.query(&format!("SELECT 1 FROM {} LIMIT 1", quote(&table))).await,
+            )?;
         }
     }
     Ok(())
@@ -143,7 +138,7 @@ async fn open_memory_tables(server: &Server, catalog: &Catalog) -> Result<(), Fa
 
 /// Opens the log at its end, to see whether this user may.
 pub async fn may_be_read(server: &Server) -> Result<(), Fault> {
-    let head = Gtids::parse(&server.value(Gtids::head_query(server.flavor().await?)).await?)?;
+    let head = server.head().await?;
     let mut stream = Stream::open(server, server.connect().await?, Start::After(&head)).await?;
     stream.next().await.map(drop)
 }

@@ -29,8 +29,7 @@ impl Programs {
         let grants = server.table("SHOW GRANTS").await?.into_iter().map(|[it]| it).collect();
         let (callable, triggered) =
             (names(server, callable).await?, names(server, triggered).await?);
-        let head = Gtids::parse(&server.value(Gtids::head_query(server.flavor().await?)).await?)?;
-        Ok(Self { head, grants, callable, triggered })
+        Ok(Self { head: server.head().await?, grants, callable, triggered })
     }
 
     /// Whether a statement with these words is sure to write nothing but its `targets`.

@@ -33,8 +33,7 @@ impl Watchdog {
         if self.looked.elapsed() < LOOK_EVERY {
             return Ok(());
         }
-        let flavor = server.flavor().await?;
-        let head = Gtids::parse(&server.value(Gtids::head_query(flavor)).await?)?;
+        let (flavor, head) = (server.flavor().await?, server.head().await?);
         // MySQL sends a transaction before it counts it.
         let agrees = read.includes(&head) && (flavor == Flavor::MySql || head.includes(read));
         let suspect = (!agrees).then(|| (read.clone(), offset));

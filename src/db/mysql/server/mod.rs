@@ -12,6 +12,7 @@ use mysql_async::{Conn, Opts, OptsBuilder, Pool, PoolConstraints, PoolOpts, Valu
 use tokio::sync::OnceCell;
 
 use super::error::fault;
+use super::gtid::Gtids;
 use crate::db::driver::{LiveError, SecretUrl, Settings, TlsMode};
 use crate::model::Fault;
 
@@ -159,6 +160,11 @@ impl Server {
             Ok(if version.contains("MariaDB") { Flavor::MariaDb } else { Flavor::MySql })
         };
         self.flavor.get_or_try_init(ask).await.copied()
+    }
+
+    /// The transactions that it has logged.
+    pub async fn head(&self) -> Result<Gtids, Fault> {
+        Ok(Gtids::parse(&self.value(Gtids::head_query(self.flavor().await?)).await?)?)
     }
 
     pub async fn query(&self, sql: &str) -> Result<Vec<TextRow>, Fault> {

@@ -10,10 +10,9 @@ use async_trait::async_trait;
 
 use self::table::MappedTable;
 pub use self::table::{Matcher, source_value};
-use super::Settings;
+use super::{Settings, compare};
 use crate::db::driver::LiveError;
 use crate::db::target::Lookup;
-use crate::mapping::canonical::{self, digest};
 use crate::mapping::convert::{Converter, Plan};
 use crate::mapping::{Mapper, Mapping};
 use crate::model::{
@@ -281,31 +280,15 @@ impl HeldRows for TableView {
         let waiting: HashSet<_> =
             self.waiting.of(&batch.shape).into_iter().map(|(_, row)| row).collect();
         batch.changes.retain(|change| !waiting.contains(&change.row));
-        let (Some(mapped), _) = Mapper::new(self.mapping.clone()).map(batch) else {
-            return Ok(Vec::new());
-        };
-        let (writes, _) = Converter::default().convert(mapped, view.schema());
-        let writes = writes.iter().flat_map(Writes::iter);
-        let writes: Vec<_> = writes.filter(|write| write.kind == WriteKind::Upsert).collect();
-        if writes.is_empty() {
-            return Ok(Vec::new());
-        }
-        let keys: Vec<_> = writes.iter().map(|write| write.key).collect();
-        let (table, by, columns) = (view.table(), view.table().key_columns(), view.written());
-        let lookup = Lookup { table, by: &by, values: &keys, columns: &columns, limit: None };
-        let fingerprint =
-            |row: RowView<'_>| digest(canonical::row(row, view.schema().dialect).view());
-        let held: HashSet<_> = self
-            .catalog
-            .target
-            .read(lookup)
-            .await?
-            .iter()
-            .map(Row::view)
-            .map(fingerprint)
-            .collect();
-        let differing = writes.into_iter().filter(|write| !held.contains(&fingerprint(write.row)));
-        Ok(differing.map(|write| write.change.row.clone()).collect())
+        let (expected, _) = compare::expected(&self.mapping, view.schema(), batch, |write, row| {
+            (write.kind == WriteKind::Upsert)
+                .then(|| (write.change.row.clone(), write.key.to_row(), row))
+        });
+        let keys: Vec<_> = expected.iter().map(|(_, key, _)| key.view()).collect();
+        let (target, dialect) = (&*self.catalog.target, view.schema().dialect);
+        let held = compare::held(target, dialect, view.table(), &view.written(), &keys).await?;
+        let differing = expected.into_iter().filter(|(_, key, row)| held.get(key) != Some(row));
+        Ok(differing.map(|(source, ..)| source).collect())
     }
 }
 

@@ -1,19 +1,34 @@
-//! What a comparison of rows cannot show: rules that the target lacks, and tables that the job
-//! has never heard of.
+//! What a cutover requires that a comparison of rows cannot show.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::Halt;
+use super::writers::Writers;
+use super::{Halt, Options};
 use crate::model::Schema;
 use crate::ops::verify::sides::Sides;
 use crate::retry::patiently;
-use crate::schema::ddl::{Options, Phase, Rule, Statement};
+use crate::schema::ddl::{self, Phase, Rule, Statement};
 use crate::schema::relations::Relations;
 use crate::schema::wanted;
 
+/// What can be refused before any row is read.
+pub async fn require_all(sides: &Sides, options: &Options) -> Result<(), Halt> {
+    Writers::default().find(sides).await?;
+    require_every_table(sides).await?;
+    if !options.allow_schema_differences {
+        require_rules(sides).await?;
+    }
+    for pair in sides.pairs.values().flatten() {
+        if !sides.await_copy(pair).await? {
+            return Err(Halt::Obstacle(format!("the job is still copying `{}`", pair.table.name)));
+        }
+    }
+    Ok(())
+}
+
 /// Each table of the source must be migrated, or left out by the pipeline file in so many words.
-pub async fn require_every_table(sides: &Sides) -> Result<(), Halt> {
+async fn require_every_table(sides: &Sides) -> Result<(), Halt> {
     let mut passed_over = BTreeSet::new();
     for shard in &sides.shards {
         for table in shard.driver.passed_over(&shard.catalog).await? {
@@ -32,8 +47,8 @@ pub async fn require_every_table(sides: &Sides) -> Result<(), Halt> {
 }
 
 /// The target must have each table, unique index and foreign key that `schema` gives, by any name.
-pub async fn require_rules(sides: &Sides) -> Result<(), Halt> {
-    let mut options = Options { dialect: sides.schema.dialect, ..Options::default() };
+async fn require_rules(sides: &Sides) -> Result<(), Halt> {
+    let mut options = ddl::Options { dialect: sides.schema.dialect, ..Default::default() };
     for shard in &sides.shards {
         options.wide.extend(wanted::wide_columns(&*shard.driver, &shard.catalog).await?);
     }
@@ -96,10 +111,9 @@ pub async fn require_same_target(sides: &Sides) -> Result<(), Halt> {
                 && old.indexes.iter().all(|index| !index.unique || new.indexes.contains(index))
         });
         if !is_same {
-            let name = &old.name;
-            return Err(Halt::Obstacle(format!(
-                "the target's `{name}` was altered meanwhile; start again"
-            )));
+            let obstacle =
+                format!("the target's `{}` was altered meanwhile; start again", old.name);
+            return Err(Halt::Obstacle(obstacle));
         }
     }
     Ok(())
