@@ -170,6 +170,7 @@ pub fn guarding(
             .filter(|_| live::settings(file).is_err())
             .map(in_target)
             .collect::<Result<_, _>>()?,
+        uncascaded: mapping.uncascaded(schema),
         restarts: restarts(file),
     })
 }

@@ -56,12 +56,7 @@ impl Mapper {
 
     pub fn map(&mut self, batch: Batch) -> (Option<Mapped>, Vec<Rejected>) {
         let Batch { shape, place, mut changes } = batch;
-        let reject = |change, refusal| Rejected {
-            shape: shape.clone(),
-            place: place.clone(),
-            change,
-            refusal,
-        };
+        let reject = |change, refusal| Rejected::new(&shape, &place, change, refusal);
         let projection = match self.projection(&shape) {
             Ok(projection) => projection,
             Err(refusal) => {
@@ -86,12 +81,8 @@ impl Mapper {
                 }
             }
         }
-        let mapped = (!changes.is_empty()).then(|| Mapped {
-            batch: Batch { shape, place, changes },
-            projection,
-            removals,
-        });
-        (mapped, rejected)
+        let batch = Some(Batch { shape, place, changes }).filter(|it| !it.changes.is_empty());
+        (batch.map(|batch| Mapped { batch, projection, removals }), rejected)
     }
 
     fn projection(&mut self, shape: &Arc<Shape>) -> Result<Arc<Projection>, Refusal> {

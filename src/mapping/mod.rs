@@ -25,7 +25,6 @@ pub use expression::Expression;
 pub use load::{Affected, MappingError, MappingProblem};
 pub(crate) use mapper::MAX_PLANS;
 pub use mapper::{Mapped, Mapper};
-pub(super) use projection::spell_uuid;
 pub use projection::{ColumnSource, Filtered, Projected, Projection, spell_row};
 pub use rules::{Rule, Rules};
 pub use settings::{Settings, TableSettings};
@@ -102,6 +101,26 @@ impl Mapping {
             .named_table
             .and_then(|name| target.table(&name))
             .or_else(|| target.table(&route.table))
+    }
+
+    /// Pairs of a child and its parent in the target, where the session file says that the source
+    /// does not delete the one with the other.
+    pub fn uncascaded(&self, target: &Schema) -> Vec<(String, String)> {
+        let sources = self.session.iter().flat_map(Session::tables);
+        let placed: Vec<_> =
+            sources.filter_map(|(name, it)| Some((self.find_table(&name, target)?, it))).collect();
+        let mut pairs = Vec::new();
+        for (table, child) in &placed {
+            let interleave = table.interleave.iter().map(|it| &it.parent);
+            for name in interleave.chain(table.foreign_keys.iter().map(|it| &it.parent)) {
+                let mut parents =
+                    placed.iter().filter(|(it, _)| it.name.eq_ignore_ascii_case(name));
+                if parents.any(|(_, parent)| child.outlives(parent)) {
+                    pairs.push((table.name.clone(), name.clone()));
+                }
+            }
+        }
+        pairs
     }
 
     /// `None` if the table is dropped, or its changes do not say where they come from.

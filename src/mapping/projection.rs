@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::{Expression, Rules};
+use crate::format::avro::spelling;
 use crate::format::datastream::is_made_up;
 use crate::model::{
     Change, Engine, Op, Reason, Refusal, Row, RowBuilder, Schema, Shape, Value, VersionKind,
@@ -222,7 +223,9 @@ impl Projected {
             }
             _ => change.origin(place),
         };
-        out.push(Value::Text(&spell_uuid(xxhash_rust::xxh3::xxh3_128(identity.as_bytes()))));
+        let mut key = String::new();
+        spelling::uuid(&xxhash_rust::xxh3::xxh3_128(identity.as_bytes()).to_be_bytes(), &mut key);
+        out.push(Value::Text(&key));
         Ok(())
     }
 }
@@ -234,11 +237,4 @@ pub fn spell_row(row: &Row) -> String {
         other => other.to_string(),
     };
     row.iter().map(spell).collect::<Vec<_>>().join("\0")
-}
-
-/// In lower case, with hyphens.
-pub fn spell_uuid(bits: u128) -> String {
-    let mut text = format!("{bits:032x}");
-    [20, 16, 12, 8].into_iter().for_each(|at| text.insert(at, '-'));
-    text
 }

@@ -57,16 +57,13 @@ pub struct Rules(u32);
 impl Rules {
     const SPELLINGS: Self = Self::of(&[Rule::Hex, Rule::Base64, Rule::Utf8]);
     /// Those that lose nothing, and so cannot make two keys one.
-    const LOSSLESS: Self = Self(
-        Self::SPELLINGS.0
-            | Self::of(&[
-                Rule::ElseUtf8,
-                Rule::SplitCommas,
-                Rule::DropUnknownColumns,
-                Rule::TimeMicros,
-            ])
-            .0,
-    );
+    const LOSSLESS: Self = {
+        use Rule::{DropUnknownColumns, ElseUtf8, SplitCommas, TimeMicros};
+        Self(
+            Self::SPELLINGS.0
+                | Self::of(&[ElseUtf8, SplitCommas, DropUnknownColumns, TimeMicros]).0,
+        )
+    };
 
     pub const fn of(rules: &[Rule]) -> Self {
         match rules {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
 /// What a session file says of one source table.
 #[derive(Debug)]
@@ -18,6 +18,27 @@ pub struct SessionTable {
     pub texts: Vec<String>,
     pub synthetic_key: Option<String>,
     pub shard_column: Option<String>,
+    id: String,
+    /// `None` if the file does not tell them.
+    foreign_keys: Option<Vec<ForeignKey>>,
+}
+
+impl SessionTable {
+    /// Whether the source is known to keep rows of this table when their `parent` is deleted.
+    pub fn outlives(&self, parent: &Self) -> bool {
+        let Some(keys) = &self.foreign_keys else { return false };
+        let keys: Vec<_> = keys.iter().filter(|key| key.refer_table_id == parent.id).collect();
+        // Early releases of the tool leave the action empty.
+        let keeps = |action: &str| !action.is_empty() && !action.eq_ignore_ascii_case("CASCADE");
+        keys.is_empty() || keys.iter().any(|key| keeps(&key.on_delete))
+    }
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct ForeignKey {
+    refer_table_id: String,
+    on_delete: String,
 }
 
 #[derive(Debug)]
@@ -38,6 +59,12 @@ struct FileTable {
     schema: Option<String>,
     col_defs: Option<BTreeMap<String, FileColumn>>,
     shard_id_column: Option<String>,
+    #[serde(default, deserialize_with = "null_as_empty")]
+    foreign_keys: Option<Vec<ForeignKey>>,
+}
+
+fn null_as_empty<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Vec<ForeignKey>>, D::Error> {
+    Ok(Some(Option::deserialize(from)?.unwrap_or_default()))
 }
 
 #[derive(Deserialize)]
@@ -96,6 +123,8 @@ impl Session {
                 columns: HashMap::new(),
                 synthetic_key: None,
                 shard_column: None,
+                id: id.clone(),
+                foreign_keys: source.foreign_keys,
             };
             if let Some(target) = file.sp_schema.get(&id) {
                 let columns = source.col_defs.into_iter().flatten();
@@ -108,6 +137,15 @@ impl Session {
             tables.entry(source.name).or_default().push(table);
         }
         Ok(Self(tables))
+    }
+
+    /// Each table, as `table` or `schema.table`.
+    pub fn tables(&self) -> impl Iterator<Item = (String, &SessionTable)> {
+        let all = self.0.iter().flat_map(|(name, tables)| tables.iter().map(move |it| (name, it)));
+        all.map(|(name, table)| match table.schema.is_empty() || name.contains('.') {
+            true => (name.clone(), table),
+            false => (format!("{}.{name}", table.schema), table),
+        })
     }
 
     /// The schema decides only between tables of one name, since every shard has its own.

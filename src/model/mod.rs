@@ -25,4 +25,6 @@ pub use schema::{
 pub use time::{Date, Timestamp};
 pub use value::Value;
 pub use version::{Ambiguity, LogPoint, Position, StoredPoint, Version, VersionKind, lsn_text};
-pub use write::{Identity, Layout, Mutation, Part, Proof, Write, WriteHeader, WriteKind, Writes};
+pub use write::{
+    Identity, Layout, Mutation, Part, Uniqueness, Write, WriteHeader, WriteKind, Writes,
+};

@@ -128,3 +128,9 @@ pub struct Rejected {
     pub change: Change,
     pub refusal: Refusal,
 }
+
+impl Rejected {
+    pub fn new(shape: &Arc<Shape>, place: &Arc<str>, change: Change, refusal: Refusal) -> Self {
+        Self { shape: shape.clone(), place: place.clone(), change, refusal }
+    }
+}

@@ -58,6 +58,11 @@ impl Row {
         self.view().iter()
     }
 
+    /// Whether any of its values is `NULL`.
+    pub(crate) fn has_null(&self) -> bool {
+        self.iter().any(|value| value.is_null())
+    }
+
     /// The packed size in bytes.
     #[inline]
     pub fn size(&self) -> usize {

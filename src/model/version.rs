@@ -27,6 +27,8 @@ pub enum Ambiguity {
     Clock,
     /// The positions are of two logs, and the times do not say which came first.
     Log,
+    /// As `Clock`, and Datastream read the change late: a long statement, or the end of an old log.
+    Lag,
     /// A backfill began soon after a logged statement, which may or may not have committed by then.
     Backfill,
 }
@@ -195,6 +197,11 @@ impl Version {
             Ordering::Equal => self.is_reread(),
             order => order.is_gt(),
         }
+    }
+
+    /// Whether it is newer than `other`, or there is none.
+    pub fn is_after(&self, other: Option<&Self>) -> bool {
+        other.is_none_or(|other| self.compare(other).is_gt())
     }
 
     /// Whether it is a row of Datastream's backfill, which has no place in the log.

@@ -28,15 +28,15 @@ pub struct WriteHeader {
 /// How far the target's key stands for the source's row. By default it does so wholly.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Identity {
-    pub proof: Proof,
+    pub uniqueness: Uniqueness,
     /// If an update can change the key without telling the old one: the places in the key of the
     /// columns that stay. Otherwise empty.
-    pub anchor: Vec<usize>,
+    pub stable_columns: Vec<usize>,
 }
 
 /// Whether two rows of the source can get one key.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub enum Proof {
+pub enum Uniqueness {
     /// They cannot.
     #[default]
     Distinct,

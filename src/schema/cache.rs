@@ -1,6 +1,6 @@
 //! What a process knows of the target's schema, and the shadow tables that go with it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, PoisonError, RwLock};
 use std::time::Duration;
 
@@ -52,6 +52,8 @@ pub struct Guarding {
     pub create: bool,
     /// The target's tables whose cascades the source does not log.
     pub unlogged_cascades: Vec<String>,
+    /// Pairs of a child and its parent in the target, where the source is known not to cascade.
+    pub uncascaded: Vec<(String, String)>,
     /// See [`Version::count_restarts`](crate::model::Version::count_restarts).
     pub restarts: Vec<i64>,
 }
@@ -83,7 +85,15 @@ impl Tables {
         use VersionKind::{Log, MySql, Oracle, Postgres};
         let data = whole.tables().iter().filter(|table| !shadow::is_own(&guarding.prefix, table));
         let schema = Arc::new(Schema::new(whole.dialect, data.cloned().collect()));
-        let relations = Relations::of(&schema, &guarding.unlogged_cascades);
+        let mut relations = Relations::of(&schema, &guarding.unlogged_cascades);
+        let position = |name: &String| schema.position(name);
+        let uncascaded: HashSet<_> =
+            guarding.uncascaded.iter().filter_map(|(a, b)| position(a).zip(position(b))).collect();
+        for link in
+            relations.iter_mut().flat_map(|it| it.parents.iter_mut().chain(&mut it.children))
+        {
+            link.only_target_cascades = uncascaded.contains(&(link.child, link.parent));
+        }
         let mut tables = Self { schema, relations, whole, shadows: BTreeMap::new(), asked_at };
         let floors = shadow::floors();
         for kind in [MySql, Postgres, Oracle, Log] {
@@ -135,16 +145,19 @@ impl Tables {
         kind: VersionKind,
         floors: &'a Table,
     ) -> impl Iterator<Item = Result<(Design<'a>, Option<&'a Table>), NameError>> {
-        let data = self.schema.tables().iter().zip(self.relations.iter().map(move |table| {
-            // MySQL's files tell of no cascade, so a late child is held against its parent's delete.
-            table.keeps_deletes()
-                || (kind == VersionKind::MySql && table.children.iter().any(|link| link.cascades))
-        }));
-        data.chain((kind == VersionKind::Log).then_some((floors, false))).map(
-            move |(table, keeps_deletes)| {
+        let data = self.schema.tables().iter().zip(self.relations.iter().map(Some));
+        data.chain((kind == VersionKind::Log).then_some((floors, None))).map(
+            move |(table, links)| {
                 let name = shadow::place(&guarding.prefix, &self.whole, &table.name)?;
                 let existing = self.whole.table(&name);
-                Ok((Design { name, table, kind, keeps_deletes }, existing))
+                // MySQL's files tell of no cascade, so a late child is compared with its parent's
+                // deletes and changes of key.
+                let from_mysql = links.filter(|_| kind == VersionKind::MySql);
+                let keeps_deletes = links.is_some_and(Relations::keeps_deletes)
+                    || from_mysql.is_some_and(|it| it.children.iter().any(|link| link.cascades));
+                let keeps_history = from_mysql.is_some_and(Relations::is_referred_to_by_key)
+                    && (guarding.create || existing.is_none());
+                Ok((Design { name, table, kind, keeps_deletes, keeps_history }, existing))
             },
         )
     }
@@ -163,14 +176,16 @@ pub struct SchemaCache {
     /// Held while the schema is read or altered, so that many callers share one call.
     busy: tokio::sync::Mutex<()>,
     turn: tokio::sync::Mutex<()>,
+    /// The tables whose shadows lack a key history that the job may not add.
+    warned_of: tokio::sync::Mutex<HashSet<String>>,
 }
 
 impl SchemaCache {
     /// `schema` is what the target has just given.
     pub fn new(target: Arc<dyn Target>, schema: Schema, guarding: Guarding) -> Arc<Self> {
         let current = RwLock::new(Arc::new(Tables::new(schema, &guarding, Instant::now())));
-        let (busy, turn) = Default::default();
-        Arc::new(Self { target, guarding, current, busy, turn })
+        let (busy, turn, warned_of) = Default::default();
+        Arc::new(Self { target, guarding, current, busy, turn, warned_of })
     }
 
     /// Held during a transaction, if the target runs only one at a time and would abort another.
@@ -203,13 +218,41 @@ impl SchemaCache {
         if tables.shadows(kind).is_some() {
             return Ok(tables);
         }
+        self.alter_shadows(|tables| tables.shadow_ddl(&self.guarding, kind)).await
+    }
+
+    /// Gives the table's shadow a [`shadow::KeyHistory`]. Only a table's changes show that it needs
+    /// one. If the job may not alter shadow tables, it goes on without, and says so once.
+    pub async fn add_key_history(&self, table: &str, kind: VersionKind) -> Result<(), Fault> {
+        let ddl = |tables: &Tables| {
+            let floors = shadow::floors();
+            let mut designs = tables.designs(&self.guarding, kind, &floors).flatten();
+            let own = designs.find(|(design, _)| design.table.name == table);
+            own.map_or(Vec::new(), |(design, existing)| {
+                Design { keeps_history: true, ..design }.ddl(tables.schema.dialect, existing)
+            })
+        };
+        if self.guarding.create {
+            self.alter_shadows(|tables| Ok(ddl(tables))).await?;
+        } else if self.warned_of.lock().await.insert(table.into()) {
+            tracing::warn!(
+                "two rows of the source may overwrite each other in `{table}`; to prevent it, run \
+                 this and restart the job: {}",
+                ddl(&self.current()).join("; ")
+            );
+        }
+        Ok(())
+    }
+
+    /// Runs the statements that `lacking` gives for the schema, until it gives none.
+    async fn alter_shadows(&self, lacking: impl Plan) -> Result<Arc<Tables>, Fault> {
         let _busy = self.busy.lock().await;
-        let plan = |tables: &Tables| match tables.shadow_ddl(&self.guarding, kind)? {
+        let plan = |tables: &Tables| match lacking(tables)? {
             statements if self.guarding.create || statements.is_empty() => Ok(statements),
             statements => Err(SchemaError::ShadowsMissing(statements)),
         };
         let mut tables = self.current();
-        while tables.shadows(kind).is_none() {
+        while !plan(&tables)?.is_empty() {
             self.run_ddl(plan).await?;
             tables = self.reload().await?;
         }
@@ -244,7 +287,9 @@ impl SchemaCache {
         let (mut statements, mut backoff) = (plan(&self.current())?, Backoff::default());
         while let Some(first) = statements.first() {
             tracing::info!(statements = statements.len(), first, "changing the target's schema");
+            let turn = self.serialize().await;
             let Err(error) = self.target.alter(&statements).await else { break };
+            drop(turn);
             if error.class() != ErrorClass::Unavailable && backoff.failures() >= DDL_TRIES {
                 return Err(SchemaError::Ddl(error).into());
             }

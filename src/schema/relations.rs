@@ -1,6 +1,6 @@
 //! How the target's tables depend on each other, and the order of writes that follows from it.
 
-use crate::model::{OnDelete, Schema, WriteKind};
+use crate::model::{OnDelete, Row, Schema, WriteKind};
 
 /// Upserts go in the first waves, parents first. Deeper tables share the last of them.
 const UPSERT_WAVES: usize = 6;
@@ -22,6 +22,8 @@ pub struct Link {
     pub cascades: bool,
     /// The source deletes the children with their parent, and logs nothing.
     pub unlogged: bool,
+    /// The source is known not to delete the children with their parent.
+    pub only_target_cascades: bool,
     /// `parent_columns` is the parent's key, in key order.
     pub to_key: bool,
     /// `columns` are part of the child's key, so a child never moves to another parent.
@@ -32,6 +34,11 @@ impl Link {
     /// Whether the children go when their parent is deleted.
     pub fn removes_children(&self) -> bool {
         self.cascades || self.unlogged
+    }
+
+    /// Whether a child with these values in `columns` refers to a parent.
+    pub fn refers_by(&self, values: &Row) -> bool {
+        self.interleaved || !values.has_null()
     }
 }
 
@@ -95,6 +102,16 @@ impl Relations {
     pub fn keeps_deletes(&self) -> bool {
         self.children.iter().any(|link| link.unlogged)
     }
+
+    /// Whether children refer to its key, and so may follow a change of it.
+    pub fn is_referred_to_by_key(&self) -> bool {
+        self.children.iter().any(|link| link.to_key)
+    }
+
+    /// Whether a row can move away from a parent whose delete would take it along unlogged.
+    pub fn can_leave_a_cascade(&self) -> bool {
+        self.parents.iter().any(|link| link.unlogged && !link.from_key)
+    }
 }
 
 fn links(schema: &Schema, child: usize) -> Vec<Link> {
@@ -109,6 +126,7 @@ fn links(schema: &Schema, child: usize) -> Vec<Link> {
             from_key: columns.iter().all(|column| key.contains(column)),
             cascades: on_delete == OnDelete::Cascade,
             unlogged: false,
+            only_target_cascades: false,
             child,
             columns,
             parent,

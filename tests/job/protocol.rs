@@ -224,15 +224,15 @@ fn a_row_that_moved_away_before_an_unlogged_cascade_keeps_its_late_children() {
 }
 
 #[test]
-fn an_insert_follows_a_delete_of_its_own_version_in_either_order() {
-    for positions in [[-5, 5], [5, -5]] {
+fn an_update_and_a_delete_of_one_version_are_a_letter_in_either_order() {
+    for (positions, rows) in [([-5, 5], &[][..]), ([5, -5], &["1|a|0"])] {
         block_on(async {
             let rig = Rig::new(CUSTOMERS, "").await;
-            for position in positions {
-                deliver(&rig.project, CUSTOMER, [(position, "1|a|0")]);
-                rig.run().await;
-            }
-            assert_eq!(rig.rows("customers").await, ["1|a|0"]);
+            deliver(&rig.project, CUSTOMER, [(positions[0], "1|a|0")]);
+            rig.run().await;
+            deliver(&rig.project, CUSTOMER, [(positions[1], "1|a|0")]);
+            assert_eq!(letters(&rig.run().await), ["1 severe order_unknown customers"]);
+            assert_eq!(rig.rows("customers").await, rows);
         });
     }
 }

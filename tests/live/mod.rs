@@ -4,6 +4,7 @@
 
 mod cascades;
 mod deploys;
+mod keys;
 mod letters;
 mod remapping;
 mod start;

@@ -99,6 +99,99 @@ fn rows_that_meet_under_a_key_that_may_lose_are_letters() {
     }
 }
 
+const LOWERED: &str = "tables.notes.computed.id = 'id.lowerAscii()'";
+
+fn cased(kind: &str, second: i64, id: &str) -> Event {
+    logged(kind, second, json!({"id": id, "body": format!("{id}{second}")}))
+}
+
+/// The events in every order, each in a run of its own, with the letters at the end.
+fn in_every_order(events: &[Event]) -> Vec<(Vec<String>, Vec<String>)> {
+    let mut orders = vec![Vec::new()];
+    for event in events {
+        let with_it = |order: Vec<_>| {
+            (0..=order.len()).map(move |at| [&order[..at], &[event], &order[at..]].concat())
+        };
+        orders = orders.into_iter().flat_map(with_it).collect();
+    }
+    let run = |order: Vec<&Event>| {
+        let mut history = History::new(&NOTES.replace("INT64", "STRING(1)"), LOWERED);
+        let letters = order.iter().map(|event| history.run(&[event])).last().unwrap();
+        (history.rows("notes"), letters)
+    };
+    orders.into_iter().map(run).collect()
+}
+
+#[test]
+fn no_change_of_a_second_row_overwrites_or_hides_the_first() {
+    let events = [cased("INSERT", 1, "a"), cased("INSERT", 2, "A"), cased("UPDATE-INSERT", 3, "A")];
+    for (rows, letters) in in_every_order(&events) {
+        let waiting = if rows == ["a|a1"] { 2 } else { 1 };
+        assert!(rows == ["a|a1"] || rows == ["a|A3"], "{rows:?}");
+        assert_eq!(letters, [format!("{waiting} retry key_waits notes")]);
+    }
+}
+
+#[test]
+fn the_delete_of_a_second_row_leaves_the_first() {
+    let events = [cased("INSERT", 1, "a"), cased("INSERT", 2, "A"), cased("DELETE", 3, "A")];
+    let outcomes = in_every_order(&events);
+    for (rows, letters) in &outcomes {
+        assert!(
+            rows == &["a|a1"] || letters == &["1 retry key_waits notes"],
+            "{rows:?} {letters:?}"
+        );
+    }
+    assert!(outcomes.iter().any(|(_, letters)| letters.is_empty()));
+}
+
+#[test]
+fn rows_that_have_one_key_in_turn_arrive_in_any_order() {
+    let events = [
+        cased("INSERT", 1, "a"),
+        cased("DELETE", 2, "a"),
+        cased("INSERT", 3, "A"),
+        cased("INSERT", 1, "a"),
+    ];
+    for outcome in in_every_order(&events) {
+        assert_eq!(outcome, (vec!["a|A3".into()], vec![]));
+    }
+}
+
+#[test]
+fn only_a_shadow_that_needs_a_key_history_gains_one() {
+    let shadow = "CREATE TABLE shadow_notes (id STRING(1) NOT NULL, timestamp INT64, \
+        log_file STRING(MAX), log_position INT64) PRIMARY KEY (id);";
+    let mut history = History::new(&(NOTES.replace("INT64", "STRING(1)") + shadow), "");
+    history.run(&[&cased("INSERT", 1, "a")]);
+    assert_eq!(history.rows("shadow_notes"), ["a|1735689601|bin.000001|100"]);
+
+    history.set(LOWERED);
+    assert_eq!(history.run(&[&cased("UPDATE-INSERT", 2, "a")]), NONE);
+    // The digest outlives a release, so this is its golden form.
+    let stored = r#"a|1735689602|bin.000001|200|{"owner":[3,16629034431890738719]}"#;
+    assert_eq!(history.rows("shadow_notes"), [stored]);
+    assert_eq!(history.run(&[&cased("UPDATE-INSERT", 3, "A")]), ["1 retry key_waits notes"]);
+    assert_eq!(history.rows("notes"), ["a|a2"]);
+}
+
+#[test]
+fn a_later_backfill_replaces_a_row_only_if_it_is_known_to_be_the_same() {
+    let row = |second, body| backfilled(second, json!({"id": "a", "body": body}));
+    let ddl = NOTES.replace("INT64", "STRING(1)");
+    let mut keyed = History::new(&ddl, LOWERED);
+    keyed.run(&[&row(1, "old")]);
+    assert_eq!(keyed.run(&[&row(9, "new")]), NONE);
+    assert_eq!(keyed.rows("notes"), ["a|new"]);
+
+    let mut unkeyed = History::new(&ddl, "");
+    unkeyed.run(&[&keyless(row(1, "old"))]);
+    assert_eq!(unkeyed.run(&[&keyless(row(DAY, "new"))]), ["1 retry key_waits notes"]);
+    unkeyed.set("tables.notes.source_key = ['id']");
+    assert_eq!(unkeyed.run(&[]), NONE);
+    assert_eq!(unkeyed.rows("notes"), ["a|new"]);
+}
+
 #[test]
 fn a_keyless_table_takes_one_backfill_with_its_twins_and_the_log_after_it() {
     let mut history = History::new(KEYLESS, SYNTHETIC);
@@ -160,8 +253,9 @@ fn a_delete_does_not_hide_another_row_under_its_key() {
     let ddl = NOTES.replace("INT64", "NUMERIC");
     let row = |kind, second, id: &str| logged(kind, second, json!({"id": id, "body": id}));
     let (one, other) = (row("INSERT", 1, "1.1"), row("INSERT", 3, "1.10"));
-    let letters = History::new(&ddl, "").run(&[&one, &other, &row("DELETE", 4, "1.10")]);
-    assert_eq!(letters, ["3 severe keys_meet notes"]);
+    let mut together = History::new(&ddl, "");
+    assert_eq!(together.run(&[&one, &other, &row("DELETE", 4, "1.10")]), NONE);
+    assert_eq!(together.rows("notes"), ["1.1|1.1"]);
 
     let mut in_turn = History::new(&ddl, "");
     assert_eq!(in_turn.run(&[&one, &row("DELETE", 2, "1.1"), &other]), NONE);

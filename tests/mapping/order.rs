@@ -64,12 +64,26 @@ fn an_order_that_cannot_be_told_is_a_letter_however_they_arrive() {
 #[test]
 fn a_long_statement_is_told_from_a_restart_by_when_it_was_read() {
     let long = new(10).with("log_position", 900_000).read_at(700);
-    for earlier in [old(600), backfilled(600, note("old"))] {
-        let mut history = History::new(NOTES, "");
-        history.run(&[&earlier]);
-        assert_eq!(history.run(&[&long]), NONE);
-        assert_eq!(history.rows("notes"), ["1|new"]);
-    }
+    let mut together = History::new(NOTES, "");
+    assert_eq!(together.run(&[&old(600), &long]), NONE);
+    assert_eq!(together.rows("notes"), ["1|new"]);
+
+    let mut apart = History::new(NOTES, "");
+    apart.run(&[&backfilled(600, note("old"))]);
+    assert_eq!(apart.run(&[&long]), NONE);
+    assert_eq!(apart.rows("notes"), ["1|new"]);
+}
+
+#[test]
+fn the_end_of_an_old_log_that_is_read_late_does_not_replace_the_new_logs_change() {
+    let mut history = History::new(NOTES, "");
+    history.run(&[&new(120).with("log_position", 200).read_at(220)]);
+    let before = old(1).with("log_position", 900_000).read_at(201);
+    assert_eq!(history.run(&[&before]), ["1 retry order_waits notes"]);
+    assert_eq!(history.rows("notes"), ["1|new"]);
+
+    // Had it been a long statement, the row's next change would settle it.
+    assert_eq!(history.run(&[&new(300).with("log_position", 900_100)]), NONE);
 }
 
 #[test]
@@ -136,6 +150,7 @@ fn a_change_that_ties_with_a_delete_does_not_bring_the_row_back() {
     let update = logged("UPDATE", 1, note("new"));
     let cases = [
         (old(1), delete.clone()),
+        (new(1), delete.clone()),
         (old(1).at_lsn(9), delete.clone().at_lsn(9)),
         (update.clone().at_lsn(9), delete.clone().at_lsn(9)),
         (update.at_scn(9), delete.at_scn(9)),
@@ -146,6 +161,25 @@ fn a_change_that_ties_with_a_delete_does_not_bring_the_row_back() {
         assert_eq!(history.run(&[&write]), ["1 severe order_unknown notes"]);
         assert_eq!(history.rows("notes"), NONE);
     }
+}
+
+#[test]
+fn an_update_at_the_position_of_a_childs_delete_is_a_letter_unless_a_cascade_took_the_row() {
+    let ddl = format!(
+        "{NOTES} CREATE TABLE lines (id INT64 NOT NULL, line INT64 NOT NULL) PRIMARY KEY (id, line), \
+         INTERLEAVE IN PARENT notes ON DELETE CASCADE;"
+    );
+    let line = |kind| logged(kind, 2, json!({"id": 1, "line": 1})).of("lines", &["id", "line"]);
+    let mut deleted = History::new(&ddl, "");
+    deleted.run(&[&old(1), &line("DELETE")]);
+    assert_eq!(deleted.run(&[&line("UPDATE-INSERT")]), ["1 severe order_unknown lines"]);
+
+    let mut cascaded = History::new(&ddl, "");
+    cascaded.run(&[&old(1), &line("UPDATE-INSERT")]);
+    cascaded.run(&[&logged("DELETE", 3, note("old"))]);
+    cascaded.run(&[&old(4)]);
+    assert_eq!(cascaded.run(&[&line("UPDATE-INSERT")]), NONE);
+    assert_eq!([deleted.rows("lines"), cascaded.rows("lines")], [NONE, NONE]);
 }
 
 #[test]

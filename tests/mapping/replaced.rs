@@ -128,3 +128,67 @@ fn a_child_does_not_pass_to_the_row_that_takes_its_parents_old_key() {
     assert_eq!(history.rows("notes"), ["1|b", "2|a"]);
     assert_eq!(history.rows("tags"), ["1|2"]);
 }
+
+#[test]
+fn a_late_child_does_not_pass_to_the_row_that_took_its_parents_old_key() {
+    let moved = logged("UPDATE-INSERT", 4, json!({"id": 2, "body": "a"}));
+    for (action, mapping) in
+        [("CASCADE", ""), ("CASCADE", "unlogged_cascades = ['tags']"), ("NO ACTION", "")]
+    {
+        let mut history =
+            History::new(&format!("{NOTES}{}", TAGS.replace("CASCADE", action)), mapping);
+        history.run(&[&parent("INSERT", 1)]);
+        history.run(&[&parent("UPDATE-DELETE", 4), &moved]);
+        assert_eq!(history.run(&[&logged("INSERT", 5, note("b"))]), NONE);
+        assert_eq!(
+            history.run(&[&tag("INSERT", 2, 1)]),
+            ["1 retry cascade_waits tags"],
+            "{action}"
+        );
+        assert_eq!(history.rows("tags"), NONE);
+
+        let followed = backfilled(DAY, json!({"tag": 1, "id": 2})).of("tags", &["tag"]);
+        assert_eq!(history.run(&[&followed]), NONE);
+        assert_eq!(history.rows("tags"), ["1|2"]);
+    }
+}
+
+#[test]
+fn a_late_grandchild_waits_too_and_a_child_of_the_new_row_does_not() {
+    let mut history =
+        History::new(&format!("{NOTES}{}", LINES.replace("CASCADE", "NO ACTION")), "");
+    let taken = [parent("UPDATE-DELETE", 4), parent("INSERT", 5), line("INSERT", 6)];
+    assert_eq!(history.run(&taken.each_ref()), NONE);
+    let word = logged("INSERT", 3, json!({"id": 1, "line": 1, "word": 1}));
+    let word = word.of("words", &["id", "line", "word"]);
+    assert_eq!(history.run(&[&word]), ["1 retry cascade_waits words"]);
+}
+
+#[test]
+fn a_delete_takes_no_child_that_the_session_file_says_the_source_keeps() {
+    let key = |action| json!([{"ReferTableId": "t1", "OnDelete": action}]);
+    let cases = [
+        (key("CASCADE"), false),
+        (key(""), false),
+        (key("NO ACTION"), true),
+        (key("SET NULL"), true),
+        (json!(null), true),
+    ];
+    for (keys, is_kept) in cases {
+        let tables = json!({"t1": {"Name": "notes"}, "t2": {"Name": "lines", "Schema": "shop", "ForeignKeys": keys}});
+        let mut history = History::new(&format!("{NOTES}{LINES}"), "session_file = 's.json'");
+        history
+            .project
+            .write("s.json", json!({"SrcSchema": tables, "SpSchema": tables}).to_string());
+        history.run(&[&parent("INSERT", 1), &line("INSERT", 2)]);
+        let letters = history.run(&[&parent("DELETE", 4)]);
+        assert_eq!(
+            letters,
+            Vec::from_iter(is_kept.then_some("1 retry cascade_waits notes")),
+            "{keys}"
+        );
+        assert_eq!(history.rows("lines").len(), usize::from(is_kept), "{keys}");
+        assert_eq!(history.run(&[&line("DELETE", 3)]), NONE);
+        assert_eq!(history.rows("notes"), NONE);
+    }
+}

@@ -239,6 +239,15 @@ fn bytes() {
     let postgres = Shape { engine: Engine::Postgres, ..one_column() };
     let stated = [("base64", Text("abcd"), "0x69b71d"), ("hex", Text("abcd"), "0xabcd")];
     assert_in(Dialect::GoogleSql, &postgres, BYTES, &stated);
+    let assumed = [("else_utf8", Text("abcd"), NO), ("else_utf8", Text("aGk="), "0x6869")];
+    assert_in(Dialect::GoogleSql, &postgres, BYTES, &assumed);
+    let assumed = [("else_utf8", Text("abcd"), NO), ("else_utf8", Text("ab"), "0xab")];
+    assert_in(
+        Dialect::GoogleSql,
+        &Shape { engine: Engine::Oracle, ..one_column() },
+        BYTES,
+        &assumed,
+    );
     for (shape, expected) in [
         (postgres.clone(), NO),
         (Shape { engine: Engine::Oracle, ..one_column() }, NO),

@@ -8,7 +8,7 @@ mod input;
 mod read;
 mod schema;
 mod shortcut;
-mod spelling;
+pub mod spelling;
 
 pub use input::Input;
 pub use read::Reader;

@@ -140,6 +140,7 @@ fn time(nanos: i128, out: &mut String) {
     }
 }
 
+/// In lower case, with hyphens.
 pub fn uuid(bytes: &[u8], out: &mut String) {
     for (index, byte) in bytes.iter().enumerate() {
         let _ = write!(out, "{}{byte:02x}", if matches!(index, 4 | 6 | 8 | 10) { "-" } else { "" });

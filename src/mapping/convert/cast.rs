@@ -4,6 +4,7 @@ use super::identity::{Strictness, refuse_respelling};
 use super::loss::{Loss, Outcome};
 use super::text::{self, Spelling};
 use super::{json, number, time};
+use crate::format::avro::spelling;
 use crate::mapping::{Rule, Rules};
 use crate::model::{
     Cell, Column, Dialect, Engine, Feed, Reason, Refusal, RowBuilder, Shape, Type, Value,
@@ -26,6 +27,8 @@ pub struct Cast {
     is_key: bool,
     /// How to read text that goes into `BYTES`.
     reads: Spelling,
+    /// `reads` is only what Google's template expects: neither a rule nor the format says so.
+    is_assumed: bool,
     /// How to spell bytes that go into `STRING`.
     spells: Spelling,
     /// The source's column is a `BIT`, so its bytes are a number.
@@ -53,6 +56,7 @@ impl Cast {
         if declared_as("set(") {
             rules = rules.with(&[Rule::SplitCommas]);
         }
+        let mut is_assumed = false;
         let (reads, spells) = match shape.engine {
             _ if rules.has(Rule::Hex) => (Spelling::Hex, Spelling::Hex),
             _ if rules.has(Rule::Base64) => (Spelling::Base64, Spelling::Base64),
@@ -66,8 +70,13 @@ impl Cast {
             _ if shape.mapped => (Spelling::Hex, Spelling::Base64),
             Engine::MySql | Engine::TiDb => (Spelling::Hex, Spelling::Base64),
             // This rule asks for what Google's template expects.
-            Engine::Postgres if rules.has(Rule::ElseUtf8) => (Spelling::Base64, Spelling::Base64),
-            _ if rules.has(Rule::ElseUtf8) => (Spelling::Hex, Spelling::Base64),
+            engine if rules.has(Rule::ElseUtf8) => {
+                is_assumed = true;
+                (
+                    if engine == Engine::Postgres { Spelling::Base64 } else { Spelling::Hex },
+                    Spelling::Base64,
+                )
+            }
             _ => (Spelling::Unknown, Spelling::Base64),
         };
         let is_text = |name: &String| {
@@ -86,6 +95,7 @@ impl Cast {
             rules,
             is_key,
             reads,
+            is_assumed,
             spells,
             from_bits: declared_as("bit"),
             from_json: shape.feed == Feed::Live && declared_as("json"),
@@ -201,7 +211,7 @@ impl Cast {
             }
             (Type::String(length), Value::Int(micros)) if rules.has(Rule::TimeMicros) => {
                 buffer.clear();
-                text::write_time(micros, buffer);
+                spelling::clock(micros, buffer);
                 Value::Text(text::fit_text(buffer, *length, rules)?)
             }
             (Type::String(length), _) => {
@@ -253,6 +263,13 @@ impl Cast {
                 number::write_numeric(value, limits, rules, buffer)?;
                 Value::Decimal(buffer)
             }
+            (Type::Bytes(_), Value::Text(text))
+                if self.is_assumed && text::is_hex_and_base64(text) =>
+            {
+                return Err(Loss::new(
+                    "the text is both hex and base64; give the `hex` or `base64` rule",
+                ));
+            }
             (Type::Bytes(length), _) => {
                 let bytes = text::to_bytes(value, self.reads, rules, &mut scratch.bytes)?;
                 Value::Bytes(text::fit_bytes(bytes, *length, rules)?)
@@ -260,7 +277,7 @@ impl Cast {
             (Type::Date, _) => time::to_date(value, rules, nullable)?,
             (Type::Timestamp, _) => time::to_timestamp(value, rules, nullable)?,
             (Type::Uuid, _) => {
-                *buffer = text::to_uuid(value)?;
+                text::to_uuid(value, buffer)?;
                 Value::Text(buffer)
             }
             (Type::Array(element), _) => return self.push_array(element, value, out, scratch),

@@ -8,7 +8,7 @@ use super::loss::{Loss, Outcome};
 use super::text::{self, Spelling};
 use super::{Plan, Planned};
 use crate::mapping::{ColumnSource, Projection, Rule, Rules};
-use crate::model::{Change, Feed, Identity, Proof, Reason, Refusal, Value};
+use crate::model::{Change, Feed, Identity, Reason, Refusal, Uniqueness, Value};
 
 /// Which spellings of a value a column takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,15 +29,15 @@ pub(super) fn of(
     let (shape, is_stated) = (&projection.shape, !projection.stated_key.is_empty());
     let source_key = if is_stated { &projection.stated_key } else { projection.source_key() };
     let is_live = shape.feed == Feed::Live;
-    let of_proof = |proof| Ok(Identity { proof, anchor: Vec::new() });
+    let only = |uniqueness| Ok(Identity { uniqueness, stable_columns: Vec::new() });
     if shape.mapped {
-        return of_proof(Proof::Distinct);
+        return only(Uniqueness::Distinct);
     }
     if key.iter().any(|part| matches!(part.projected.source, ColumnSource::Synthetic(_))) {
-        return of_proof(if is_live { Proof::Distinct } else { Proof::Synthetic });
+        return only(if is_live { Uniqueness::Distinct } else { Uniqueness::Synthetic });
     }
     if source_key.is_empty() {
-        return of_proof(if is_live { Proof::Distinct } else { Proof::Keyless });
+        return only(if is_live { Uniqueness::Distinct } else { Uniqueness::Keyless });
     }
 
     let reads = |part: &Planned, column: usize| part.projected.source.reads(column);
@@ -61,20 +61,23 @@ pub(super) fn of(
         let in_unique =
             key.iter_mut().filter(|part| unique.iter().any(|&column| keeps(part, column)));
         in_unique.for_each(|part| part.cast.refuse_null());
-        return of_proof(if is_live { Proof::Distinct } else { Proof::Keyless });
+        return only(if is_live { Uniqueness::Distinct } else { Uniqueness::Keyless });
     }
 
     let stays = |part: &Planned| part.projected.source.reads_only(source_key);
-    let proof = match is_stated || covers(source_key, &keeps) {
-        true => Proof::Distinct,
-        false => Proof::Converted(source_key.to_vec()),
+    let uniqueness = match is_stated || covers(source_key, &keeps) {
+        true => Uniqueness::Distinct,
+        false => Uniqueness::Converted(source_key.to_vec()),
     };
     if is_live || key.iter().all(stays) {
-        of_proof(proof)
+        only(uniqueness)
     } else if covers(source_key, &|part, column| stays(part) && reads(part, column)) {
-        Ok(Identity { proof, anchor: (0..key.len()).filter(|&at| stays(&key[at])).collect() })
+        Ok(Identity {
+            uniqueness,
+            stable_columns: (0..key.len()).filter(|&at| stays(&key[at])).collect(),
+        })
     } else {
-        of_proof(Proof::Keyless)
+        only(Uniqueness::Keyless)
     }
 }
 
@@ -88,12 +91,12 @@ impl Plan {
             let value = at.zip(changes.first()).map(|(at, change)| change.row.view().get(at));
             matches!(value, Some(Value::Text(_))) && part.cast.may_join_texts()
         };
-        if identity.proof == Proof::Distinct
+        if identity.uniqueness == Uniqueness::Distinct
             && projection.shape.feed == Feed::Datastream
             && projection.stated_key.is_empty()
             && self.key().iter().any(takes_text)
         {
-            identity.proof = Proof::Converted(projection.source_key().to_vec());
+            identity.uniqueness = Uniqueness::Converted(projection.source_key().to_vec());
         }
         identity
     }

@@ -45,12 +45,7 @@ impl Converter {
     ) -> (Option<Writes>, Vec<Rejected>) {
         let plan = self.plan(mapped.projection(), schema);
         let (Batch { shape, place, changes }, removes) = mapped.into_batch();
-        let reject = |change, refusal| Rejected {
-            shape: shape.clone(),
-            place: place.clone(),
-            change,
-            refusal,
-        };
+        let reject = |change, refusal| Rejected::new(&shape, &place, change, refusal);
         let plan = match plan {
             Ok(plan) => plan,
             Err(refusal) => {

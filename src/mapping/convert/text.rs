@@ -7,7 +7,8 @@ use base64::prelude::BASE64_STANDARD;
 
 use super::loss::{Loss, Outcome};
 use super::{json, number};
-use crate::mapping::{Rule, Rules, spell_uuid};
+use crate::format::avro::spelling;
+use crate::mapping::{Rule, Rules};
 use crate::model::{Reason, Type, Value};
 
 /// How text stands for bytes.
@@ -39,17 +40,6 @@ pub fn to_text<'a>(value: Value<'a>, bytes: Spelling, buffer: &'a mut String) ->
         other => _ = write!(buffer, "{other}"),
     }
     Ok(buffer)
-}
-
-/// MySQL's `TIME`, as Datastream's Avro files give it: `-838:59:59`, `00:00:00.000005`.
-pub fn write_time(micros: i64, out: &mut String) {
-    let (seconds, fraction) =
-        (micros.unsigned_abs() / 1_000_000, micros.unsigned_abs() % 1_000_000);
-    let sign = if micros < 0 { "-" } else { "" };
-    _ = write!(out, "{sign}{:02}:{:02}:{:02}", seconds / 3_600, seconds / 60 % 60, seconds % 60);
-    if fraction > 0 {
-        _ = write!(out, ".{fraction:06}");
-    }
 }
 
 fn too_long(size: usize, unit: &str) -> Loss {
@@ -119,6 +109,13 @@ pub fn to_bytes<'a>(
     Ok(buffer)
 }
 
+/// Whether either spelling would read it, as different bytes.
+pub fn is_hex_and_base64(text: &str) -> bool {
+    !text.is_empty()
+        && text.len().is_multiple_of(4)
+        && text.bytes().all(|it| it.is_ascii_hexdigit())
+}
+
 /// Big-endian, in the fewest bytes that keep the sign.
 fn write_twos_complement(whole: i128, out: &mut Vec<u8>) {
     let sign_bits = whole.leading_zeros().max(whole.leading_ones());
@@ -135,7 +132,7 @@ fn read_hex(text: &str, out: &mut Vec<u8>) -> Option<()> {
     hex::decode_to_slice(pairs, &mut out[lone.len()..]).ok()
 }
 
-pub fn to_uuid(value: Value<'_>) -> Outcome<String> {
+pub fn to_uuid(value: Value<'_>, out: &mut String) -> Outcome<()> {
     let mut bits = [0; 16];
     match value {
         Value::Bytes(bytes) if bytes.len() == bits.len() => bits.copy_from_slice(bytes),
@@ -146,5 +143,7 @@ pub fn to_uuid(value: Value<'_>) -> Outcome<String> {
         }
         other => return Err(Loss::wrong_kind(other)),
     }
-    Ok(spell_uuid(u128::from_be_bytes(bits)))
+    out.clear();
+    spelling::uuid(&bits, out);
+    Ok(())
 }

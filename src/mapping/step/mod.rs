@@ -160,8 +160,7 @@ fn emit(Batch { shape, place, changes }: Batch, results: Results, out: &mut Step
                 edited.shape
             }
             Err(refusal) => {
-                let (shape, place) = (shape.clone(), place.clone());
-                out.rejected.emit(Rejected { shape, place, change, refusal });
+                out.rejected.emit(Rejected::new(&shape, &place, change, refusal));
                 continue;
             }
         };

@@ -8,7 +8,7 @@ use super::names::{is_named, suggest};
 use crate::format::Decoder;
 use crate::mapping::convert::{Converter, Plan};
 use crate::mapping::{Affected, Expression, Mapper, Mapping, Projection};
-use crate::model::{Batch, Feed, Op, Proof, Reason, Refusal, Rejected, Schema, Shape, Tag};
+use crate::model::{Batch, Feed, Op, Reason, Refusal, Rejected, Schema, Shape, Tag, Uniqueness};
 use crate::sink::guarded::claims::{Claimant, Collision};
 use crate::source::{Survey, Work};
 
@@ -165,7 +165,7 @@ fn inspect(plan: &Plan, findings: &mut Findings) {
             format!("`{table}` has no column `{column}`, so `drop_unknown_columns` leaves it out");
         findings.warning(place(shape), cause, remedy(Reason::UnknownColumn));
     }
-    if shape.feed == Feed::Datastream && plan.identity.proof == Proof::Synthetic {
+    if shape.feed == Feed::Datastream && plan.identity.uniqueness == Uniqueness::Synthetic {
         let cause = "its key is synthetic, so its updates and deletes become severe letters, as \
             do rows that the target may have already";
         findings.warning(place(shape), cause, "Give it a key that the source has.");

@@ -3,10 +3,12 @@
 //! Names and columns are those of Google's template. Where it has too few, nullable ones are added,
 //! which the template ignores.
 
+mod history;
 mod names;
 
 use std::collections::HashMap;
 
+pub use self::history::{KeyHistory, SourceKey};
 pub use self::names::{NameError, RECORDS, find, is_own, is_shaped, name, place};
 use crate::db::target::Lookup;
 use crate::model::{
@@ -17,6 +19,8 @@ use crate::model::{
 const TEXT: Type = Type::String(None);
 /// Starts the names of the columns that hold the version of a row's newest delete.
 const DELETED: &str = "deleted_";
+/// The column that holds a [`KeyHistory`].
+const HISTORY: &str = "key_history";
 
 fn version_columns(kind: VersionKind) -> Vec<(&'static str, Type)> {
     let int = |name| (name, Type::Int64);
@@ -54,6 +58,8 @@ pub struct Design<'a> {
     pub kind: VersionKind,
     /// Whether it also keeps the newest delete, for children that the source deletes unlogged.
     pub keeps_deletes: bool,
+    /// Whether it must have a [`KeyHistory`]. One that has it keeps it anyway.
+    pub keeps_history: bool,
 }
 
 impl Design<'_> {
@@ -61,19 +67,23 @@ impl Design<'_> {
         self.table.key.iter().map(|part| &self.table.columns[part.column])
     }
 
+    /// A column outside the key, under a name that none in the key has.
+    fn column(&self, mut name: String, kind: Type) -> Column {
+        while self.table.is_in_key(&name) {
+            name.insert_str(0, "shadow_");
+        }
+        plain(&name, kind)
+    }
+
+    /// The columns outside the key.
     fn versions(&self) -> Vec<Column> {
-        let starts = if self.keeps_deletes { &["", DELETED][..] } else { &[""] };
-        let named = |start: &str, (name, kind): (&str, Type)| {
-            let mut name = format!("{start}{name}");
-            while self.key().any(|column| column.name.eq_ignore_ascii_case(&name)) {
-                name.insert_str(0, "shadow_");
-            }
-            plain(&name, kind)
-        };
-        let all = starts.iter().flat_map(|start| {
-            version_columns(self.kind).into_iter().map(move |column| named(start, column))
-        });
-        all.collect()
+        let mut all = Vec::new();
+        for start in [""].into_iter().chain(self.keeps_deletes.then_some(DELETED)) {
+            let named = |(name, kind)| self.column(format!("{start}{name}"), kind);
+            all.extend(version_columns(self.kind).into_iter().map(named));
+        }
+        all.extend(self.keeps_history.then(|| self.column(HISTORY.into(), TEXT)));
+        all
     }
 
     /// The statements that make the shadow, or bring an `existing` one up to this design.
@@ -124,7 +134,8 @@ impl Design<'_> {
     }
 
     /// The shadow, if `existing` has all that it needs.
-    pub fn resolve(&self, existing: &Table, restarts: &[i64]) -> Option<Shadow> {
+    pub fn resolve(mut self, existing: &Table, restarts: &[i64]) -> Option<Shadow> {
+        self.keeps_history |= existing.position(&self.column(HISTORY.into(), TEXT).name).is_some();
         if !self.has_key_of(existing) || !self.ddl(Dialect::GoogleSql, Some(existing)).is_empty() {
             return None;
         }
@@ -138,6 +149,7 @@ impl Design<'_> {
             table: existing.clone(),
             kind: self.kind,
             keeps_deletes: self.keeps_deletes,
+            keeps_history: self.keeps_history,
             restarts: restarts.to_vec(),
             key,
             columns,
@@ -173,6 +185,7 @@ pub struct Held {
     pub version: Option<Version>,
     /// The newest delete, even a superseded one, if the shadow keeps it.
     pub deleted: Option<Version>,
+    pub history: Option<Box<KeyHistory>>,
 }
 
 /// A shadow table that is ready for use.
@@ -182,6 +195,7 @@ pub struct Shadow {
     /// The columns of [`Shadow::row`].
     pub names: Vec<String>,
     pub keeps_deletes: bool,
+    pub keeps_history: bool,
     kind: VersionKind,
     restarts: Vec<i64>,
     key: Vec<usize>,
@@ -191,13 +205,8 @@ pub struct Shadow {
 impl Shadow {
     /// The read whose rows [`Shadow::parse`] takes.
     pub fn lookup<'a>(&'a self, keys: &'a [RowView<'a>]) -> Lookup<'a> {
-        Lookup {
-            table: &self.table,
-            by: &self.key,
-            values: keys,
-            columns: &self.columns,
-            limit: None,
-        }
+        let Self { table, key, columns, .. } = self;
+        Lookup { table, by: key, values: keys, columns, limit: None }
     }
 
     /// What the rows of a [`Shadow::lookup`] say, by key.
@@ -208,7 +217,13 @@ impl Shadow {
         let parse = |row: &'a Row| {
             let (key, versions) = row.view().split_at(self.key.len());
             let mut values = versions.iter();
-            (key, Held { version: self.version(&mut values), deleted: self.version(&mut values) })
+            let version = self.version(&mut values);
+            let deleted = if self.keeps_deletes { self.version(&mut values) } else { None };
+            let history = match values.next() {
+                Some(Value::Text(text)) => KeyHistory::parse(text, &self.restarts).map(Box::new),
+                _ => None,
+            };
+            (key, Held { version, deleted, history })
         };
         rows.iter().map(parse).collect()
     }
@@ -221,7 +236,7 @@ impl Shadow {
         deleted: Option<&Version>,
     ) -> Row {
         let mut builder = RowBuilder::default();
-        self.push_row(&mut builder, key, version, deleted);
+        self.push_row(&mut builder, key, version, deleted, None);
         builder.finish()
     }
 
@@ -233,11 +248,16 @@ impl Shadow {
         key: RowView<'_>,
         version: Option<&Version>,
         deleted: Option<&Version>,
+        history: Option<&KeyHistory>,
     ) {
         builder.extend(key);
         self.push(builder, version);
         if self.keeps_deletes {
             self.push(builder, deleted);
+        }
+        if self.keeps_history {
+            let text = history.and_then(|history| serde_json::to_string(history).ok());
+            builder.push(text.as_deref().map_or(Value::Null, Value::Text));
         }
     }
 
@@ -246,27 +266,19 @@ impl Shadow {
         let Some(version) = version else {
             return version_columns(self.kind).iter().for_each(|_| builder.push(Value::Null));
         };
+        let mut push = |values: &[Value<'_>]| values.iter().for_each(|&value| builder.push(value));
         match &version.position {
             Position::MySql { seconds, file, offset } => {
-                builder.push(Int(*seconds));
-                builder.push(Text(file));
-                builder.push(Int(*offset));
+                push(&[Int(*seconds), Text(file), Int(*offset)])
             }
-            Position::Postgres { seconds, lsn } => {
-                builder.push(Int(*seconds));
-                builder.push(Text(&if *lsn == 0 { String::new() } else { lsn_text(*lsn) }));
-            }
+            Position::Postgres { seconds, lsn: 0 } => push(&[Int(*seconds), Text("")]),
+            Position::Postgres { seconds, lsn } => push(&[Int(*seconds), Text(&lsn_text(*lsn))]),
             Position::Oracle { seconds, scn, rs_id, ssn } => {
-                builder.push(Int(*seconds));
-                builder.push(Int(*scn));
-                builder.push(Text(rs_id));
-                builder.push(Int(*ssn));
+                push(&[Int(*seconds), Int(*scn), Text(rs_id), Int(*ssn)]);
             }
             Position::Log(point) => {
                 let StoredPoint { transaction, row } = (*point).into();
-                builder.push(Int(version.lineage.into()));
-                builder.push(Int(transaction as i64));
-                builder.push(Int(row as i64));
+                push(&[Int(version.lineage.into()), Int(transaction as i64), Int(row as i64)]);
             }
         }
     }
@@ -318,7 +330,13 @@ mod tests {
     }
 
     fn design(table: &Table, kind: VersionKind, keeps_deletes: bool) -> Design<'_> {
-        Design { name: name("shadow_", &table.name), table, kind, keeps_deletes }
+        Design {
+            name: name("shadow_", &table.name),
+            table,
+            kind,
+            keeps_deletes,
+            keeps_history: false,
+        }
     }
 
     fn built(design: &Design<'_>) -> Table {
@@ -355,7 +373,6 @@ mod tests {
         let existing = built(&design(&table, VersionKind::Postgres, false));
         table.columns[1].kind = TEXT;
         let design = design(&table, VersionKind::Postgres, true);
-        assert!(design.resolve(&existing, &[]).is_none());
         assert_eq!(
             design.ddl(Dialect::GoogleSql, Some(&existing)),
             [
@@ -364,6 +381,7 @@ mod tests {
                 "ALTER TABLE `shadow_sales__orders` ADD COLUMN `deleted_lsn` STRING(MAX)",
             ]
         );
+        assert!(design.resolve(&existing, &[]).is_none());
     }
 
     #[test]
@@ -386,12 +404,13 @@ mod tests {
             (Version::reread(3, 8), "3, 8, 9223372036854775807"),
         ] {
             let design = design(&table, version.kind(), true);
-            let shadow = design.resolve(&built(&design), &[]).unwrap();
+            let existing = built(&design);
+            let shadow = design.resolve(&existing, &[]).unwrap();
             let rows = [shadow.row(key.view(), None, Some(&version))];
             assert!(rows[0].view().to_string().ends_with(&format!("NULL, {stored}")), "{rows:?}");
             assert_eq!(
                 shadow.parse(&rows)[&key.view()],
-                Held { version: None, deleted: Some(version) }
+                Held { deleted: Some(version), ..Held::default() }
             );
         }
     }

@@ -5,7 +5,7 @@
 //! template gives it where that is free, and else one that ends in a hash. An existing shadow is
 //! always preferred, so no later table takes it away.
 
-use super::{DELETED, version_columns};
+use super::{DELETED, HISTORY, version_columns};
 use crate::model::{Dialect, Schema, Table, VersionKind};
 
 /// The table in which each job keeps its record.
@@ -79,7 +79,7 @@ pub fn is_shaped(table: &Table) -> bool {
     let stems = stems(table);
     let is_known =
         |stem: &String| KINDS.into_iter().flat_map(version_columns).any(|(name, _)| name == stem);
-    has_version(&stems) && stems.iter().all(is_known)
+    has_version(&stems) && stems.iter().all(|stem| is_known(stem) || stem == HISTORY)
 }
 
 /// Whether jobs keep the table for themselves.

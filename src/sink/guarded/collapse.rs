@@ -1,4 +1,4 @@
-//! Keeps the newest change of each key on top, with the older ones beneath it.
+//! Groups changes by table and key, and finds the newest of each key.
 
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
@@ -16,13 +16,13 @@ pub struct KeyChanges {
 }
 
 impl KeyChanges {
-    /// The stack of entries of one key, unless there are none.
+    /// Of these entries of one key, unless there are none.
     pub fn of(entries: Vec<Entry>) -> Option<Self> {
         let mut entries = entries.into_iter();
-        let mut stack = Self { newest: entries.next()?, older: Vec::new() };
-        entries.for_each(|entry| stack.push(entry));
-        order::settle_ties(&mut stack);
-        Some(stack)
+        let mut changes = Self { newest: entries.next()?, older: Vec::new() };
+        entries.for_each(|entry| changes.push(entry));
+        order::settle_ties(&mut changes);
+        Some(changes)
     }
 
     #[inline]
@@ -56,18 +56,18 @@ fn outranks(one: &Entry, other: &Entry) -> bool {
     }
 }
 
-/// Stacks of one table, sorted by key.
+/// The changes of one table, sorted by key.
 #[derive(Clone, Debug)]
 pub struct Run {
     pub table: String,
     pub kind: VersionKind,
-    pub stacks: Vec<KeyChanges>,
+    pub keys: Vec<KeyChanges>,
 }
 
 impl Run {
-    /// Other stacks of the same table.
-    pub fn with(&self, stacks: Vec<KeyChanges>) -> Self {
-        Self { table: self.table.clone(), kind: self.kind, stacks }
+    /// Other keys of the same table.
+    pub fn with(&self, keys: Vec<KeyChanges>) -> Self {
+        Self { table: self.table.clone(), kind: self.kind, keys }
     }
 }
 
@@ -96,7 +96,7 @@ impl From<Entry> for Sortable {
     }
 }
 
-/// Stacks the entries by table and key.
+/// Groups the entries by table and key.
 pub fn collapse(entries: impl IntoIterator<Item = Entry>) -> Vec<Run> {
     collapse_lists(vec![entries.into_iter().map(Sortable::from).collect()])
 }
@@ -123,31 +123,31 @@ pub fn collapse_lists(lists: Vec<Vec<Sortable>>) -> Vec<Run> {
     }
     groups
         .into_iter()
-        .map(|((table, kind), parts)| Run { table, kind, stacks: stack(parts) })
+        .map(|((table, kind), parts)| Run { table, kind, keys: by_key(parts) })
         .collect()
 }
 
-fn stack(parts: Vec<Vec<Sortable>>) -> Vec<KeyChanges> {
+fn by_key(parts: Vec<Vec<Sortable>>) -> Vec<KeyChanges> {
     let mut entries = Vec::with_capacity(parts.iter().map(Vec::len).sum());
     parts.into_iter().for_each(|mut part| entries.append(&mut part));
     entries.sort_by(|one, other| {
         one.start.cmp(&other.start).then_with(|| one.entry.key().cmp(&other.entry.key()))
     });
     let mut deep = Vec::new();
-    let (mut stacks, mut last) = (Vec::<KeyChanges>::with_capacity(entries.len()), None);
+    let (mut keys, mut last) = (Vec::<KeyChanges>::with_capacity(entries.len()), None);
     for Sortable { start, entry, .. } in entries {
         let may_be_same = last.replace(start) == Some(start);
-        let count = stacks.len();
-        match stacks.last_mut() {
-            Some(stack) if may_be_same && stack.key() == entry.key() => {
-                deep.extend(stack.older.is_empty().then_some(count - 1));
-                stack.push(entry);
+        let count = keys.len();
+        match keys.last_mut() {
+            Some(changes) if may_be_same && changes.key() == entry.key() => {
+                deep.extend(changes.older.is_empty().then_some(count - 1));
+                changes.push(entry);
             }
-            _ => stacks.push(KeyChanges { newest: entry, older: Vec::new() }),
+            _ => keys.push(KeyChanges { newest: entry, older: Vec::new() }),
         }
     }
-    deep.into_iter().for_each(|at| order::settle_ties(&mut stacks[at]));
-    stacks
+    deep.into_iter().for_each(|at| order::settle_ties(&mut keys[at]));
+    keys
 }
 
 #[cfg(test)]
@@ -162,7 +162,7 @@ mod tests {
         let layout = Arc::new(Layout { table: "t".into(), columns: Vec::new() });
         let (shape, identity) = Default::default();
         let header = WriteHeader { layout, shape, place: "".into(), identity };
-        let mut keys: Vec<Row> = (0..20)
+        let mut all: Vec<Row> = (0..20)
             .flat_map(|size| {
                 ["", "\0", "a"].map(|end| Row::of([Value::Text(&("k".repeat(size) + end))]))
             })
@@ -171,15 +171,15 @@ mod tests {
             |number| Change::new(Op::Insert, Version::logged(0, number, 0), Row::default(), 0);
         let mut writes = Writes::new(header, (0..3).map(change).collect());
         for (change, rest) in [&[Value::Int(1)][..], &[], &[Value::Null]].into_iter().enumerate() {
-            for key in &keys {
+            for key in &all {
                 let row = Row::of(key.iter().chain(rest.iter().copied()));
                 writes.push(change, WriteKind::Upsert, Part::Whole, row.view(), key.size());
             }
         }
         let writes = Arc::new(writes);
         let runs = collapse((0..writes.len()).map(|index| Entry::new(writes.clone(), index, None)));
-        keys.sort();
-        assert!(runs[0].stacks.iter().map(|stack| stack.key().to_row()).eq(keys));
-        assert!(runs[0].stacks.iter().all(|stack| stack.older.len() == 2));
+        all.sort();
+        assert!(runs[0].keys.iter().map(|changes| changes.key().to_row()).eq(all));
+        assert!(runs[0].keys.iter().all(|changes| changes.older.len() == 2));
     }
 }

@@ -7,7 +7,7 @@ use futures::future::{BoxFuture, FutureExt};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use super::attempt::Care;
+use super::attempt::Checks;
 use super::committer::{Committed, Committer, Outcome, Resolution, Success};
 use super::plan::Commit;
 use crate::beam::{
@@ -21,7 +21,7 @@ use crate::schema::relations::WAVES;
 /// The memory budget bounds the epochs in flight long before this does.
 const EPOCHS_AT_ONCE: usize = 64;
 
-/// Commits planned stacks, parents first.
+/// Runs the planned commits, parents first.
 pub struct CommitInWaves(pub Arc<Committer>);
 
 impl PTransform<PCollection<Epoch<Commit>>> for CommitInWaves {
@@ -66,12 +66,12 @@ impl DoFn for SortOut {
 
     fn process(&mut self, committed: Committed, out: &mut CommitOutputs) -> Result<(), BoxError> {
         out.success.extend(committed.successes);
-        for verdict in committed.verdicts {
-            match verdict.outcome {
-                Outcome::Severe(refusal) if !verdict.entry.is_half() => {
-                    out.severe.emit(verdict.entry.letter(refusal))
+        for resolution in committed.resolutions {
+            match resolution.outcome {
+                Outcome::Severe(refusal) if !resolution.entry.is_half() => {
+                    out.severe.emit(resolution.entry.letter(refusal))
                 }
-                _ => out.unfinished.emit(verdict),
+                _ => out.unfinished.emit(resolution),
             }
         }
         Ok(())
@@ -97,8 +97,8 @@ impl Claim {
         let ranges = commit.runs.iter().filter_map(|run| {
             Some((
                 run.table.clone(),
-                run.stacks.first()?.key().to_row(),
-                run.stacks.last()?.key().to_row(),
+                run.keys.first()?.key().to_row(),
+                run.keys.last()?.key().to_row(),
             ))
         });
         Self { ranges: ranges.collect(), done: CancellationToken::new() }
@@ -139,7 +139,7 @@ impl AsyncDoFn for Wave {
                     for earlier in earlier {
                         earlier.cancelled().await;
                     }
-                    committer.commit(commit, Care::default()).await
+                    committer.commit(commit, Checks::default()).await
                 };
                 committer.pace.tracking(in_turn).await
             });

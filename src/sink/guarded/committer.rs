@@ -1,6 +1,6 @@
 //! Carries a planned commit through to an outcome for each of its entries.
 //!
-//! The first attempt is hopeful. If the target refuses it, the next reads what blocks each row and
+//! The first attempt checks no constraint. If the target refuses it, the next reads what blocks each row and
 //! leaves those out. What is still refused is halved until the refused rows stand alone.
 
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::attempt::{self, Attempted, Block, Care, Fate};
+use super::attempt::{self, Attempted, Block, Checks, Decision};
 use super::collapse::{KeyChanges, Run};
 use super::entry::Entry;
 use super::pace::Pace;
@@ -17,7 +17,7 @@ use super::plan::Commit;
 use super::refusal;
 use crate::db::target::{RefusalCode, TargetError};
 use crate::dead_letter::Tally;
-use crate::model::{Fault, Feed, Reason, Refusal, Tag, Timestamp};
+use crate::model::{Fault, Feed, Reason, Refusal, Tag, Timestamp, Uniqueness, VersionKind};
 use crate::retry::Backoff;
 use crate::schema::cache::{SchemaCache, Tables};
 use crate::schema::shadow::Held;
@@ -61,7 +61,7 @@ impl Resolution {
 #[derive(Clone, Debug, Default)]
 pub struct Committed {
     pub successes: Vec<Success>,
-    pub verdicts: Vec<Resolution>,
+    pub resolutions: Vec<Resolution>,
 }
 
 /// Shared by all the workers of a process.
@@ -71,32 +71,25 @@ pub struct Committer {
 }
 
 impl Committer {
-    pub async fn commit(&self, commit: Commit, care: Care) -> Result<Committed, Fault> {
+    pub async fn commit(&self, commit: Commit, checks: Checks) -> Result<Committed, Fault> {
         // Most of what repair tries stays blocked, so it pays afterwards, for what it wrote.
-        self.pace.admit(if care.finds_blockers { 0 } else { commit.rows() }).await;
+        self.pace.admit(if checks.finds_blockers { 0 } else { commit.rows() }).await;
         let (began, mut done) = (Instant::now(), Committed::default());
         let mut work: Vec<(Commit, bool)> =
-            by_kind(commit).map(|commit| (commit, care.finds_blockers)).collect();
+            by_kind(commit).map(|commit| (commit, checks.finds_blockers)).collect();
         while let Some((commit, finds_blockers)) = work.pop() {
             let Some(kind) = commit.runs.first().map(|run| run.kind) else { continue };
             // Another process may have converted a row by a newer schema.
             if !commit.runs.iter().all(|run| attempt::knows(&self.catalog.current(), run)) {
                 self.catalog.read_after(began).await?;
             }
-            let tables = self.catalog.guarded(kind).await?;
+            let tables = self.prepare_shadows(&commit, kind).await?;
             let shadows = tables
                 .shadows(kind)
                 .ok_or_else(|| TargetError::Failed("the shadow tables are gone".into()))?;
-            let care = Care { finds_blockers, ..care.clone() };
-            let attempt = || {
-                attempt::attempt(
-                    self.catalog.target.as_ref(),
-                    &tables,
-                    shadows,
-                    &commit.runs,
-                    care.clone(),
-                )
-            };
+            let (target, checks) =
+                (self.catalog.target.as_ref(), Checks { finds_blockers, ..checks.clone() });
+            let attempt = || attempt::attempt(target, &tables, shadows, &commit.runs, &checks);
             let (code, message) = match self.persist(attempt).await {
                 Ok((attempted, took)) => {
                     done.record(commit, attempted, took);
@@ -110,7 +103,7 @@ impl Committer {
                 work.push((commit, true));
             } else if commit.rows() > 1 {
                 work.extend(commit.halve().into_iter().rev().map(|half| (half, !is_alone)));
-            } else if refusal::may_be_news(&commit, &tables, code)
+            } else if refusal::may_be_schema_change(&commit, &tables, code)
                 && self.catalog.read_after(began).await?.whole != tables.whole
             {
                 work.push((commit, finds_blockers));
@@ -118,10 +111,30 @@ impl Committer {
                 work.extend(done.refuse(commit, &tables, code, message).map(|rest| (rest, false)));
             }
         }
-        if care.finds_blockers {
+        if checks.finds_blockers {
             self.pace.admit(done.successes.iter().map(|success| success.rows as usize).sum()).await;
         }
         Ok(done)
+    }
+
+    /// The schema, once the shadow tables have all that the commit needs.
+    async fn prepare_shadows(
+        &self,
+        commit: &Commit,
+        kind: VersionKind,
+    ) -> Result<Arc<Tables>, Fault> {
+        let tables = self.catalog.guarded(kind).await?;
+        for run in &commit.runs {
+            let shadow = tables.shadows(kind).zip(tables.schema.position(&run.table));
+            if shadow.is_some_and(|(shadows, table)| !shadows.of_tables[table].keeps_history)
+                && run.keys.iter().any(|it| {
+                    matches!(it.newest.header().identity.uniqueness, Uniqueness::Converted(_))
+                })
+            {
+                self.catalog.add_key_history(&run.table, kind).await?;
+            }
+        }
+        self.catalog.guarded(kind).await
     }
 
     /// Attempts again after each abort and outage.
@@ -143,10 +156,9 @@ impl Committer {
                 }
                 Err(TargetError::Aborted { retry_after, .. }) => {
                     aborts = aborts.saturating_add(1);
-                    if aborts >= ABORTS_AS_PUSHBACK {
-                        turn.was_pushed_back()
-                    } else {
-                        drop(turn)
+                    match aborts >= ABORTS_AS_PUSHBACK {
+                        true => turn.was_pushed_back(),
+                        false => drop(turn),
                     }
                     let jitter = Duration::from_millis(fastrand::u64(..=1 << aborts.min(7)));
                     tokio::time::sleep(retry_after.unwrap_or(jitter)).await;
@@ -208,16 +220,16 @@ impl Committed {
         let mut conclude = |entry: Entry, outcome: Outcome| match outcome {
             Outcome::Applied if entry.id.is_none() => counter.count(&entry, true),
             Outcome::Superseded if entry.id.is_none() => counter.count(&entry, false),
-            outcome => self.verdicts.push(Resolution::new(entry, outcome)),
+            outcome => self.resolutions.push(Resolution::new(entry, outcome)),
         };
         let tables = commit.runs.iter().map(|run| run.table.clone()).collect();
-        let stacks = commit.runs.into_iter().flat_map(|run| run.stacks);
-        for (KeyChanges { newest, older }, fate) in stacks.zip(attempted.fates) {
-            let (outcome, held) = match fate {
-                Fate::Applied => (Outcome::Applied, None),
-                Fate::Superseded => (Outcome::Superseded, None),
-                Fate::Blocked { block, held } => (Outcome::Blocked(block.into()), Some(held)),
-                Fate::Refused(refusal) => (Outcome::Severe(*refusal), Some(Box::default())),
+        let keys = commit.runs.into_iter().flat_map(|run| run.keys);
+        for (KeyChanges { newest, older }, decision) in keys.zip(attempted.decisions) {
+            let (outcome, held) = match decision {
+                Decision::Applied => (Outcome::Applied, None),
+                Decision::Superseded => (Outcome::Superseded, None),
+                Decision::Blocked { block, held } => (Outcome::Blocked(block.into()), Some(held)),
+                Decision::Refused(refusal) => (Outcome::Severe(*refusal), Some(Box::default())),
             };
             let behind = behind_delete(&outcome, &newest, &older);
             for entry in older {
@@ -230,15 +242,11 @@ impl Committed {
         }
         counter.flush();
         let commit = attempted.committed_at.map(|at| (at, took));
-        self.successes.push(Success {
-            tally: Tally { commits: commit.is_some().into(), ..counter.tally },
-            commit,
-            rows,
-            tables,
-        });
+        let tally = Tally { commits: commit.is_some().into(), ..counter.tally };
+        self.successes.push(Success { tally, commit, rows, tables });
     }
 
-    /// Concludes a stack that the target refuses alone. If its newest change is severe, the next
+    /// Concludes a key that the target refuses alone. If its newest change is severe, the next
     /// newest takes its place, and is given back to be committed.
     fn refuse(
         &mut self,
@@ -248,22 +256,23 @@ impl Committed {
         message: String,
     ) -> Option<Commit> {
         let run: &mut Run = commit.runs.first_mut()?;
-        let stack = run.stacks.pop()?;
-        let refusal = Refusal::new(refusal::reason(tables, &stack.newest, code), message);
+        let changes = run.keys.pop()?;
+        let refusal = Refusal::new(refusal::reason(tables, &changes.newest, code), message);
         if refusal.reason.tag() == Tag::Retry {
             let outcome = Outcome::Blocked(Arc::new(Block { refusal, wants: Vec::new() }));
-            self.verdicts
-                .extend(stack.into_entries().map(|entry| Resolution::new(entry, outcome.clone())));
+            self.resolutions.extend(
+                changes.into_entries().map(|entry| Resolution::new(entry, outcome.clone())),
+            );
             return None;
         }
-        self.verdicts.push(Resolution::new(stack.newest, Outcome::Severe(refusal)));
-        run.stacks.push(KeyChanges::of(stack.older)?);
+        self.resolutions.push(Resolution::new(changes.newest, Outcome::Severe(refusal)));
+        run.keys.push(KeyChanges::of(changes.older)?);
         Some(commit)
     }
 }
 
-/// The outcome of the upserts of a row that is back while its delete waits. Their reason is another,
-/// so that whoever discards such deletes keeps the rows' new values.
+/// The outcome of the upserts of a row that was inserted again while its delete waits. They get a
+/// reason of their own, so that discarding such deletes by reason keeps the rows' new values.
 #[inline]
 fn behind_delete(outcome: &Outcome, newest: &Entry, older: &[Entry]) -> Option<Outcome> {
     let Outcome::Blocked(block) = outcome else { return None };

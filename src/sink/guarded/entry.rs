@@ -9,8 +9,8 @@ use crate::model::{
     Change, Part, Refusal, RowView, Timestamp, Value, Version, WriteHeader, WriteKind, Writes,
 };
 
-/// It shares its batch, so it is small and needs no allocation. One that outlives its epoch or
-/// leaves its process must be [`Entry::detached`].
+/// One write of a batch. It shares the batch, so it is small and needs no allocation. One
+/// that outlives its epoch or leaves its process must be [`Entry::detached`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Entry {
     writes: Arc<Writes>,

@@ -57,9 +57,9 @@ impl PTransform<PCollection<Writes>> for ExchangeByKey {
     type Output = PCollection<Share>;
 
     fn expand(self, writes: PCollection<Writes>) -> PCollection<Share> {
-        let deal = Deal { catalog: self.0, worker: 0, workers: 1, id: 0 };
+        let split = Split { schemas: self.0, worker: 0, workers: 1, id: 0 };
         writes
-            .apply("deal", ParDo::new(deal))
+            .apply("split", ParDo::new(split))
             .apply("send", Exchange::by(|share: &Share| share.worker))
     }
 }
@@ -69,7 +69,7 @@ impl PTransform<PCollection<Writes>> for ExchangeByKey {
 /// Outside an interleave the key's last byte does not count, so integers go in runs of 256. Rows
 /// that were decoded together then stay together in memory, which nearly halves their cost. An
 /// interleave's root may have few rows with many children each, so all of its key counts.
-fn neighbourhood(key: RowView<'_>, name: u64, relations: Option<&Relations>) -> u64 {
+fn partition(key: RowView<'_>, name: u64, relations: Option<&Relations>) -> u64 {
     match relations.filter(|table| table.is_interleaved) {
         Some(table) => xxh3_64(key.split_at(table.root_key_columns).0.packed()),
         None => xxh3_64_with_seed(key.packed().split_last().map_or(&[], |(_, run)| run), name),
@@ -77,14 +77,14 @@ fn neighbourhood(key: RowView<'_>, name: u64, relations: Option<&Relations>) -> 
 }
 
 #[derive(Clone)]
-struct Deal {
-    catalog: Arc<SchemaCache>,
+struct Split {
+    schemas: Arc<SchemaCache>,
     worker: u64,
     workers: u64,
     id: u64,
 }
 
-impl DoFn for Deal {
+impl DoFn for Split {
     type Input = Writes;
     type Outputs = Output<Share>;
 
@@ -96,7 +96,7 @@ impl DoFn for Deal {
 
     fn process(&mut self, writes: Writes, out: &mut Output<Share>) -> Result<(), BoxError> {
         let writes = Arc::new(writes);
-        let (tables, header) = (self.catalog.current(), &writes.header);
+        let (tables, header) = (self.schemas.current(), &writes.header);
         let relations =
             tables.schema.position(&header.layout.table).map(|table| &tables.relations[table]);
         let name = xxh3_64(header.layout.table.as_bytes());
@@ -107,7 +107,7 @@ impl DoFn for Deal {
             let worker = if write.change.version.is_copy() {
                 self.worker
             } else {
-                neighbourhood(write.key, name, relations) % self.workers
+                partition(write.key, name, relations) % self.workers
             };
             self.id += u64::from(write.part == Part::OldKey);
             let id = (write.part != Part::Whole).then_some(self.id);
@@ -133,7 +133,7 @@ mod tests {
         let of = |name: u64, is_interleaved: bool, key: &[i64]| {
             let table = Relations { is_interleaved, root_key_columns: 1, ..Relations::default() };
             let key = Row::of(key.iter().copied().map(Value::Int));
-            neighbourhood(key.view(), name, Some(&table))
+            partition(key.view(), name, Some(&table))
         };
         assert_eq!(of(0, false, &[256]), of(0, false, &[511]));
         assert_ne!(of(0, false, &[511]), of(0, false, &[512]));

@@ -6,7 +6,8 @@ use std::collections::BTreeMap;
 
 use super::collapse::KeyChanges;
 use super::entry::Entry;
-use crate::model::{Ambiguity, Layout, RowView, Value, Version, VersionKind};
+use crate::mapping::canonical;
+use crate::model::{Ambiguity, Dialect, Layout, Row, RowView, Value, Version, VersionKind};
 
 /// The order, and why it may be wrong. See [`Version::weigh`].
 type Weight = (Ordering, Option<Ambiguity>);
@@ -14,17 +15,24 @@ type Weight = (Ordering, Option<Ambiguity>);
 /// A change against a version from a shadow row.
 #[inline]
 pub fn against(entry: &Entry, held: &Version) -> Weight {
-    let weight = entry.version().weigh(held);
-    if follows(entry, held, weight) { (Ordering::Greater, None) } else { weight }
+    match entry.version().weigh(held) {
+        weight if !follows(entry, held, weight) => weight,
+        // If Datastream lags, it may still be reading a log that MySQL has since started anew. Only
+        // the time at which it read the other change would tell, and a shadow row lacks that.
+        (order, Some(Ambiguity::Clock)) if held.kind() == VersionKind::MySql => {
+            (order, Some(Ambiguity::Lag))
+        }
+        _ => (Ordering::Greater, None),
+    }
 }
 
 /// Two changes.
 #[inline]
 pub fn between(one: &Entry, other: &Entry) -> Weight {
-    let (order, doubt) = one.version().weigh(other.version());
+    let (order, ambiguity) = one.version().weigh(other.version());
     // One log is read in its own order.
     let is_after = |entry: &Entry, rival: &Entry, order: Ordering| {
-        follows(entry, rival.version(), (order, doubt))
+        follows(entry, rival.version(), (order, ambiguity))
             && (rival.version().is_backfill() || read_at(entry) >= read_at(rival))
     };
     if is_after(one, other, order) {
@@ -32,27 +40,28 @@ pub fn between(one: &Entry, other: &Entry) -> Weight {
     } else if is_after(other, one, order.reverse()) {
         (Ordering::Less, None)
     } else {
-        (order, doubt)
+        (order, ambiguity)
     }
 }
 
-/// Whether a change replaces a row that has version `held`.
+/// Whether a change replaces a row that has version `held`, or none.
 #[inline]
-pub fn replaces(entry: &Entry, held: &Version) -> bool {
+pub fn replaces(entry: &Entry, held: Option<&Version>) -> bool {
+    let Some(held) = held else { return true };
     match against(entry, held).0 {
         Ordering::Equal => entry.version().replaces(held),
         order => order.is_gt(),
     }
 }
 
-/// Whether a logged change comes after `other` although it is stamped earlier. If Datastream read
-/// it only after the other's time, then the log was still the same one, and is read on from there.
+/// Whether a logged change may come after `other` although it is stamped earlier, as a long
+/// statement does: Datastream read it only after the other's time.
 #[inline]
-fn follows(entry: &Entry, other: &Version, (order, doubt): Weight) -> bool {
+fn follows(entry: &Entry, other: &Version, (order, ambiguity): Weight) -> bool {
     let own = entry.version();
-    let is_open = match doubt {
+    let is_open = match ambiguity {
         Some(Ambiguity::Clock | Ambiguity::Backfill) => order.is_gt(),
-        Some(Ambiguity::Log) => false,
+        Some(Ambiguity::Log | Ambiguity::Lag) => false,
         None => order.is_lt() && other.is_backfill() && own.lineage == other.lineage,
     };
     is_open && !own.is_backfill() && read_at(entry).is_some_and(|it| Some(it) >= other.seconds())
@@ -66,19 +75,22 @@ fn read_at(entry: &Entry) -> Option<i64> {
     }
 }
 
-/// Of the changes that share the newest position, puts on top the one that its file has last. An
+/// Of the changes that share the newest position, makes newest the one that its file has last. An
 /// event that is repeated counts where it first stands.
-pub fn settle_ties(stack: &mut KeyChanges) {
-    let version = stack.newest.version();
+pub fn settle_ties(changes: &mut KeyChanges) {
+    let version = changes.newest.version();
     let is_tied = |entry: &Entry| entry.version() == version;
     if version.kind() == VersionKind::Log
         || version.is_backfill()
-        || stack.older.iter().all(|entry| !is_tied(entry) || does_the_same(entry, &stack.newest))
+        || changes
+            .older
+            .iter()
+            .all(|entry| !is_tied(entry) || does_the_same(entry, &changes.newest))
     {
         return;
     }
     let mut files = BTreeMap::<_, BTreeMap<_, (u64, usize)>>::new();
-    for (at, entry) in stack.entries().enumerate().filter(|(_, entry)| is_tied(entry)) {
+    for (at, entry) in changes.entries().enumerate().filter(|(_, entry)| is_tied(entry)) {
         let own = (entry.change().record, at);
         let first = files.entry(entry.file()).or_default().entry(event(entry)).or_insert(own);
         *first = own.min(*first);
@@ -86,8 +98,8 @@ pub fn settle_ties(stack: &mut KeyChanges) {
     let fullest =
         files.values().filter(|events| events.len() > 1).max_by_key(|events| events.len());
     let last = fullest.and_then(|events| events.values().max()).map(|&(_, at)| at);
-    if let Some(last) = last.and_then(|at| stack.older.get_mut(at)) {
-        std::mem::swap(last, &mut stack.newest);
+    if let Some(last) = last.and_then(|at| changes.older.get_mut(at)) {
+        std::mem::swap(last, &mut changes.newest);
     }
 }
 
@@ -95,6 +107,11 @@ pub fn settle_ties(stack: &mut KeyChanges) {
 pub fn event(entry: &Entry) -> (&str, bool, RowView<'_>) {
     let uuid = if let Some(Value::Text(uuid)) = entry.detail("uuid") { uuid } else { "" };
     (uuid, entry.is_delete(), entry.row())
+}
+
+/// Whether they are two records of one file, which then tells their order.
+pub fn share_a_file(one: &Entry, other: &Entry) -> bool {
+    one.file() == other.file() && one.change().record != other.change().record
 }
 
 /// Whether both leave the row the same, in the columns that both give.
@@ -116,38 +133,11 @@ pub fn agrees(entry: &Entry, layout: &Layout, row: RowView<'_>) -> bool {
     })
 }
 
-fn is_same(one: Value<'_>, other: Value<'_>) -> bool {
-    match (one, other) {
-        (Value::Float(one), Value::Float(other)) => one == other || one.is_nan() && other.is_nan(),
-        (Value::Float32(one), Value::Float32(other)) => {
-            one == other || one.is_nan() && other.is_nan()
-        }
-        // The target gives a document back in a spelling of its own.
-        (Value::Json(one), Value::Json(other)) if one != other => {
-            let parse = |text| serde_json::from_str(text).ok();
-            parse(one).zip(parse(other)).is_some_and(|(one, other)| is_same_json(&one, &other))
-        }
-        (Value::Array(one), Value::Array(other)) => {
-            one.iter().count() == other.iter().count()
-                && one.iter().zip(other.iter()).all(|(one, other)| is_same(one, other))
-        }
-        _ => one == other,
-    }
-}
-
-fn is_same_json(one: &serde_json::Value, other: &serde_json::Value) -> bool {
-    use serde_json::Value::{Array, Number, Object};
-    match (one, other) {
-        (Number(one), Number(other)) if one.is_f64() || other.is_f64() => {
-            one.as_f64() == other.as_f64()
-        }
-        (Array(one), Array(other)) => {
-            one.len() == other.len() && one.iter().zip(other).all(|(a, b)| is_same_json(a, b))
-        }
-        (Object(one), Object(other)) => {
-            one.len() == other.len()
-                && one.iter().all(|(name, a)| other.get(name).is_some_and(|b| is_same_json(a, b)))
-        }
-        _ => one == other,
-    }
+/// The target gives a document back in a spelling of its own, which depends on its dialect.
+fn is_same<'a>(one: Value<'a>, other: Value<'a>) -> bool {
+    let form = |value, dialect| canonical::row(Row::of([value]).view(), dialect);
+    one == other
+        || [Dialect::GoogleSql, Dialect::PostgreSql]
+            .into_iter()
+            .any(|it| form(one, it) == form(other, it))
 }

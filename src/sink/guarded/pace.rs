@@ -31,7 +31,7 @@ struct Window {
     shrunk_at: Instant,
 }
 
-/// Leave to run one transaction.
+/// Permission to run one transaction.
 pub struct Turn<'a> {
     pace: &'a Pace,
     permit: Option<SemaphorePermit<'a>>,

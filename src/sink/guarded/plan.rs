@@ -1,14 +1,14 @@
-//! Cuts stacks into commits that keep within Spanner's limits, each in its wave.
+//! Cuts an epoch's changes into commits that keep within Spanner's limits, each in its wave.
 
 use std::sync::Arc;
 
 use super::collapse::{KeyChanges, Run};
 use crate::db::target::{Cost, MAX_COMMIT_BYTES, MAX_MUTATIONS, Tariff};
-use crate::model::{Layout, Table};
+use crate::model::Layout;
 use crate::schema::cache::Tables;
 use crate::schema::relations::WAVES;
 
-/// Narrow rows then make about a megabyte. Larger commits hold locks longer, and cost more to halve.
+/// About a megabyte of narrow rows. Larger commits hold locks longer, and cost more to halve.
 pub const MOST_ROWS: usize = 5_000;
 /// This leaves room for what a commit learns only from its reads, such as cascades.
 const MOST_MUTATIONS: usize = MAX_MUTATIONS / 4 * 3;
@@ -16,7 +16,7 @@ const MOST_BYTES: usize = 4 << 20;
 /// What a shadow row usually holds beside its key.
 const SHADOW: Cost = Cost { mutations: 3, bytes: 128 };
 
-/// The stacks of one transaction.
+/// The changes of one transaction.
 #[derive(Clone, Debug, Default)]
 pub struct Commit {
     pub wave: usize,
@@ -25,46 +25,53 @@ pub struct Commit {
 
 impl Commit {
     pub fn rows(&self) -> usize {
-        self.runs.iter().map(|run| run.stacks.len()).sum()
+        self.runs.iter().map(|run| run.keys.len()).sum()
     }
 
     /// Its first and second half.
     pub fn halve(mut self) -> [Self; 2] {
         let (mut wanted, mut second) = (self.rows() / 2, Vec::new());
         while let Some(run) = self.runs.last_mut().filter(|_| wanted > 0) {
-            let stacks = run.stacks.split_off(run.stacks.len().saturating_sub(wanted));
-            wanted -= stacks.len();
-            second.insert(0, run.with(stacks));
-            self.runs.pop_if(|run| run.stacks.is_empty());
+            let keys = run.keys.split_off(run.keys.len().saturating_sub(wanted));
+            wanted -= keys.len();
+            second.insert(0, run.with(keys));
+            self.runs.pop_if(|run| run.keys.is_empty());
         }
         let wave = self.wave;
         [self, Self { wave, runs: second }]
     }
 }
 
-/// Works out what stacks cost, with one tariff for each layout.
+/// Works out what rows cost, with one tariff for each layout.
 #[derive(Default)]
 pub struct Meter {
     tariff: Option<(Arc<Layout>, bool, Tariff)>,
 }
 
 impl Meter {
-    /// What the stack's row and shadow row add to a commit.
+    /// The wave of a key's changes, and what its row and shadow row add to a commit. `table` is its
+    /// position in the schema, if it is still there.
     #[inline]
-    pub fn cost(&mut self, table: Option<&Table>, stack: &KeyChanges) -> Cost {
-        let (newest, Some(table)) = (&stack.newest, table) else { return SHADOW };
+    pub fn measure(
+        &mut self,
+        tables: &Tables,
+        table: Option<usize>,
+        changes: &KeyChanges,
+    ) -> (usize, Cost) {
+        let (newest, Some(table)) = (&changes.newest, table) else { return (0, SHADOW) };
+        let (wave, table) =
+            (tables.relations[table].wave(newest.kind()), &tables.schema.tables()[table]);
         let (layout, deletes) = (&newest.header().layout, newest.is_delete());
         self.tariff.take_if(|(known, kind, _)| !Arc::ptr_eq(known, layout) || *kind != deletes);
         let (_, _, tariff) = self.tariff.get_or_insert_with(|| {
-            let tariff = if deletes {
-                Tariff::delete(table)
-            } else {
-                Tariff::upsert(table, &layout.columns)
+            let tariff = match deletes {
+                true => Tariff::delete(table),
+                false => Tariff::upsert(table, &layout.columns),
             };
             (layout.clone(), deletes, tariff)
         });
         let key = Cost { mutations: table.key.len(), bytes: newest.key().packed().len() };
-        tariff.of(newest.row()) + key + SHADOW
+        (wave, tariff.of(newest.row()) + key + SHADOW)
     }
 }
 
@@ -85,7 +92,7 @@ impl Load {
                 && cost.bytes <= MOST_BYTES)
     }
 
-    /// Whether Spanner would still take the commit with this row. Rows that must share one go so far.
+    /// Whether the commit stays within Spanner's own limits with this row, for rows that must share one.
     pub fn can_stretch(&self, row: Cost) -> bool {
         let cost = self.cost + row;
         self.rows == 0 || (cost.mutations <= MAX_MUTATIONS && cost.bytes <= MAX_COMMIT_BYTES / 2)
@@ -105,11 +112,9 @@ pub fn plan(runs: Vec<Run>, tables: &Tables, most_rows: usize) -> Vec<Commit> {
     for mut run in runs {
         let position = tables.schema.position(&run.table);
         let mut started = [false; WAVES];
-        let mut left = run.stacks.len();
-        for stack in std::mem::take(&mut run.stacks) {
-            let wave =
-                position.map_or(0, |table| tables.relations[table].wave(stack.newest.kind()));
-            let cost = meter.cost(position.map(|table| &tables.schema.tables()[table]), &stack);
+        let mut left = run.keys.len();
+        for changes in std::mem::take(&mut run.keys) {
+            let (wave, cost) = meter.measure(tables, position, &changes);
             let (commit, load) = &mut open[wave];
             if !load.has_room(1, cost, most_rows) {
                 full.push(Commit { wave, runs: std::mem::take(&mut commit.runs) });
@@ -120,7 +125,7 @@ pub fn plan(runs: Vec<Run>, tables: &Tables, most_rows: usize) -> Vec<Commit> {
                 commit.runs.push(run.with(Vec::with_capacity(left.min(most_rows))));
             }
             if let Some(last) = commit.runs.last_mut() {
-                last.stacks.push(stack);
+                last.keys.push(changes);
             }
             left -= 1;
         }

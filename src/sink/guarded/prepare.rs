@@ -46,13 +46,13 @@ impl DoFn for Mapper {
 /// Reads the target's schema again before a row is given up for an unknown table or column.
 #[derive(Clone)]
 pub struct Refresh {
-    catalog: Arc<SchemaCache>,
+    schemas: Arc<SchemaCache>,
     asked: HashMap<Arc<Shape>, Instant>,
 }
 
 impl Refresh {
-    pub fn new(catalog: Arc<SchemaCache>) -> Self {
-        Self { catalog, asked: HashMap::new() }
+    pub fn new(schemas: Arc<SchemaCache>) -> Self {
+        Self { schemas, asked: HashMap::new() }
     }
 }
 
@@ -65,7 +65,7 @@ impl AsyncDoFn for Refresh {
     }
 
     fn process(&mut self, mapped: Mapped) -> BoxFuture<'static, Result<Output<Mapped>, BoxError>> {
-        let since = (!convert::fits(&mapped, &self.catalog.current().schema)).then(|| {
+        let since = (!convert::fits(&mapped, &self.schemas.current().schema)).then(|| {
             if self.asked.len() >= MAX_PLANS {
                 self.asked.clear();
             }
@@ -75,10 +75,10 @@ impl AsyncDoFn for Refresh {
             }
             *asked
         });
-        let catalog = self.catalog.clone();
+        let schemas = self.schemas.clone();
         async move {
             if let Some(since) = since {
-                catalog.read_after(since).await?;
+                schemas.read_after(since).await?;
             }
             Ok(Output::from_iter([mapped]))
         }
@@ -95,13 +95,13 @@ beam::outputs! {
 
 #[derive(Clone)]
 pub struct Convert {
-    catalog: Arc<SchemaCache>,
+    schemas: Arc<SchemaCache>,
     converter: Converter,
 }
 
 impl Convert {
-    pub fn new(catalog: Arc<SchemaCache>) -> Self {
-        Self { catalog, converter: Converter::default() }
+    pub fn new(schemas: Arc<SchemaCache>) -> Self {
+        Self { schemas, converter: Converter::default() }
     }
 }
 
@@ -110,7 +110,7 @@ impl DoFn for Convert {
     type Outputs = ConvertOutputs;
 
     fn process(&mut self, mapped: Mapped, out: &mut ConvertOutputs) -> Result<(), BoxError> {
-        let (writes, rejected) = self.converter.convert(mapped, &self.catalog.current().schema);
+        let (writes, rejected) = self.converter.convert(mapped, &self.schemas.current().schema);
         out.writes.extend(writes);
         out.severe.extend(rejected.into_iter().map(Letter::from));
         Ok(())

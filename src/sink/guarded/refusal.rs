@@ -48,7 +48,7 @@ pub fn reason(tables: &Tables, entry: &Entry, code: RefusalCode) -> Reason {
 }
 
 /// Whether the refusal may come from a change of the schema that `tables` does not show.
-pub fn may_be_news(commit: &Commit, tables: &Tables, code: RefusalCode) -> bool {
-    let mut stacks = commit.runs.iter().flat_map(|run| &run.stacks);
-    stacks.any(|stack| reason(tables, &stack.newest, code) != Reason::CheckViolated)
+pub fn may_be_schema_change(commit: &Commit, tables: &Tables, code: RefusalCode) -> bool {
+    let mut keys = commit.runs.iter().flat_map(|run| &run.keys);
+    keys.any(|changes| reason(tables, &changes.newest, code) != Reason::CheckViolated)
 }

@@ -115,7 +115,7 @@ impl Coordinator {
         let (mut reader, mut by_shape) = (flat::Reader::default(), HashMap::<_, Vec<_>>::new());
         for (line, letter) in letters.into_iter().enumerate() {
             // The newer version of its key may be that of the other row.
-            if letter.refusal.reason == Reason::KeysMeet {
+            if matches!(letter.refusal.reason, Reason::KeysMeet | Reason::KeyWaits) {
                 continue;
             }
             let Ok((shape, change)) = letter.reopen(&mut reader) else { continue };

@@ -1,4 +1,4 @@
-//! One guarded transaction: it reads what it must, decides each stack's fate, and commits.
+//! One guarded transaction: it reads what it must, decides what becomes of each row, and commits.
 //!
 //! Every decision rests on reads made inside the transaction, so it holds when the commit does,
 //! whatever other workers, processes or fenced runs write meanwhile.
@@ -8,30 +8,38 @@ mod cascade;
 mod guard;
 mod mutations;
 mod needs;
+mod reads;
+mod slot;
 mod spare;
 
-use serde::{Deserialize, Serialize};
+use std::collections::HashSet;
+use std::ops::Range;
+use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use self::slot::{Action, Slot};
 use super::collapse::{KeyChanges, Run};
-use crate::db::target::{Lookup, Target, TargetError, Transaction};
-use crate::model::{Layout, Reason, Refusal, Row, RowView, Table, Timestamp, Version};
+use crate::db::target::{Target, TargetError, Transaction};
+use crate::model::{Layout, Reason, Refusal, Row, RowView, Table, Timestamp};
 use crate::schema::cache::{Shadows, Tables};
 use crate::schema::relations::{Link, Relations};
-use crate::schema::shadow::Held;
-
-/// A delete whose row has this many children in one table waits, without all of them being read.
-const MOST_CHILDREN: usize = 50_000;
+use crate::schema::shadow::{Held, Shadow};
 
 type Map<K, V> = std::collections::HashMap<K, V, foldhash::fast::RandomState>;
+type Result<T = ()> = std::result::Result<T, TargetError>;
+/// Each table of a commit with the range of its slots, parents first.
+type Spans = Vec<(usize, Range<usize>)>;
 
-/// How much an attempt does before it commits.
+/// How much an attempt examines before it commits.
 #[derive(Clone, Debug, Default)]
-pub struct Care {
-    /// Reads the rows that constraints involve, and leaves out the stacks that they block.
+pub struct Checks {
+    /// Reads the rows that constraints involve, and leaves out the changes that they block.
     pub finds_blockers: bool,
     pub settled: Settled,
-    /// The [`token`]s of the rows whose upserts wait. No cascade takes one of them.
-    pub waiting: Option<std::sync::Arc<std::collections::HashSet<u64>>>,
+    /// The [`row_id`]s of the rows whose upserts wait. No cascade takes one of them.
+    pub waiting: Option<Arc<HashSet<u64>>>,
 }
 
 /// How sure the job is that no older change is still to come, so that deletes may cascade.
@@ -47,55 +55,57 @@ pub enum Settled {
     Wholly,
 }
 
-/// Why a stack has to wait.
+/// Why a row's changes have to wait.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Block {
     pub refusal: Refusal,
-    /// The [`token`]s of the rows that it depends on. If they wait too, they share its next commit.
+    /// The [`row_id`]s of the rows that it depends on. If they wait too, they share its next commit.
     pub wants: Vec<u64>,
 }
 
-/// What became of a stack.
+/// What became of one row's changes.
 #[derive(Clone, Debug)]
-pub enum Fate {
+pub enum Decision {
     Applied,
     Superseded,
-    /// It waits. Those of its entries that do not replace `held` need not.
+    /// They wait, except for those that are older than the shadow row `held`.
     Blocked {
         block: Box<Block>,
         held: Box<Held>,
     },
-    /// The target no longer has its table or one of its columns.
+    /// Trying again would not help.
     Refused(Box<Refusal>),
 }
 
 /// What an attempt did.
 #[derive(Debug)]
 pub struct Attempted {
-    /// One for each stack, in the order of the runs.
-    pub fates: Vec<Fate>,
+    /// One for each key, in the order of the runs.
+    pub decisions: Vec<Decision>,
     /// `None` if there was nothing to write.
     pub committed_at: Option<Timestamp>,
 }
 
 /// Names a row of the target, the same on every process.
-pub fn token(table: &str, key: RowView<'_>) -> u64 {
-    xxhash_rust::xxh3::xxh3_64_with_seed(key.packed(), xxhash_rust::xxh3::xxh3_64(table.as_bytes()))
+pub fn row_id(table: &str, key: RowView<'_>) -> u64 {
+    xxh3_64_with_seed(key.packed(), xxh3_64(table.as_bytes()))
 }
 
-/// Tries to commit the runs, all of one `kind`, whose `shadows` these are.
+/// Tries to commit the runs, which all have the kind of version that `shadows` are for.
 pub async fn attempt(
     target: &dyn Target,
     tables: &Tables,
     shadows: &Shadows,
     runs: &[Run],
-    care: Care,
-) -> Result<Attempted, TargetError> {
-    let mut attempt = Attempt::new(tables, shadows, runs, care);
-    let mut transaction = target.begin();
-    let decided = attempt.decide(transaction.as_mut()).await;
+    checks: &Checks,
+) -> Result<Attempted> {
+    let mut attempt = Attempt::new(target.begin(), tables, shadows, runs, checks);
+    let decided = attempt.decide().await;
     let shadow_rows = attempt.shadow_rows();
-    let mutations = attempt.mutations(&shadow_rows);
+    let Attempt { transaction, slots, spans, refused, spared, .. } = attempt;
+    let mut mutations = mutations::of_rows(tables, &slots, &spans, &spared);
+    mutations.extend(mutations::of_shadows(shadows, &shadow_rows));
+    let transaction = transaction.into_inner();
     let committed_at = match decided.and_then(|()| mutations::within_limits(&mutations)) {
         Ok(()) if !mutations.is_empty() => Some(transaction.commit(&mutations).await?),
         unsent => {
@@ -104,147 +114,69 @@ pub async fn attempt(
         }
     };
     drop(mutations);
-    Ok(Attempted { fates: attempt.fates(), committed_at })
+    let mut decisions = vec![Decision::Superseded; runs.iter().map(|run| run.keys.len()).sum()];
+    for slot in slots {
+        let number = slot.number;
+        decisions[number] = slot.into_decision();
+    }
+    for (number, refusal) in refused {
+        decisions[number] = Decision::Refused(Box::new(refusal));
+    }
+    Ok(Attempted { decisions, committed_at })
 }
 
-/// What is done to a stack's row.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Action {
-    Upsert,
-    Delete,
-    /// The change is older than an unlogged delete of its parent, which took the row with it.
-    Bury,
-    /// The row already has this version or a newer one.
-    Keep,
-}
-
-/// A stack within one attempt.
-struct Slot<'a> {
-    stack: &'a KeyChanges,
-    /// Its number among all the stacks of the runs.
-    number: usize,
-    table: usize,
-    action: Action,
-    /// What takes more room, which most slots never need.
-    extra: Option<Box<Extra>>,
-}
-
-#[derive(Default)]
-struct Extra {
-    /// Its row, if older changes add columns to it.
-    merged: Option<(Layout, Row)>,
-    held: Held,
-    /// A delete that is newer than the shadow's newest.
-    deleted: Option<Version>,
-    /// Rows below it that go too, each after its own children.
-    removals: Vec<cascade::Removal>,
-    /// Shadows below it that learn of `deleted`.
-    marks: Vec<(usize, Row, Held)>,
-    /// Another row takes over the value that its children refer to, and the target cascades all the same.
-    cascades_over_heir: bool,
-    needs: Vec<needs::Need>,
-    refusal: Option<Refusal>,
-}
-
-impl Slot<'_> {
-    fn extra(&mut self) -> &mut Extra {
-        self.extra.get_or_insert_default()
-    }
-
-    /// The columns that it writes, and their values.
-    #[inline]
-    fn written(&self) -> (&Layout, RowView<'_>) {
-        match self.extra.as_ref().and_then(|extra| extra.merged.as_ref()) {
-            Some((layout, row)) => (layout, row.view()),
-            None => (&self.stack.newest.header().layout, self.stack.newest.row()),
-        }
-    }
-
-    #[inline]
-    fn version(&self) -> &Version {
-        self.stack.newest.version()
-    }
-
-    fn is_blocked(&self) -> bool {
-        self.extra.as_ref().is_some_and(|extra| extra.refusal.is_some())
-    }
-
-    fn removes_row(&self) -> bool {
-        matches!(self.action, Action::Delete | Action::Bury)
-    }
-
-    /// What it writes into these columns of its table, if it writes them all.
-    fn values(&self, table: &Table, columns: &[usize]) -> Option<Row> {
-        let (layout, row) = self.written();
-        let place = |&column: &usize| {
-            layout.columns.iter().position(|name| *name == table.columns[column].name)
-        };
-        let places: Vec<usize> = columns.iter().map(place).collect::<Option<_>>()?;
-        (self.action == Action::Upsert).then(|| row.pick(&places))
-    }
-
-    /// The parent that it refers to.
-    fn reference(&self, table: &Table, link: &Link) -> Option<Row> {
-        self.values(table, &link.columns).filter(|values| link.interleaved || !has_null(values))
-    }
-}
-
+/// Tables are known by their position in the schema, and slots by theirs in `slots`.
 struct Attempt<'a> {
+    /// Never contended. The lock lets a read borrow its keys from the slots.
+    transaction: tokio::sync::Mutex<Box<dyn Transaction>>,
     tables: &'a Tables,
     shadows: &'a Shadows,
-    care: Care,
+    checks: &'a Checks,
+    /// Those of one table are together, sorted by key.
     slots: Vec<Slot<'a>>,
-    /// The slots of each table, sorted by key; parents first.
-    spans: Vec<(usize, std::ops::Range<usize>)>,
-    /// For the stacks that have no slot.
+    spans: Spans,
+    /// The keys whose changes turn severe, by [`Slot::number`].
     refused: Vec<(usize, Refusal)>,
     /// What the commit writes back after its deletes, parents first.
     spared: Vec<spare::Spared>,
 }
 
 impl<'a> Attempt<'a> {
-    fn new(tables: &'a Tables, shadows: &'a Shadows, runs: &'a [Run], care: Care) -> Self {
+    fn new(
+        transaction: Box<dyn Transaction>,
+        tables: &'a Tables,
+        shadows: &'a Shadows,
+        runs: &'a [Run],
+        checks: &'a Checks,
+    ) -> Self {
         let (mut slots, mut spans, mut refused) = (Vec::new(), Vec::new(), Vec::new());
-        slots.reserve(runs.iter().map(|run| run.stacks.len()).sum());
+        slots.reserve(runs.iter().map(|run| run.keys.len()).sum());
         for run in runs {
-            let (position, start) = (tables.schema.position(&run.table), slots.len());
-            let mut known: Option<&Layout> = None;
-            for stack in &run.stacks {
-                let (number, layout) =
-                    (slots.len() + refused.len(), &*stack.newest.header().layout);
-                let table = match position {
-                    Some(table) if known.is_some_and(|known| std::ptr::eq(known, layout)) => {
-                        Ok(table)
-                    }
-                    _ => still_in_target(tables, layout),
-                };
-                match table {
-                    Ok(table) => {
-                        known = Some(layout);
-                        let action =
-                            if stack.newest.is_delete() { Action::Delete } else { Action::Upsert };
-                        slots.push(Slot { stack, number, table, action, extra: None });
-                    }
-                    Err(refusal) => refused.push((number, refusal)),
+            let start = slots.len();
+            for alike in run.keys.chunk_by(have_one_layout) {
+                let first = slots.len() + refused.len();
+                let numbered = alike.iter().zip(first..);
+                match still_in_target(tables, &alike[0]) {
+                    Ok(table) => slots.extend(numbered.map(|(it, at)| Slot::new(it, at, table))),
+                    Err(refusal) => refused.extend(numbered.map(|(_, at)| (at, refusal.clone()))),
                 }
             }
-            spans.extend(
-                position.filter(|_| slots.len() > start).map(|table| (table, start..slots.len())),
-            );
+            spans.extend(slots.get(start).map(|first| (first.table, start..slots.len())));
         }
         spans.sort_by_key(|(table, _)| tables.relations[*table].depth);
-        Self { tables, shadows, care, slots, spans, refused, spared: Vec::new() }
+        let (transaction, spared) = (transaction.into(), Vec::new());
+        Self { transaction, tables, shadows, checks, slots, spans, refused, spared }
     }
 
-    async fn decide(&mut self, transaction: &mut dyn Transaction) -> Result<(), TargetError> {
-        self.guard(transaction).await?;
-        self.spare_children(transaction).await?;
-        self.follow_cascades(transaction).await?;
-        if self.care.finds_blockers {
-            self.find_blockers(transaction).await?;
+    async fn decide(&mut self) -> Result {
+        self.guard().await?;
+        self.spare_children().await?;
+        self.follow_cascades().await?;
+        if self.checks.finds_blockers {
+            self.find_blockers().await?;
         }
         self.meet_needs();
-        self.read_spared(transaction).await
+        self.read_spared().await
     }
 
     fn table(&self, table: usize) -> &'a Table {
@@ -255,9 +187,28 @@ impl<'a> Attempt<'a> {
         &self.tables.relations[table]
     }
 
+    fn shadow(&self, table: usize) -> &'a Shadow {
+        &self.shadows.of_tables[table]
+    }
+
+    fn key(&self, slot: usize) -> RowView<'a> {
+        self.slots[slot].changes.key()
+    }
+
+    /// A row, as a letter names it.
+    fn name(&self, table: usize, key: RowView<'_>) -> String {
+        format!("`{}` ({key})", self.table(table).name)
+    }
+
     /// The slots of one table.
-    fn span(&self, table: usize) -> std::ops::Range<usize> {
+    fn span(&self, table: usize) -> Range<usize> {
         self.spans.iter().find(|(known, _)| *known == table).map_or(0..0, |(_, span)| span.clone())
+    }
+
+    fn find(&self, table: usize, key: RowView<'_>) -> Option<usize> {
+        let span = self.span(table);
+        let found = self.slots[span.clone()].binary_search_by(|slot| slot.changes.key().cmp(&key));
+        found.ok().map(|offset| span.start + offset)
     }
 
     /// The slot that changes this row.
@@ -265,126 +216,58 @@ impl<'a> Attempt<'a> {
         self.find(table, key).filter(|&slot| self.slots[slot].action != Action::Keep)
     }
 
-    fn find(&self, table: usize, key: RowView<'_>) -> Option<usize> {
-        let span = self.span(table);
-        let found = self.slots[span.clone()].binary_search_by(|slot| slot.stack.key().cmp(&key));
-        found.ok().map(|offset| span.start + offset)
-    }
-
-    /// The keys of the rows whose `columns` hold one of `values`, by those values.
-    async fn keys_by(
+    /// The slot that removes this row, or writes something else than `old` to these columns of it.
+    fn leaving(
         &self,
-        transaction: &mut dyn Transaction,
         table: usize,
+        key: RowView<'_>,
         columns: &[usize],
-        values: Vec<RowView<'_>>,
-        limit: Option<usize>,
-    ) -> Result<Map<Row, Vec<Row>>, TargetError> {
-        let (mut found, values) = (Map::<Row, Vec<Row>>::default(), distinct(values));
-        if values.is_empty() {
-            return Ok(found);
-        }
-        let mut wanted = self.relations(table).key.clone();
-        let key_columns = wanted.len();
-        let place = |column: &usize| {
-            wanted.iter().position(|known| known == column).unwrap_or_else(|| {
-                wanted.push(*column);
-                wanted.len() - 1
-            })
-        };
-        let places: Vec<usize> = columns.iter().map(place).collect();
-        let lookup = Lookup {
-            table: self.table(table),
-            by: columns,
-            values: &values,
-            columns: &wanted,
-            limit,
-        };
-        for row in transaction.read(lookup).await? {
-            let key = row.view().split_at(key_columns).0.to_row();
-            found.entry(row.view().pick(&places)).or_default().push(key);
-        }
-        Ok(found)
+        old: &Row,
+    ) -> Option<usize> {
+        self.changing(table, key).filter(|&slot| {
+            self.slots[slot].removes_row()
+                || self.slots[slot]
+                    .values(self.table(table), columns)
+                    .is_some_and(|new| new != *old)
+        })
     }
 
-    /// The children that refer to each of `values`. Those with too many to read have no entry.
-    async fn children_by(
-        &self,
-        transaction: &mut dyn Transaction,
-        link: &Link,
-        values: Vec<RowView<'_>>,
-    ) -> Result<Map<Row, Vec<Row>>, TargetError> {
-        let (mut children, mut room) = (Map::<Row, Vec<Row>>::default(), 4 * MOST_CHILDREN);
-        let mut unread = vec![distinct(values)];
-        while let Some(mut values) = unread.pop().filter(|_| room > 0) {
-            let found = self
-                .keys_by(
-                    transaction,
-                    link.child,
-                    &link.columns,
-                    values.clone(),
-                    Some(MOST_CHILDREN),
-                )
-                .await?;
-            let count: usize = found.values().map(Vec::len).sum();
-            if count < MOST_CHILDREN {
-                room = room.saturating_sub(count);
-                children
-                    .extend(values.iter().map(|values| (values.to_row(), Vec::new())).chain(found));
-            } else if values.len() > 1 {
-                unread.push(values.split_off(values.len() / 2));
-                unread.push(values);
-            }
-        }
-        Ok(children)
+    /// The slots that write all these columns of the table, each with its values for them.
+    fn writing(&self, table: usize, columns: &[usize]) -> Vec<(usize, Row)> {
+        let upserts = self.span(table).filter(|&slot| self.slots[slot].action == Action::Upsert);
+        upserts
+            .filter_map(|at| Some((at, self.slots[at].values(self.table(table), columns)?)))
+            .collect()
     }
 
-    fn fates(self) -> Vec<Fate> {
-        let mut fates = vec![Fate::Superseded; self.slots.len() + self.refused.len()];
-        for mut slot in self.slots {
-            let refusal = slot.extra.as_mut().and_then(|extra| extra.refusal.take());
-            fates[slot.number] = match (refusal.zip(slot.extra), slot.action) {
-                (Some((refusal, extra)), _) => {
-                    let wants = extra.needs.iter().map(|need| need.token).collect();
-                    Fate::Blocked {
-                        block: Box::new(Block { refusal, wants }),
-                        held: Box::new(extra.held),
-                    }
-                }
-                (_, Action::Upsert | Action::Delete) => Fate::Applied,
-                (_, Action::Bury | Action::Keep) => Fate::Superseded,
-            };
-        }
-        for (number, refusal) in self.refused {
-            fates[number] = Fate::Refused(Box::new(refusal));
-        }
-        fates
+    /// The slots that write a child, each with the values by which it refers to its parent.
+    fn referring(&self, link: &Link) -> Vec<(usize, Row)> {
+        let mut children = self.writing(link.child, &link.columns);
+        children.retain(|(_, values)| link.refers_by(values));
+        children
     }
 }
 
-/// Whether the schema has the table and the columns of every stack of the run.
+/// Whether the schema has the table and all the columns that the run writes.
 pub fn knows(tables: &Tables, run: &Run) -> bool {
-    let same_layout = |one: &KeyChanges, other: &KeyChanges| {
-        std::sync::Arc::ptr_eq(&one.newest.header().layout, &other.newest.header().layout)
-    };
-    run.stacks
-        .chunk_by(same_layout)
-        .all(|stacks| still_in_target(tables, &stacks[0].newest.header().layout).is_ok())
+    run.keys.chunk_by(have_one_layout).all(|alike| still_in_target(tables, &alike[0]).is_ok())
 }
 
-fn still_in_target(tables: &Tables, layout: &Layout) -> Result<usize, Refusal> {
-    let Some(table) = tables.schema.position(&layout.table) else {
-        let message = format!("the target no longer has the table `{}`", layout.table);
+fn have_one_layout(one: &KeyChanges, other: &KeyChanges) -> bool {
+    Arc::ptr_eq(&one.newest.header().layout, &other.newest.header().layout)
+}
+
+fn still_in_target(tables: &Tables, changes: &KeyChanges) -> std::result::Result<usize, Refusal> {
+    let Layout { table: name, columns } = &*changes.newest.header().layout;
+    let Some(table) = tables.schema.position(name) else {
+        let message = format!("the target no longer has the table `{name}`");
         return Err(Refusal::new(Reason::UnknownTable, message));
     };
-    match layout.columns.iter().find(|name| tables.schema.tables()[table].position(name).is_none())
-    {
-        Some(name) => {
-            let message = format!("`{}` no longer has the column `{name}`", layout.table);
-            Err(Refusal::new(Reason::UnknownColumn, message))
-        }
-        None => Ok(table),
-    }
+    let lost = columns.iter().find(|it| tables.schema.tables()[table].position(it).is_none());
+    lost.map_or(Ok(table), |column| {
+        let message = format!("`{name}` no longer has the column `{column}`");
+        Err(Refusal::new(Reason::UnknownColumn, message))
+    })
 }
 
 fn distinct(mut values: Vec<RowView<'_>>) -> Vec<RowView<'_>> {
@@ -393,6 +276,9 @@ fn distinct(mut values: Vec<RowView<'_>>) -> Vec<RowView<'_>> {
     values
 }
 
-fn has_null(values: &Row) -> bool {
-    values.iter().any(|value| value.is_null())
+/// The slots that have each value.
+fn by_value(slots: Vec<(usize, Row)>) -> Map<Row, Vec<usize>> {
+    let mut grouped = Map::<Row, Vec<usize>>::default();
+    slots.into_iter().for_each(|(slot, values)| grouped.entry(values).or_default().push(slot));
+    grouped
 }

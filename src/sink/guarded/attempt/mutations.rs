@@ -1,127 +1,116 @@
-//! The mutations of the stacks that go ahead, in an order that Spanner accepts.
+//! The mutations of the slots that go ahead, in an order that Spanner accepts.
 
-use super::{Action, Attempt, Map, Slot};
+use super::spare::Spared;
+use super::{Action, Attempt, Map, Result, Slot, Spans, distinct, guard};
 use crate::db::target::{self, Cost, RefusalCode, TargetError};
 use crate::model::{Mutation, Row, RowList, RowView, Version};
+use crate::schema::cache::{Shadows, Tables};
+use crate::schema::shadow::Held;
 
-impl<'a> Attempt<'a> {
+impl Attempt<'_> {
     /// The new shadow rows, by table.
     pub(super) fn shadow_rows(&self) -> Map<usize, RowList> {
         let mut rows = Map::<usize, RowList>::default();
-        let mut marks: Map<(usize, &Row), (Option<&Version>, &Version)> = Map::default();
+        let mut inherited = Map::<(usize, &Row), (&Held, &Version)>::default();
         for (table, span) in &self.spans {
-            let (shadow, own) = (&self.shadows.of_tables[*table], rows.entry(*table).or_default());
-            for slot in self.going(span) {
+            let (shadow, own) = (self.shadow(*table), rows.entry(*table).or_default());
+            for slot in self.slots[span.clone()].iter().filter(|slot| !slot.is_blocked()) {
+                let key = slot.changes.key();
                 let applied = Some(slot.version())
                     .filter(|version| slot.action != Action::Keep && version.leaves_shadow());
-                let held = slot.extra.as_ref().map(|extra| &extra.held);
-                let deleted = slot.extra.as_ref().and_then(|extra| extra.deleted.as_ref());
-                if applied.is_some() || deleted.is_some() {
-                    let version = applied.or_else(|| held?.version.as_ref());
-                    let deleted = deleted.or_else(|| held?.deleted.as_ref());
-                    own.push(|row| shadow.push_row(row, slot.stack.key(), version, deleted));
+                let Some(extra) = &slot.extra else {
+                    if applied.is_some() {
+                        own.push(|row| shadow.push_row(row, key, applied, None, None));
+                    }
+                    continue;
+                };
+                if applied.is_some() || extra.deleted.is_some() || extra.history.is_some() {
+                    let version = applied.or(extra.held.version.as_ref());
+                    let deleted = extra.deleted.as_ref().or(extra.held.deleted.as_ref());
+                    let history = guard::history_after(slot);
+                    own.push(|row| shadow.push_row(row, key, version, deleted, history.as_ref()));
                 }
-                let Some((extra, deleted)) = slot.extra.as_ref().zip(deleted) else { continue };
-                for (table, key, held) in &extra.marks {
-                    let known = marks
-                        .get(&(*table, key))
-                        .map(|(_, known)| *known)
-                        .or(held.deleted.as_ref());
-                    if known.is_none_or(|known| deleted.compare(known).is_gt()) {
-                        marks.insert((*table, key), (held.version.as_ref(), deleted));
+                let Some(deleted) = &extra.deleted else { continue };
+                for (table, key, held) in &extra.descendants {
+                    let known = inherited.get(&(*table, key)).map(|(_, known)| *known);
+                    if deleted.is_after(known.or(held.deleted.as_ref())) {
+                        inherited.insert((*table, key), (held, deleted));
                     }
                 }
             }
         }
-        for ((table, key), (version, deleted)) in marks {
-            let own = self
-                .find(table, key.view())
-                .map(|slot| &self.slots[slot])
-                .filter(|slot| !slot.is_blocked());
-            let own = own.and_then(|slot| slot.extra.as_ref()?.deleted.as_ref());
-            // This row comes after the slot's own, so it must not undo a newer delete there.
-            if own.is_none_or(|own| deleted.compare(own).is_gt()) {
-                let (shadow, own) =
-                    (&self.shadows.of_tables[table], rows.entry(table).or_default());
-                own.push(|row| shadow.push_row(row, key.view(), version, Some(deleted)));
+        for ((table, key), (held, deleted)) in inherited {
+            // This row is written after the slot's own, so it must not undo what is newer there.
+            let own = self.find(table, key.view()).map(|slot| &self.slots[slot]);
+            let own = own.filter(|slot| !slot.is_blocked());
+            if deleted.is_after(own.and_then(Slot::deleted)) {
+                let (shadow, version) = (self.shadow(table), held.version.as_ref());
+                let history = own.and_then(guard::history_after);
+                let history = history.as_ref().or(held.history.as_deref());
+                let rows = rows.entry(table).or_default();
+                rows.push(|row| shadow.push_row(row, key.view(), version, Some(deleted), history));
             }
         }
         rows
     }
+}
 
-    /// Upserts with parents first, then deletes with children first, then the shadow rows. If rows are
-    /// written back, the deletes come first, and those rows before the upserts.
-    pub(super) fn mutations<'m>(
-        &'m self,
-        shadow_rows: &'m Map<usize, RowList>,
-    ) -> Vec<Mutation<'m>> {
-        let mut mutations = Vec::new();
-        let mut deletes: Map<usize, Vec<RowView<'m>>> = Map::default();
-        for (table, span) in &self.spans {
-            let first = mutations.len();
-            for slot in self.going(span) {
-                let removals = slot.extra.iter().flat_map(|extra| &extra.removals);
-                for removal in removals.filter(|removal| !removal.by_target) {
-                    deletes.entry(removal.table).or_default().push(removal.key.view());
-                }
-                if slot.removes_row() {
-                    deletes.entry(*table).or_default().push(slot.stack.key());
-                } else if slot.action == Action::Upsert {
-                    let (layout, row) = slot.written();
-                    let wanted = layout.columns.as_slice();
-                    let same =
-                        mutations[first..].iter_mut().rev().find_map(|mutation| match mutation {
-                            Mutation::Upsert { columns, rows, .. }
-                                if std::ptr::eq(*columns, wanted) || *columns == wanted =>
-                            {
-                                Some(rows)
-                            }
-                            _ => None,
-                        });
-                    match same {
-                        Some(rows) => rows.push(row),
-                        None => mutations.push(Mutation::Upsert {
-                            table: self.table(*table),
-                            columns: wanted,
-                            rows: vec![row],
-                        }),
-                    }
+/// Upserts with parents first, then deletes with children first. If rows are written back, the
+/// deletes come first, then those rows, then the upserts.
+pub(super) fn of_rows<'m>(
+    tables: &'m Tables,
+    slots: &'m [Slot<'_>],
+    spans: &Spans,
+    spared: &'m [Spared],
+) -> Vec<Mutation<'m>> {
+    let (all, mut mutations) = (tables.schema.tables(), Vec::new());
+    let mut deletes = Map::<usize, Vec<RowView<'m>>>::default();
+    for (table, span) in spans {
+        let mut upserts: Vec<(&[String], Vec<RowView<'m>>)> = Vec::new();
+        for slot in slots[span.clone()].iter().filter(|slot| !slot.is_blocked()) {
+            for removal in slot.removals().iter().filter(|removal| !removal.by_target) {
+                deletes.entry(removal.table).or_default().push(removal.key.view());
+            }
+            if slot.removes_row() {
+                deletes.entry(*table).or_default().push(slot.changes.key());
+            } else if slot.action == Action::Upsert {
+                let (layout, row) = slot.written();
+                let own = layout.columns.as_slice();
+                match upserts.iter_mut().rfind(|(it, _)| std::ptr::eq(*it, own) || *it == own) {
+                    Some((_, rows)) => rows.push(row),
+                    None => upserts.push((own, vec![row])),
                 }
             }
         }
-        let mut deletes: Vec<_> = deletes.into_iter().collect();
-        deletes.sort_by_key(|(table, _)| std::cmp::Reverse(self.relations(*table).depth));
-        let deletes = deletes.into_iter().map(|(table, keys)| Mutation::Delete {
-            table: self.table(table),
-            keys: super::distinct(keys),
-        });
-        let shadows =
-            shadow_rows.iter().filter(|(_, rows)| !rows.is_empty()).map(|(table, rows)| {
-                let shadow = &self.shadows.of_tables[*table];
-                Mutation::Upsert {
-                    table: &shadow.table,
-                    columns: &shadow.names,
-                    rows: rows.iter().collect(),
-                }
-            });
-        let spared = self.spared.iter().map(|spared| Mutation::Upsert {
-            table: self.table(spared.table),
-            columns: &spared.columns,
-            rows: spared.rows.iter().map(Row::view).collect(),
-        });
-        let place = if self.spared.is_empty() { mutations.len() } else { 0 };
-        mutations.splice(place..place, deletes.chain(spared));
-        mutations.extend(shadows);
-        mutations
+        let upsert = |(columns, rows)| Mutation::Upsert { table: &all[*table], columns, rows };
+        mutations.extend(upserts.into_iter().map(upsert));
     }
+    let mut deletes = Vec::from_iter(deletes);
+    deletes.sort_by_key(|(table, _)| std::cmp::Reverse(tables.relations[*table].depth));
+    let delete =
+        |(table, keys): (usize, _)| Mutation::Delete { table: &all[table], keys: distinct(keys) };
+    let written_back = spared.iter().map(|Spared { table, columns, rows }| Mutation::Upsert {
+        table: &all[*table],
+        columns,
+        rows: rows.iter().map(Row::view).collect(),
+    });
+    let place = if spared.is_empty() { mutations.len() } else { 0 };
+    mutations.splice(place..place, deletes.into_iter().map(delete).chain(written_back));
+    mutations
+}
 
-    fn going(&self, span: &std::ops::Range<usize>) -> impl Iterator<Item = &Slot<'a>> {
-        self.slots[span.clone()].iter().filter(|slot| !slot.is_blocked())
-    }
+pub(super) fn of_shadows<'m>(
+    shadows: &'m Shadows,
+    rows: &'m Map<usize, RowList>,
+) -> impl Iterator<Item = Mutation<'m>> {
+    rows.iter().filter(|(_, rows)| !rows.is_empty()).map(|(table, rows)| {
+        let (shadow, rows) = (&shadows.of_tables[*table], rows.iter().collect());
+        Mutation::Upsert { table: &shadow.table, columns: &shadow.names, rows }
+    })
 }
 
 /// Refuses what Spanner would, since its emulator does not.
-pub(super) fn within_limits(mutations: &[Mutation<'_>]) -> Result<(), TargetError> {
+pub(super) fn within_limits(mutations: &[Mutation<'_>]) -> Result {
     let cost: Cost = mutations.iter().map(target::cost).sum();
     if cost.fits() {
         return Ok(());

@@ -1,23 +1,23 @@
-//! Finds the largest set of stacks that nothing outside it blocks.
+//! Finds the largest set of slots that nothing outside it blocks.
 //!
 //! All start out going ahead, and those with a need that the rest do not meet are dropped until
 //! none is left. So rows that only block each other, as in a unique swap or a foreign-key cycle,
 //! stay in and share the commit.
 
-use super::{Attempt, token};
+use super::{Attempt, row_id};
 use crate::model::{Reason, Refusal, RowView};
 
 /// What a slot needs of one other row.
 #[derive(Clone)]
 pub(super) struct Need {
-    pub token: u64,
-    condition: Condition,
+    pub row_id: u64,
+    pub condition: Condition,
     /// The slot's refusal if the need is not met.
     refusal: Refusal,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Condition {
+pub(super) enum Condition {
     /// Nothing in this commit meets it.
     Unmet,
     /// That slot goes ahead.
@@ -26,41 +26,37 @@ enum Condition {
     Without(usize),
 }
 
-impl Need {
-    pub fn unmet(token: u64, reason: Reason, message: String) -> Self {
-        Self::met_by(None, token, reason, message)
-    }
-
-    pub fn met_by(slot: Option<usize>, token: u64, reason: Reason, message: String) -> Self {
-        let condition = slot.map_or(Condition::Unmet, Condition::With);
-        Self { token, condition, refusal: Refusal::new(reason, message) }
-    }
-
-    pub fn yields_to(slot: usize, token: u64, reason: Reason, message: String) -> Self {
-        Self { condition: Condition::Without(slot), ..Self::unmet(token, reason, message) }
-    }
-
-    pub fn may_be_met(&self) -> bool {
-        self.condition != Condition::Unmet
+impl Condition {
+    pub fn met_by(slot: Option<usize>) -> Self {
+        slot.map_or(Self::Unmet, Self::With)
     }
 }
 
 impl Attempt<'_> {
-    pub(super) fn token(&self, table: usize, key: RowView<'_>) -> u64 {
-        token(&self.table(table).name, key)
+    /// Unless `condition` holds, the slot waits for the row that has this table and key.
+    pub(super) fn need(
+        &mut self,
+        slot: usize,
+        condition: Condition,
+        (table, key): (usize, RowView<'_>),
+        reason: Reason,
+        message: impl Into<String>,
+    ) {
+        let (row_id, refusal) =
+            (row_id(&self.table(table).name, key), Refusal::new(reason, message));
+        self.slots[slot].extra().needs.push(Need { row_id, condition, refusal });
     }
 
     /// Gives each slot that cannot go ahead its refusal.
     pub(super) fn meet_needs(&mut self) {
         let (mut unmet, mut yielding, mut dependents) = (Vec::new(), Vec::new(), Vec::new());
-        for (slot, extra) in
-            self.slots.iter().enumerate().filter_map(|(at, slot)| Some((at, slot.extra.as_ref()?)))
-        {
+        for (at, slot) in self.slots.iter().enumerate() {
+            let Some(extra) = &slot.extra else { continue };
             for (need, Need { condition, .. }) in extra.needs.iter().enumerate() {
                 match *condition {
-                    Condition::Unmet => unmet.push((slot, need)),
-                    Condition::With(other) => dependents.push((other, slot, need)),
-                    Condition::Without(other) => yielding.push((other, slot, need)),
+                    Condition::Unmet => unmet.push((at, need)),
+                    Condition::With(other) => dependents.push((other, at, need)),
+                    Condition::Without(other) => yielding.push((other, at, need)),
                 }
             }
         }

@@ -32,7 +32,7 @@ impl Claims {
         };
         let projection = self.mapping.project(&batch.shape).ok().flatten();
         let plan = projection.and_then(|it| Plan::new(&it, &self.catalog.current().schema).ok());
-        let Some(plan) = plan.filter(|plan| !plan.identity.anchor.is_empty()) else {
+        let Some(plan) = plan.filter(|plan| !plan.identity.stable_columns.is_empty()) else {
             return Ok(());
         };
         let (tables, guarding) =
@@ -42,7 +42,7 @@ impl Claims {
         };
         let key = table.key_columns();
         let wanted: Vec<usize> =
-            plan.identity.anchor.iter().filter_map(|&at| key.get(at).copied()).collect();
+            plan.identity.stable_columns.iter().filter_map(|&at| key.get(at).copied()).collect();
         if is_ordered_by(table, &wanted) {
             return Ok(());
         }

@@ -34,7 +34,7 @@ struct Case {
     is_applied: bool,
     severe: Option<Box<Letter>>,
     /// The reason in its retry letter, once it has one.
-    lettered: Option<Reason>,
+    letter_reason: Option<Reason>,
 }
 
 #[derive(Default)]
@@ -46,7 +46,7 @@ pub struct Cases {
 }
 
 impl Cases {
-    /// Notes a verdict, and gives the entry back if it waits.
+    /// Notes a resolution, and gives the entry back if it waits.
     pub fn record(&mut self, Resolution { mut entry, outcome }: Resolution) -> Option<Parked> {
         let id = *entry.id.get_or_insert_with(|| {
             self.last_id += 1;
@@ -77,7 +77,7 @@ impl Cases {
         let id = parked.entry.id?;
         let case = self.open.remove(&id)?;
         self.touched.remove(&id);
-        self.released.extend(case.lettered.map(|_| id));
+        self.released.extend(case.letter_reason.map(|_| id));
         Some(parked.letter())
     }
 
@@ -97,11 +97,11 @@ impl Cases {
                 continue;
             };
             let Some(case) =
-                self.open.get_mut(&id).filter(|case| case.lettered != Some(parked.reason()))
+                self.open.get_mut(&id).filter(|case| case.letter_reason != Some(parked.reason()))
             else {
                 continue;
             };
-            repaired.released.extend(case.lettered.replace(parked.reason()).map(|_| id));
+            repaired.released.extend(case.letter_reason.replace(parked.reason()).map(|_| id));
             let (shape, row) =
                 (parked.entry.header().shape.clone(), parked.entry.change().row.clone());
             repaired.held.push(WaitingChange { id, letter: parked.letter(), shape, row });
@@ -109,7 +109,7 @@ impl Cases {
         // What is left has no half that waits.
         let mut tally = Tally::default();
         for (id, case) in self.touched.drain().filter_map(|id| self.open.remove_entry(&id)) {
-            repaired.released.extend(case.lettered.map(|_| id));
+            repaired.released.extend(case.letter_reason.map(|_| id));
             match case.severe {
                 Some(letter) => out.severe.emit(*letter),
                 None if case.is_applied => tally.table(&case.table).applied += 1,

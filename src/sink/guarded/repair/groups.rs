@@ -5,33 +5,33 @@ use std::collections::HashMap;
 use super::cases::Parked;
 use crate::db::target::Cost;
 use crate::schema::cache::Tables;
-use crate::sink::guarded::attempt::token;
+use crate::sink::guarded::attempt::row_id;
 use crate::sink::guarded::collapse::{KeyChanges, collapse};
 use crate::sink::guarded::entry::Entry;
 use crate::sink::guarded::plan::{Commit, Load, Meter};
 
 impl Parked {
-    pub fn token(&self) -> u64 {
-        row_token(&self.entry)
+    pub fn row_id(&self) -> u64 {
+        id_of(&self.entry)
     }
 }
 
-fn row_token(entry: &Entry) -> u64 {
-    token(&entry.header().layout.table, entry.key())
+fn id_of(entry: &Entry) -> u64 {
+    row_id(&entry.header().layout.table, entry.key())
 }
 
-/// Sets of tokens, each named by one of its members.
+/// Union-find over row ids.
 #[derive(Default)]
 struct Sets(HashMap<u64, u64>);
 
 impl Sets {
-    fn name(&mut self, mut token: u64) -> u64 {
-        while let Some(&above) = self.0.get(&token).filter(|&&above| above != token) {
+    fn name(&mut self, mut row_id: u64) -> u64 {
+        while let Some(&above) = self.0.get(&row_id).filter(|&&above| above != row_id) {
             let next = self.0.get(&above).copied().unwrap_or(above);
-            self.0.insert(token, next);
-            token = next;
+            self.0.insert(row_id, next);
+            row_id = next;
         }
-        token
+        row_id
     }
 
     /// Joins two sets, if `other` is in one.
@@ -46,33 +46,32 @@ impl Sets {
 /// A group that passes the limits of one commit is cut in the order of its waves, and needs as
 /// many passes as it has cuts.
 pub fn commits(waiting: Vec<Parked>, tables: &Tables, most_rows: usize) -> Vec<Commit> {
-    let mut sets = Sets(waiting.iter().map(Parked::token).map(|token| (token, token)).collect());
+    let mut sets =
+        Sets(waiting.iter().map(Parked::row_id).map(|row_id| (row_id, row_id)).collect());
     for parked in &waiting {
-        let own = parked.token();
+        let own = parked.row_id();
         parked.block.wants.iter().for_each(|&wanted| sets.join(own, wanted));
     }
     let mut meter = Meter::default();
-    let mut stacks: Vec<(u64, usize, Cost, KeyChanges)> = Vec::new();
+    let mut keys: Vec<(u64, usize, Cost, KeyChanges)> = Vec::new();
     for run in collapse(waiting.into_iter().map(|parked| parked.entry)) {
         let position = tables.schema.position(&run.table);
-        stacks.extend(run.stacks.into_iter().map(|stack| {
-            let wave =
-                position.map_or(0, |table| tables.relations[table].wave(stack.newest.kind()));
-            let cost = meter.cost(position.map(|table| &tables.schema.tables()[table]), &stack);
-            (sets.name(row_token(&stack.newest)), wave, cost, stack)
+        keys.extend(run.keys.into_iter().map(|changes| {
+            let (wave, cost) = meter.measure(tables, position, &changes);
+            (sets.name(id_of(&changes.newest)), wave, cost, changes)
         }));
     }
     // Rows that wait for nothing here stay in key order, behind the groups.
     let mut sizes: HashMap<u64, (usize, Cost)> = HashMap::new();
-    for (group, _, cost, _) in &stacks {
+    for (group, _, cost, _) in &keys {
         let (rows, sum) = sizes.entry(*group).or_default();
         (*rows, *sum) = (*rows + 1, *sum + *cost);
     }
-    stacks.sort_by_cached_key(|(group, wave, ..)| {
+    keys.sort_by_cached_key(|(group, wave, ..)| {
         (sizes[group].0 == 1, if sizes[group].0 == 1 { 0 } else { *group }, *wave)
     });
     let (mut packed, mut load): (Vec<Vec<Entry>>, _) = (Vec::new(), Load::default());
-    for (group, _, cost, stack) in stacks {
+    for (group, _, cost, changes) in keys {
         let starts =
             sizes.remove(&group).is_some_and(|(rows, sum)| !load.has_room(rows, sum, most_rows));
         if starts || packed.is_empty() || !load.can_stretch(cost) {
@@ -81,7 +80,7 @@ pub fn commits(waiting: Vec<Parked>, tables: &Tables, most_rows: usize) -> Vec<C
         }
         load.add(cost);
         if let Some(last) = packed.last_mut() {
-            last.extend(stack.into_entries());
+            last.extend(changes.into_entries());
         }
     }
     packed.into_iter().map(|entries| Commit { wave: 0, runs: collapse(entries) }).collect()

@@ -1,4 +1,15 @@
 //! The repair step: worker 0 holds every change that waits, and tries them again together.
+//!
+//! Repair has no rules of its own. Each try is an ordinary guarded commit, so it is safe at any
+//! time and in any order. What it adds is progress. The source's rows satisfy its constraints, so
+//! once every change has arrived, whatever still blocks a change is another change that waits. All
+//! of those are here, whichever worker, epoch or run they came from. A blocked change names the
+//! rows that it waits for, and those that wait for each other share a commit, where the target
+//! checks only the result. So a pass ends only when what is left needs something that has not
+//! arrived, or more than one commit can hold.
+//!
+//! A waiting change is never only in memory: its retry letter is durable before a checkpoint passes
+//! it. So repair may let go of any change, and a crash loses none.
 
 mod cases;
 mod groups;
@@ -50,7 +61,7 @@ pub struct WaitingChange {
 /// How the waiting changes differ after an epoch.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Repaired {
-    /// The ids of holds that have ended. They end before those in `held` begin.
+    /// The ids of the changes that no longer wait as they did. Apply these before `held`.
     pub released: Vec<u64>,
     pub held: Vec<WaitingChange>,
     /// Rows that still wait although the input has settled.

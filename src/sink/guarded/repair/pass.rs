@@ -8,11 +8,11 @@ use super::cases::Parked;
 use super::waiting::Waiting;
 use super::{RepairOutputs, Settled, Signal, groups};
 use crate::model::{Fault, Reason};
-use crate::sink::guarded::attempt::Care;
+use crate::sink::guarded::attempt::Checks;
 use crate::sink::guarded::collapse::{KeyChanges, collapse};
 
 const COMMITS_AT_ONCE: usize = 64;
-/// How far below a blocked change a thorough pass looks for an older one that can be applied.
+/// How many of a blocked key's older changes a thorough pass tries.
 const OLDER_TRIED: usize = 8;
 
 impl Waiting {
@@ -53,16 +53,17 @@ impl Waiting {
     async fn round(&mut self, settled: Settled, out: &mut RepairOutputs) -> Result<usize, Fault> {
         let upserts = self.parked.iter().filter(|parked| !parked.entry.is_delete());
         let waiting =
-            (settled > Settled::No).then(|| Arc::new(upserts.map(Parked::token).collect()));
-        let (care, committer) = (Care { finds_blockers: true, settled, waiting }, &self.committer);
-        // A row that the target refuses for no cause that can be read would halve a group apart.
+            (settled > Settled::No).then(|| Arc::new(upserts.map(Parked::row_id).collect()));
+        let (checks, committer) =
+            (Checks { finds_blockers: true, settled, waiting }, &self.committer);
+        // Rows that the target refuses for an unknown cause go apart: halving would split a group.
         let (opaque, others) =
             self.parked.drain(..).partition(|parked| parked.block.wants.is_empty());
         let commits = [others, opaque].into_iter().flat_map(|tried| {
             groups::commits(tried, &committer.catalog.current(), committer.pace.most_rows())
         });
         let commits: Vec<_> =
-            commits.map(|commit| committer.commit(commit, care.clone())).collect();
+            commits.map(|commit| committer.commit(commit, checks.clone())).collect();
         let at_once = if committer.pace.limits_rate() { 1 } else { COMMITS_AT_ONCE };
         let done: Vec<_> =
             futures::stream::iter(commits).buffer_unordered(at_once).try_collect().await?;
@@ -70,20 +71,23 @@ impl Waiting {
         for committed in done {
             out.success.extend(committed.successes);
             self.parked.extend(
-                committed.verdicts.into_iter().filter_map(|verdict| self.cases.record(verdict)),
+                committed
+                    .resolutions
+                    .into_iter()
+                    .filter_map(|resolution| self.cases.record(resolution)),
             );
         }
         Ok(commits)
     }
 
-    /// Applies what lies beneath blocked changes, as it would have been had it come alone.
+    /// Applies the older changes of blocked keys, as they would have been had they come alone.
     async fn try_older(&mut self, out: &mut RepairOutputs) -> Result<(), Fault> {
         let mut aside = Vec::new();
         for _ in 0..OLDER_TRIED {
             let runs = collapse(self.parked.iter().map(|parked| parked.entry.clone()));
-            let newest = |stack: KeyChanges| (stack.newest.id, stack.newest.is_delete());
+            let newest = |changes: KeyChanges| (changes.newest.id, changes.newest.is_delete());
             let newest: std::collections::HashSet<_> =
-                runs.into_iter().flat_map(|run| run.stacks).map(newest).collect();
+                runs.into_iter().flat_map(|run| run.keys).map(newest).collect();
             aside.extend(self.parked.extract_if(.., |parked| {
                 newest.contains(&(parked.entry.id, parked.entry.is_delete()))
             }));
@@ -99,6 +103,6 @@ impl Waiting {
         self.parked
             .iter()
             .flat_map(|parked| &parked.block.wants)
-            .fold(0, |sum, token| sum.wrapping_add(*token))
+            .fold(0, |sum, row_id| sum.wrapping_add(*row_id))
     }
 }

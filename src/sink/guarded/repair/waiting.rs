@@ -17,8 +17,8 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(300);
 /// Passes take at most a third of the time, however many changes wait.
 const REST_PER_WORK: u32 = 2;
 /// A row that is an orphan in the source too stays one, however often it is read again.
-const MOST_DOUBTS: u8 = 3;
-/// Beside the change there is its letter, and a pass copies the one and a checkpoint the other.
+const MOST_REREADS: u8 = 3;
+/// A waiting change is held four times: itself, its letter, and a copy of each while it is in use.
 const WEIGHT_WHILE_WAITING: usize = 4;
 
 pub struct Waiting {
@@ -27,13 +27,13 @@ pub struct Waiting {
     pub(super) cases: Cases,
     budget: usize,
     /// Something has happened since the last pass that may unblock a change.
-    is_stirred: bool,
+    may_be_unblocked: bool,
     /// How far the input had settled for the last pass.
     was_settled: Settled,
     rested_at: Instant,
     backoff: Duration,
     due_at: Instant,
-    doubted: HashMap<u64, u8>,
+    reread_counts: HashMap<u64, u8>,
 }
 
 impl Waiting {
@@ -44,41 +44,41 @@ impl Waiting {
             parked: Vec::new(),
             cases: Cases::default(),
             budget,
-            is_stirred: false,
+            may_be_unblocked: false,
             was_settled: Settled::No,
             rested_at: now,
             backoff: FIRST_BACKOFF,
             due_at: now,
-            doubted: HashMap::new(),
+            reread_counts: HashMap::new(),
         }
     }
 
-    /// Takes an epoch's verdicts, makes a pass if one is due, and tells what changed.
+    /// Takes an epoch's resolutions, makes a pass if one is due, and tells what changed.
     pub async fn take(&mut self, inputs: Vec<Input>) -> Result<RepairOutputs, Fault> {
         let (mut out, mut signal) = (RepairOutputs::default(), Signal::default());
         for input in inputs {
             match input {
                 Input::Signal(given) => signal = given,
-                Input::Applied => self.is_stirred = true,
-                Input::Resolution(verdict) => {
-                    self.is_stirred = true;
-                    self.parked.extend(self.cases.record(*verdict));
+                Input::Applied => self.may_be_unblocked = true,
+                Input::Resolution(resolution) => {
+                    self.may_be_unblocked = true;
+                    self.parked.extend(self.cases.record(*resolution));
                 }
             }
         }
-        self.is_stirred |= signal.settled > self.was_settled;
+        self.may_be_unblocked |= signal.settled > self.was_settled;
         let mut doubts = Vec::new();
         if !self.parked.is_empty() && (signal.thorough || Instant::now() >= self.next_pass()) {
             let began = Instant::now();
             let has_resolved = self.pass(signal, &mut out).await?;
-            self.backoff = if has_resolved || self.is_stirred {
+            self.backoff = if has_resolved || self.may_be_unblocked {
                 FIRST_BACKOFF
             } else {
                 (2 * self.backoff).min(LONGEST_BACKOFF)
             };
             self.rested_at = Instant::now() + REST_PER_WORK * began.elapsed();
             self.due_at = self.rested_at + self.backoff;
-            (self.is_stirred, self.was_settled) = (false, signal.settled);
+            (self.may_be_unblocked, self.was_settled) = (false, signal.settled);
             if !signal.patient {
                 self.expire();
             }
@@ -90,7 +90,7 @@ impl Waiting {
         let mut repaired = self.cases.close_epoch(&self.parked, &mut out);
         repaired.stuck = doubts;
         if self.parked.is_empty() {
-            self.doubted.clear();
+            self.reread_counts.clear();
         } else {
             repaired.next_pass = Some(self.next_pass().saturating_duration_since(Instant::now()));
         }
@@ -99,7 +99,7 @@ impl Waiting {
     }
 
     fn next_pass(&self) -> Instant {
-        if self.is_stirred { self.rested_at } else { self.due_at }
+        if self.may_be_unblocked { self.rested_at } else { self.due_at }
     }
 
     fn expire(&mut self) {
@@ -110,7 +110,7 @@ impl Waiting {
             let message = format!("it waited for {EXPIRY_HOURS} hours: {}", block.refusal.message);
             let outcome = Outcome::Severe(Refusal::new(block.refusal.reason, message));
             self.cases.record(Resolution { entry, outcome });
-            self.is_stirred = true;
+            self.may_be_unblocked = true;
         }
     }
 
@@ -123,9 +123,9 @@ impl Waiting {
                 None => (&parked.entry.header().shape, &change.row, &change.before),
             };
             let row = before.as_ref().filter(|_| part == Part::OldKey).unwrap_or(row);
-            let name = xxhash_rust::xxh3::xxh3_64_with_seed(row.view().packed(), parked.token());
-            let times = self.doubted.entry(name).or_default();
-            if *times < MOST_DOUBTS {
+            let name = xxhash_rust::xxh3::xxh3_64_with_seed(row.view().packed(), parked.row_id());
+            let times = self.reread_counts.entry(name).or_default();
+            if *times < MOST_REREADS {
                 *times += 1;
                 doubts.push((shape.clone(), row.clone()));
             }
@@ -141,11 +141,11 @@ impl Waiting {
         if total <= budget {
             return;
         }
-        let here: HashSet<u64> = self.parked.iter().map(Parked::token).collect();
+        let here: HashSet<u64> = self.parked.iter().map(Parked::row_id).collect();
         self.parked.sort_by_cached_key(|parked| {
             let stands_alone = parked.reason() == Reason::MissingParent
-                && !parked.block.wants.iter().any(|token| here.contains(token));
-            (stands_alone, parked.token())
+                && !parked.block.wants.iter().any(|row_id| here.contains(row_id));
+            (stands_alone, parked.row_id())
         });
         while let Some(parked) = self.parked.pop_if(|_| total > budget / 2) {
             total -= weight(&parked);

@@ -1,232 +1,146 @@
-//! Keys that may not stand for one row of the source each: two rows can meet under one, or a row
-//! can move to another without its change telling from where.
+//! Keys of the target that are not known to stand for one row of the source each, and where no
+//! source key can settle it: the files name none, or an update can move a row without telling from
+//! where.
 //!
 //! Either shows in the target, as an insert onto a row or as two keys for one of the source's. Both
 //! also happen for a moment when changes come out of order, so the change waits. No row is removed:
 //! another job may write the table, from a source whose keys are the same.
 
-use std::mem::discriminant;
-
-use super::read_shadows;
 use super::unordered::Question;
-use crate::db::target::{Lookup, TargetError, Transaction};
 use crate::format::datastream::is_made_up;
-use crate::model::{Feed, Op, Proof, Reason, Row, RowView, Version};
+use crate::model::{Feed, Op, Reason, Refusal, Row, RowView, Uniqueness};
 use crate::schema::shadow::Held;
-use crate::sink::guarded::attempt::needs::Need;
-use crate::sink::guarded::attempt::{Action, Attempt, Map, Slot, distinct};
+use crate::sink::guarded::attempt::needs::Condition;
+use crate::sink::guarded::attempt::{Action, Attempt, Map, Result, Slot, by_value};
 use crate::sink::guarded::collapse::KeyChanges;
 use crate::sink::guarded::entry::Entry;
 use crate::sink::guarded::order;
 
-/// Rows that are stamped within this many seconds are taken to be of one backfill.
-const ONE_BACKFILL: u64 = 3_600;
-
-pub(super) fn taken() -> (Reason, String) {
-    let message = "it inserts a row under a key that another still has, so two rows of the source \
-        may meet there; if they cannot, name the key's columns in `source_key`";
-    (Reason::KeyWaits, message.into())
+pub(super) fn key_is_taken() -> Refusal {
+    let message = "another row still has its key in the target, so two rows of the source may meet \
+        there; if they cannot, name the key's columns in `source_key`";
+    Refusal::new(Reason::KeyWaits, message)
 }
 
-pub(super) fn unfound() -> (Reason, String) {
+pub(super) fn row_is_missing() -> Refusal {
     let message = "it updates a row that the target lacks, and may have changed its key without \
         telling the old one; if the key's columns never change, name them in `source_key`";
-    (Reason::KeyWaits, message.into())
+    Refusal::new(Reason::KeyWaits, message)
 }
 
-/// For a slot that has been judged against `held`.
+/// For a slot that has been compared with `held`.
 pub(super) fn question<'a>(slot: &Slot<'a>, held: &Held) -> Option<Question<'a>> {
-    let (stack, held) = (slot.stack, held.version.as_ref());
-    let (newest, header) = (&stack.newest, stack.newest.header());
-    if header.identity.proof == Proof::Distinct {
+    let (changes, newest) = (slot.changes, &slot.changes.newest);
+    let uniqueness = &newest.header().identity.uniqueness;
+    let is_sure = match uniqueness {
+        Uniqueness::Distinct => true,
+        // A shadow row that an earlier release or Google's template wrote has no source key.
+        Uniqueness::Converted(_) => {
+            held.version.is_none() || held.history.as_ref().is_some_and(|it| it.has_source_keys())
+        }
+        Uniqueness::Keyless | Uniqueness::Synthetic => false,
+    };
+    if is_sure || changes.entries().any(Entry::is_delete) {
         return None;
     }
-    let has_delete = stack.entries().any(Entry::is_delete);
-    let meets = if has_delete { hides_a_row(stack, held) } else { holds_two_rows(stack) };
-    if meets {
+    if changes.older.iter().any(|entry| are_two_rows(entry, newest)) {
         let message = "two rows of the source get this key in the target";
-        return Some(Question::Refuse(Reason::KeysMeet, message.into()));
+        return Some(Question::Refuse(Refusal::new(Reason::KeysMeet, message)));
     }
     // A live source's copies and re-reads are inserts too.
-    if has_delete || slot.action != Action::Upsert || header.shape.feed == Feed::Live {
+    if slot.action != Action::Upsert || newest.header().shape.feed == Feed::Live {
         return None;
     }
-    let is_fresh = |entry: &&Entry| held.is_none_or(|held| order::replaces(entry, held));
+    let held = held.version.as_ref();
     let is_insert =
-        |entry: &&Entry| entry.change().op == Op::Insert || entry.version().is_backfill();
-    let inserts: Vec<_> = stack.entries().filter(is_fresh).filter(is_insert).collect();
-    let mut logged = inserts.iter().map(|entry| entry.version()).filter(|it| !it.is_backfill());
+        |entry: &Entry| entry.change().op == Op::Insert || entry.version().is_backfill();
+    let inserts = || changes.entries().filter(|it| is_insert(it) && order::replaces(it, held));
+    let mut logged = inserts().map(Entry::version).filter(|it| !it.is_backfill());
     let first = logged.next();
-    if logged.any(|other| Some(other) != first) {
-        let (reason, message) = taken();
-        return Some(Question::Refuse(reason, message));
-    }
     match held {
-        _ if inserts.is_empty() => {
+        _ if logged.any(|other| Some(other) != first) => Some(Question::Refuse(key_is_taken())),
+        _ if inserts().next().is_none() => {
             let is_untold = newest.change().before.is_none();
-            (header.identity.proof == Proof::Keyless && is_untold).then_some(Question::Present)
+            (*uniqueness == Uniqueness::Keyless && is_untold).then_some(Question::Present)
         }
         Some(held) if !held.is_backfill() => first.map(|_| Question::Vacant { may_agree: false }),
-        // A backfill may have seen the row that the log inserts.
-        Some(held) if is_insert(&newest) => (first.is_some() || is_near(held, newest.version()))
-            .then_some(Question::Vacant { may_agree: true }),
+        // The backfill may have seen this very row.
+        Some(_) if is_insert(newest) => Some(Question::Vacant { may_agree: true }),
         _ => None,
     }
 }
 
-fn is_near(one: &Version, other: &Version) -> bool {
-    one.seconds().zip(other.seconds()).is_some_and(|(a, b)| a.abs_diff(b) <= ONE_BACKFILL)
-}
-
-/// Whether the changes are of different rows of the source, whose key is in these columns.
-fn are_two_rows(one: &Entry, other: &Entry, key: &[usize]) -> bool {
-    if one.header().identity != other.header().identity {
-        return false;
-    }
-    let [one, other] = [one, other].map(|entry| entry.change().row.view().pick(key));
-    // Avro and JSON give one value in different types.
-    one != other
-        && one.iter().zip(other.iter()).any(|(a, b)| discriminant(&a) == discriminant(&b) && a != b)
-}
-
-fn moves(entry: &Entry, key: &[usize]) -> bool {
-    let (change, of) = (entry.change(), |row: &Row| row.view().pick(key));
-    change.before.as_ref().is_some_and(|before| of(before) != of(&change.row))
-}
-
-/// Whether the newest change would supersede another row of the source, which no delete has ended.
-fn hides_a_row(stack: &KeyChanges, held: Option<&Version>) -> bool {
-    let (newest, header) = (&stack.newest, stack.newest.header());
-    let Proof::Converted(key) = &header.identity.proof else { return false };
-    let is_ended = |entry: &Entry| {
-        stack.entries().any(|delete| {
-            delete.is_delete()
-                && order::between(delete, entry).0.is_ge()
-                && !are_two_rows(delete, entry, key)
-        })
-    };
-    let is_hidden = |entry: &Entry| {
-        !entry.is_delete()
-            && are_two_rows(entry, newest, key)
-            && held.is_none_or(|held| order::replaces(entry, held))
-            && !is_ended(entry)
-    };
-    header.shape.feed != Feed::Live
-        && stack.older.iter().any(is_hidden)
-        && !stack
-            .entries()
-            .any(|entry| entry.header().identity == header.identity && moves(entry, key))
-}
-
-/// For a stack that has no delete.
-fn holds_two_rows(KeyChanges { newest, older }: &KeyChanges) -> bool {
-    match &newest.header().identity.proof {
-        Proof::Distinct => false,
-        Proof::Converted(key) => {
-            older.iter().any(|entry| are_two_rows(entry, newest, key))
-                && !older.iter().chain([newest]).any(|entry| moves(entry, key))
+/// Whether two upserts of one key are sure to be of different rows.
+fn are_two_rows(older: &Entry, newest: &Entry) -> bool {
+    match newest.header().identity.uniqueness {
+        Uniqueness::Distinct | Uniqueness::Converted(_) => false,
+        Uniqueness::Keyless => {
+            older.version() == newest.version()
+                && [older, newest].iter().all(|it| it.change().op == Op::Insert)
+                && order::event(older) != order::event(newest)
         }
-        Proof::Keyless => older.iter().any(|entry| {
-            entry.version() == newest.version()
-                && [entry, newest].iter().all(|it| it.change().op == Op::Insert)
-                && order::event(entry) != order::event(newest)
-        }),
-        Proof::Synthetic => older.iter().any(|entry| {
-            let is_twin = entry.file() == newest.file()
-                && entry.change().record != newest.change().record
-                && is_made_up(order::event(entry).0);
-            is_twin || !order::does_the_same(entry, newest)
-        }),
+        Uniqueness::Synthetic => {
+            let is_twin = order::share_a_file(older, newest) && is_made_up(order::event(older).0);
+            is_twin || !order::does_the_same(older, newest)
+        }
     }
 }
 
-impl<'a> Attempt<'a> {
+impl Attempt<'_> {
     /// Holds back those of `slots` whose row the target knows under another key.
-    pub(super) async fn find_old_keys(
-        &mut self,
-        transaction: &mut dyn Transaction,
-        table: usize,
-        mut slots: Vec<usize>,
-    ) -> Result<(), TargetError> {
-        slots.retain(|&slot| {
-            let Slot { stack, action, .. } = &self.slots[slot];
-            let change = stack.newest.change();
-            // An ordered source brings no insert late.
-            let is_untold =
-                stack.newest.header().shape.feed == Feed::Datastream || change.op == Op::Update;
-            *action != Action::Keep && is_untold && change.before.is_none()
-        });
-        let mut by_anchor = Map::<&[usize], Vec<usize>>::default();
+    pub(super) async fn find_old_keys(&mut self, table: usize, slots: Vec<usize>) -> Result {
+        let mut groups = Map::<&[usize], Vec<usize>>::default();
         for slot in slots {
-            let stack: &'a KeyChanges = self.slots[slot].stack;
-            by_anchor.entry(&stack.newest.header().identity.anchor).or_default().push(slot);
+            let newest = &self.slots[slot].changes.newest;
+            let (header, change) = (newest.header(), newest.change());
+            // An ordered source brings no insert late.
+            let is_untold = header.shape.feed == Feed::Datastream || change.op == Op::Update;
+            if self.slots[slot].action != Action::Keep && is_untold && change.before.is_none() {
+                groups.entry(&header.identity.stable_columns).or_default().push(slot);
+            }
         }
-        for (anchor, slots) in by_anchor {
-            self.compare_keys(transaction, table, anchor, &slots).await?;
+        for (stable, slots) in groups {
+            self.compare_keys(table, stable, slots).await?;
         }
         Ok(())
     }
 
-    async fn compare_keys(
-        &mut self,
-        transaction: &mut dyn Transaction,
-        table: usize,
-        anchor: &[usize],
-        slots: &[usize],
-    ) -> Result<(), TargetError> {
-        let stacks: Vec<&'a KeyChanges> =
-            slots.iter().map(|&slot| self.slots[slot].stack).collect();
-        let anchors: Vec<Row> = stacks.iter().map(|stack| stack.key().pick(anchor)).collect();
-        let (shadow, key) = (&self.shadows.of_tables[table], &self.relations(table).key);
-        let mut known = Map::<Row, Vec<Row>>::default();
-        let (columns, values) =
-            (shadow.table.key_columns(), distinct(anchors.iter().map(Row::view).collect()));
-        let by: Vec<usize> = anchor.iter().map(|&at| columns[at]).collect();
-        let lookup = Lookup {
-            table: &shadow.table,
-            by: &by,
-            values: &values,
-            columns: &columns,
-            limit: None,
-        };
-        for row in transaction.read(lookup).await? {
-            known.entry(row.view().pick(anchor)).or_default().push(row);
-        }
+    /// `stable` are the places in the key of the columns that tell which row of the source it is.
+    async fn compare_keys(&mut self, table: usize, stable: &[usize], slots: Vec<usize>) -> Result {
+        let slots: Vec<_> = slots.into_iter().map(|at| (at, self.key(at).pick(stable))).collect();
+        let (data, shadow, key) =
+            (self.table(table), self.shadow(table), &self.relations(table).key);
+        let by: Vec<_> = stable.iter().map(|&at| shadow.table.key[at].column).collect();
+        let values = slots.iter().map(|(_, values)| values.view()).collect();
+        let mut known = self.keys_by(&shadow.table, &by, values, None).await?;
 
         // A row that something else loaded has no shadow.
-        let unseen: Vec<(&KeyChanges, &Row)> = (stacks.iter().copied().zip(&anchors))
-            .filter(|(stack, values)| {
-                !known.contains_key(*values)
-                    && stack.entries().all(|it| it.change().op != Op::Insert)
-            })
-            .collect();
-        let keys = unseen.iter().map(|(stack, _)| stack.key()).collect();
-        let in_place = self.keys_by(transaction, table, key, keys, None).await?;
-        let elsewhere =
-            unseen.iter().filter(|(stack, _)| !in_place.contains_key(&stack.key().to_row()));
-        let values = elsewhere.map(|(_, values)| values.view()).collect();
-        let by: Vec<usize> = anchor.iter().map(|&at| key[at]).collect();
-        known.extend(self.keys_by(transaction, table, &by, values, None).await?);
+        let inserts = |it: &KeyChanges| it.entries().any(|entry| entry.change().op == Op::Insert);
+        let mut unseen = Vec::from_iter(&slots);
+        unseen.retain(|(at, values)| {
+            !known.contains_key(values) && !inserts(self.slots[*at].changes)
+        });
+        let keys = unseen.iter().map(|(at, _)| self.key(*at)).collect();
+        let in_place = self.keys_by(data, key, keys, None).await?;
+        unseen.retain(|(at, _)| !in_place.contains_key(&self.key(*at).to_row()));
+        let by: Vec<_> = stable.iter().map(|&at| key[at]).collect();
+        let values = unseen.iter().map(|(_, values)| values.view()).collect();
+        known.extend(self.keys_by(data, &by, values, None).await?);
 
-        let others = |at: usize| {
-            let own = stacks[at].key();
-            known.get(&anchors[at]).into_iter().flatten().filter(move |key| key.view() != own)
+        let other_keys = |attempt: &Self, (at, values): &(usize, Row)| -> Vec<RowView<'_>> {
+            let keys = known.get(values).into_iter().flatten().map(Row::view);
+            keys.filter(|key| *key != attempt.key(*at)).collect()
         };
-        let keys: Vec<RowView<'_>> = (0..slots.len()).flat_map(others).map(Row::view).collect();
-        let held = read_shadows(transaction, shadow, keys.clone()).await?;
-        let present = self.keys_by(transaction, table, key, keys, None).await?;
-        let mut here = Map::<&Row, Vec<usize>>::default();
-        anchors
-            .iter()
-            .enumerate()
-            .for_each(|(at, values)| here.entry(values).or_default().push(at));
+        let keys: Vec<_> = slots.iter().flat_map(|slot| other_keys(self, slot)).collect();
+        let held = self.held(shadow, keys.clone()).await?;
+        let present = self.keys_by(data, key, keys, None).await?;
+        let in_commit = by_value(slots.clone());
 
-        for (at, &slot) in slots.iter().enumerate() {
-            let (newest, mut rival) = (&stacks[at].newest, None);
-            for other in
-                here[&anchors[at]].iter().filter(|&&other| other != at && !newest.is_delete())
+        for own @ &(slot, ref values) in &slots {
+            let (newest, mut rival) = (&self.slots[slot].changes.newest, None);
+            for &other in in_commit[values].iter().filter(|&&it| it != slot && !newest.is_delete())
             {
-                let other = &stacks[*other].newest;
+                let other = &self.slots[other].changes.newest;
                 match order::between(newest, other) {
                     (order, None) if order.is_gt() || (order.is_eq() && other.is_delete()) => {}
                     (order, None) if order.is_lt() && is_one_table(newest, other) => {
@@ -238,28 +152,24 @@ impl<'a> Attempt<'a> {
             if self.slots[slot].action == Action::Keep {
                 continue;
             }
-            for other in others(at) {
-                let version = held.get(other).and_then(|held| held.version.as_ref());
+            for other in other_keys(self, own) {
+                let version = held.get(&other.to_row()).and_then(|held| held.version.as_ref());
                 let order = version.map(|version| order::against(newest, version).0);
+                let is_present = present.contains_key(&other.to_row());
                 let is_in_the_way = match newest.is_delete() {
-                    true => order.is_none_or(|it| it.is_gt()) && present.contains_key(other),
-                    false => order.is_some_and(|it| it.is_lt()) || present.contains_key(other),
+                    true => order.is_none_or(|it| it.is_gt()) && is_present,
+                    false => order.is_some_and(|it| it.is_lt()) || is_present,
                 };
-                let leaves =
-                    self.changing(table, other.view()).filter(|&it| self.slots[it].removes_row());
-                match leaves.filter(|_| order.is_none_or(|it| it.is_ge())) {
+                let removal =
+                    self.changing(table, other).filter(|&at| self.slots[at].removes_row());
+                match removal.filter(|_| order.is_none_or(|it| it.is_ge())).map(Condition::With) {
                     _ if !is_in_the_way => {}
-                    Some(by) => {
-                        let (token, message) =
-                            (self.token(table, other.view()), moved(other.view()));
-                        let need = Need::met_by(Some(by), token, Reason::KeyWaits, message);
-                        self.slots[slot].extra().needs.push(need);
-                    }
-                    None => rival = Some(other.view()),
+                    Some(by) => self.need(slot, by, (table, other), Reason::KeyWaits, moved(other)),
+                    None => rival = Some(other),
                 }
             }
             if let Some(other) = rival {
-                self.hold_back(slot, Reason::KeyWaits, moved(other));
+                self.hold_back(slot, Refusal::new(Reason::KeyWaits, moved(other)));
             }
         }
         Ok(())

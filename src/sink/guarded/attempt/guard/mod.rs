@@ -1,239 +1,187 @@
 //! The shadow guard: no change moves a row backwards.
+//!
+//! A row and its shadow row, which holds the version of the last change applied, are written in one
+//! transaction, and only by a change that is newer than that version. A delete leaves its shadow row
+//! as a tombstone. So whatever the order of arrival, and however often a change is repeated, each
+//! row ends at the newest change that was delivered. That makes it safe to replay after a crash, and
+//! for a fenced run to finish its commits.
+//!
+//! The argument assumes three things. Where one may not hold, a submodule reads more, and the
+//! change becomes a letter unless that settles it:
+//!
+//! - Versions tell which of two changes is the newer: [`unordered`].
+//! - A key of the target stands for one row of the source: [`source_keys`] and [`keys`].
+//! - Only a change of its own alters a row, which cascades break: [`late_children`] and
+//!   [`stale_children`].
 
 mod keys;
-mod orphans;
+mod late_children;
+mod source_keys;
+mod stale_children;
 mod unordered;
 
-use super::needs::Need;
-use super::{Action, Attempt, Map, Settled, Slot, distinct};
-use crate::db::target::{TargetError, Transaction};
-use crate::model::{Engine, Op, Proof, Reason, Refusal, Row, RowBuilder, RowView, Tag, Version};
-use crate::schema::relations::Link;
-use crate::schema::shadow::{self, Held, Shadow};
+pub(super) use self::source_keys::history_after;
+use self::unordered::Question;
+use super::needs::Condition;
+use super::{Action, Attempt, Result, Slot};
+use crate::model::{Engine, Op, Reason, Refusal, Row, RowBuilder, Tag, Uniqueness, Version};
+use crate::schema::shadow::{self, Held};
 use crate::sink::guarded::collapse::KeyChanges;
 use crate::sink::guarded::entry::Entry;
 use crate::sink::guarded::order;
 
-impl Attempt<'_> {
+/// For a table and shard, the version below which a truncation or a new copy voids every change.
+type Floors<'a> = Vec<((usize, Option<&'a str>), Version)>;
+
+impl<'a> Attempt<'a> {
     /// Decides each slot's action from its shadow row, its table's floor and its parents' deletes.
-    pub(super) async fn guard(
-        &mut self,
-        transaction: &mut dyn Transaction,
-    ) -> Result<(), TargetError> {
-        let floors = self.read_floors(transaction).await?;
+    pub(super) async fn guard(&mut self) -> Result {
+        let floors = self.read_floors().await?;
         for (table, span) in self.spans.clone() {
-            let (shadow, name) = (&self.shadows.of_tables[table], &self.table(table).name);
-            let keys: Vec<_> =
-                self.slots[span.clone()].iter().map(|slot| slot.stack.key()).collect();
-            let rows = transaction.read(shadow.lookup(&keys)).await?;
+            let (shadow, relations) = (self.shadow(table), self.relations(table));
+            let keys: Vec<_> = span.clone().map(|slot| self.key(slot)).collect();
+            let rows = self.look_up(shadow.lookup(&keys)).await?;
             let (held, nothing) = (shadow.parse(&rows), Held::default());
             let (mut questions, mut may_move) = (Vec::new(), Vec::new());
-            let relations = self.relations(table);
-            for ((at, slot), key) in span.clone().zip(&mut self.slots[span.clone()]).zip(&keys) {
-                let floor = floors.iter().find(|((table, shard), _)| {
-                    table == &name && *shard == slot.stack.newest.header().shape.shard.as_deref()
-                });
-                let held = held.get(key).unwrap_or(&nothing);
-                let floor = floor.map(|(_, floor)| floor);
-                judge(slot, held, floor, shadow.keeps_deletes);
+            for ((at, slot), key) in span.clone().zip(&mut self.slots[span]).zip(&keys) {
+                let (changes, held) = (slot.changes, held.get(key).unwrap_or(&nothing));
+                let floor = floors.iter().find(|(own, _)| *own == floor_of(slot)).map(|it| &it.1);
+                compare(slot, held, floor, shadow.keeps_deletes);
                 if shadow.keeps_deletes {
                     note_deletes(slot, relations.keeps_deletes());
                 }
-                let (stack, identity) = (slot.stack, &slot.stack.newest.header().identity);
+                let identity = &changes.newest.header().identity;
                 if held.version.is_some()
-                    || !stack.older.is_empty()
-                    || identity.proof != Proof::Distinct
+                    || !changes.older.is_empty()
+                    || identity.uniqueness != Uniqueness::Distinct
                 {
-                    if reaches(&stack.newest, floor) {
-                        let asked = unordered::question(slot, held).into_iter();
-                        let asked = asked.chain(keys::question(slot, held));
-                        questions.extend(asked.map(|question| (at, question)));
+                    if reaches(changes.newest.version(), floor) {
+                        let asked = ask(slot, held, floor, shadow.keeps_history);
+                        questions.extend(asked.into_iter().flatten().map(|it| (at, it)));
                     }
-                    orphans::note_reinsert(slot, held, relations, shadow);
+                    stale_children::note_reinsert(slot, held, relations, shadow);
                 }
-                if !identity.anchor.is_empty() {
+                if shadow.keeps_history {
+                    late_children::note_move(slot, held, relations);
+                }
+                if !identity.stable_columns.is_empty() {
                     may_move.push(at);
                 }
             }
-            self.answer(transaction, table, questions).await?;
-            self.find_old_keys(transaction, table, may_move).await?;
-            for link in self.relations(table).parents.iter().filter(|link| link.unlogged) {
-                self.heed_parents_deletes(transaction, link).await?;
+            self.answer(table, questions).await?;
+            self.find_old_keys(table, may_move).await?;
+            for link in relations.parents.iter().filter(|link| link.unlogged) {
+                self.drop_cascaded_children(link).await?;
             }
-            self.hold_late_children(transaction, table).await?;
+            self.hold_late_children(table).await?;
             if shadow.keeps_deletes {
-                self.mind_late_moves(transaction, table).await?;
+                self.hold_late_moves(table).await?;
             }
         }
-        self.find_stale_children(transaction).await
+        self.find_stale_children().await
     }
 
     /// Leaves a slot's row as it is. Its changes wait, or turn severe if the reason says so.
-    fn hold_back(&mut self, slot: usize, reason: Reason, message: String) {
-        let token = self.token(self.slots[slot].table, self.slots[slot].stack.key());
-        let slot = &mut self.slots[slot];
-        slot.action = Action::Keep;
-        let (number, extra) = (slot.number, slot.extra());
-        // An older change may be the one in doubt, so none of them counts as superseded yet.
+    fn hold_back(&mut self, slot: usize, Refusal { reason, message }: Refusal) {
+        self.slots[slot].action = Action::Keep;
+        let (own, number) = ((self.slots[slot].table, self.key(slot)), self.slots[slot].number);
+        let extra = self.slots[slot].extra();
+        // An older change may be the one in question, so none of them counts as superseded yet.
         (extra.held.version, extra.deleted) = (None, None);
         if reason.tag() == Tag::Retry {
-            extra.needs.push(Need::unmet(token, reason, message));
+            self.need(slot, Condition::Unmet, own, reason, message);
         } else if extra.refusal.is_none() {
             let refusal = extra.refusal.insert(Refusal::new(reason, message));
             self.refused.push((number, refusal.clone()));
         }
     }
-}
 
-type Floors<'a> = Vec<((&'a String, Option<&'a str>), Version)>;
-
-impl<'a> Attempt<'a> {
-    async fn read_floors(
-        &self,
-        transaction: &mut dyn Transaction,
-    ) -> Result<Floors<'a>, TargetError> {
-        let Some(floors) = self.shadows.floors.as_ref().filter(|_| !self.slots.is_empty()) else {
-            return Ok(Vec::new());
-        };
+    async fn read_floors(&self) -> Result<Floors<'a>> {
+        let Some(floors) = &self.shadows.floors else { return Ok(Vec::new()) };
         let mut wanted = Vec::new();
-        for slot in &self.slots {
-            let stack: &'a KeyChanges = slot.stack;
-            let place =
-                (&self.table(slot.table).name, stack.newest.header().shape.shard.as_deref());
+        for place in self.slots.iter().map(floor_of) {
             if !wanted.iter().rev().any(|known| *known == place) {
                 wanted.push(place);
             }
         }
-        let keys: Vec<Row> =
-            wanted.iter().map(|(table, shard)| shadow::floor_key(table, *shard)).collect();
-        let mut held =
-            read_shadows(transaction, floors, keys.iter().map(Row::view).collect()).await?;
+        let keys: Vec<Row> = wanted
+            .iter()
+            .map(|(at, shard)| shadow::floor_key(&self.table(*at).name, *shard))
+            .collect();
+        let mut held = self.held(floors, keys.iter().map(Row::view).collect()).await?;
         let floor = |(place, key)| Some((place, held.remove(key)?.version?));
         Ok(wanted.into_iter().zip(&keys).filter_map(floor).collect())
     }
-
-    /// A child that is older than its parent's newest delete went with it in the source.
-    async fn heed_parents_deletes(
-        &mut self,
-        transaction: &mut dyn Transaction,
-        link: &Link,
-    ) -> Result<(), TargetError> {
-        let table = self.table(link.child);
-        let referring = |slot: usize| Some((slot, self.slots[slot].reference(table, link)?));
-        let mut children: Vec<(usize, Row)> = self.span(link.child).filter_map(referring).collect();
-        if !link.to_key {
-            let values = children.iter().map(|(_, values)| values.view()).collect();
-            let keys =
-                self.keys_by(transaction, link.parent, &link.parent_columns, values, None).await?;
-            let by_key = |(slot, values)| Some((slot, keys.get(&values)?.first()?.clone()));
-            children = children.into_iter().filter_map(by_key).collect();
-        }
-        let parents = children.iter().map(|(_, parent)| parent.view()).collect();
-        let held = read_shadows(transaction, &self.shadows.of_tables[link.parent], parents).await?;
-        for (slot, parent) in children {
-            let pending = self
-                .find(link.parent, parent.view())
-                .and_then(|parent| self.slots[parent].extra.as_ref()?.deleted.clone());
-            let Some(deleted) = pending.or_else(|| held.get(&parent)?.deleted.clone()) else {
-                continue;
-            };
-            let (order, doubt) = order::against(&self.slots[slot].stack.newest, &deleted);
-            let is_older = order.is_lt();
-            if let Some(doubt) = doubt.filter(|_| is_older) {
-                let (reason, message) = unordered::refusal(doubt, "its parent's delete");
-                self.hold_back(slot, reason, message);
-                continue;
-            }
-            let may_lose_children = !link.from_key && self.relations(link.child).keeps_deletes();
-            if is_older && may_lose_children && !self.has_settled(slot, Settled::Wholly) {
-                let message =
-                    "its parent was deleted later, but a change that moves it away may still come";
-                let need = Need::unmet(
-                    self.token(link.parent, parent.view()),
-                    Reason::CascadeWaits,
-                    message.into(),
-                );
-                self.slots[slot].extra().needs.push(need);
-                continue;
-            }
-            let slot = &mut self.slots[slot];
-            if is_older {
-                slot.action = Action::Bury;
-            }
-            // Its own children went too. One that can move may have been elsewhere at the time.
-            if (is_older || link.from_key) && self.shadows.of_tables[link.child].keeps_deletes {
-                note_delete(slot, &deleted);
-            }
-        }
-        Ok(())
-    }
-}
-
-/// What the shadow holds for these keys.
-pub(super) async fn read_shadows(
-    transaction: &mut dyn Transaction,
-    shadow: &Shadow,
-    keys: Vec<RowView<'_>>,
-) -> Result<Map<Row, Held>, TargetError> {
-    let keys = distinct(keys);
-    if keys.is_empty() {
-        return Ok(Map::default());
-    }
-    let rows = transaction.read(shadow.lookup(&keys)).await?;
-    Ok(shadow.parse(&rows).into_iter().map(|(key, held)| (key.to_row(), held)).collect())
 }
 
 #[inline]
-fn reaches(entry: &Entry, floor: Option<&Version>) -> bool {
-    floor.is_none_or(|floor| entry.version().compare(floor).is_ge())
+fn floor_of<'a>(slot: &Slot<'a>) -> (usize, Option<&'a str>) {
+    (slot.table, slot.changes.newest.header().shape.shard.as_deref())
 }
 
 #[inline]
-fn judge(slot: &mut Slot<'_>, held: &Held, floor: Option<&Version>, keeps_deletes: bool) {
+fn reaches(version: &Version, floor: Option<&Version>) -> bool {
+    floor.is_none_or(|floor| version.compare(floor).is_ge())
+}
+
+/// Keeps the row as it is, unless the slot's newest change is newer than `held`.
+#[inline]
+fn compare(slot: &mut Slot<'_>, held: &Held, floor: Option<&Version>, keeps_deletes: bool) {
     let is_fresh = |entry: &&Entry| {
-        held.version.as_ref().is_none_or(|held| order::replaces(entry, held))
-            && reaches(entry, floor)
+        order::replaces(entry, held.version.as_ref()) && reaches(entry.version(), floor)
     };
-    let stack = slot.stack;
-    if !is_fresh(&&stack.newest) {
+    let KeyChanges { newest, older } = slot.changes;
+    if !is_fresh(&newest) {
         slot.action = Action::Keep;
-    } else if slot.action == Action::Upsert && !stack.older.is_empty() {
-        merge_columns(slot, stack.older.iter().filter(is_fresh).collect());
+    } else if slot.action == Action::Upsert && !older.is_empty() {
+        merge_columns(slot, older.iter().filter(is_fresh).collect());
     }
-    // Only the older entries of a blocked stack and the shadows of parents need it later.
-    if keeps_deletes || !stack.older.is_empty() {
+    // Otherwise nothing looks at the shadow row again.
+    if keeps_deletes || !older.is_empty() || held.history.is_some() {
         slot.extra().held = held.clone();
+    }
+}
+
+/// What else must hold for the slot to go ahead.
+#[inline]
+fn ask<'a>(
+    slot: &mut Slot<'a>,
+    held: &Held,
+    floor: Option<&Version>,
+    keeps_history: bool,
+) -> [Option<Question<'a>>; 3] {
+    match source_keys::question(slot, held, floor, keeps_history) {
+        // The order of two different rows' changes does not matter.
+        decisive @ Some(Question::Refuse(_) | Question::Moot) => [decisive, None, None],
+        other => [other, unordered::question(slot, held), keys::question(slot, held)],
     }
 }
 
 /// A row that only left the filter has lost no child in the source, so unless cascades are
 /// `unlogged`, it does not count.
 fn note_deletes(slot: &mut Slot<'_>, unlogged: bool) {
-    let stack = slot.stack;
-    let deletes = stack.entries().filter(|entry| {
+    let changes = slot.changes;
+    let deletes = changes.entries().filter(|entry| {
         entry.is_delete()
             && (unlogged || entry.change().op == Op::Delete)
             && !entry.change().moves_key
-            && !is_split_update(stack, entry)
+            && !is_split_update(changes, entry)
     });
     deletes.for_each(|delete| note_delete(slot, delete.version()));
 }
 
 fn note_delete(slot: &mut Slot<'_>, version: &Version) {
     let extra = slot.extra();
-    let newest = extra.deleted.as_ref().or(extra.held.deleted.as_ref());
-    if newest.is_none_or(|newest| version.compare(newest).is_gt()) {
+    if version.is_after(extra.deleted.as_ref().or(extra.held.deleted.as_ref())) {
         extra.deleted = Some(version.clone());
     }
 }
 
 /// TiCDC writes an update of a unique key as a delete and an insert in one transaction.
-fn is_split_update(stack: &KeyChanges, delete: &Entry) -> bool {
-    let transaction = |entry: &Entry| entry.version().transaction();
+fn is_split_update(changes: &KeyChanges, delete: &Entry) -> bool {
+    let transaction = delete.version().transaction();
     delete.header().shape.engine == Engine::TiDb
-        && stack
-            .entries()
-            .any(|entry| !entry.is_delete() && transaction(entry) == transaction(delete))
+        && changes.entries().any(|it| !it.is_delete() && it.version().transaction() == transaction)
 }
 
 /// Adds the columns that only older changes give, each from the newest that has it, as if every
@@ -245,7 +193,7 @@ fn merge_columns(slot: &mut Slot<'_>, mut older: Vec<&Entry>) {
             .max_by(|(_, one), (_, other)| one.version().compare(other.version()))
             .map(|(at, _)| at)
     };
-    if older.iter().all(|entry| entry.header().layout == slot.stack.newest.header().layout) {
+    if older.iter().all(|entry| entry.header().layout == slot.changes.newest.header().layout) {
         return;
     }
     if let Some(delete) = newest(&older, &Entry::is_delete).map(|at| older[at].version()) {

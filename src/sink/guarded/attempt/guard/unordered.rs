@@ -6,11 +6,12 @@
 use std::cmp::Ordering;
 use std::collections::HashSet;
 
-use crate::db::target::{Lookup, TargetError, Transaction};
-use crate::model::{Ambiguity, Feed, Layout, Op, Reason, Row, RowView, Version, VersionKind};
+use super::keys::{key_is_taken, row_is_missing};
+use crate::model::{Ambiguity, Feed, Layout, Reason, Refusal, Version, VersionKind};
 use crate::schema::relations::Link;
 use crate::schema::shadow::Held;
-use crate::sink::guarded::attempt::{Action, Attempt, Map, Slot, distinct};
+use crate::sink::guarded::attempt::reads::{all_keys, by_key};
+use crate::sink::guarded::attempt::{Action, Attempt, Result, Slot};
 use crate::sink::guarded::collapse::KeyChanges;
 use crate::sink::guarded::entry::Entry;
 use crate::sink::guarded::order;
@@ -22,215 +23,227 @@ const LONGEST_LAG: u64 = 3_600;
 /// What must be known of a slot's row before the slot may go ahead.
 pub(super) enum Question<'a> {
     /// Nothing: it may not.
-    Refuse(Reason, String),
+    Refuse(Refusal),
+    /// Nothing: its changes are of a source row that is gone, and the target's row is another's.
+    Moot,
     /// The shadow has its very version.
     Tie,
     /// This change and the shadow's are a backfill and a logged change, in either order.
     Race(&'a Entry),
     /// It is a backfill that may only repeat the shadow's logged change.
-    Echo,
+    Repeat,
     /// It inserts a row, so the target must have none; or, if `may_agree`, none that differs.
     Vacant { may_agree: bool },
     /// It updates a row that has no known key, so the target must have that row.
     Present,
 }
 
-/// The letter of a change that is in doubt against `other`.
-pub(super) fn refusal(doubt: Ambiguity, other: &str) -> (Reason, String) {
-    match doubt {
+/// The letter of a change that cannot be ordered against `other`.
+pub(super) fn refusal(ambiguity: Ambiguity, other: &str) -> Refusal {
+    let (reason, message) = match ambiguity {
         Ambiguity::Clock | Ambiguity::Log => (
             Reason::OrderUnknown,
             format!(
                 "the log and the clock disagree on whether it came before {other}: the log started \
-                 anew, the clock was set back, or a statement ran for long"
+             anew, the clock was set back, or a statement ran for long"
+            ),
+        ),
+        Ambiguity::Lag => (
+            Reason::OrderWaits,
+            format!(
+                "it has a later position than {other} and an earlier time. If the log started anew, \
+             list the time in `source.restarts`; if a statement ran for long and the row is not \
+             about to change again, backfill the table an hour after the change"
             ),
         ),
         Ambiguity::Backfill => (
             Reason::OrderWaits,
             format!(
-                "a backfill and the log disagree, within an hour, on this change and {other}; if \
-                 the log has no more to tell, backfill the table again an hour after the change"
+                "a backfill and the log disagree, within an hour, on this change and {other}; if the \
+             log has no more to tell, backfill the table again an hour after the change"
             ),
         ),
-    }
+    };
+    Refusal { reason, message }
 }
 
-fn tie() -> (Reason, String) {
+fn tie() -> Refusal {
     let message = "another change leaves this row different, at the same position or in the same \
         backfill, and nothing tells which came last; or the row was written by something else, or \
         under another mapping. To apply a new mapping, backfill the table, or empty it and \
         `reset`; then run and replay";
-    (Reason::OrderUnknown, message.into())
+    Refusal::new(Reason::OrderUnknown, message)
 }
 
-/// For a slot that has been judged against `held`.
+/// For a slot that has been compared with `held`.
 pub(super) fn question<'a>(slot: &Slot<'a>, held: &Held) -> Option<Question<'a>> {
-    let (stack, held) = (slot.stack, held.version.as_ref());
-    let newest = &stack.newest;
+    let (changes, held) = (slot.changes, held.version.as_ref());
+    let newest = &changes.newest;
     if newest.version().kind() == VersionKind::Log {
         // Both halves of TiCDC's updates have the version of all its transaction's inserts.
         let is_tied = held == Some(newest.version()) && !newest.is_delete();
         return (is_tied && newest.header().shape.feed == Feed::Ticdc).then_some(Question::Tie);
     }
-    let refuse = |(reason, message)| Some(Question::Refuse(reason, message));
+    let refuse = |ambiguity| Some(Question::Refuse(refusal(ambiguity, ANOTHER)));
     let against_held =
         |entry| held.map_or((Ordering::Greater, None), |held| order::against(entry, held));
     let (mut question, is_stale) = match against_held(newest) {
         (_, Some(Ambiguity::Backfill)) => (Some(Question::Race(newest)), false),
-        (_, Some(doubt)) => return refuse(refusal(doubt, ANOTHER)),
-        (Ordering::Greater, None) if held.is_some_and(|held| may_echo(stack, held)) => {
-            (Some(Question::Echo), false)
+        (_, Some(ambiguity)) => return refuse(ambiguity),
+        (Ordering::Greater, None) if held.is_some_and(|held| may_repeat(changes, held)) => {
+            (Some(Question::Repeat), false)
         }
         (order, None) => (order.is_eq().then_some(Question::Tie), order.is_lt()),
     };
     let mut tied = Vec::new();
-    for entry in &stack.older {
-        let (order, doubt) = match against_held(entry) {
-            (Ordering::Less, None) => continue,
-            (_, Some(Ambiguity::Backfill)) if is_stale => {
-                question = Some(Question::Race(entry));
-                continue;
-            }
-            (Ordering::Equal, None) if is_stale => continue,
-            _ if is_stale => return refuse(refusal(Ambiguity::Clock, ANOTHER)),
-            _ => order::between(entry, newest),
-        };
-        match (order, doubt) {
-            (_, Some(Ambiguity::Backfill)) if order::does_the_same(entry, newest) => {}
-            (_, Some(doubt)) => return refuse(refusal(doubt, ANOTHER)),
-            (Ordering::Greater, None) => return refuse(refusal(Ambiguity::Clock, ANOTHER)),
-            (Ordering::Equal, None) if !order::does_the_same(entry, newest) => tied.push(entry),
-            _ => {}
+    for entry in &changes.older {
+        match against_held(entry) {
+            (Ordering::Less, None) => {}
+            (_, Some(Ambiguity::Backfill)) if is_stale => question = Some(Question::Race(entry)),
+            (Ordering::Equal, None) if is_stale => {}
+            _ if is_stale => return refuse(Ambiguity::Clock),
+            _ => match order::between(entry, newest) {
+                (_, Some(Ambiguity::Backfill)) if order::does_the_same(entry, newest) => {}
+                (_, Some(ambiguity)) => return refuse(ambiguity),
+                (Ordering::Greater, None) => return refuse(Ambiguity::Clock),
+                (Ordering::Equal, None) if !order::does_the_same(entry, newest) => tied.push(entry),
+                _ => {}
+            },
         }
     }
-    if tied.is_empty() || come_before(&tied, stack) { question } else { refuse(tie()) }
+    if tied.is_empty() || come_before(&tied, newest) {
+        question
+    } else {
+        Some(Question::Refuse(tie()))
+    }
 }
 
 /// Any logged change that was read after a backfill began replaces that backfill's row. So a
 /// backfill that changes nothing leaves the log's position in the shadow, to keep older ones out.
-fn may_echo(stack: &KeyChanges, held: &Version) -> bool {
-    let own = stack.newest.version();
+fn may_repeat(changes: &KeyChanges, held: &Version) -> bool {
+    let own = changes.newest.version();
     !held.is_backfill()
-        && stack.entries().all(|entry| entry.version().is_backfill())
+        && changes.entries().all(|entry| entry.version().is_backfill())
         && own.lineage == held.lineage
         && own.seconds().zip(held.seconds()).is_some_and(|(a, b)| a.abs_diff(b) <= LONGEST_LAG)
 }
 
 /// Whether changes that share the newest's position are known to precede it.
-fn come_before(tied: &[&Entry], KeyChanges { newest, .. }: &KeyChanges) -> bool {
-    let is_in_its_file = |entry: &&&Entry| {
-        entry.file() == newest.file() && entry.change().record != newest.change().record
-    };
-    let placed: HashSet<_> =
-        tied.iter().filter(is_in_its_file).map(|entry| order::event(entry)).collect();
+fn come_before(tied: &[&Entry], newest: &Entry) -> bool {
+    let in_its_file = tied.iter().filter(|entry| order::share_a_file(entry, newest));
+    let placed: HashSet<_> = in_its_file.map(|entry| order::event(entry)).collect();
     !newest.version().is_backfill()
-        && tied
-            .iter()
-            .all(|entry| entry.change().moves_key || placed.contains(&order::event(entry)))
+        && tied.iter().all(|it| it.change().moves_key || placed.contains(&order::event(it)))
 }
 
-/// Whether the stack's upsert comes after any delete that has its version.
+/// Whether the newest change, an upsert, is known to come after any delete that has its version.
 fn follows_its_delete(KeyChanges { newest, older }: &KeyChanges) -> bool {
     let version = newest.version();
-    // MySQL gives all the rows of an update one position, and one may take the key that another left.
-    let may_shift = version.kind() == VersionKind::MySql && newest.change().op == Op::Update;
-    may_shift
-        || version.is_backfill()
-        || older.iter().any(|entry| entry.is_delete() && entry.version() == version)
+    version.is_backfill() || older.iter().any(|it| it.is_delete() && it.version() == version)
 }
 
 impl<'a> Attempt<'a> {
     /// Reads the rows that the questions are about, and decides their slots.
     pub(super) async fn answer(
         &mut self,
-        transaction: &mut dyn Transaction,
         table: usize,
         questions: Vec<(usize, Question<'a>)>,
-    ) -> Result<(), TargetError> {
+    ) -> Result {
         if questions.is_empty() {
             return Ok(());
         }
-        let asking = questions.iter().filter(|(_, it)| !matches!(it, Question::Refuse(..)));
-        let stacks: Vec<_> = asking.map(|(slot, _)| self.slots[*slot].stack).collect();
-        let (layout, rows) = self.read_rows(transaction, table, &stacks).await?;
-        let key_columns = self.relations(table).key.len();
-        let rows: Map<RowView<'_>, RowView<'_>> =
-            rows.iter().map(|row| (row.view().split_at(key_columns).0, row.view())).collect();
-        let parents = &self.relations(table).parents;
-        let may_have_cascaded = parents.iter().any(Link::removes_children);
-        let may_be_buried = parents.iter().any(|link| link.unlogged);
+        let asking =
+            questions.iter().filter(|(_, it)| !matches!(it, Question::Refuse(_) | Question::Moot));
+        let asking: Vec<&KeyChanges> = asking.map(|(slot, _)| self.slots[*slot].changes).collect();
+        let layouts: HashSet<&Layout> =
+            asking.iter().flat_map(|it| it.entries()).map(|it| &*it.header().layout).collect();
+        let (columns, keys) =
+            (&self.table(table).columns, asking.iter().map(|it| it.key()).collect());
+        let is_given = |at: usize| layouts.iter().any(|it| it.columns.contains(&columns[at].name));
+        let (layout, rows) = self.rows(table, keys, is_given).await?;
+        let rows = by_key(self.table(table), &rows);
+        let ties = questions.iter().filter(|(_, it)| matches!(it, Question::Tie)).map(|it| it.0);
+        let gone: Vec<usize> = ties.filter(|&slot| !rows.contains_key(&self.key(slot))).collect();
+        let cascaded = self.lost_to_cascades(table, gone).await?;
         for (slot, question) in questions {
-            let stack = self.slots[slot].stack;
-            let (newest, row) = (&stack.newest, rows.get(&stack.key()).copied());
+            let changes = self.slots[slot].changes;
+            let (newest, row) = (&changes.newest, rows.get(&changes.key()).copied());
             let agrees = |entry: &Entry| match row {
                 Some(row) => !entry.is_delete() && order::agrees(entry, &layout, row),
                 None => entry.is_delete(),
             };
-            let kind = newest.version().kind();
-            let objection = match question {
-                Question::Refuse(reason, message) => Some((reason, message)),
-                Question::Tie if agrees(newest) || newest.change().moves_key => None,
+            let action = self.slots[slot].action;
+            let decided = match question {
+                Question::Refuse(refusal) => Err(refusal),
+                Question::Moot => {
+                    self.slots[slot].extra().deleted = None;
+                    Ok(Action::Keep)
+                }
+                Question::Tie if agrees(newest) || newest.change().moves_key => Ok(action),
                 // TiCDC gives a row's net change, so no other upsert has its version. A row that
                 // differs was written under other settings.
-                Question::Tie if kind == VersionKind::Log => {
-                    self.slots[slot].action = Action::Upsert;
-                    None
-                }
-                Question::Tie if row.is_some() => Some(tie()),
-                // The row is gone: a cascade took it, or a delete of this very version.
-                Question::Tie if kind == VersionKind::MySql && may_have_cascaded => None,
-                Question::Tie if follows_its_delete(stack) => {
-                    self.slots[slot].action = Action::Upsert;
-                    None
-                }
-                Question::Tie => (!may_be_buried).then(tie),
+                Question::Tie if newest.version().kind() == VersionKind::Log => Ok(Action::Upsert),
+                // If the row is gone, a cascade took it, or else a delete of this very version.
+                Question::Tie if cascaded.contains(&slot) => Ok(action),
+                Question::Tie if row.is_none() && follows_its_delete(changes) => Ok(Action::Upsert),
+                Question::Tie => Err(tie()),
                 // Only a cascade removes a backfill's row and leaves its shadow.
-                Question::Race(entry) if row.is_none() && !entry.version().is_backfill() => None,
-                Question::Race(entry) => {
-                    (!agrees(entry)).then(|| refusal(Ambiguity::Backfill, ANOTHER))
+                Question::Race(entry) if row.is_none() && !entry.version().is_backfill() => {
+                    Ok(action)
                 }
-                Question::Echo => {
-                    if agrees(newest) {
-                        self.slots[slot].action = Action::Keep;
-                    }
-                    None
+                Question::Race(entry) if !agrees(entry) => {
+                    Err(refusal(Ambiguity::Backfill, ANOTHER))
                 }
-                Question::Vacant { may_agree } => {
-                    (row.is_some() && !(may_agree && agrees(newest))).then(super::keys::taken)
+                Question::Repeat if agrees(newest) => Ok(Action::Keep),
+                Question::Vacant { may_agree }
+                    if row.is_some() && !(may_agree && agrees(newest)) =>
+                {
+                    Err(key_is_taken())
                 }
-                Question::Present => row.is_none().then(super::keys::unfound),
+                Question::Present if row.is_none() => Err(row_is_missing()),
+                _ => Ok(action),
             };
-            if let Some((reason, message)) = objection {
-                self.hold_back(slot, reason, message);
+            match decided {
+                Ok(action) => self.slots[slot].action = action,
+                Err(refusal) => self.hold_back(slot, refusal),
             }
         }
         Ok(())
     }
 
-    /// The stacks' rows, in the columns that any of their changes gives.
-    async fn read_rows(
+    /// Those of the slots whose rows an unlogged cascade may have removed since their versions.
+    async fn lost_to_cascades(
         &self,
-        transaction: &mut dyn Transaction,
         table: usize,
-        stacks: &[&KeyChanges],
-    ) -> Result<(Layout, Vec<Row>), TargetError> {
-        let (definition, key) = (self.table(table), &self.relations(table).key);
-        let entries = stacks.iter().flat_map(|stack| stack.entries());
-        let layouts: HashSet<&Layout> = entries.map(|entry| &*entry.header().layout).collect();
-        let is_given = |at: &usize| {
-            let name = &definition.columns[*at].name;
-            !key.contains(at) && layouts.iter().any(|layout| layout.columns.contains(name))
-        };
-        let columns: Vec<usize> =
-            key.iter().copied().chain((0..definition.columns.len()).filter(is_given)).collect();
-        let names = columns.iter().map(|&at| definition.columns[at].name.clone());
-        let layout = Layout { table: definition.name.clone(), columns: names.collect() };
-        let values = distinct(stacks.iter().map(|stack| stack.key()).collect());
-        if values.is_empty() {
-            return Ok((layout, Vec::new()));
+        mut slots: Vec<usize>,
+    ) -> Result<HashSet<usize>> {
+        slots.retain(|&slot| !self.slots[slot].changes.newest.is_delete());
+        let mut lost = HashSet::new();
+        for link in self.relations(table).parents.iter().filter(|link| link.removes_children()) {
+            let children: Vec<_> = (slots.iter().copied())
+                .filter(|&at| link.unlogged || self.slots[at].is_from_mysql_files())
+                .filter_map(|at| {
+                    Some((at, self.slots[at].values(self.table(table), &link.columns)?))
+                })
+                .filter(|(_, values)| link.refers_by(values))
+                .collect();
+            let parents = self.parents(link, &children).await?;
+            let held = self.held(self.shadow(link.parent), all_keys(&parents)).await?;
+            // A parent that a cascade took, and that came back, may have no delete to show for it.
+            let is_child = self.relations(link.parent).parents.iter().any(Link::removes_children);
+            for (slot, values) in children {
+                let is_later =
+                    |it: &Version| order::against(&self.slots[slot].changes.newest, it).0.is_le();
+                let has_lasted =
+                    parents.get(&values).and_then(|keys| keys.first()).is_some_and(|key| {
+                        let Some(Held { version, deleted, .. }) = held.get(key) else {
+                            return true;
+                        };
+                        !deleted.iter().chain(version.iter().filter(|_| is_child)).any(is_later)
+                    });
+                lost.extend((!has_lasted).then_some(slot));
+            }
         }
-        let lookup =
-            Lookup { table: definition, by: key, values: &values, columns: &columns, limit: None };
-        Ok((layout, transaction.read(lookup).await?))
+        Ok(lost)
     }
 }
