@@ -11,6 +11,7 @@ mod live;
 mod mapping;
 mod mysql;
 mod postgres;
+mod simulation;
 mod stores;
 mod support;
 mod targets;

@@ -5,7 +5,6 @@ mod binding_live;
 mod letters;
 mod ordered;
 mod protocol;
-mod rig;
+pub mod rig;
 mod running;
 mod shadow_names;
-mod simulation;

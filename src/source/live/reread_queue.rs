@@ -68,22 +68,20 @@ pub struct ShardProgress<'a> {
 }
 
 impl RereadQueue {
-    /// Takes up what earlier runs left. They may have written anything before `head`.
+    /// Takes up what earlier runs left. They may have written anything before `head`. The
+    /// journal's requests were never queued, so they are given back to be made like any other.
     pub async fn resume(
         db: &Database,
         saved: Vec<RereadRequest>,
         head: &LogPosition,
-    ) -> Result<Self, Fault> {
+    ) -> Result<(Self, Vec<RereadRequest>), Fault> {
         let ahead = Some(head.clone());
         let mut queue = Self { ahead_at_start: ahead.clone(), ahead, ..Self::default() };
         saved.into_iter().for_each(|request| queue.add(request));
-        for (name, entry) in journal::read(db).await? {
-            queue.spent.push(name);
-            for request in entry {
-                queue.add(RereadRequest { not_before: Some(head.clone()), ..request });
-            }
-        }
-        Ok(queue)
+        let (names, entries): (_, Vec<_>) = journal::read(db).await?.into_iter().unzip();
+        queue.spent = names;
+        let delay = |request| RereadRequest { not_before: Some(head.clone()), ..request };
+        Ok((queue, entries.into_iter().flatten().map(delay).collect()))
     }
 
     /// Notes how far the log has been read.

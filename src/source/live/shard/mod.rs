@@ -114,7 +114,7 @@ impl Shard {
             copies.iter().filter(|copy| !copy.unread.is_empty() && is_keyless(&copy.table));
         plans.recopy.extend(broken.map(|copy| copy.table.clone()));
         let is_remapped = accepted.is_remapped(&*db.context.target);
-        let rereads = RereadQueue::resume(&db, saved_rereads, &head).await?;
+        let (rereads, journaled) = RereadQueue::resume(&db, saved_rereads, &head).await?;
         let mut shard = Self {
             copier: Copier::new(copies, Throttle::new(&db.settings, connect)?),
             db,
@@ -143,6 +143,7 @@ impl Shard {
             retention,
         };
         shard.use_catalog(catalog);
+        journaled.into_iter().for_each(|request| shard.request_reread(request));
         Ok(shard)
     }
 

@@ -1,10 +1,8 @@
 //! Drives the real dataflow over a model of the source, with faults at every durable write.
 //!
 //! A seed decides the history, its order and repetition, the epochs' size, the workers and the
-//! faults; the threads' timing is left to chance. `SPANFERRY_HISTORIES=N` runs more of them, and
-//! `SPANFERRY_SEED=N` starts from that seed.
+//! faults; the threads' timing is left to chance.
 
-mod faults;
 mod shop;
 
 use std::collections::BTreeSet;
@@ -20,9 +18,10 @@ use spanferry::internal::source::{Feedback, Progress, Resume, Slice, Source};
 use spanferry::internal::store::Store;
 use spanferry::job::{Ledger, RunOptions};
 
-use super::rig::Rig;
+use super::faults::{Disk, Ending, FaultyStore, FaultyTarget, Life};
+use super::seeds;
+use crate::job::rig::Rig;
 use crate::support::{block_on, sample};
-use faults::{Disk, Ending, FaultyStore, FaultyTarget, Life};
 use shop::{Event, Shop, TABLES};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -71,7 +70,7 @@ impl World {
 
     fn life(&mut self, ending: Option<Ending>) -> Arc<Life> {
         let ending = ending.map(|ending| (self.random.u32(..60), ending));
-        Life::new(self.random.u64(..), ending, (self.trial == Trial::Faults).then_some(40))
+        Life::new(self.random.u64(..), ending, (self.trial == Trial::Faults).then_some(40), 0)
     }
 
     fn run(&mut self, life: &Arc<Life>) -> impl Future<Output = Result<Ledger, Fault>> + use<> {
@@ -81,6 +80,7 @@ impl World {
             inner,
             life: life.clone(),
             hides_shadows: trial == Trial::NoGuard,
+            most_transactions: 4,
         });
         let (workers, budget) = (self.random.usize(1..=4), 8_000 << self.random.u8(..8));
         async move {
@@ -141,7 +141,7 @@ impl World {
                 self.records, self.junk
             ));
         }
-        let life = Life::new(0, None, None);
+        let life = Life::new(0, None, None, 0);
         let folder =
             Folder(Store::over(Arc::new(FaultyStore(self.disk.clone(), life))).child("dlq"));
         let mut ids = Vec::new();
@@ -198,10 +198,8 @@ async fn history(seed: u64, trial: Trial) -> Result<(), String> {
 }
 
 fn failures(trial: Trial, usual: u64) -> impl futures::Stream<Item = String> {
-    let number = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
-    let (first, count) = (number("SPANFERRY_SEED", 1), number("SPANFERRY_HISTORIES", usual));
-    let histories = futures::stream::iter(first..first + count)
-        .map(move |seed| tokio::spawn(history(seed, trial)));
+    let histories =
+        futures::stream::iter(seeds(usual)).map(move |seed| tokio::spawn(history(seed, trial)));
     histories.buffer_unordered(12).filter_map(|outcome| std::future::ready(outcome.unwrap().err()))
 }
 

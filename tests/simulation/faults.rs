@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -20,6 +21,7 @@ pub enum Ending {
     Freeze,
 }
 
+/// The luck of one process.
 pub struct Life {
     /// Points lie before and after each durable write. Counts down to the chosen one.
     points_left: Mutex<Option<(u32, Ending)>>,
@@ -30,11 +32,18 @@ pub struct Life {
     pub thawed: CancellationToken,
     /// One call in this many meets a passing fault.
     fault_odds: Option<u32>,
+    /// Most calls take up to this many milliseconds, and a few take far longer.
+    latency: u64,
     random: Mutex<fastrand::Rng>,
 }
 
 impl Life {
-    pub fn new(seed: u64, ending: Option<(u32, Ending)>, fault_odds: Option<u32>) -> Arc<Self> {
+    pub fn new(
+        seed: u64,
+        ending: Option<(u32, Ending)>,
+        fault_odds: Option<u32>,
+        latency: u64,
+    ) -> Arc<Self> {
         Arc::new(Self {
             points_left: Mutex::new(ending),
             ended_at: Mutex::default(),
@@ -42,19 +51,21 @@ impl Life {
             frozen: CancellationToken::new(),
             thawed: CancellationToken::new(),
             fault_odds,
+            latency,
             random: Mutex::new(fastrand::Rng::with_seed(seed)),
         })
     }
 
     /// Says whether the run is still alive.
-    fn passes(&self, point: impl FnOnce() -> String) -> bool {
+    pub fn passes(&self, point: impl FnOnce() -> String) -> bool {
         let mut left = self.points_left.lock().unwrap();
         match *left {
             Some((0, ending)) => {
-                (*left, *self.ended_at.lock().unwrap()) =
-                    (None, Some(format!("{ending:?} {}", point())));
+                let point = format!("{ending:?} {}", point());
+                tracing::info!("{point}");
+                (*left, *self.ended_at.lock().unwrap()) = (None, Some(point));
                 match ending {
-                    Ending::Crash => self.is_dead.store(true, Ordering::SeqCst),
+                    Ending::Crash => self.kill(),
                     Ending::Freeze => self.frozen.cancel(),
                 }
             }
@@ -64,25 +75,47 @@ impl Life {
         self.is_alive()
     }
 
-    fn is_alive(&self) -> bool {
+    /// Every call fails from now on, so the run leaves no further trace.
+    pub fn kill(&self) {
+        self.is_dead.store(true, Ordering::SeqCst);
+    }
+
+    pub fn is_alive(&self) -> bool {
         !self.is_dead.load(Ordering::SeqCst)
     }
 
-    async fn stirs(&self) {
+    pub fn one_in(&self, odds: u32) -> bool {
+        self.random.lock().unwrap().u32(..odds) == 0
+    }
+
+    /// Takes the time that a message does.
+    pub async fn travels(&self) {
+        if self.latency > 0 {
+            let most = self.latency * if self.one_in(30) { 30 } else { 1 };
+            let millis = self.random.lock().unwrap().u64(1..=most);
+            tokio::time::sleep(Duration::from_millis(millis)).await;
+        }
+    }
+
+    /// The same, and stands still while the run is frozen.
+    pub async fn stirs(&self) {
+        self.travels().await;
         if self.frozen.is_cancelled() {
             self.thawed.cancelled().await;
         }
     }
 
-    fn meets_fault(&self) -> bool {
-        self.fault_odds.is_some_and(|odds| self.random.lock().unwrap().u32(..odds) == 0)
+    pub fn meets_fault(&self) -> bool {
+        self.fault_odds.is_some_and(|odds| self.one_in(odds))
     }
 }
 
 /// Objects that outlive every run.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Disk {
-    pub objects: BTreeMap<String, (Bytes, Generation)>,
+    pub objects: BTreeMap<String, (Bytes, Generation, Timestamp)>,
+    /// A failed write leaves half of a new object if its name starts with this.
+    pub tears: &'static str,
     writes: i64,
 }
 
@@ -126,11 +159,11 @@ impl Backend for FaultyStore {
         self.check(self.1.is_alive(), prefix, "an outage")?;
         let disk = self.0.lock().unwrap();
         let own = disk.objects.iter().filter(|(name, _)| name.starts_with(prefix));
-        let object = |(name, (bytes, generation)): (&String, &(Bytes, Generation))| Object {
+        let object = |(name, (bytes, generation, modified)): (&String, &(Bytes, _, _))| Object {
             name: name.clone(),
             size: bytes.len() as u64,
             generation: *generation,
-            modified: Timestamp::default(),
+            modified: *modified,
         };
         Ok(own.map(object).collect())
     }
@@ -142,7 +175,7 @@ impl Backend for FaultyStore {
     ) -> Result<Option<(Bytes, Generation)>, StoreError> {
         self.1.stirs().await;
         self.check(self.1.is_alive(), name, "an outage")?;
-        Ok(self.0.lock().unwrap().objects.get(name).map(|(bytes, generation)| {
+        Ok(self.0.lock().unwrap().objects.get(name).map(|(bytes, generation, _)| {
             let Range { start, end } = range.unwrap_or(0..u64::MAX);
             let within = |offset: u64| offset.min(bytes.len() as u64) as usize;
             (bytes.slice(within(start)..within(end)), *generation)
@@ -155,23 +188,29 @@ impl Backend for FaultyStore {
         bytes: Bytes,
         condition: Condition,
     ) -> Result<Generation, StoreError> {
-        let torn = (condition == Condition::Always).then(|| (name, bytes.slice(..bytes.len() / 2)));
+        let tears =
+            condition == Condition::Always && name.starts_with(self.0.lock().unwrap().tears);
+        let torn = tears.then(|| (name, bytes.slice(..bytes.len() / 2)));
         let write = |disk: &mut Disk| {
             let held = disk
                 .objects
                 .get(name)
-                .map_or(Condition::Absent, |(_, held)| Condition::Matches(*held));
+                .map_or(Condition::Absent, |(_, held, _)| Condition::Matches(*held));
             if condition != Condition::Always && condition != held {
                 return Err(StoreError::Conflict { location: name.into() });
             }
             disk.writes += 1;
-            disk.objects.insert(name.into(), (bytes, Generation(disk.writes)));
+            disk.objects.insert(name.into(), (bytes, Generation(disk.writes), Timestamp::now()));
             Ok(Generation(disk.writes))
         };
         let written = self.durably(format!("writing {name}"), write).await;
         // Only a compare-and-swap, and the replacement of an object, are all or nothing here.
         if let Some((name, half)) = torn.filter(|_| written.is_err()) {
-            self.0.lock().unwrap().objects.entry(name.into()).or_insert((half, Generation(0)));
+            self.0.lock().unwrap().objects.entry(name.into()).or_insert((
+                half,
+                Generation(0),
+                Timestamp::now(),
+            ));
         }
         written
     }
@@ -190,6 +229,14 @@ pub struct FaultyTarget {
     pub life: Arc<Life>,
     /// Shadow tables read as empty, as if the job had no guard.
     pub hides_shadows: bool,
+    pub most_transactions: usize,
+}
+
+impl FaultyTarget {
+    async fn reach(&self) -> Result<(), TargetError> {
+        self.life.stirs().await;
+        check(&self.life, self.life.is_alive(), unavailable)
+    }
 }
 
 struct FaultyTransaction {
@@ -207,6 +254,15 @@ fn check(life: &Life, is_alive: bool, fault: fn(String) -> TargetError) -> Resul
     }
 }
 
+fn describe(mutations: &[Mutation<'_>]) -> String {
+    let each = mutations.iter().map(|mutation| match mutation {
+        Mutation::Upsert { table, .. } if table.name.starts_with("spanferry") => table.name.clone(),
+        Mutation::Upsert { table, rows, .. } => format!("put {} {rows:?}", table.name),
+        Mutation::Delete { table, keys } => format!("delete {} {keys:?}", table.name),
+    });
+    each.collect::<Vec<_>>().join("; ")
+}
+
 fn aborted(message: String) -> TargetError {
     TargetError::Aborted { message, retry_after: None }
 }
@@ -218,11 +274,12 @@ fn unavailable(message: String) -> TargetError {
 #[async_trait]
 impl Target for FaultyTarget {
     async fn schema(&self) -> Result<Schema, TargetError> {
-        check(&self.life, self.life.is_alive(), unavailable)?;
+        self.reach().await?;
         self.inner.schema().await
     }
 
     async fn alter(&self, statements: &[String]) -> Result<(), TargetError> {
+        self.reach().await?;
         self.inner.alter(statements).await?;
         check(&self.life, true, unavailable)
     }
@@ -238,6 +295,7 @@ impl Target for FaultyTarget {
     }
 
     async fn read(&self, lookup: Lookup<'_>) -> Result<Vec<Row>, TargetError> {
+        self.reach().await?;
         self.inner.read(lookup).await
     }
 
@@ -248,22 +306,23 @@ impl Target for FaultyTarget {
         after: Option<RowView<'_>>,
         limit: usize,
     ) -> Result<Vec<Row>, TargetError> {
+        self.reach().await?;
         self.inner.scan(table, columns, after, limit).await
     }
 
     async fn query(&self, sql: &str, columns: &[Type]) -> Result<Vec<Row>, TargetError> {
+        self.reach().await?;
         self.inner.query(sql, columns).await
     }
 
     fn most_transactions(&self) -> usize {
-        4
+        self.most_transactions
     }
 }
 
 #[async_trait]
 impl Transaction for FaultyTransaction {
     async fn read(&mut self, lookup: Lookup<'_>) -> Result<Vec<Row>, TargetError> {
-        // A transaction that has begun holds the embedded target's lock, so it never freezes.
         if !std::mem::replace(&mut self.has_begun, true) {
             self.life.stirs().await;
             check(&self.life, self.life.is_alive(), unavailable)?;
@@ -274,8 +333,11 @@ impl Transaction for FaultyTransaction {
     }
 
     async fn commit(self: Box<Self>, mutations: &[Mutation<'_>]) -> Result<Timestamp, TargetError> {
+        self.life.travels().await;
         check(&self.life, self.life.passes(|| "before a commit".into()), aborted)?;
-        let at = self.inner.commit(mutations).await?;
+        let at = self.inner.commit(mutations).await;
+        tracing::debug!("commit {}: {:?}", describe(mutations), at.as_ref().map(drop));
+        let at = at?;
         check(&self.life, self.life.passes(|| "after a commit".into()), unavailable).map(|()| at)
     }
 

@@ -1,0 +1,93 @@
+//! Drives the real copy, follow, re-read, verify and cutover, from a source in memory into the
+//! embedded target.
+//!
+//! Each history has one thread and a paused clock, so its waits cost nothing. A seed decides the
+//! schema, the writes, the settings, the faults and how long each call takes. Only the order of hash
+//! maps and of `select!` is left to chance.
+
+mod history;
+mod operator;
+mod oracle;
+mod source;
+mod tampering;
+mod trace;
+mod world;
+
+use std::path::Path;
+use std::sync::{Arc, Mutex, mpsc};
+use std::time::{Duration, Instant, UNIX_EPOCH};
+
+use spanferry::beam::simulation;
+
+use super::seeds;
+use crate::support::Project;
+use oracle::Failure;
+use trace::Trace;
+
+/// The start of 2027.
+const START: Duration = Duration::from_secs(1_798_761_600);
+/// In virtual time. It is longer than any rest that the job takes.
+const LONGEST_HISTORY: Duration = Duration::from_secs(1_800);
+/// In real time, for a loop that never waits.
+const LONGEST_SPIN: Duration = Duration::from_secs(300);
+/// A run gives up after so many wrong histories.
+const MOST_WRONG: usize = 10;
+
+fn play(seed: u64, folder: &Path, trace: &Arc<Trace>, is_detailed: bool) -> Result<(), Failure> {
+    let mut builder = tokio::runtime::Builder::new_current_thread();
+    let runtime = builder.enable_time().start_paused(true).build_local(Default::default()).unwrap();
+    runtime.block_on(async {
+        let _recording = trace.record(is_detailed);
+        fastrand::seed(seed);
+        simulation::begin(UNIX_EPOCH + START + Duration::from_millis(seed % 1_000));
+        let history = tokio::time::timeout(LONGEST_HISTORY, Box::pin(history::play(seed, folder)));
+        history.await.unwrap_or_else(|_| Err(Failure::Wrong("it stalls".into())))
+    })
+}
+
+/// The same on a thread of its own, which may panic or never end.
+fn play_apart(seed: u64, folder: &Path, is_detailed: bool) -> (Result<(), Failure>, Arc<Trace>) {
+    let (trace, (sender, result)) = (Arc::<Trace>::default(), mpsc::channel());
+    let (folder, shared) = (folder.to_owned(), trace.clone());
+    let thread = std::thread::Builder::new().name(format!("seed {seed}")).stack_size(16 << 20);
+    thread.spawn(move || sender.send(play(seed, &folder, &shared, is_detailed))).unwrap();
+    let result = result.recv_timeout(LONGEST_SPIN).unwrap_or_else(|error| match error {
+        mpsc::RecvTimeoutError::Timeout => Err(Failure::Wrong("it spins".into())),
+        mpsc::RecvTimeoutError::Disconnected => Err(Failure::Wrong("it panics".into())),
+    });
+    (result, trace)
+}
+
+#[test]
+fn the_target_equals_the_source_or_the_job_says_that_it_does_not() {
+    let (project, seeds, began) = (Project::new(), seeds(100), Instant::now());
+    let count = seeds.end - seeds.start;
+    let (seeds, wrong, refused) = (Mutex::new(seeds), Mutex::new(vec![]), Mutex::new(vec![]));
+    let next = || seeds.lock().unwrap().next().filter(|_| wrong.lock().unwrap().len() < MOST_WRONG);
+    let work = || {
+        while let Some(seed) = next() {
+            let (result, trace) = play_apart(seed, project.folder(), count == 1);
+            if count == 1 {
+                println!("{}", trace.text());
+            }
+            let Err(failure) = result else { continue };
+            println!("seed {seed}: {failure}");
+            match failure {
+                Failure::Wrong(_) => wrong.lock().unwrap().push((seed, failure, trace)),
+                Failure::Refused(_) => refused.lock().unwrap().push(seed),
+            }
+        }
+    };
+    std::thread::scope(|scope| {
+        (0..std::thread::available_parallelism().unwrap().get())
+            .for_each(|_| _ = scope.spawn(work));
+    });
+    if let Some((seed, failure, trace)) = wrong.lock().unwrap().iter().min_by_key(|it| it.0) {
+        let trace = if count == 1 { String::new() } else { trace.text() };
+        panic!("{trace}\nseed {seed}: {failure}");
+    }
+    let refused = refused.into_inner().unwrap();
+    println!("{count} histories in {:.1?}, {} refused", began.elapsed(), refused.len());
+    // A job that always refuses is never wrong.
+    assert!(refused.len() as u64 <= count / 50, "too many were refused for no cause: {refused:?}");
+}

@@ -1,0 +1,138 @@
+//! What outlives every process: the source, the target, the state and the pipeline file.
+
+use std::cell::{Cell, RefCell};
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use fastrand::Rng;
+use spanferry::internal::db::embedded;
+use spanferry::internal::db::target::Target;
+use spanferry::internal::model::{Engine, Fault};
+use spanferry::internal::run;
+use spanferry::internal::schema::ddl::{Options, Phase};
+use spanferry::internal::schema::wanted;
+use spanferry::internal::store::Store;
+use spanferry::job::PipelineFile;
+
+use super::source::{Connection, Server};
+use crate::simulation::faults::{Disk, Ending, FaultyStore, FaultyTarget, Life};
+
+/// How the target's tables are made.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Design {
+    /// As `schema --phase tables` makes them, with no index or foreign key.
+    Bare,
+    Constrained,
+    Interleaved,
+}
+
+pub struct World {
+    pub source: Arc<Server>,
+    pub target: Arc<dyn Target>,
+    pub disk: Arc<Mutex<Disk>>,
+    pub design: Design,
+    /// Someone has changed a side behind the job's back, and no repair has followed yet.
+    pub is_tampered: Cell<bool>,
+    /// The state was lost or replaced by an older copy at some time.
+    pub lost_state: Cell<bool>,
+    file: PipelineFile,
+    latency: u64,
+    most_transactions: usize,
+    random: RefCell<Rng>,
+}
+
+impl World {
+    /// Nothing is written to `folder`, and nothing connects to the file's addresses.
+    pub fn new(mut random: Rng, folder: &Path) -> Self {
+        let (engine, kind) = match random.u8(..3) {
+            0 => (Engine::Postgres, "postgres"),
+            _ => (Engine::MySql, "mysql"),
+        };
+        let mut settings = format!("kind = '{kind}', url = '{kind}://127.0.0.1:1/shop'");
+        for (odds, setting) in [
+            (2, format!("page_rows = {}", random.u8(1..=4))),
+            (2, "schema_changes = 'add'".into()),
+            (4, "newest_first = true".into()),
+            (6, format!("copy_url = '{kind}://127.0.0.1:2/shop'")),
+            (8, "verify_pages = true".into()),
+            (8, "max_rows_per_second = 40".into()),
+        ] {
+            if random.u8(..odds) == 0 {
+                settings += &format!(", {setting}");
+            }
+        }
+        let text = format!(
+            "name = 'shop'
+            source = {{ {settings} }}
+            target = {{ kind = 'embedded', path = 'shop.db', schema = 'schema.sql' }}
+            state = {{ path = 'state' }}"
+        );
+        let design = [Design::Bare, Design::Constrained, Design::Interleaved][random.usize(..3)];
+        tracing::info!("{settings}; the target is {design:?}");
+        // Commands and the job read each other's state, which no real store shows half written.
+        let mut disk = Disk::default();
+        disk.tears = "dlq/";
+        Self {
+            source: Server::new(engine, Duration::from_millis(random.u64(..300))),
+            target: embedded::in_memory("").unwrap(),
+            disk: Arc::new(Mutex::new(disk)),
+            design,
+            is_tampered: Cell::new(false),
+            lost_state: Cell::new(false),
+            file: PipelineFile::parse(&text, folder, &|_| None).unwrap(),
+            latency: [1, 2, 5][random.usize(..3)],
+            most_transactions: [1, 1, 3][random.usize(..3)],
+            random: RefCell::new(random),
+        }
+    }
+
+    pub fn below(&self, bound: usize) -> usize {
+        self.random.borrow_mut().usize(..bound)
+    }
+
+    pub fn one_in(&self, odds: usize) -> bool {
+        self.below(odds) == 0
+    }
+
+    pub fn life(&self, ending: Option<Ending>, fault_odds: Option<u32>) -> Arc<Life> {
+        let ending = ending.map(|ending| (self.below(200) as u32, ending));
+        Life::new(self.random.borrow_mut().u64(..), ending, fault_odds, self.latency)
+    }
+
+    /// The pipeline file of a process that has this life.
+    pub fn file(&self, life: &Arc<Life>) -> PipelineFile {
+        let mut file = self.file.clone();
+        let store = Store::over(Arc::new(FaultyStore(self.disk.clone(), life.clone())));
+        file.stand_ins.state = Some(store.child("state"));
+        file.stand_ins.letters = Some(store.child("dlq"));
+        file.stand_ins.target = Some(Arc::new(FaultyTarget {
+            inner: self.target.clone(),
+            life: life.clone(),
+            hides_shadows: false,
+            most_transactions: self.most_transactions,
+        }));
+        let (server, life) = (self.source.clone(), life.clone());
+        file.stand_ins.drivers = Some(Arc::new(move |settings| {
+            let (server, life, settings) = (server.clone(), life.clone(), settings.clone());
+            Arc::new(Connection { server, life, settings })
+        }));
+        file
+    }
+
+    /// The same for a process that meets no fault.
+    pub fn calm_file(&self) -> PipelineFile {
+        self.file(&self.life(None, None))
+    }
+
+    /// What `schema --apply` does.
+    pub async fn apply_schema(&self) -> Result<(), Fault> {
+        let (mapping, held) = (run::mapping(&self.file).await?, self.target.schema().await?);
+        let options =
+            Options { interleave: self.design == Design::Interleaved, ..Options::default() };
+        let script = wanted::script(&self.source.database().catalog(), &mapping, &held, &options)?;
+        let is_wanted = |phase| phase == Phase::Tables || self.design != Design::Bare;
+        let missing = script.missing_from(&held).filter(|it| is_wanted(it.phase));
+        Ok(self.target.alter(&Vec::from_iter(missing.map(|it| it.sql.clone()))).await?)
+    }
+}
