@@ -29,6 +29,7 @@ mod store;
 
 /// The layers under [`job`], for this crate's tests, benchmarks and fuzz targets. They are no part
 /// of the public API, and change between releases.
+#[cfg(feature = "internal")]
 #[doc(hidden)]
 pub mod internal {
     macro_rules! expose {

@@ -1,6 +1,6 @@
 //! Bytes to changes and back.
 
-mod avro;
+pub mod avro;
 pub mod datastream;
 pub mod flat;
 pub mod json;

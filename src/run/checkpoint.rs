@@ -24,9 +24,9 @@ use serde::{Deserialize, Serialize};
 
 use super::binding::Origin;
 use super::error::JobError;
-pub use crate::connect::Identity;
 use crate::config::PipelineFile;
 use crate::connect;
+pub use crate::connect::Identity;
 use crate::dead_letter::{LetterFile, Owner, Tally};
 use crate::model::{Fault, Tag, Timestamp};
 use crate::source::Progress;

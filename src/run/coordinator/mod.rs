@@ -180,11 +180,11 @@ impl Coordinator {
         self.drain().await?;
         self.save().await?;
         let unbound = self.unbind().await;
-        ending?;
-        if let Some(feed) = &mut self.feed {
-            feed.source.close().await?;
-        }
-        unbound
+        let closed = match &mut self.feed {
+            Some(feed) => feed.source.close().await,
+            None => Ok(()),
+        };
+        ending.and(closed).and(unbound)
     }
 
     async fn bind(&mut self) -> Result<(), Fault> {

@@ -34,6 +34,11 @@ impl Backlog {
         self.receipts.entry(file).or_default().push(receipt);
     }
 
+    /// How many files have notifications that wait on them.
+    pub fn held(&self) -> usize {
+        self.receipts.len()
+    }
+
     /// The next file to read. It stays claimed until it is released.
     pub fn pop(&mut self) -> Option<File> {
         let (store, objects) = self.waiting.front_mut()?;

@@ -135,10 +135,10 @@ impl Finder {
         Ok(finder)
     }
 
-    /// What has been found meanwhile. It does not wait.
-    pub fn poll(&mut self) -> Result<Option<Found>, DatastreamError> {
+    /// What has been found meanwhile. It does not wait. `held` notifications are unacknowledged.
+    pub fn poll(&mut self, held: usize) -> Result<Option<Found>, DatastreamError> {
         if let Some(listener) = &mut self.listener
-            && let Some(found) = listener.poll()?
+            && let Some(found) = listener.poll(held)?
         {
             return Ok(Some(found));
         }
@@ -164,8 +164,7 @@ impl Finder {
         });
         is_listed
             && self.listener.as_ref().is_none_or(|listener| {
-                let is_drained = self.lister.is_some() || listener.last_heard.elapsed() > SILENCE;
-                is_drained && listener.is_reachable()
+                listener.silence().is_some_and(|silence| self.lister.is_some() || silence > SILENCE)
             })
     }
 

@@ -1,23 +1,15 @@
 //! Turns a subscription's notifications into the files that they are about.
 
-use std::{
-    collections::HashMap,
-    path::Path,
-    pin::pin,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::Duration,
-};
+use std::{collections::HashMap, path::Path, pin::pin, time::Duration};
 
 use futures::{Stream, StreamExt, future::try_join_all};
 use google_cloud_pubsub::subscriber::ShutdownToken;
-use tokio::{sync::mpsc, time::Instant};
+use tokio::sync::{mpsc, watch};
+use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::finder::{File, Found};
-use super::pubsub::{Delivery, Notification, Subscription};
+use super::pubsub::{Delivery, MOST_HELD, Notification, Subscription};
 use super::{DatastreamError, Settings};
 use crate::model::Timestamp;
 use crate::store::{Object, Store};
@@ -29,8 +21,8 @@ const CLOSING: Duration = Duration::from_secs(10);
 
 pub struct Listener {
     found: mpsc::Receiver<Result<Found, DatastreamError>>,
-    is_reachable: Arc<AtomicBool>,
-    pub last_heard: Instant,
+    reached_at: watch::Receiver<Option<Instant>>,
+    last_heard: Instant,
     shutdown: ShutdownToken,
     _task: AbortOnDropHandle<()>,
 }
@@ -45,32 +37,32 @@ impl Listener {
         let subscription = Subscription::open(name).await?;
         let ((deliveries, shutdown), (sender, found)) =
             (subscription.subscribe(), mpsc::channel(1_024));
-        let is_reachable = Arc::new(AtomicBool::new(false));
-        let monitored = Arc::clone(&is_reachable);
+        let (monitored, reached_at) = watch::channel(None);
         let task = AbortOnDropHandle::new(tokio::spawn(async move {
             let ended = tokio::select! {
                 ended = listen(deliveries, within, &settings, &sender) => ended,
-                never = subscription.monitor(&monitored) => match never {},
+                never = subscription.monitor(monitored) => match never {},
             };
             if let Err(error) = ended {
                 let _ = sender.send(Err(error)).await;
             }
         }));
-        Ok(Self { found, is_reachable, last_heard: Instant::now(), shutdown, _task: task })
+        Ok(Self { found, reached_at, last_heard: Instant::now(), shutdown, _task: task })
     }
 
-    /// The next file, if one has been notified. It does not wait.
-    pub fn poll(&mut self) -> Result<Option<Found>, DatastreamError> {
+    /// The next file, if one has been notified. It does not wait. `held` messages are unacknowledged.
+    pub fn poll(&mut self, held: usize) -> Result<Option<Found>, DatastreamError> {
         let found = self.found.try_recv().ok();
         // Silence counts only while messages can arrive.
-        if found.is_some() || !self.is_reachable() {
+        if found.is_some() || self.silence().is_none() || held > usize::from(MOST_HELD / 2) {
             self.last_heard = Instant::now();
         }
         found.transpose()
     }
 
-    pub fn is_reachable(&self) -> bool {
-        self.is_reachable.load(Ordering::Relaxed)
+    /// For how long the subscription is known to have been silent; `None` if it cannot be reached.
+    pub fn silence(&self) -> Option<Duration> {
+        self.reached_at.borrow().map(|at| at.saturating_duration_since(self.last_heard))
     }
 
     /// Sends the acknowledgements that are still queued, and gives all other messages back.

@@ -143,7 +143,9 @@ impl Files {
 impl Source for Files {
     async fn next(&mut self, weight: usize) -> Result<Slice, Fault> {
         let deadline = Instant::now() + GATHERING;
-        while let Some(found) = self.finder.poll()? {
+        let held =
+            self.backlog.held() + self.finished_receipts.len() + self.positioned_receipts.len();
+        while let Some(found) = self.finder.poll(held)? {
             self.take_in(found);
         }
         let (mut slice, mut marks) = (Slice::default(), Vec::new());

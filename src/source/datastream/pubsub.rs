@@ -1,11 +1,6 @@
 //! A Pub/Sub subscription to a bucket's notifications.
 
-use std::{
-    convert::Infallible,
-    fmt::Display,
-    sync::atomic::{AtomicBool, Ordering},
-    time::Duration,
-};
+use std::{convert::Infallible, fmt::Display, time::Duration};
 
 use futures::{Stream, stream};
 use google_cloud_auth::credentials::anonymous;
@@ -16,6 +11,7 @@ use google_cloud_pubsub::{
     model::Message,
     subscriber::{ShutdownBehavior, ShutdownToken, handler::Handler},
 };
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::DatastreamError;
@@ -24,7 +20,9 @@ use crate::store::{Generation, emulator_url};
 /// If the job is killed, its messages are delivered again after this long.
 const LEASE: Duration = Duration::from_secs(30);
 /// No more is delivered while this many messages are not acknowledged.
-const MOST_HELD: i64 = 4_096;
+pub const MOST_HELD: u16 = 4_096;
+/// As long as a subscription can keep a message. The client's default is an hour.
+const LONGEST_HOLD: Duration = Duration::from_secs(31 * 24 * 3_600);
 const PROBE_INTERVAL: Duration = Duration::from_secs(2);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 /// The longest that Google's client waits before it connects again.
@@ -118,6 +116,7 @@ impl Subscription {
     /// Its messages, and what sends the last acknowledgements. The stream waits out an outage.
     pub fn subscribe(&self) -> (impl Stream<Item = Delivery> + use<>, ShutdownToken) {
         let messages = (self.subscriber.subscribe(&self.name))
+            .set_max_lease(LONGEST_HOLD)
             .set_max_lease_extension(LEASE)
             .set_max_outstanding_messages(MOST_HELD)
             .set_shutdown_behavior(ShutdownBehavior::NackImmediately)
@@ -135,16 +134,17 @@ impl Subscription {
         (deliveries, shutdown)
     }
 
-    /// Keeps `is_reachable` up to date. The stream of messages is as silent in an outage as when
-    /// nothing is left, and only the second may end a batch run.
-    pub async fn monitor(&self, is_reachable: &AtomicBool) -> Infallible {
+    /// Tells when the last probe began, or `None` while messages may not be able to arrive. The
+    /// stream is as silent in an outage as when nothing is left, and only the second may end a run.
+    pub async fn monitor(&self, reached_at: watch::Sender<Option<Instant>>) -> Infallible {
         let mut connected_by = Instant::now();
         loop {
+            let began = Instant::now();
             if let Err(error @ DatastreamError::Unavailable { .. }) = self.probe().await {
                 tracing::warn!("{error}; trying again");
                 connected_by = Instant::now() + RECONNECTION;
             }
-            is_reachable.store(connected_by <= Instant::now(), Ordering::Relaxed);
+            reached_at.send_replace((connected_by <= began).then_some(began));
             sleep(PROBE_INTERVAL).await;
         }
     }

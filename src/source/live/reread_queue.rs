@@ -30,7 +30,9 @@ pub struct RereadQueue {
     pub spent: Vec<String>,
     /// The target may hold rows that are ahead of the log, up to here.
     ahead: Option<LogPosition>,
-    /// The same of what earlier runs wrote, which may have been in the path of any cascade.
+    /// This run has read rows again, and the log has yet to pass that read.
+    pub has_read_ahead: bool,
+    /// As `ahead`, for what earlier runs wrote, which may have been in the path of any cascade.
     ahead_at_start: Option<LogPosition>,
     /// The same of rows that were read for a cascade, by their table and depth.
     ahead_of_cascades: HashMap<(String, u8), LogPosition>,
@@ -89,6 +91,8 @@ impl RereadQueue {
         for ahead in [&mut self.ahead, &mut self.ahead_at_start] {
             ahead.take_if(|ahead| db.driver.reaches(scanned, ahead));
         }
+        let is_reading = self.round.as_ref().is_some_and(|round| round.reread.is_some());
+        self.has_read_ahead &= self.ahead.is_some() || is_reading;
         self.ahead_of_cascades.retain(|_, ahead| !db.driver.reaches(scanned, ahead));
     }
 
@@ -195,6 +199,7 @@ impl RereadQueue {
                     none.insert(Reread::look(db, at.catalog, at.cascades, request, place).await?)
                 }
             };
+            self.has_read_ahead = true;
             if let Some(answer) = reread.step(db, at.cascades, &round.version, draft).await? {
                 if let Some(head) = &answer.head {
                     self.ahead = Some(head.clone());

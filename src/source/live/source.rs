@@ -17,8 +17,9 @@ use crate::store::Store;
 /// How long `next` waits with nothing to give, and how long if only the log can change that.
 const PAUSES: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(100)];
 
-/// This object exists in the state for as long as the target may be ahead of the saved position.
-const RUNNING: &str = "running";
+/// Each run leaves an object here, named by its generation, for as long as the target may be ahead
+/// of the saved position.
+const RUNNING: &str = "running/";
 
 struct Live {
     shards: Vec<Shard>,
@@ -39,7 +40,7 @@ pub async fn open(
     context: Context,
 ) -> Result<Box<dyn Source>, Fault> {
     let mut saved = context.position.as_ref().map(position::read).transpose()?.unwrap_or_default();
-    let was_killed = context.state.find(RUNNING).await?.is_some();
+    let was_killed = !context.state.list(RUNNING).await?.is_empty();
     let mut opening = Vec::new();
     for settings in settings.by_shard(&context.job)? {
         let own = saved.extract_if(.., |saved| saved.shard == settings.shard).next();
@@ -56,7 +57,7 @@ pub async fn open(
         .into());
     }
     let shards = futures::future::try_join_all(opening).await?;
-    context.state.write(RUNNING, Default::default()).await?;
+    context.state.write(&format!("{RUNNING}{}", context.generation), Default::default()).await?;
     Ok(Box::new(Live {
         shards,
         turn: 0,
@@ -78,10 +79,11 @@ impl Live {
         }
     }
 
-    /// Those of a later generation belong to a run that has replaced this one.
-    async fn remove_old_schemas(&self) -> Result<(), Fault> {
-        for object in self.state.list("tables/").await? {
-            let generation = object.name.trim_start_matches("tables/").split('-').next();
+    /// Removes the objects in a folder that no position names. Each name starts with a generation,
+    /// and those of a later one belong to a run that has replaced this one.
+    async fn remove_unused(&self, folder: &str) -> Result<(), Fault> {
+        for object in self.state.list(folder).await? {
+            let generation = object.name.trim_start_matches(folder).split('-').next();
             let generation = generation.and_then(|digits| digits.parse::<u64>().ok());
             let is_used =
                 self.shards.iter().flat_map(Shard::schemas_in_use).any(|name| *name == object.name);
@@ -166,7 +168,7 @@ impl Source for Live {
             }
         }
         if self.shards.iter().all(Shard::covers_target) {
-            self.state.delete(RUNNING).await?;
+            self.remove_unused(RUNNING).await?;
         }
         let failures: Vec<_> = self.shards.iter().flat_map(Shard::failures).collect();
         match failures.is_empty() {
@@ -188,7 +190,7 @@ impl Resume for Live {
 
     async fn saved(&mut self) -> Result<(), Fault> {
         if self.shards.iter_mut().map(Shard::saved).filter(|&replaced| replaced).count() > 0 {
-            self.remove_old_schemas().await?;
+            self.remove_unused("tables/").await?;
         }
         for shard in &mut self.shards {
             shard.tidy().await?;

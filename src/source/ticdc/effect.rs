@@ -84,8 +84,7 @@ impl<'a> History<'a> {
     }
 
     fn destination(&self, table: &Table) -> Option<String> {
-        let all: Vec<_> = (0..table.columns.len()).collect();
-        self.target.destination(&Arc::new(table.shape(&all)))
+        destination(self.target, table)
     }
 
     fn of_table(&self, table: &Table) -> impl Iterator<Item = &'a SchemaFile> {
@@ -270,4 +269,9 @@ fn renamed_from(file: &SchemaFile) -> Option<Table> {
         }
     }
     first
+}
+
+/// The target's table that takes its rows, unless the mapping drops it.
+pub fn destination(target: &dyn Placement, table: &Table) -> Option<String> {
+    target.destination(&Arc::new(table.shape(&Vec::from_iter(0..table.columns.len()))))
 }

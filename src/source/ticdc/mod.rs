@@ -233,7 +233,10 @@ impl Changefeed {
             let Ok(next) = timeout_at(deadline, self.merge.peek()).await else { return Ok(()) };
             let next = next?.filter(|&commit_ts| commit_ts < end);
             let reversion = next.and_then(|_| self.merge.reversion());
-            let reversion = reversion.filter(|(_, at)| !self.settings.skip_ddl.contains(at));
+            let reversion = reversion.filter(|(table, at)| {
+                !self.settings.skip_ddl.contains(at)
+                    && effect::destination(&*self.context.target, table).is_some()
+            });
             let next = next.filter(|_| reversion.is_none());
             self.waiting = None;
             let given = self.commits.give(next, 2 * draft.limit.max(1), draft);

@@ -42,7 +42,10 @@ pub async fn play(seed: u64, folder: &Path) -> Result<(), Failure> {
             world.settle().await?;
             let older = backup.replace(world.disk.lock().unwrap().objects.clone());
             if random.u8(..12) == 0 {
-                tracing::info!("the state is {}", if older.is_some() { "restored" } else { "lost" });
+                tracing::info!(
+                    "the state is {}",
+                    if older.is_some() { "restored" } else { "lost" }
+                );
                 world.disk.lock().unwrap().objects = older.unwrap_or_default();
                 world.lost_state.set(true);
                 application.work(Mix::Rows).await;
@@ -73,7 +76,12 @@ pub async fn play(seed: u64, folder: &Path) -> Result<(), Failure> {
 }
 
 /// A burst of writes beside the job, and sometimes another before it starts.
-async fn work(world: &World, application: &mut Application, random: &mut Rng, is_first: bool) -> Result<(), Failure> {
+async fn work(
+    world: &World,
+    application: &mut Application,
+    random: &mut Rng,
+    is_first: bool,
+) -> Result<(), Failure> {
     let mix = [Mix::Rows, Mix::Additions, Mix::Everything][random.usize(..3)];
     let regime = Regime { follows: random.u8(..3) > 0, has_faults: random.u8(..3) > 0 };
     if !is_first && random.u8(..3) == 0 {

@@ -67,7 +67,9 @@ pub async fn follow(
         witness.prove(server, &identity, &gtids).await?;
         is_restarted = !witness.is_of(&identity) || witness.predates_start(server).await?;
     }
-    let position = match known.filter(|witness| witness.is_of(&identity)) {
+    // On an idle server no commit would replace the witness, and each reopening would be a restart.
+    let is_outdated = is_restarted && gtids.includes(&head);
+    let position = match known.filter(|witness| witness.is_of(&identity) && !is_outdated) {
         Some(_) => from.clone(),
         None => Witness::of_end(server).await?.position(&gtids.position()),
     };

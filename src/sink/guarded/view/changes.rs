@@ -256,8 +256,15 @@ impl Needs {
             })
         });
         let freed: Vec<_> = freed.collect();
+        let kept = after.shape.unique_keys.iter().flatten();
+        let kept: Vec<Vec<_>> =
+            kept.filter_map(|key| key.iter().map(|name| held(after, name)).collect()).collect();
         for index in table.indexes.iter().filter(|index| !is_managed(&index.name)) {
-            if index.unique && freed.iter().any(|key| index.columns.ends_with(key)) {
+            // An index may have a shard column in front, so it stands for the longest key it ends in.
+            let longest = |keys: &[Vec<usize>]| {
+                keys.iter().filter(|key| index.columns.ends_with(key)).map(Vec::len).max()
+            };
+            if index.unique && longest(&freed) > longest(&kept) {
                 self.drop_index(table, &index.name, dialect);
             }
         }

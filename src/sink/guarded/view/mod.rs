@@ -70,8 +70,12 @@ impl TableView {
         } else if self.is_shared(&view.table().name) {
             "holds the rows of other tables too"
         } else if !view.has_shard()
-            && super::record::has_other_source(&self.catalog, &self.settings.job, &view.table().name)
-                .await?
+            && super::record::has_other_source(
+                &self.catalog,
+                &self.settings.job,
+                &view.table().name,
+            )
+            .await?
         {
             "holds the rows of another job too"
         } else {
@@ -79,7 +83,8 @@ impl TableView {
         };
         Err(LiveError::Failed(format!(
             "cannot remove the rows that `{}` no longer has, since the target's `{}` {cause}. \
-             Empty that table yourself, and start over with another [state] path",
+             Empty that table yourself and start over with another [state] path, or leave such \
+             rows with `spanferry reset --keep-rows` and find them with `verify`",
             shape.table,
             view.table().name
         ))

@@ -94,15 +94,26 @@ impl Shard {
     }
 
     /// A server that has restarted may have been restored from a backup. Its log is proven up to the
-    /// position, so only changes that the target has from beyond it can be lost. Nothing tells which
-    /// rows those were.
+    /// position, so only what the target has from beyond it can be lost: a killed run's writes, part
+    /// of a transaction, rows that were read again, and the pages of a copy that has not ended.
+    /// Nothing tells which rows those were.
     fn mistrust_unproven(&mut self) {
-        if self.unsaved_until.take().is_some() || self.scanner.rows_given() > 0 {
-            let cause = "the server has restarted since the last checkpoint, and may have lost \
-                changes that the target has, so every table is copied again";
+        let was_killed = self.unsaved_until.take().is_some();
+        let tables: Vec<_> =
+            if was_killed || self.scanner.rows_given() > 0 || self.rereads.has_read_ahead {
+                self.accepted.shapes().map(|shape| shape.table.clone()).collect()
+            } else {
+                self.copier.saved().into_iter().map(|copy| copy.table).collect()
+            };
+        if !tables.is_empty() {
+            let cause = format_args!(
+                "the server has restarted, and may have lost changes that the target has; copying \
+                 {} tables again",
+                tables.len()
+            );
             tracing::warn!("{}", self.db.name(cause));
             self.scanner.rewind();
-            self.plans.stale.extend(self.accepted.shapes().map(|shape| shape.table.clone()));
+            self.plans.recopy.extend(tables);
         }
     }
 

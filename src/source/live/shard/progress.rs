@@ -69,7 +69,10 @@ impl Shard {
 
     /// Whether its position covers all that this run and earlier ones have written.
     pub fn covers_target(&self) -> bool {
-        self.unsaved_until.is_none() && self.flights.is_empty() && self.is_at_boundary()
+        self.unsaved_until.is_none()
+            && !self.rereads.has_read_ahead
+            && self.flights.is_empty()
+            && self.is_at_boundary()
     }
 
     /// Whether it waits for nothing but its log.

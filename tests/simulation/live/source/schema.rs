@@ -53,7 +53,13 @@ pub fn table(random: &mut Rng, engine: Engine, database: &Database, serial: u64)
         table.key = (0..table.columns.len()).map(ascending).collect();
         if random.u8(..3) == 0 {
             let (name, parts) = (format!("t{serial}_unique"), vec![ascending(table.columns.len())]);
-            table.indexes.push(Index { name, unique: true, parts, unsupported: None });
+            table.indexes.push(Index {
+                name,
+                unique: true,
+                parts,
+                unsupported: None,
+                is_partial: false,
+            });
             let nullable = random.bool();
             table.columns.push(Column { nullable, ..column(random, format!("u{serial}")) });
         }

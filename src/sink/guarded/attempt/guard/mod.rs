@@ -24,7 +24,7 @@ pub(super) use self::source_keys::history_after;
 use self::unordered::Question;
 use super::needs::Condition;
 use super::{Action, Attempt, Result, Slot};
-use crate::model::{Engine, Op, Reason, Refusal, Row, RowBuilder, Tag, Uniqueness, Version};
+use crate::model::{Engine, Op, Refusal, Row, RowBuilder, Tag, Uniqueness, Version};
 use crate::schema::shadow::{self, Held};
 use crate::sink::guarded::collapse::KeyChanges;
 use crate::sink::guarded::entry::Entry;
