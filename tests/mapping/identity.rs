@@ -159,6 +159,22 @@ fn rows_that_have_one_key_in_turn_arrive_in_any_order() {
 }
 
 #[test]
+fn a_delete_under_another_spelling_is_not_dropped() {
+    let mut history = History::new(&NOTES.replace("INT64", "STRING(1)"), LOWERED);
+    history.run(&[&cased("INSERT", 1, "a").at_lsn(1)]);
+    history.run(&[&cased("UPDATE", 2, "A").at_lsn(2)]);
+    assert_eq!(history.run(&[&cased("DELETE", 3, "A").at_lsn(3)]), ["2 retry key_waits notes"]);
+}
+
+#[test]
+fn a_row_that_returns_at_its_deletes_position_is_not_overwritten() {
+    let mut history = History::new(&NOTES.replace("INT64", "STRING(1)"), LOWERED);
+    let (left, back) = (cased("UPDATE-DELETE", 5, "a"), cased("UPDATE-INSERT", 5, "a"));
+    assert_ne!(history.run(&[&left, &back, &cased("INSERT", 7, "A")]), NONE);
+    assert_ne!(history.rows("notes"), ["a|A7"]);
+}
+
+#[test]
 fn only_a_shadow_that_needs_a_key_history_gains_one() {
     let shadow = "CREATE TABLE shadow_notes (id STRING(1) NOT NULL, timestamp INT64, \
         log_file STRING(MAX), log_position INT64) PRIMARY KEY (id);";

@@ -174,6 +174,10 @@ fn an_update_at_the_position_of_a_childs_delete_is_a_letter_unless_a_cascade_too
     deleted.run(&[&old(1), &line("DELETE")]);
     assert_eq!(deleted.run(&[&line("UPDATE-INSERT")]), ["1 severe order_unknown lines"]);
 
+    let mut early = History::new(&ddl, "");
+    early.run(&[&line("DELETE")]);
+    assert_eq!(early.run(&[&line("UPDATE-INSERT")]), ["1 severe order_unknown lines"]);
+
     let mut cascaded = History::new(&ddl, "");
     cascaded.run(&[&old(1), &line("UPDATE-INSERT")]);
     cascaded.run(&[&logged("DELETE", 3, note("old"))]);

@@ -1,5 +1,6 @@
 //! One pass over the waiting changes: rounds of commits, until a round resolves nothing.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt};
@@ -7,7 +8,7 @@ use futures::{StreamExt, TryStreamExt};
 use super::cases::Parked;
 use super::waiting::Waiting;
 use super::{RepairOutputs, Settled, Signal, groups};
-use crate::model::{Fault, Reason};
+use crate::model::{Fault, Feed, Reason};
 use crate::sink::guarded::attempt::Checks;
 use crate::sink::guarded::collapse::{KeyChanges, collapse};
 
@@ -85,9 +86,13 @@ impl Waiting {
         let mut aside = Vec::new();
         for _ in 0..OLDER_TRIED {
             let runs = collapse(self.parked.iter().map(|parked| parked.entry.clone()));
-            let newest = |changes: KeyChanges| (changes.newest.id, changes.newest.is_delete());
-            let newest: std::collections::HashSet<_> =
-                runs.into_iter().flat_map(|run| run.keys).map(newest).collect();
+            let mut newest = HashSet::new();
+            for KeyChanges { newest: last, older } in runs.iter().flat_map(|run| &run.keys) {
+                // Only their file orders changes at one position, so they must stay together.
+                let is_tied = last.header().shape.feed == Feed::Datastream;
+                let tied = older.iter().filter(|it| is_tied && it.version() == last.version());
+                newest.extend(tied.chain([last]).map(|entry| (entry.id, entry.is_delete())));
+            }
             aside.extend(self.parked.extract_if(.., |parked| {
                 newest.contains(&(parked.entry.id, parked.entry.is_delete()))
             }));

@@ -12,7 +12,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::reaches;
 use super::unordered::Question;
-use crate::model::{Part, Reason, Refusal, Row, Uniqueness, Value, Version};
+use crate::model::{Op, Part, Reason, Refusal, Row, Uniqueness, Value, Version};
 use crate::schema::shadow::{Held, KeyHistory, SourceKey};
 use crate::sink::guarded::attempt::{Action, Slot};
 use crate::sink::guarded::entry::Entry;
@@ -62,14 +62,16 @@ pub(super) fn question<'a>(
             let is_applied = is_owner(key) && !order::replaces(entry, version);
             !key.may_be(own)
                 && !is_applied
-                && order_to_end(&history, key, entry).is_none_or(|it| it.is_gt())
+                && order_to_end(&history, key, entry).is_none_or(|it| it.is_ge())
         })
     });
     let evicts = owner.is_some() && !is_owner(own) && !owner_ends;
     // A re-read may take its key from the target, where it is spelled otherwise than in the source.
-    let may_mean_owner = newest.version().is_reread()
-        && own_end.is_none()
-        && changes.entries().all(Entry::is_delete);
+    // And a delete whose own insert is unknown may be of the owner, after its key was respelled.
+    let is_update = |entry: &Entry| entry.change().op == Op::Update;
+    let may_mean_owner = own_end.is_none()
+        && (newest.version().is_reread() || newest.change().op == Op::Delete)
+        && changes.entries().all(|entry| entry.is_delete() || is_update(entry));
     let wait = || Some(Question::Refuse(conflict()));
     let question = match action {
         _ if has_rival => wait(),

@@ -8,7 +8,6 @@ use std::collections::HashSet;
 
 use super::keys::{key_is_taken, row_is_missing};
 use crate::model::{Ambiguity, Feed, Layout, Reason, Refusal, Version, VersionKind};
-use crate::schema::relations::Link;
 use crate::schema::shadow::Held;
 use crate::sink::guarded::attempt::reads::{all_keys, by_key};
 use crate::sink::guarded::attempt::{Action, Attempt, Result, Slot};
@@ -228,19 +227,19 @@ impl<'a> Attempt<'a> {
                 .filter(|(_, values)| link.refers_by(values))
                 .collect();
             let parents = self.parents(link, &children).await?;
-            let held = self.held(self.shadow(link.parent), all_keys(&parents)).await?;
-            // A parent that a cascade took, and that came back, may have no delete to show for it.
-            let is_child = self.relations(link.parent).parents.iter().any(Link::removes_children);
+            let by_key = children.iter().filter(|_| link.to_key).map(|(_, values)| values.view());
+            let keys = all_keys(&parents).into_iter().chain(by_key).collect();
+            let held = self.held(self.shadow(link.parent), keys).await?;
             for (slot, values) in children {
                 let is_later =
                     |it: &Version| order::against(&self.slots[slot].changes.newest, it).0.is_le();
-                let has_lasted =
-                    parents.get(&values).and_then(|keys| keys.first()).is_some_and(|key| {
-                        let Some(Held { version, deleted, .. }) = held.get(key) else {
-                            return true;
-                        };
-                        !deleted.iter().chain(version.iter().filter(|_| is_child)).any(is_later)
-                    });
+                let has_lasted = match parents.get(&values).and_then(|keys| keys.first()) {
+                    Some(key) => {
+                        !held.get(key).and_then(|it| it.deleted.as_ref()).is_some_and(is_later)
+                    }
+                    // One that has left no shadow row has yet to arrive.
+                    None => link.to_key && !held.contains_key(&values),
+                };
                 lost.extend((!has_lasted).then_some(slot));
             }
         }
