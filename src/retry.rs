@@ -41,12 +41,17 @@ impl Backoff {
         ceiling.mul_f64(0.5 + fastrand::f64() / 2.0)
     }
 
-    /// Takes that pause. A failure that lasts is logged.
+    /// Counts a failure, and sleeps for the pause that follows it.
+    pub async fn sleep(&mut self) {
+        tokio::time::sleep(self.pause()).await;
+    }
+
+    /// Like [`Backoff::sleep`], but logs the fault from the third failure on.
     pub async fn wait_out(&mut self, fault: &Fault) {
         if self.failures >= 2 {
             tracing::warn!("{fault}; waiting, and trying again");
         }
-        tokio::time::sleep(self.pause()).await;
+        self.sleep().await;
     }
 }
 

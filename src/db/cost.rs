@@ -22,11 +22,11 @@ pub struct Cost {
 
 /// The cost of a whole mutation.
 pub fn cost(mutation: &Mutation<'_>) -> Cost {
-    let (tariff, rows) = match mutation {
-        Mutation::Upsert { table, columns, rows } => (Tariff::upsert(table, columns), rows),
-        Mutation::Delete { table, keys } => (Tariff::delete(table), keys),
+    let tariff = match mutation {
+        Mutation::Upsert { table, columns, .. } => Tariff::upsert(table, columns),
+        Mutation::Delete { table, .. } => Tariff::delete(table),
     };
-    rows.iter().map(|&row| tariff.of(row)).sum()
+    mutation.rows().iter().map(|&row| tariff.of(row)).sum()
 }
 
 /// Prices single rows of one table and one list of columns.

@@ -42,6 +42,16 @@ pub enum TargetError {
     Failed(String),
 }
 
+impl TargetError {
+    pub(super) fn aborted(message: &str) -> Self {
+        Self::Aborted { message: message.to_owned(), retry_after: None }
+    }
+
+    pub(super) fn unavailable(message: String) -> Self {
+        Self::Unavailable { message, retry_after: None }
+    }
+}
+
 impl Classify for TargetError {
     fn class(&self) -> ErrorClass {
         match self {

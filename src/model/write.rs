@@ -194,3 +194,16 @@ pub enum Mutation<'a> {
     /// Deletes the rows that have these keys.
     Delete { table: &'a Table, keys: Vec<RowView<'a>> },
 }
+
+impl<'a> Mutation<'a> {
+    pub fn table(&self) -> &'a Table {
+        let (Self::Upsert { table, .. } | Self::Delete { table, .. }) = self;
+        table
+    }
+
+    /// The rows of an upsert, or the keys of a delete. Each starts with the key.
+    pub fn rows(&self) -> &[RowView<'a>] {
+        let (Self::Upsert { rows, .. } | Self::Delete { keys: rows, .. }) = self;
+        rows
+    }
+}

@@ -253,7 +253,7 @@ impl Store {
                 }
                 result => return result,
             }
-            tokio::time::sleep(backoff.pause()).await;
+            backoff.sleep().await;
         }
     }
 }

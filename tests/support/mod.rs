@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 pub use process::{Process, program};
 pub use project::{Finished, Project};
-pub use spanner::{Spanner, show};
+pub use spanner::{Spanner, show, spanner_settings};
 
 /// Long enough for a debug build on a busy machine.
 const PATIENCE: Duration = Duration::from_secs(120);

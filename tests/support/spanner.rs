@@ -11,6 +11,11 @@ use spanferry::internal::model::{Row, Value};
 
 use super::{Process, block_on, free_port, program, wait_for};
 
+/// The default settings for a database.
+pub fn spanner_settings(database: &str, emulator: Option<Emulator>) -> Settings {
+    Settings { emulator, ..toml::from_str(&format!("database = {database:?}")).unwrap() }
+}
+
 static EMULATOR: LazyLock<(Emulator, Process)> = LazyLock::new(|| {
     let (grpc, rest) = (free_port(), free_port());
     let mut command = Command::new(program("gateway_main"));
@@ -82,7 +87,7 @@ impl Spanner {
     }
 
     pub fn settings(&self) -> Settings {
-        Settings { emulator: Some(self.emulator.clone()), ..Settings::new(&self.path) }
+        spanner_settings(&self.path, Some(self.emulator.clone()))
     }
 
     pub fn target(&self) -> Arc<dyn Target> {

@@ -75,7 +75,7 @@ fn a_missing_database_stops_the_job() {
 fn an_unreachable_server_is_an_outage() {
     let closed = format!("127.0.0.1:{}", free_port());
     let emulator = Some(Emulator { grpc: closed.clone(), rest: closed });
-    let settings = Settings { emulator, ..Settings::new("projects/p/instances/i/databases/d") };
+    let settings = crate::support::spanner_settings("projects/p/instances/i/databases/d", emulator);
     let target = block_on(spanner::open(&settings, "test")).unwrap();
     assert_eq!(target.most_transactions(), 1);
     for error in [

@@ -127,7 +127,7 @@ impl StandIn {
     }
 
     pub fn settings(&self) -> Settings {
-        Settings { emulator: Some(self.emulator.clone()), ..Settings::new(DATABASE) }
+        crate::support::spanner_settings(DATABASE, Some(self.emulator.clone()))
     }
 
     pub fn counts(&self) -> Counts {

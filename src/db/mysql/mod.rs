@@ -126,7 +126,7 @@ impl MySql {
             {
                 return Ok(Some(head));
             }
-            tokio::time::sleep(backoff.pause()).await;
+            backoff.sleep().await;
         }
         Ok(None)
     }

@@ -103,7 +103,7 @@ impl Visibility {
         while !self.shows(xid) {
             *self = Self::parse(&source.control.value("SELECT pg_current_snapshot()").await?);
             if !self.shows(xid) {
-                tokio::time::sleep(backoff.pause()).await;
+                backoff.sleep().await;
             }
         }
         Ok(())

@@ -150,7 +150,7 @@ impl Connection {
     pub async fn wait_while(&mut self, sql: &str) -> Result<(), PostgresError> {
         let mut backoff = Backoff::between(Duration::from_millis(2), super::POLL);
         while !self.query(sql).await?.is_empty() {
-            tokio::time::sleep(backoff.pause()).await;
+            backoff.sleep().await;
         }
         Ok(())
     }

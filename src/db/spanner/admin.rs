@@ -9,6 +9,7 @@ use serde_json::{Value as Json, json};
 use super::client::{Client, DEADLINE};
 use super::status::{classify, denied, missing_database, root_cause};
 use crate::db::target::TargetError;
+use crate::retry::Backoff;
 
 /// The emulator refuses DDL while a transaction is open. One that a killed process left behind is
 /// dropped after a few refusals.
@@ -23,13 +24,14 @@ pub async fn alter(client: &Arc<Client>, statements: &[String]) -> Result<(), Ta
     client.session().await?;
     let admin = Admin::new(client)?;
     let started = Instant::now();
+    let mut backoff = Backoff::between(Duration::from_millis(10), Duration::from_millis(50));
     loop {
         match admin.update_ddl(statements).await {
             Err(TargetError::Settings(message)) if message.contains(BUSY) => {
                 if started.elapsed() > BUSY_PATIENCE {
-                    return Err(TargetError::Unavailable { message, retry_after: None });
+                    return Err(TargetError::unavailable(message));
                 }
-                tokio::time::sleep(Duration::from_millis(fastrand::u64(5..50))).await;
+                backoff.sleep().await;
             }
             ended => return ended,
         }
@@ -57,10 +59,9 @@ impl<'a> Admin<'a> {
         let resource = format!("{}/ddl", self.client.database);
         let body = json!({ "statements": statements });
         let mut operation = self.call(Method::PATCH, &resource, Some(&body)).await?;
-        let mut pause = Duration::from_millis(20);
+        let mut backoff = Backoff::between(Duration::from_millis(20), Duration::from_secs(2));
         while operation["done"] != true {
-            tokio::time::sleep(pause).await;
-            pause = (pause * 2).min(Duration::from_secs(2));
+            backoff.sleep().await;
             let name = operation["name"].as_str().ok_or_else(|| {
                 TargetError::Failed("Spanner's admin API named no operation for the DDL".into())
             })?;
@@ -98,7 +99,7 @@ impl<'a> Admin<'a> {
                 true => "; SPANNER_EMULATOR_REST_HOST names the emulator's REST port",
                 false => "",
             };
-            TargetError::Unavailable { message: format!("{url}: {cause}{hint}"), retry_after: None }
+            TargetError::unavailable(format!("{url}: {cause}{hint}"))
         };
         let reply = request.send().await.map_err(|error| unavailable(root_cause(&error)))?;
         let status = reply.status();
@@ -123,9 +124,7 @@ impl<'a> Admin<'a> {
     }
 
     fn refused(&self, message: &str) -> TargetError {
-        TargetError::Settings(format!(
-            "Spanner refused DDL for {}: {message}",
-            self.client.database
-        ))
+        let database = &self.client.database;
+        TargetError::Settings(format!("Spanner refused DDL for {database}: {message}"))
     }
 }

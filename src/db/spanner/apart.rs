@@ -12,7 +12,6 @@ use async_trait::async_trait;
 
 use super::database::Database;
 use super::schema;
-use super::transaction::aborted;
 use crate::db::target::{Lookup, Target, TargetError, Transaction};
 use crate::model::{Mutation, Row, RowView, Schema, Table, Timestamp, Type};
 
@@ -139,19 +138,15 @@ struct Guard {
 }
 
 impl Both {
-    async fn lock_data(&mut self, mutations: &[Mutation<'_>]) -> Result<(), TargetError> {
+    /// Locks the data rows, then checks that the shadow rows are still as they were read.
+    async fn prove_locks(&mut self, mutations: &[Mutation<'_>]) -> Result<(), TargetError> {
         for mutation in mutations {
-            let (Mutation::Upsert { table, rows, .. } | Mutation::Delete { table, keys: rows }) =
-                mutation;
+            let (table, rows) = (mutation.table(), mutation.rows());
             let key = table.key_columns();
             let keys: Vec<RowView<'_>> = rows.iter().map(|row| row.split_at(key.len()).0).collect();
             let columns = if key.is_empty() { &[0] } else { &key[..] };
             self.data.read(Lookup { table, by: &key, values: &keys, columns, limit: None }).await?;
         }
-        Ok(())
-    }
-
-    async fn confirm_guards(&mut self) -> Result<(), TargetError> {
         for Guard { table, by, values, columns, limit, found } in &mut self.guards {
             let values: Vec<RowView<'_>> = values.iter().map(Row::view).collect();
             let lookup = Lookup { table, by, values: &values, columns, limit: *limit };
@@ -159,7 +154,7 @@ impl Both {
             again.sort_unstable();
             found.sort_unstable();
             if again != *found {
-                return Err(aborted("another writer changed the shadow rows"));
+                return Err(TargetError::aborted("another writer changed the shadow rows"));
             }
         }
         Ok(())
@@ -188,35 +183,29 @@ impl Transaction for Both {
         mut self: Box<Self>,
         mutations: &[Mutation<'_>],
     ) -> Result<Timestamp, TargetError> {
-        let (shadow, data): (Vec<Mutation<'_>>, Vec<Mutation<'_>>) =
-            mutations.iter().cloned().partition(|mutation| {
-                let (Mutation::Upsert { table, .. } | Mutation::Delete { table, .. }) = mutation;
-                self.prefix.marks(&table.name)
-            });
-        if !data.is_empty() && !self.guards.is_empty() {
-            let guarded = async {
-                self.lock_data(&data).await?;
-                self.confirm_guards().await
-            };
-            if let Err(error) = guarded.await {
-                self.rollback().await;
-                return Err(error);
-            }
+        let (shadow, data): (Vec<_>, Vec<_>) =
+            mutations.iter().cloned().partition(|it| self.prefix.marks(&it.table().name));
+        if !data.is_empty()
+            && !self.guards.is_empty()
+            && let Err(error) = self.prove_locks(&data).await
+        {
+            self.rollback().await;
+            return Err(error);
         }
-        match self.data.commit(&data).await {
-            Ok(at) => match self.shadow.commit(&shadow).await {
-                Ok(_) => Ok(at),
-                // A refusal promises that nothing was written, and the data was.
-                Err(TargetError::Refused { message, .. }) => Err(TargetError::Failed(format!(
-                    "the shadow database refused its rows: {message}; make each shadow table's \
-                     key match its data table's"
-                ))),
-                Err(error) => Err(error),
-            },
+        let at = match self.data.commit(&data).await {
+            Ok(at) => at,
             Err(error) => {
                 self.shadow.rollback().await;
-                Err(error)
+                return Err(error);
             }
+        };
+        match self.shadow.commit(&shadow).await {
+            // `Refused` would promise that nothing was written, but the data was.
+            Err(TargetError::Refused { message, .. }) => Err(TargetError::Failed(format!(
+                "the shadow database refused its rows: {message}; make each shadow table's \
+                 key match its data table's"
+            ))),
+            committed => committed.map(|_| at),
         }
     }
 

@@ -95,21 +95,31 @@ impl Client {
             session: Some(proto::Session { multiplexed: true, ..Default::default() }),
         };
         let method = "/google.spanner.v1.Spanner/CreateSession";
-        let made: proto::Session = self
-            .unary(method, true, request.encode_to_vec())
-            .await
-            .map_err(|status| match classify(&status, &self.database) {
-                // No row was sent, so no row is to blame.
-                TargetError::Refused { message, .. } => TargetError::Failed(format!(
-                    "Spanner gives no session on {}: {message}",
-                    self.database
-                )),
-                error => error,
-            })?;
+        let database = &self.database;
+        let made = self.unary(method, true, request.encode_to_vec()).await;
+        let made: proto::Session = made.map_err(|status| match classify(&status, database) {
+            // No row was sent, so this must not look like a refused row.
+            TargetError::Refused { message, .. } => {
+                TargetError::Failed(format!("Spanner gives no session on {database}: {message}"))
+            }
+            error => error,
+        })?;
         if made.multiplexed {
             self.sessions().multiplexed = Some((made.name.clone(), Instant::now()));
         }
         Ok(Session { name: made.name, client: self.clone(), pooled: (!made.multiplexed).into() })
+    }
+
+    /// Runs one request on the newest committed data.
+    pub async fn read_once(
+        self: &Arc<Self>,
+        request: Request,
+        deadline: Duration,
+    ) -> Result<Results, TargetError> {
+        let within =
+            Within { selector: Selector::SingleUse(strong_read()), read_write: false, deadline };
+        let (results, ended) = self.session().await?.run(request, within).await;
+        ended.map(|()| results)
     }
 
     fn ready_session(self: &Arc<Self>) -> Option<Session> {

@@ -7,7 +7,8 @@ use async_trait::async_trait;
 
 use super::client::Client;
 use super::request::Request;
-use super::transaction::{ReadWrite, look_up, read_once};
+use super::transaction::{ReadWrite, look_up};
+use super::wire::key_set;
 use super::{admin, schema};
 use crate::db::target::{Lookup, Target, TargetError, Transaction};
 use crate::model::{Row, RowView, Schema, Table, Type};
@@ -51,11 +52,12 @@ impl Target for Database {
             // To Spanner, a limit of 0 is none.
             return Ok(Vec::new());
         }
-        read_once(&self.client, Request::scan(table, columns, after, limit), SCAN_DEADLINE).await
+        let request = Request::read(table, columns, Some(limit), &|out| key_set::after(out, after));
+        Ok(self.client.read_once(request, SCAN_DEADLINE).await?.rows)
     }
 
     async fn query(&self, sql: &str, columns: &[Type]) -> Result<Vec<Row>, TargetError> {
-        read_once(&self.client, Request::query(sql, columns), QUERY_DEADLINE).await
+        Ok(self.client.read_once(Request::query(sql, columns), QUERY_DEADLINE).await?.rows)
     }
 
     fn most_transactions(&self) -> usize {

@@ -28,16 +28,8 @@ impl Request {
         Self { is_query: true, body: request.encode_to_vec(), types: types.to_vec() }
     }
 
-    pub fn scan(
-        table: &Table,
-        columns: &[usize],
-        after: Option<RowView<'_>>,
-        limit: usize,
-    ) -> Self {
-        Self::read(table, columns, Some(limit), &|out| key_set::after(out, after))
-    }
-
-    fn read(
+    /// A read of the keys that `keys` encodes.
+    pub fn read(
         table: &Table,
         columns: &[usize],
         limit: Option<usize>,

@@ -12,6 +12,7 @@ use prost::Message;
 use super::client::{Client, DEADLINE, Session, Within, strong_read};
 use super::proto::transaction_selector::Selector;
 use super::request::Request;
+use super::results::Results as View;
 use super::{cascades, proto};
 use crate::db::target::TargetError;
 use crate::model::{
@@ -26,8 +27,7 @@ const DIALECT: &str = "SELECT option_value FROM information_schema.database_opti
 
 pub async fn dialect(client: &Arc<Client>) -> Result<Dialect, TargetError> {
     let ask = || async {
-        let session = client.session().await?;
-        View::read(&session, Selector::SingleUse(strong_read()), DIALECT).await.map(View::dialect)
+        client.read_once(Request::query(DIALECT, &[]), DEADLINE).await.map(View::dialect)
     };
     client.dialect.get_or_try_init(ask).await.copied()
 }
@@ -35,8 +35,7 @@ pub async fn dialect(client: &Arc<Client>) -> Result<Dialect, TargetError> {
 /// The names of the named schemas.
 pub async fn named_schemas(client: &Arc<Client>) -> Result<Vec<String>, TargetError> {
     let sql = "SELECT schema_name FROM information_schema.schemata";
-    let view =
-        View::read(&client.session().await?, Selector::SingleUse(strong_read()), sql).await?;
+    let view = client.read_once(Request::query(sql, &[]), DEADLINE).await?;
     Ok(view.records().map(|record| record.text("schema_name").to_owned()).collect())
 }
 
@@ -66,8 +65,8 @@ pub async fn read(client: &Arc<Client>) -> Result<Schema, TargetError> {
         all("referential_constraints", "constraint_schema", ""),
         all("check_constraints", "constraint_schema", ""),
     ];
-    let read = |sql| View::read(&session, Selector::Id(snapshot.id.clone()), sql);
-    let mut views = try_join_all(queries.iter().map(|sql| read(sql.as_str()))).await?.into_iter();
+    let reads = queries.iter().map(|sql| read_view(&session, &snapshot.id, sql));
+    let mut views = try_join_all(reads).await?.into_iter();
     let mut next = || views.next().unwrap_or_default();
 
     let mut catalog =
@@ -84,25 +83,20 @@ pub async fn read(client: &Arc<Client>) -> Result<Schema, TargetError> {
     Ok(Schema::new(catalog.dialect, catalog.tables))
 }
 
-#[derive(Default)]
-struct View {
-    names: Vec<String>,
-    rows: Vec<Row>,
-}
-
 #[derive(Clone, Copy)]
 struct Record<'a> {
     names: &'a [String],
     row: &'a Row,
 }
 
-impl View {
-    async fn read(session: &Session, selector: Selector, sql: &str) -> Result<Self, TargetError> {
-        let within = Within { selector, read_write: false, deadline: DEADLINE };
-        let (results, ended) = session.run(Request::query(sql, &[]), within).await;
-        ended.map(|()| Self { names: results.names, rows: results.rows })
-    }
+async fn read_view(session: &Session, snapshot: &[u8], sql: &str) -> Result<View, TargetError> {
+    let selector = Selector::Id(snapshot.to_vec());
+    let within = Within { selector, read_write: false, deadline: DEADLINE };
+    let (results, ended) = session.run(Request::query(sql, &[]), within).await;
+    ended.map(|()| results)
+}
 
+impl View {
     fn records(&self) -> impl Iterator<Item = Record<'_>> {
         self.rows.iter().map(|row| Record { names: &self.names, row })
     }

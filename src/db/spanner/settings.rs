@@ -49,23 +49,6 @@ pub struct Emulator {
 }
 
 impl Settings {
-    /// The defaults, for this database.
-    pub fn new(database: &str) -> Self {
-        Self {
-            database: database.to_owned(),
-            shadow_database: None,
-            shadow_prefix: default_shadow_prefix(),
-            create_shadow_tables: true,
-            priority: Priority::default(),
-            commit_delay_ms: None,
-            exclude_from_change_streams: false,
-            max_rows_per_second: None,
-            max_transactions: None,
-            endpoint: None,
-            emulator: None,
-        }
-    }
-
     /// Refuses what is wrong on its face, without a call.
     pub fn validate(&self) -> Result<(), TargetError> {
         let refuse = |message: String| Err(TargetError::Settings(message));

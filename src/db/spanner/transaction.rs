@@ -1,12 +1,11 @@
 //! Reads, alone or in a read-write transaction, and the commit.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use async_trait::async_trait;
 use prost::Message;
 
-use super::client::{Client, DEADLINE, Session, Within, strong_read};
+use super::client::{Client, DEADLINE, Session, Within};
 use super::proto::commit_response::MultiplexedSessionRetry;
 use super::proto::transaction_selector::Selector;
 use super::proto::{self, MultiplexedSessionPrecommitToken, commit_request};
@@ -14,6 +13,8 @@ use super::request::{Piece, Request};
 use super::{schema, wire};
 use crate::db::target::{Lookup, TargetError, Transaction};
 use crate::model::{Mutation, Row, Timestamp};
+
+const NOTHING_TO_RETRY: &str = "Spanner asked again for a commit that has no transaction";
 
 /// A transaction that its first read begins, in the same call.
 pub struct ReadWrite {
@@ -25,18 +26,6 @@ pub struct ReadWrite {
     precommit_token: Option<MultiplexedSessionPrecommitToken>,
     /// Why its locks can no longer be trusted.
     broken: Option<TargetError>,
-}
-
-/// Runs one request on the newest committed data.
-pub async fn read_once(
-    client: &Arc<Client>,
-    request: Request,
-    deadline: Duration,
-) -> Result<Vec<Row>, TargetError> {
-    let within =
-        Within { selector: Selector::SingleUse(strong_read()), read_write: false, deadline };
-    let (results, ended) = client.session().await?.run(request, within).await;
-    ended.map(|()| results.rows)
 }
 
 /// Runs a lookup in as many requests as it takes.
@@ -53,7 +42,7 @@ pub async fn look_up(
         };
         let found = match &mut transaction {
             Some(transaction) => transaction.run(request).await?,
-            None => read_once(client, request, DEADLINE).await?,
+            None => client.read_once(request, DEADLINE).await?.rows,
         };
         lookup.limit = lookup.limit.map(|limit| limit.saturating_sub(found.len()));
         rows.extend(found);
@@ -87,7 +76,8 @@ impl ReadWrite {
         let tokens = self.precommit_token.take().into_iter().chain(results.precommit_tokens);
         self.precommit_token = tokens.max_by_key(|token| token.seq_num);
         if ended.is_ok() && self.id.is_none() {
-            ended = Err(aborted("Spanner answered the first read without beginning a transaction"));
+            let message = "Spanner answered the first read without beginning a transaction";
+            ended = Err(TargetError::aborted(message));
         }
         if let Err(error @ TargetError::Aborted { .. }) = &ended {
             self.broken = Some(error.clone());
@@ -149,7 +139,7 @@ impl Transaction for ReadWrite {
             self.precommit_token = Some(token);
             reply = match self.id {
                 Some(_) => self.send_commit(&[]).await,
-                None => Err(aborted("Spanner asked again for a commit that has no transaction")),
+                None => Err(TargetError::aborted(NOTHING_TO_RETRY)),
             };
         }
         match reply {
@@ -161,7 +151,7 @@ impl Transaction for ReadWrite {
                 self.id = None;
                 Ok(Timestamp::new(at.seconds, at.nanos.unsigned_abs()))
             }
-            Ok(_) => Err(aborted("Spanner did not complete the commit")),
+            Ok(_) => Err(TargetError::aborted("Spanner did not complete the commit")),
             Err(error @ (TargetError::Aborted { .. } | TargetError::Refused { .. })) => {
                 self.id = None;
                 Err(error)
@@ -185,8 +175,4 @@ impl Drop for ReadWrite {
             runtime.spawn(release);
         }
     }
-}
-
-pub fn aborted(message: &str) -> TargetError {
-    TargetError::Aborted { message: message.to_owned(), retry_after: None }
 }

@@ -172,13 +172,10 @@ pub fn mutations(out: &mut Vec<u8>, mutations: &[Mutation<'_>]) {
     const MUTATIONS: u8 = 4;
     const INSERT_OR_UPDATE: u8 = 3;
     const DELETE: u8 = 5;
-    let packed = |mutation| rows_of(mutation).iter().map(|row| row.packed().len()).sum::<usize>();
+    let packed = |it: &Mutation<'_>| it.rows().iter().map(|row| row.packed().len()).sum::<usize>();
     let sizes: Vec<usize> = mutations.iter().map(packed).collect();
     out.reserve(sizes.iter().sum::<usize>() * 3 / 2);
-    for (mutation, size) in mutations.iter().zip(sizes) {
-        if rows_of(mutation).is_empty() {
-            continue;
-        }
+    for (mutation, size) in mutations.iter().zip(sizes).filter(|(it, _)| !it.rows().is_empty()) {
         nested_of_about(size, out, MUTATIONS, |out| match mutation {
             Mutation::Upsert { table, columns, rows } => {
                 nested_of_about(size, out, INSERT_OR_UPDATE, |out| {
@@ -210,11 +207,6 @@ fn upsert(out: &mut Vec<u8>, table: &Table, columns: &[String], rows: &[RowView<
         }
         list(out, 3, if sent.len() < columns.len() { picked.view() } else { row });
     }
-}
-
-fn rows_of<'a>(mutation: &'a Mutation<'a>) -> &'a [RowView<'a>] {
-    let (Mutation::Upsert { rows, .. } | Mutation::Delete { keys: rows, .. }) = mutation;
-    rows
 }
 
 /// Bodies of a `KeySet`.
