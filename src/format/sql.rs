@@ -41,7 +41,7 @@ pub struct Dialect {
 
 /// A name, quoted so that it stays one whatever it holds.
 pub fn quote(name: &str) -> String {
-    crate::db::driver::quote(crate::model::Engine::MySql, name)
+    format!("`{}`", name.replace('`', "``"))
 }
 
 /// For SQL that the server wrote.

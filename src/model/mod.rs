@@ -23,8 +23,10 @@ pub use schema::{
     Check, Column, Dialect, ForeignKey, Index, Interleave, KeyPart, OnDelete, Schema, Table, Type,
 };
 pub use time::{Date, Timestamp};
-pub use value::Value;
-pub use version::{Ambiguity, LogPoint, Position, StoredPoint, Version, VersionKind, lsn_text};
+pub use value::{Value, uuid_text};
+pub use version::{
+    Ambiguity, LogPoint, Position, StoredPoint, Version, VersionKind, lsn_text, parse_lsn,
+};
 pub use write::{
     Identity, Layout, Mutation, Part, Uniqueness, Write, WriteHeader, WriteKind, Writes,
 };

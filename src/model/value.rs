@@ -39,6 +39,13 @@ impl Value<'_> {
     }
 }
 
+/// The 16 bytes of a UUID as text: in lower case, with hyphens.
+pub fn uuid_text(bytes: &[u8]) -> String {
+    let mut text = hex::encode(bytes);
+    [8, 13, 18, 23].into_iter().for_each(|at| text.insert(at, '-'));
+    text
+}
+
 /// For people, in messages and reports: text is quoted and bytes are hex.
 impl std::fmt::Display for Value<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {

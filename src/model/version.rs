@@ -248,11 +248,10 @@ impl Version {
             (
                 Oracle { scn, rs_id, ssn, .. },
                 Oracle { scn: other_scn, rs_id: other_id, ssn: other_ssn, .. },
-            ) => by_position(
-                (scn, rs_id, ssn).cmp(&(other_scn, other_id, other_ssn)),
-                ahead,
-                LOCK_WAIT,
-            ),
+            ) => {
+                let position = (scn, rs_id, ssn).cmp(&(other_scn, other_id, other_ssn));
+                by_position(position, ahead, LOCK_WAIT)
+            }
             (Log(one), Log(other)) => (StoredPoint::from(*one).cmp(&(*other).into()), None),
             _ => (Ordering::Equal, None),
         }
@@ -262,6 +261,14 @@ impl Version {
 /// PostgreSQL's spelling of a position in its log.
 pub fn lsn_text(lsn: u64) -> String {
     format!("{:X}/{:X}", lsn >> 32, lsn as u32)
+}
+
+/// Reads what [`lsn_text`] writes.
+#[inline]
+pub fn parse_lsn(text: &str) -> Option<u64> {
+    let half = |hex| u32::from_str_radix(hex, 16).ok().map(u64::from);
+    let (high, low) = text.split_once('/')?;
+    Some(half(high)? << 32 | half(low)?)
 }
 
 /// `ahead` is how many seconds the first change is stamped after the second, here and below. The

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Dialect, Engine, Feed, KeyPart, Shape};
+pub use crate::model::Check;
+use crate::model::{Engine, Feed, KeyPart, Shape};
 
 /// The column that numbers the rows of a table with no usable key.
 pub const SYNTHETIC_KEY: &str = "synth_id";
@@ -130,20 +131,6 @@ pub enum Action {
     Cascade,
     SetNull,
     SetDefault,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Check {
-    pub name: String,
-    pub expression: String,
-}
-
-/// A name, quoted for the engine's SQL.
-pub fn quote(engine: Engine, name: &str) -> String {
-    match engine {
-        Engine::Postgres | Engine::Oracle => Dialect::PostgreSql.quote(name),
-        Engine::MySql | Engine::TiDb => format!("`{}`", name.replace('`', "``")),
-    }
 }
 
 impl Catalog {

@@ -4,7 +4,7 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
-use super::{Catalog, Column, ForeignKey, LogPosition, Table, cells, quote};
+use super::{Catalog, Column, ForeignKey, LogPosition, Table, cells};
 use crate::model::{Fault, Row};
 
 /// Reads tables. A row has a value for each of [`Table::columns`], the same by every path. Rows
@@ -131,16 +131,17 @@ impl Aggregate {
     }
 }
 
-/// [`Rows::aggregate`] for an engine that spells each aggregate with `spell`.
+/// [`Rows::aggregate`] for an engine that writes names with `quote` and aggregates with `spell`.
 pub async fn aggregate_in_sql<Reply: Future<Output = Result<Vec<Vec<Option<String>>>, Fault>>>(
     table: &Table,
     wanted: &[(Aggregate, usize)],
+    quote: fn(&str) -> String,
     spell: fn(Aggregate, &Column) -> Option<&'static str>,
     query: impl FnOnce(String) -> Reply,
 ) -> Result<Vec<Option<String>>, Fault> {
     let expression = |&(aggregate, at): &(Aggregate, usize)| {
         let column = table.columns.get(at)?;
-        Some(spell(aggregate, column)?.replace("{}", &quote(table.engine, &column.name)))
+        Some(spell(aggregate, column)?.replace("{}", &quote(&column.name)))
     };
     let expressions: Vec<_> = wanted.iter().map(expression).collect();
     // The count makes it one row even if nothing else can be spelled.

@@ -16,11 +16,8 @@ pub fn objection(kind: &Type, value: Value<'_>) -> Option<String> {
     };
     let fits = match (kind, value) {
         (Type::String(most), Value::Text(text)) => {
-            return too_long(
-                text.chars().count(),
-                most.unwrap_or(Type::MAX_CHARACTERS),
-                "characters",
-            );
+            let most = most.unwrap_or(Type::MAX_CHARACTERS);
+            return too_long(text.chars().count(), most, "characters");
         }
         (Type::Bytes(most), Value::Bytes(bytes)) => {
             return too_long(bytes.len(), most.unwrap_or(Type::MAX_BYTES), "bytes");

@@ -3,15 +3,12 @@
 //! Values and interleaving are checked at each row. Unique indexes and foreign keys are checked
 //! once all are applied, so rows may trade values and name each other.
 
-use std::cell::Cell;
-
 use foldhash::HashSet;
-use rusqlite::Connection;
 
 use super::catalog::{Definition, Definitions};
 use super::cells;
 use super::expression::{Datum, Scope};
-use super::rows::Rows;
+use super::file::Snapshot;
 use crate::db::target::RefusalCode::{
     self, AlreadyExists, FailedPrecondition, InvalidArgument, NotFound, OutOfRange,
 };
@@ -44,10 +41,10 @@ enum Rule<'a> {
 }
 
 pub struct Commit<'a> {
-    sqlite: &'a Connection,
+    snapshot: &'a Snapshot<'a>,
+    /// In a schema change, this is newer than the snapshot's.
     catalog: &'a Definitions,
     now: Timestamp,
-    sequence: &'a Cell<i64>,
     deferred: Vec<(Rule<'a>, Row)>,
     /// Rows of tables that a cascading foreign key references: no commit may both write and delete one.
     /// One that only a cascade removed may be written again.
@@ -70,14 +67,9 @@ impl Destination<'_> {
 }
 
 impl<'a> Commit<'a> {
-    pub fn new(
-        sqlite: &'a Connection,
-        catalog: &'a Definitions,
-        now: Timestamp,
-        sequence: &'a Cell<i64>,
-    ) -> Self {
+    pub fn new(snapshot: &'a Snapshot<'a>, catalog: &'a Definitions, now: Timestamp) -> Self {
         let (written, deleted) = Default::default();
-        Self { sqlite, catalog, now, sequence, deferred: Vec::new(), written, deleted }
+        Self { snapshot, catalog, now, deferred: Vec::new(), written, deleted }
     }
 
     pub fn destination(&self, name: &str) -> Result<Destination<'a>, TargetError> {
@@ -90,17 +82,9 @@ impl<'a> Commit<'a> {
         })
     }
 
-    fn rows(&self, table: &'a Table) -> Rows<'a> {
-        Rows { sqlite: self.sqlite, table }
-    }
-
     pub fn apply(&mut self, mutation: &Mutation<'_>) -> Checked {
         match mutation {
-            Mutation::Upsert { rows, .. } | Mutation::Delete { keys: rows, .. }
-                if rows.is_empty() =>
-            {
-                Ok(())
-            }
+            _ if mutation.rows().is_empty() => Ok(()),
             Mutation::Upsert { table, columns, rows } => {
                 let to = self.destination(&table.name)?;
                 let given = given_columns(&to.definition.table, columns)?;
@@ -124,7 +108,7 @@ impl<'a> Commit<'a> {
         } else {
             values.split_at(to.key.len()).0.to_row()
         };
-        let old = self.rows(table).get(key.view())?;
+        let old = self.snapshot.rows(table).get(key.view())?;
         let new = self.complete(to, old.as_ref(), given, values)?;
         self.write(to, old.as_ref(), &new)?;
         if old.is_none() {
@@ -168,7 +152,7 @@ impl<'a> Commit<'a> {
     }
 
     fn scope<'s>(&'s self, table: &'s Table, row: &'s [Value<'s>]) -> Scope<'s> {
-        Scope { table, row, now: self.now, sequence: self.sequence }
+        Scope { table, row, now: self.now, sequence: &self.snapshot.sequence }
     }
 
     /// Stores a whole row, if the rules that concern it alone allow.
@@ -210,7 +194,7 @@ impl<'a> Commit<'a> {
             );
             return Err(refused(OutOfRange, message));
         }
-        self.rows(table).put(key.view(), &cells)
+        self.snapshot.rows(table).put(key.view(), &cells)
     }
 
     pub fn check_parent(&self, table: &Table, key: RowView<'_>) -> Checked {
@@ -221,7 +205,7 @@ impl<'a> Commit<'a> {
         };
         let parent = self.catalog.parent(&interleave.parent);
         let parent_key = key.split_at(parent.key.len()).0;
-        if self.rows(parent).count(&parent.key_columns(), parent_key, 1)? == 0 {
+        if !self.snapshot.rows(parent).has(1, &parent.key_columns(), parent_key)? {
             let message = format!("Parent row for row [{key}] in table {} is missing", table.name);
             return Err(refused(NotFound, message));
         }
@@ -232,13 +216,14 @@ impl<'a> Commit<'a> {
     pub fn defer_checks(&mut self, of: &Destination<'a>, old: Option<&Row>, new: Option<&Row>) {
         let table = &of.definition.table;
         let mut defer =
-            |rule, columns: &[usize], row: Option<&Row>, other: Option<&Row>, with_nulls: bool| {
-                let value = row.map(|row| row.view().pick(columns));
-                let value =
-                    value.filter(|value| with_nulls || !value.iter().any(|cell| cell.is_null()));
-                let changed = value
-                    .filter(|value| other.is_none_or(|other| other.view().pick(columns) != *value));
-                self.deferred.extend(changed.map(|value| (rule, value)));
+            |rule, columns: &[usize], row: Option<&Row>, other: Option<&Row>, with_nulls| {
+                let [value, was] = [row, other].map(|row| row.map(|row| row.view().pick(columns)));
+                if value != was
+                    && let Some(value) = value
+                    && (with_nulls || !value.has_null())
+                {
+                    self.deferred.push((rule, value));
+                }
             };
         for index in table.indexes.iter().filter(|index| index.unique) {
             defer(Rule::Unique(table, index), &index.columns, new, old, !index.null_filtered);
@@ -276,21 +261,18 @@ impl<'a> Commit<'a> {
     ) -> Result<Vec<(&'a Table, Row)>, TargetError> {
         let table = &from.definition.table;
         let mut reached = Vec::new();
-        let Some(old) = self.rows(table).get(key)? else {
+        let Some(old) = self.snapshot.rows(table).get(key)? else {
             return Ok(reached);
         };
-        self.rows(table).remove(key)?;
+        self.snapshot.rows(table).remove(key)?;
         self.defer_checks(from, Some(&old), None);
         for child in self.catalog.tables() {
             let inside = child.interleave.as_ref().filter(|inside| inside.parent == table.name);
             let Some(on_delete) = inside.and_then(|inside| inside.on_delete) else { continue };
-            let child_key = child.key_columns();
-            let keys = self.rows(child).find(
-                &child_key[..from.key.len()],
-                &[key],
-                &child_key,
-                usize::MAX,
-            )?;
+            let keys = self
+                .snapshot
+                .rows(child)
+                .keys_where(&child.key_columns()[..from.key.len()], key)?;
             if on_delete == OnDelete::NoAction && !keys.is_empty() {
                 let message =
                     format!("Row [{key}] of table {} still has rows in {}", table.name, child.name);
@@ -300,14 +282,9 @@ impl<'a> Commit<'a> {
         }
         for &(child, reference) in &from.references {
             let value = old.view().pick(&reference.parent_columns);
-            if reference.on_delete == OnDelete::Cascade && !value.iter().any(|cell| cell.is_null())
-            {
-                let keys = self.rows(child).find(
-                    &reference.columns,
-                    &[value.view()],
-                    &child.key_columns(),
-                    usize::MAX,
-                )?;
+            if reference.on_delete == OnDelete::Cascade && !value.has_null() {
+                let keys =
+                    self.snapshot.rows(child).keys_where(&reference.columns, value.view())?;
                 reached.extend(keys.into_iter().map(|key| (child, key)));
             }
         }
@@ -317,47 +294,38 @@ impl<'a> Commit<'a> {
     /// Checks all that was deferred so far.
     pub fn settle(&mut self) -> Checked {
         if let Some((table, key)) = self.written.intersection(&self.deleted).next() {
-            return Err(refused(
-                FailedPrecondition,
-                format!(
-                    "Cannot write and delete the row [{}] of table {table} in one transaction, as a \
+            let message = format!(
+                "Cannot write and delete the row [{}] of table {table} in one transaction, as a \
                  cascading foreign key references it",
-                    key.view()
-                ),
-            ));
+                key.view()
+            );
+            return Err(refused(FailedPrecondition, message));
         }
-        for (rule, value) in std::mem::take(&mut self.deferred) {
-            let value = value.view();
-            match rule {
-                Rule::Unique(table, index)
-                    if self.rows(table).count(&index.columns, value, 2)? > 1 =>
-                {
-                    let message = format!(
-                        "Unique index violation on index {} at index key [{value}]",
-                        index.name
-                    );
-                    return Err(refused(AlreadyExists, message));
-                }
-                Rule::Referenced(child, key)
-                    if self.rows(self.catalog.parent(&key.parent)).count(
-                        &key.parent_columns,
-                        value,
-                        1,
-                    )? == 0
-                        && self.rows(child).count(&key.columns, value, 1)? > 0 =>
-                {
-                    return Err(refused(
-                        FailedPrecondition,
-                        format!(
-                            "Foreign key constraint `{}` is violated on table `{}`: {} has no row [{value}]",
-                            key.name, child.name, key.parent
-                        ),
-                    ));
-                }
-                _ => {}
+        let deferred = std::mem::take(&mut self.deferred);
+        deferred.into_iter().try_for_each(|(rule, value)| self.check(rule, value.view()))
+    }
+
+    fn check(&self, rule: Rule<'a>, value: RowView<'_>) -> Checked {
+        let has = |table, count, columns| self.snapshot.rows(table).has(count, columns, value);
+        match rule {
+            Rule::Unique(table, Index { name, columns, .. }) if has(table, 2, columns)? => {
+                let message =
+                    format!("Unique index violation on index {name} at index key [{value}]");
+                Err(refused(AlreadyExists, message))
             }
+            Rule::Referenced(child, ForeignKey { name, columns, parent, parent_columns, .. })
+                if !has(self.catalog.parent(parent), 1, parent_columns)?
+                    && has(child, 1, columns)? =>
+            {
+                let message = format!(
+                    "Foreign key constraint `{name}` is violated on table `{}`: {parent} has no \
+                     row [{value}]",
+                    child.name
+                );
+                Err(refused(FailedPrecondition, message))
+            }
+            _ => Ok(()),
         }
-        Ok(())
     }
 }
 

@@ -11,9 +11,9 @@ use tokio::runtime::{Handle, RuntimeFlavor};
 use super::commit::{definition_of, position_in, refused};
 use super::file::{Access, File, Snapshot};
 use super::rows::{Rows, fetch};
-use crate::db::target::cost;
 use crate::db::target::{
     Cost, Lookup, MAX_COMMIT_BYTES, MAX_MUTATIONS, RefusalCode, Target, TargetError, Transaction,
+    cost,
 };
 use crate::model::{Mutation, Row, RowView, Schema, Table, Timestamp, Type};
 
@@ -56,7 +56,7 @@ fn resolve<'a, const N: usize>(
             positions.push(position_in(table, &known.columns[at].name)?);
         }
     }
-    Ok((Rows { sqlite: snapshot.sqlite, table }, resolved))
+    Ok((snapshot.rows(table), resolved))
 }
 
 fn look_up(snapshot: &Snapshot<'_>, lookup: Lookup<'_>) -> Result<Vec<Row>, TargetError> {
@@ -127,7 +127,7 @@ fn check_undisturbed(clock: &mut Option<i64>, snapshot: &Snapshot<'_>) -> Result
     if *clock.get_or_insert(snapshot.clock) == snapshot.clock {
         return Ok(());
     }
-    Err(TargetError::Aborted { message: "another one committed first".into(), retry_after: None })
+    Err(TargetError::aborted("another one committed first"))
 }
 
 #[async_trait]
@@ -145,14 +145,12 @@ impl Transaction for Optimistic {
     ) -> Result<Timestamp, TargetError> {
         let total: Cost = mutations.iter().map(cost).sum();
         if !total.fits() {
-            return Err(refused(
-                RefusalCode::InvalidArgument,
-                format!(
-                    "The transaction holds {} mutations and {} bytes; the limits are {MAX_MUTATIONS} \
-                 and {MAX_COMMIT_BYTES}",
-                    total.mutations, total.bytes
-                ),
-            ));
+            let Cost { mutations, bytes } = total;
+            let message = format!(
+                "The transaction holds {mutations} mutations and {bytes} bytes; the limits are \
+                 {MAX_MUTATIONS} and {MAX_COMMIT_BYTES}"
+            );
+            return Err(refused(RefusalCode::InvalidArgument, message));
         }
         self.database.transact(Access::Write, |snapshot| {
             check_undisturbed(&mut self.clock, snapshot)?;

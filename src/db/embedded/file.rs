@@ -9,8 +9,9 @@ use super::catalog::Definitions;
 use super::commit::Commit;
 use super::ddl::Declarations;
 use super::migrate::{Drops, Migration};
+use super::rows::Rows;
 use crate::db::target::TargetError;
-use crate::model::{Mutation, Timestamp};
+use crate::model::{Mutation, Table, Timestamp};
 
 /// "SpFy".
 const APPLICATION_ID: i32 = 0x5370_4679;
@@ -33,7 +34,8 @@ pub struct Snapshot<'a> {
     pub catalog: &'a Definitions,
     /// It moves with every commit and schema change, by any process.
     pub clock: i64,
-    sequence: Cell<i64>,
+    /// How many values all sequences have given.
+    pub sequence: Cell<i64>,
 }
 
 #[derive(Clone, Copy)]
@@ -103,23 +105,23 @@ impl File {
             .query_row([], |row| row.try_into())?;
         if revision != self.revision {
             let (declared, altered) = remembered(&self.sqlite)?;
-            self.catalog = declare(&[declared, altered].concat())?.catalog();
+            self.catalog = declare(&[declared, altered].concat())?;
             self.revision = revision;
         }
-        Ok(Snapshot {
-            sqlite: &self.sqlite,
-            catalog: &self.catalog,
-            clock,
-            sequence: sequence.into(),
-        })
+        let Self { sqlite, catalog, .. } = self;
+        Ok(Snapshot { sqlite, catalog, clock, sequence: sequence.into() })
     }
 }
 
-impl Snapshot<'_> {
+impl<'a> Snapshot<'a> {
+    pub fn rows(&self, table: &'a Table) -> Rows<'a> {
+        Rows { sqlite: self.sqlite, table }
+    }
+
     pub fn commit(&self, mutations: &[Mutation<'_>]) -> Result<Timestamp, TargetError> {
         let clock = chrono::Utc::now().timestamp_micros().max(self.clock + 1);
         let now = Timestamp::from_micros(clock);
-        let mut commit = Commit::new(self.sqlite, self.catalog, now, &self.sequence);
+        let mut commit = Commit::new(self, self.catalog, now);
         mutations.iter().try_for_each(|mutation| commit.apply(mutation))?;
         commit.settle()?;
         let mut save = self.sqlite.prepare_cached("UPDATE __state SET clock = ?, sequence = ?")?;
@@ -149,8 +151,9 @@ impl Snapshot<'_> {
                 self.migrate_by_steps(added, &|count| with_altered(declared.len() + count))?;
             }
             _ => {
-                let new = declare(&with_altered(statements.len()))?.catalog();
-                self.migrate(self.catalog, &new, Drops::Implied)?;
+                let new = declare(&with_altered(statements.len()))?;
+                let (old, drops) = (self.catalog, Drops::Implied);
+                Migration { snapshot: self, old, new: &new, drops }.run()?;
             }
         }
         self.remember(statements, &altered)
@@ -166,21 +169,13 @@ impl Snapshot<'_> {
         let mut reached = None;
         for (statement, count) in added.iter().zip(1..) {
             if count == added.len() || statement.to_ascii_uppercase().contains("DROP") {
-                let new = declare(&all_after(count))?.catalog();
-                self.migrate(reached.as_ref().unwrap_or(self.catalog), &new, Drops::Asked)?;
+                let new = declare(&all_after(count))?;
+                let old = reached.as_ref().unwrap_or(self.catalog);
+                Migration { snapshot: self, old, new: &new, drops: Drops::Asked }.run()?;
                 reached = Some(new);
             }
         }
         Ok(())
-    }
-
-    fn migrate(
-        &self,
-        old: &Definitions,
-        new: &Definitions,
-        drops: Drops,
-    ) -> Result<(), TargetError> {
-        Migration { sqlite: self.sqlite, old, new, drops, sequence: &self.sequence }.run()
     }
 
     fn remember(&self, declared: &[String], altered: &[String]) -> Result<(), TargetError> {
@@ -218,7 +213,7 @@ fn remembered(sqlite: &Connection) -> Result<(Vec<String>, Vec<String>), TargetE
     Ok((read(&declared)?, read(&altered)?))
 }
 
-fn declare(statements: &[String]) -> Result<Declarations, TargetError> {
+fn declare(statements: &[String]) -> Result<Definitions, TargetError> {
     let mut declarations = Declarations::default();
     for statement in statements {
         declarations.apply(statement).map_err(|error| {
@@ -226,5 +221,5 @@ fn declare(statements: &[String]) -> Result<Declarations, TargetError> {
             TargetError::Settings(format!("in {start:?}, {error}"))
         })?;
     }
-    Ok(declarations)
+    Ok(declarations.catalog())
 }

@@ -1,12 +1,8 @@
 //! Brings the stored tables from one catalog to another, keeping their rows.
 
-use std::cell::Cell;
-
-use rusqlite::Connection;
-
 use super::catalog::Definitions;
 use super::commit::Commit;
-use super::rows::Rows;
+use super::file::Snapshot;
 use super::types::is_resized;
 use crate::db::target::TargetError;
 use crate::model::{Row, Table, Timestamp};
@@ -22,11 +18,10 @@ pub enum Drops {
 }
 
 pub struct Migration<'a> {
-    pub sqlite: &'a Connection,
+    pub snapshot: &'a Snapshot<'a>,
     pub old: &'a Definitions,
     pub new: &'a Definitions,
     pub drops: Drops,
-    pub sequence: &'a Cell<i64>,
 }
 
 impl Migration<'_> {
@@ -34,12 +29,12 @@ impl Migration<'_> {
     pub fn run(&self) -> Result<(), TargetError> {
         for gone in self.old.tables().filter(|table| self.new.find(&table.name).is_none()) {
             self.check_loss(gone, None, &format!("DROP TABLE {}", gone.name))?;
-            self.rows(gone).drop_table()?;
+            self.snapshot.rows(gone).drop_table()?;
         }
         let mut rebuilt = Vec::new();
         for new in &self.new.definitions {
             match self.old.find(&new.table.name) {
-                None => self.rows(&new.table).create()?,
+                None => self.snapshot.rows(&new.table).create()?,
                 Some(old) if old != new => {
                     self.rebuild(&old.table, &new.table)?;
                     rebuilt.push(&new.table);
@@ -50,12 +45,8 @@ impl Migration<'_> {
         rebuilt.into_iter().try_for_each(|table| self.check_relations(table))
     }
 
-    fn rows<'t>(&'t self, table: &'t Table) -> Rows<'t> {
-        Rows { sqlite: self.sqlite, table }
-    }
-
     fn commit(&self) -> Commit<'_> {
-        Commit::new(self.sqlite, self.new, Timestamp::now(), self.sequence)
+        Commit::new(self.snapshot, self.new, Timestamp::now())
     }
 
     fn check_loss(
@@ -64,7 +55,7 @@ impl Migration<'_> {
         column: Option<usize>,
         drop: &str,
     ) -> Result<(), TargetError> {
-        if self.drops == Drops::Implied && self.rows(table).holds_data(column)? {
+        if self.drops == Drops::Implied && self.snapshot.rows(table).holds_data(column)? {
             return Err(TargetError::Settings(format!(
                 "it would lose data. If that is meant, restore the file and append `{drop};` to it"
             )));
@@ -81,7 +72,7 @@ impl Migration<'_> {
                     kept.push(at);
                     given.push(position);
                 }
-                Some(_) => retyped |= self.rows(old).holds_data(Some(at))?,
+                Some(_) => retyped |= self.snapshot.rows(old).holds_data(Some(at))?,
                 None => {
                     let drop = format!("ALTER TABLE {} DROP COLUMN {}", old.name, column.name);
                     self.check_loss(old, Some(at), &drop)?;
@@ -91,26 +82,25 @@ impl Migration<'_> {
         let key_names = |table: &Table| -> Vec<String> {
             table.key.iter().map(|part| table.columns[part.column].name.to_lowercase()).collect()
         };
-        if retyped || (key_names(old) != key_names(new) && self.rows(old).holds_data(None)?) {
+        if retyped
+            || (key_names(old) != key_names(new) && self.snapshot.rows(old).holds_data(None)?)
+        {
             return Err(TargetError::Settings(format!(
                 "table {} has rows, so its key and the types of its columns cannot change",
                 old.name
             )));
         }
-        let aside = self.rows(old).set_aside()?;
-        self.rows(new).create()?;
+        let aside = self.snapshot.rows(old).set_aside()?;
+        self.snapshot.rows(new).create()?;
         let commit = self.commit();
         let to = commit.destination(&new.name)?;
         self.each_page(&aside, &mut |page| {
             page.iter().try_for_each(|row| {
-                commit.write(
-                    &to,
-                    None,
-                    &commit.complete(&to, None, &given, row.view().pick(&kept).view())?,
-                )
+                let whole = commit.complete(&to, None, &given, row.view().pick(&kept).view())?;
+                commit.write(&to, None, &whole)
             })
         })?;
-        self.rows(&aside).drop_table()
+        self.snapshot.rows(&aside).drop_table()
     }
 
     fn check_relations(&self, table: &Table) -> Result<(), TargetError> {
@@ -130,7 +120,7 @@ impl Migration<'_> {
         table: &Table,
         visit: &mut dyn FnMut(&[Row]) -> Result<(), TargetError>,
     ) -> Result<(), TargetError> {
-        let (rows, mut after) = (self.rows(table), None);
+        let (rows, mut after) = (self.snapshot.rows(table), None);
         loop {
             let page = rows.scan(&rows.all_columns(), after.as_ref().map(Row::view), PAGE_ROWS)?;
             let Some(last) = page.last() else { return Ok(()) };

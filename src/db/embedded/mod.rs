@@ -46,10 +46,8 @@ pub async fn open(settings: &Settings, base: &Path) -> Result<Arc<dyn Target>, T
     let (_, statements) = read_schema_file(settings, base).await?;
     let path = base.join(&settings.path);
     let unusable = |why: &dyn std::fmt::Display| {
-        TargetError::Settings(format!(
-            "cannot use {} as the embedded target: {why}",
-            path.display()
-        ))
+        let path = path.display();
+        TargetError::Settings(format!("cannot use {path} as the embedded target: {why}"))
     };
     // SQLite gives its logs the database's own mode, and keeps its temporary files private.
     store::private::create_file(&path).map_err(|error| unusable(&error))?;
@@ -107,9 +105,7 @@ async fn read_schema_file(
     }
     let ddl =
         store::read_text(&settings.schema, base).await.map_err(|error| match error.class() {
-            ErrorClass::Unavailable => {
-                TargetError::Unavailable { message: error.to_string(), retry_after: None }
-            }
+            ErrorClass::Unavailable => TargetError::unavailable(error.to_string()),
             _ => TargetError::Settings(format!("target.schema: {error}")),
         })?;
     let mut declarations = Declarations::default();

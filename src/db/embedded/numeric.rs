@@ -10,7 +10,7 @@ const LIMIT: i128 = 10_i128.pow(38);
 pub struct Numeric(i128);
 
 impl Numeric {
-    pub fn from_billionths(billionths: i128) -> Option<Self> {
+    fn from_billionths(billionths: i128) -> Option<Self> {
         (billionths > -LIMIT && billionths < LIMIT).then_some(Self(billionths))
     }
 
@@ -40,6 +40,18 @@ impl Numeric {
     /// The nearest whole number, halves away from zero.
     pub fn round(self) -> i128 {
         divide_rounding(self.0, SCALE)
+    }
+
+    pub fn abs(self) -> Self {
+        Self(self.0.abs())
+    }
+
+    pub fn plus(self, other: Self) -> Option<Self> {
+        Self::from_billionths(self.0.checked_add(other.0)?)
+    }
+
+    pub fn minus(self, other: Self) -> Option<Self> {
+        self.plus(Self(-other.0))
     }
 
     pub fn times(self, other: Self) -> Option<Self> {

@@ -3,7 +3,6 @@
 //! Table `t` is stored as `_t`, under a key that sorts as Spanner's does. The view `t` shows its
 //! columns alone, and keeps people from editing rows behind that key's back.
 
-use rusqlite::types::ValueRef;
 use rusqlite::{Connection, ErrorCode, Statement, params_from_iter};
 
 use super::cells;
@@ -15,7 +14,7 @@ impl From<rusqlite::Error> for TargetError {
         let message = format!("the embedded database: {error}");
         match error.sqlite_error_code() {
             Some(ErrorCode::DatabaseBusy | ErrorCode::DatabaseLocked | ErrorCode::DiskFull) => {
-                Self::Unavailable { message, retry_after: None }
+                Self::unavailable(message)
             }
             _ => Self::Failed(message),
         }
@@ -139,14 +138,14 @@ impl Rows<'_> {
         Ok(found)
     }
 
-    /// How many rows have this value in those columns, counting no further than `most`.
-    pub fn count(
-        self,
-        by: &[usize],
-        value: RowView<'_>,
-        most: usize,
-    ) -> Result<usize, TargetError> {
-        Ok(self.find(by, &[value], &[], most)?.len())
+    /// Whether at least `count` rows have this value in those columns.
+    pub fn has(self, count: usize, by: &[usize], value: RowView<'_>) -> Result<bool, TargetError> {
+        Ok(self.find(by, &[value], &[], count)?.len() == count)
+    }
+
+    /// The keys of all the rows that have this value in those columns.
+    pub fn keys_where(self, by: &[usize], value: RowView<'_>) -> Result<Vec<Row>, TargetError> {
+        self.find(by, &[value], &self.table.key_columns(), usize::MAX)
     }
 
     pub fn scan(
@@ -191,8 +190,7 @@ pub fn fetch(
         && let Some(next) = stored.next()?
     {
         for (kind, column) in kinds.iter().zip(first..) {
-            let cell: ValueRef<'_> = next.get_ref(column)?;
-            cells::load(&mut row, kind, cell).ok_or_else(|| {
+            cells::load(&mut row, kind, next.get_ref(column)?).ok_or_else(|| {
                 TargetError::Failed(format!(
                     "the embedded database gave a value that is no {kind:?}; if another program \
                      edited it, remove it and start the job over"

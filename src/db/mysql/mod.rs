@@ -38,6 +38,7 @@ use super::driver::{
     Aggregate, Catalog, Column, Driver, EventSender, ForeignKey, KeyRange, LiveError, Log,
     LogPosition, Page, Rows, Settings, Table, aggregate_in_sql,
 };
+use crate::format::sql::quote;
 use crate::model::{Fault, Row};
 use crate::retry::Backoff;
 
@@ -259,7 +260,7 @@ impl Rows for MySql {
         wanted: &[(Aggregate, usize)],
     ) -> Result<Vec<Option<String>>, Fault> {
         let query = |sql: String| async move { self.server.query(&sql).await };
-        aggregate_in_sql(table, wanted, select::aggregate, query).await
+        aggregate_in_sql(table, wanted, quote, select::aggregate, query).await
     }
 
     async fn read_parents(

@@ -11,9 +11,9 @@
 
 use super::error::PostgresError;
 use super::pgoutput::Message;
-use super::position::{Origin, Position, Transaction, parse_lsn};
+use super::position::{Origin, Position, Transaction};
 use super::wire::Connection;
-use crate::model::lsn_text;
+use crate::model::{lsn_text, parse_lsn};
 
 /// When the server was started, as [`Origin::started`].
 pub const STARTED: &str = "(extract(epoch FROM pg_postmaster_start_time()) * 1000000)::int8";

@@ -221,6 +221,6 @@ impl Rows for Postgres {
         wanted: &[(Aggregate, usize)],
     ) -> Result<Vec<Option<String>>, Fault> {
         let query = |sql: String| async move { Ok(self.control.query(&sql).await?) };
-        aggregate_in_sql(table, wanted, sql::aggregate, query).await
+        aggregate_in_sql(table, wanted, sql::name, sql::aggregate, query).await
     }
 }

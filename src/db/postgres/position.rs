@@ -5,7 +5,7 @@
 
 use super::error::PostgresError;
 use crate::db::driver::LogPosition;
-use crate::model::lsn_text;
+use crate::model::{lsn_text, parse_lsn};
 
 const FORMAT: u64 = 1;
 
@@ -91,12 +91,6 @@ impl Position {
 pub fn lsn(position: &LogPosition) -> Result<u64, PostgresError> {
     let text = position.0.split('#').next().unwrap_or_default();
     parse_lsn(text).ok_or_else(|| unreadable(position))
-}
-
-pub fn parse_lsn(text: &str) -> Option<u64> {
-    let half = |hex| u32::from_str_radix(hex, 16).ok().map(u64::from);
-    let (high, low) = text.split_once('/')?;
-    Some(half(high)? << 32 | half(low)?)
 }
 
 fn unreadable(position: &LogPosition) -> PostgresError {

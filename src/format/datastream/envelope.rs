@@ -5,7 +5,9 @@ use std::{borrow::Cow, collections::HashSet};
 use serde_json::value::RawValue;
 
 use crate::format::json;
-use crate::model::{Change, Engine, Op, Position, RowBuilder, Timestamp, Value, Version};
+use crate::model::{
+    Change, Engine, Op, Position, RowBuilder, Timestamp, Value, Version, parse_lsn,
+};
 
 /// A field of the envelope.
 #[derive(Clone, Debug, Default)]
@@ -251,13 +253,9 @@ impl<'a> Envelope<'a> {
     }
 
     fn lsn(&self) -> Option<u64> {
-        let half = |digits| u32::from_str_radix(digits, 16).ok().map(u64::from);
         match self.value(Slot::Lsn) {
             Value::Null | Value::Text("") => Some(0),
-            _ => {
-                let (high, low) = self.text(Slot::Lsn).split_once('/')?;
-                Some(half(high)? << 32 | half(low)?)
-            }
+            _ => parse_lsn(self.text(Slot::Lsn)),
         }
     }
 

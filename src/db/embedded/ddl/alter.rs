@@ -189,13 +189,10 @@ fn drop_constraint(owner: &mut Definition, cursor: &mut Cursor<'_>) -> Applied {
         owner.conditions.remove(at);
         return Ok(());
     }
-    match table.foreign_keys.iter().position(|key| key.name.eq_ignore_ascii_case(&name)) {
-        Some(at) => drop(table.foreign_keys.remove(at)),
-        None => {
-            return Err(
-                cursor.error(format!("{} has no constraint {name}; mend the name", table.name))
-            );
-        }
-    }
+    let missing =
+        || cursor.error(format!("{} has no constraint {name}; mend the name", table.name));
+    let at = table.foreign_keys.iter().position(|key| key.name.eq_ignore_ascii_case(&name));
+    let at = at.ok_or_else(missing)?;
+    table.foreign_keys.remove(at);
     Ok(())
 }

@@ -91,9 +91,7 @@ impl Declarations {
                 child.name, parent.name
             )));
         }
-        let parent_of = |table: &&Table| {
-            Some(&self.definitions[self.position(&table.interleave.as_ref()?.parent)?].table)
-        };
+        let parent_of = |table: &&Table| self.table(&table.interleave.as_ref()?.parent);
         if std::iter::successors(Some(parent), parent_of).count() >= MAX_INTERLEAVE_DEPTH {
             let message =
                 format!("tables interleave {MAX_INTERLEAVE_DEPTH} deep at most; use a foreign key");
@@ -149,10 +147,7 @@ impl Declarations {
         cursor.expect("REFERENCES")?;
         let parent = match cursor.path()? {
             own if own.eq_ignore_ascii_case(&child.name) => child,
-            other => {
-                &self.definitions[self.position(&other).ok_or_else(|| no_table(cursor, &other))?]
-                    .table
-            }
+            other => self.table(&other).ok_or_else(|| no_table(cursor, &other))?,
         };
         let parent_columns = column_list(parent, cursor)?;
         let kinds = |table: &Table, columns: &[usize]| -> Vec<_> {

@@ -22,6 +22,8 @@ const INERT_OBJECTS: [&str; 11] = [
     "STATISTICS",
 ];
 
+const CREATE_INDEX: [&str; 3] = ["CREATE INDEX", "CREATE UNIQUE", "CREATE NULL_FILTERED"];
+
 /// What the statements so far declare.
 #[derive(Clone, Debug, Default)]
 pub struct Declarations {
@@ -56,7 +58,7 @@ impl Declarations {
         if cursor.sees("CREATE TABLE") {
             self.create_table(cursor)
         } else if ["CREATE", "CREATE OR REPLACE", "ALTER", "DROP"].into_iter().any(inert)
-            || ["GRANT", "REVOKE", "ANALYZE"].iter().any(|verb| cursor.sees(verb))
+            || ["GRANT", "REVOKE", "ANALYZE", "ALTER SEQUENCE"].iter().any(|verb| cursor.sees(verb))
         {
             cursor.skip_rest();
             Ok(())
@@ -68,13 +70,7 @@ impl Declarations {
             drop_named(&mut self.schemas, cursor)
         } else if cursor.eat("DROP SEQUENCE") {
             drop_named(&mut self.sequences, cursor)
-        } else if cursor.eat("ALTER SEQUENCE") {
-            cursor.skip_rest();
-            Ok(())
-        } else if ["INDEX", "UNIQUE", "NULL_FILTERED"]
-            .iter()
-            .any(|word| cursor.sees(&format!("CREATE {word}")))
-        {
+        } else if CREATE_INDEX.iter().any(|start| cursor.sees(start)) {
             self.create_index(cursor)
         } else if cursor.eat("ALTER TABLE") {
             self.alter_table(cursor)
@@ -95,6 +91,10 @@ impl Declarations {
 
     fn position(&self, name: &str) -> Option<usize> {
         self.tables().position(|table| table.name.eq_ignore_ascii_case(name))
+    }
+
+    fn table(&self, name: &str) -> Option<&Table> {
+        self.tables().find(|table| table.name.eq_ignore_ascii_case(name))
     }
 
     /// Reads the name of a table that must exist.
@@ -127,11 +127,8 @@ impl Declarations {
 fn names_in(table: &Table) -> impl Iterator<Item = &String> {
     let indexes = table.indexes.iter().map(|index| &index.name);
     let keys = table.foreign_keys.iter().map(|key| &key.name);
-    [&table.name]
-        .into_iter()
-        .chain(indexes)
-        .chain(keys)
-        .chain(table.checks.iter().map(|check| &check.name))
+    let checks = table.checks.iter().map(|check| &check.name);
+    [&table.name].into_iter().chain(indexes).chain(keys).chain(checks)
 }
 
 fn taken(cursor: &Cursor<'_>, name: &str) -> DdlError {

@@ -5,6 +5,7 @@ use std::cmp::Ordering;
 use super::Datum::{self, Array, Bool, Bytes, Float, Int, Json, Null, Text};
 use super::Undefined;
 use crate::db::embedded::numeric::Numeric;
+use crate::model::uuid_text;
 
 /// `None` for arguments that it has no value for.
 type Body = fn(&[Datum]) -> Option<Datum>;
@@ -21,8 +22,8 @@ const FUNCTIONS: &[(&str, Body)] = &[
     (">", |all| compare(all, |order| order.is_some_and(Ordering::is_gt))),
     (">=", |all| compare(all, |order| order.is_some_and(Ordering::is_ge))),
     ("NOT", |all| if let [Bool(flag)] = all { Some(Bool(!flag)) } else { None }),
-    ("+", |all| arithmetic(all, i64::checked_add, add, |left, right| left + right)),
-    ("-", |all| arithmetic(all, i64::checked_sub, subtract, |left, right| left - right)),
+    ("+", |all| arithmetic(all, i64::checked_add, Numeric::plus, |left, right| left + right)),
+    ("-", |all| arithmetic(all, i64::checked_sub, Numeric::minus, |left, right| left - right)),
     ("*", |all| arithmetic(all, i64::checked_mul, Numeric::times, |left, right| left * right)),
     ("/", divide),
     ("MOD", |all| integers(all, i64::checked_rem)),
@@ -74,14 +75,6 @@ fn compare(all: &[Datum], holds: fn(Option<Ordering>) -> bool) -> Option<Datum> 
     Some(Bool(holds(left.compare(right).ok()?)))
 }
 
-fn add(left: Numeric, right: Numeric) -> Option<Numeric> {
-    Numeric::from_billionths(left.billionths().checked_add(right.billionths())?)
-}
-
-fn subtract(left: Numeric, right: Numeric) -> Option<Numeric> {
-    Numeric::from_billionths(left.billionths().checked_sub(right.billionths())?)
-}
-
 fn integers(all: &[Datum], whole: fn(i64, i64) -> Option<i64>) -> Option<Datum> {
     if let [Int(left), Int(right)] = all { whole(*left, *right).map(Int) } else { None }
 }
@@ -114,9 +107,7 @@ fn absolute(all: &[Datum]) -> Option<Datum> {
     match all {
         [Int(number)] => number.checked_abs().map(Int),
         [Float(number)] => Some(Float(number.abs())),
-        [Datum::Numeric(number)] => {
-            Numeric::from_billionths(number.billionths().abs()).map(Datum::Numeric)
-        }
+        [Datum::Numeric(number)] => Some(Datum::Numeric(number.abs())),
         _ => None,
     }
 }
@@ -218,6 +209,5 @@ fn json_value(all: &[Datum]) -> Option<Datum> {
 fn uuid() -> Datum {
     let version_and_variant = (0xF << 76) | (0b11 << 62);
     let bits = (fastrand::u128(..) & !version_and_variant) | (4 << 76) | (0b10 << 62);
-    let hex = format!("{bits:032x}");
-    Text([&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-"))
+    Text(uuid_text(&bits.to_be_bytes()))
 }

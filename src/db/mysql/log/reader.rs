@@ -12,7 +12,6 @@ use super::query::Query;
 use super::rows::{self, Form};
 use super::statement::{Statement, classify};
 use super::table_map::{self, Layout};
-use super::values::uuid;
 use super::witness::Trail;
 use crate::db::driver::{Event, LiveError, LogPosition};
 use crate::db::mysql::charset::{Charset, Charsets};
@@ -22,7 +21,7 @@ use crate::db::mysql::influence::Influence;
 use crate::db::mysql::server::Flavor;
 use crate::db::mysql::types::Cells;
 use crate::format::sql::Name;
-use crate::model::{Fault, Op, Shape, Timestamp};
+use crate::model::{Fault, Op, Shape, Timestamp, uuid_text};
 
 /// The server's mark on an event that a reader need not know.
 const IGNORABLE: u16 = 0x80;
@@ -130,7 +129,7 @@ impl<'a> Reader<'a> {
             _ if code::GTIDS.contains(&kind) => {
                 sent.read_event::<GtidEvent>().ok().and_then(|gtid| {
                     let tag = gtid.tag().map_or("", |tag| tag.as_str());
-                    self.gtids.add(&uuid(gtid.sid()), tag, gtid.gno(), gtid.gno());
+                    self.gtids.add(&uuid_text(&gtid.sid()), tag, gtid.gno(), gtid.gno());
                     self.begin(header.timestamp(), out).map(drop)
                 })
             }

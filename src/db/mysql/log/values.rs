@@ -11,7 +11,7 @@ use super::json;
 use super::numbers::{datetime, decimal, time};
 use crate::db::mysql::charset::Charset;
 use crate::db::mysql::types::{Cells, Clock};
-use crate::model::Value;
+use crate::model::{Value, uuid_text};
 
 /// How one column is packed.
 pub enum Packing {
@@ -159,19 +159,13 @@ impl Meaning {
     fn push(&self, bytes: &[u8], cells: &mut Cells) -> Option<()> {
         let text = match self {
             Self::Bytes => None,
-            Self::Uuid => Some(uuid(bytes.try_into().ok()?)),
+            Self::Uuid => Some(uuid_text(<&[u8; 16]>::try_from(bytes).ok()?)),
             Self::Inet4 => Some(Ipv4Addr::from(<[u8; 4]>::try_from(bytes).ok()?).to_string()),
             Self::Inet6 => Some(Ipv6Addr::from(<[u8; 16]>::try_from(bytes).ok()?).to_string()),
         };
         cells.row.push(text.as_deref().map_or(Value::Bytes(bytes), Value::Text));
         Some(())
     }
-}
-
-pub fn uuid(bytes: [u8; 16]) -> String {
-    let mut text = hex::encode(bytes);
-    [8, 13, 18, 23].into_iter().for_each(|at| text.insert(at, '-'));
-    text
 }
 
 /// A time whose whole part is `bytes` wide. With its fraction it is one number, offset to sort.

@@ -11,13 +11,13 @@
 use mysql_async::binlog::events::{Event as Sent, GtidEvent};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::code;
 use super::stream::{Start, Stream};
-use super::{code, values};
 use crate::db::driver::{LiveError, LogPosition};
 use crate::db::mysql::error::is_log_lost;
 use crate::db::mysql::gtid::{BEFORE_WITNESS, Gtids};
 use crate::db::mysql::server::{Flavor, Server};
-use crate::model::Fault;
+use crate::model::{Fault, uuid_text};
 
 const FORMAT: &str = "1";
 /// Of a larger transaction only the end is read again.
@@ -290,7 +290,7 @@ impl Witness {
 
     async fn has_commit(&self, server: &Server, read: &Gtids) -> Result<bool, Fault> {
         let Some(commit) = &self.commit else { return Ok(true) };
-        let before = read.except(&values::uuid(commit.uuid), &commit.tag, commit.number);
+        let before = read.except(&uuid_text(&commit.uuid), &commit.tag, commit.number);
         let mut stream =
             Stream::open(server, server.connect().await?, Start::After(&before)).await?;
         let mut last_offset = None;
