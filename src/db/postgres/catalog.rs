@@ -10,7 +10,7 @@ use super::columns::FoundColumn;
 use super::error::PostgresError;
 use super::revision::{File, Revision, Watched};
 use super::{Postgres, large_objects, padding, sql};
-use crate::db::driver::{Action, Catalog, Check, ForeignKey, Index, Object, Table, TargetKeys};
+use crate::db::driver::{Action, Check, ForeignKey, Index, Object, Table, TargetKeys};
 use crate::model::{Classify, Engine, ErrorClass, KeyPart};
 
 #[derive(Deserialize)]
@@ -79,12 +79,12 @@ struct FoundObject {
 }
 
 impl Postgres {
-    pub(super) async fn read_catalog(&self) -> Result<Catalog, PostgresError> {
+    pub(super) async fn read_objects(&self) -> Result<Vec<Object>, PostgresError> {
         let found: Vec<FoundObject> = self.control.select(include_str!("objects.sql")).await?;
         let found = found.into_iter().filter(|object| self.has_schema(&object.schema));
         let object =
             |it: FoundObject| Object { name: full_name(&it.schema, &it.name), kind: it.kind };
-        Ok(Catalog { objects: found.map(object).collect(), tables: self.read_tables().await? })
+        Ok(found.map(object).collect())
     }
 
     pub(super) async fn read_tables(&self) -> Result<Vec<Arc<Table>>, PostgresError> {

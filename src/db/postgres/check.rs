@@ -41,7 +41,8 @@ impl Postgres {
             ARRAY(SELECT nspname FROM pg_namespace) AS schemas,
             ARRAY(SELECT oid::int8 FROM pg_class
                   WHERE relkind IN ('r', 'p') AND NOT pg_has_role(relowner, 'USAGE')) AS foreign";
-        self.control.select_one(query).await
+        let none = || PostgresError::Protocol("no row where one was due".into());
+        self.control.select(query).await?.pop().ok_or_else(none)
     }
 
     /// What keeps the server from decoding its log at all.
@@ -50,20 +51,14 @@ impl Postgres {
         if server.version < OLDEST {
             found.push(Finding::problem("server", "it is older than PostgreSQL 14", "Upgrade it"));
         } else if server.standby && server.version < DECODES_ON_STANDBY {
+            let cause = "a standby older than 16 cannot decode its log";
             let remedy = "Give the primary as `url`, and this server as `copy_url`";
-            found.push(Finding::problem(
-                "server",
-                "a standby older than 16 cannot decode its log",
-                remedy,
-            ));
+            found.push(Finding::problem("server", cause, remedy));
         }
         if server.wal_level != "logical" {
+            let cause = format!("it is {}", server.wal_level);
             let remedy = "ALTER SYSTEM SET wal_level = logical; then restart the server";
-            found.push(Finding::problem(
-                "wal_level",
-                format!("it is {}", server.wal_level),
-                remedy,
-            ));
+            found.push(Finding::problem("wal_level", cause, remedy));
         }
         found
     }

@@ -225,14 +225,8 @@ impl Log<'_> {
                 self.look_at_catalog().await?;
             }
             Message::Relation(relation) => self.describe(&relation).await?,
-            Message::Insert { relation, new } => {
-                self.change(relation, Op::Insert, None, &new).await?
-            }
-            Message::Update { relation, old, new } => {
-                self.change(relation, Op::Update, old.as_deref(), &new).await?;
-            }
-            Message::Delete { relation, old } => {
-                self.change(relation, Op::Delete, None, &old).await?
+            Message::Change { relation, op, old, row } => {
+                self.change(relation, op, old.as_deref(), &row).await?;
             }
             Message::Truncate { relations } => {
                 self.flush().await?;

@@ -36,17 +36,15 @@ use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use tokio::sync::mpsc;
 
 use super::driver::{
-    Aggregate, Catalog, Driver, EventSender, KeyRange, LiveError, Log, LogPosition, Page, Rows,
-    Selection, Settings, Table, TargetKeys, aggregate_in_sql,
+    Catalog, Driver, EventSender, LiveError, Log, LogPosition, Selection, Settings, Table,
+    TargetKeys,
 };
-use crate::model::{Fault, Row, lsn_text};
+use crate::model::Fault;
 use endpoint::Endpoint;
 use error::PostgresError;
 use pool::Pool;
-use rows::Select;
 
 /// The pause between two checks of something that the server will soon do.
 const POLL: Duration = Duration::from_millis(50);
@@ -162,65 +160,5 @@ impl Log for Postgres {
         let partitions = if revision.partitioned { ", and the same on each partition" } else { "" };
         (revision.watched.is_none() && !revision.full_identity)
             .then(|| format!("ALTER TABLE {} REPLICA IDENTITY FULL{partitions}", table.sql_name))
-    }
-}
-
-#[async_trait]
-impl Rows for Postgres {
-    async fn catalog(&self) -> Result<Catalog, Fault> {
-        Ok(self.read_catalog().await?)
-    }
-
-    /// The log gives only what `url` shows already, so only a replica can be behind.
-    async fn shows(&self, position: &LogPosition) -> Result<bool, Fault> {
-        if self.settings.copy_url.is_none() {
-            return Ok(true);
-        }
-        let position = sql::literal(&lsn_text(position::lsn(position)?));
-        let query =
-            format!("SELECT WHERE pg_is_in_recovery() AND pg_last_wal_replay_lsn() < {position}");
-        Ok(self.rows.query(&query).await?.is_empty())
-    }
-
-    async fn nth_key(
-        &self,
-        table: &Table,
-        range: &KeyRange,
-        rows: usize,
-    ) -> Result<Option<Row>, Fault> {
-        let keys = Select::of(table, table.key_columns());
-        Ok(keys.page(&self.rows, range, rows.saturating_sub(1), (1, usize::MAX)).await?.rows.pop())
-    }
-
-    async fn read_page(
-        &self,
-        table: &Table,
-        range: &KeyRange,
-        rows: usize,
-        bytes: usize,
-    ) -> Result<Page, Fault> {
-        Ok(Select::all(table).page(&self.rows, range, 0, (rows, bytes)).await?)
-    }
-
-    async fn read_where(
-        &self,
-        table: &Table,
-        columns: &[usize],
-        values: &[Row],
-    ) -> Result<Vec<Row>, Fault> {
-        Ok(Select::all(table).matching(&self.rows, columns, values).await?)
-    }
-
-    async fn read_all(&self, table: &Table, rows: mpsc::Sender<Vec<Row>>) -> Result<(), Fault> {
-        Ok(Select::all(table).stream(&self.rows, rows).await?)
-    }
-
-    async fn aggregate(
-        &self,
-        table: &Table,
-        wanted: &[(Aggregate, usize)],
-    ) -> Result<Vec<Option<String>>, Fault> {
-        let query = |sql: String| async move { Ok(self.control.query(&sql).await?) };
-        aggregate_in_sql(table, wanted, sql::name, sql::aggregate, query).await
     }
 }

@@ -4,7 +4,7 @@
 use super::error::PostgresError;
 use super::position::Transaction;
 use super::wire::Reader;
-use crate::model::Timestamp;
+use crate::model::{Op, Timestamp};
 
 /// PostgreSQL counts microseconds from 2000-01-01.
 const EPOCH_MICROS: i64 = 946_684_800_000_000;
@@ -19,18 +19,13 @@ pub enum Message<'a> {
         end_lsn: u64,
     },
     Relation(Relation<'a>),
-    Insert {
+    Change {
         relation: u32,
-        new: Vec<Cell<'a>>,
-    },
-    Update {
-        relation: u32,
+        op: Op,
+        /// The old row of an update, if the server sends it.
         old: Option<Vec<Cell<'a>>>,
-        new: Vec<Cell<'a>>,
-    },
-    Delete {
-        relation: u32,
-        old: Vec<Cell<'a>>,
+        /// The new row, or the old one for a delete.
+        row: Vec<Cell<'a>>,
     },
     Truncate {
         relations: Vec<u32>,
@@ -80,13 +75,9 @@ pub fn parse(bytes: &[u8]) -> Result<Message<'_>, PostgresError> {
             Message::Commit { end_lsn: from.u64()? }
         }
         b'R' => Message::Relation(relation(from)?),
-        b'I' => Message::Insert { relation: from.u32()?, new: new(&mut from)? },
-        b'U' => {
-            let relation = from.u32()?;
-            let old = if from.0.first() == Some(&b'N') { None } else { Some(old(&mut from)?) };
-            Message::Update { relation, old, new: new(&mut from)? }
-        }
-        b'D' => Message::Delete { relation: from.u32()?, old: old(&mut from)? },
+        b'I' => change(Op::Insert, from)?,
+        b'U' => change(Op::Update, from)?,
+        b'D' => change(Op::Delete, from)?,
         b'T' => {
             let (count, _options) = (from.u32()?, from.u8()?);
             Message::Truncate {
@@ -110,21 +101,22 @@ fn relation(mut from: Reader<'_>) -> Result<Relation<'_>, PostgresError> {
     Ok(Relation { oid, columns })
 }
 
-fn new<'a>(from: &mut Reader<'a>) -> Result<Vec<Cell<'a>>, PostgresError> {
-    match from.u8()? {
-        b'N' => cells(from),
-        tag => Err(unknown("tuple", tag)),
-    }
+fn change(op: Op, mut from: Reader<'_>) -> Result<Message<'_>, PostgresError> {
+    const OLD: &[u8] = b"KO";
+    const NEW: &[u8] = b"N";
+    let relation = from.u32()?;
+    let has_old = op == Op::Update && !from.0.starts_with(NEW);
+    let old = has_old.then(|| tuple(&mut from, OLD)).transpose()?;
+    let row = tuple(&mut from, if op == Op::Delete { OLD } else { NEW })?;
+    Ok(Message::Change { relation, op, old, row })
 }
 
-fn old<'a>(from: &mut Reader<'a>) -> Result<Vec<Cell<'a>>, PostgresError> {
-    match from.u8()? {
-        b'K' | b'O' => cells(from),
-        tag => Err(unknown("tuple", tag)),
+/// The cells of a row, which must start with one of `tags`.
+fn tuple<'a>(from: &mut Reader<'a>, tags: &[u8]) -> Result<Vec<Cell<'a>>, PostgresError> {
+    let tag = from.u8()?;
+    if !tags.contains(&tag) {
+        return Err(unknown("tuple", tag));
     }
-}
-
-fn cells<'a>(from: &mut Reader<'a>) -> Result<Vec<Cell<'a>>, PostgresError> {
     let count = from.u16()?;
     let mut cells = Vec::with_capacity(count.into());
     for _ in 0..count {
@@ -152,7 +144,8 @@ mod tests {
     fn an_update_tells_blanks_from_unchanged_values() {
         let old = vec![Cell::Text(b"1"), Cell::Null];
         let new = vec![Cell::Text(b"2"), Cell::Unchanged];
-        assert_eq!(parse(UPDATE).unwrap(), Message::Update { relation: 7, old: Some(old), new });
+        let update = Message::Change { relation: 7, op: Op::Update, old: Some(old), row: new };
+        assert_eq!(parse(UPDATE).unwrap(), update);
     }
 
     #[test]

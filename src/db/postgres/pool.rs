@@ -59,12 +59,6 @@ impl Pool {
         rows.into_iter().flatten().flatten().map(parse).collect()
     }
 
-    /// The row of a `SELECT` that has exactly one.
-    pub async fn select_one<T: DeserializeOwned>(&self, sql: &str) -> Result<T, PostgresError> {
-        let none = || PostgresError::Protocol("no row where one was due".into());
-        self.select(sql).await?.pop().ok_or_else(none)
-    }
-
     /// An idle connection that the server has not closed meanwhile.
     fn take_open(&self) -> Option<Connection> {
         let mut idle = self.idle.lock().unwrap_or_else(PoisonError::into_inner);
@@ -91,7 +85,7 @@ impl DerefMut for Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let reusable = self.connection.take().filter(Connection::is_idle);
+        let reusable = self.connection.take().filter(|connection| connection.idle);
         self.pool.idle.lock().unwrap_or_else(PoisonError::into_inner).extend(reusable);
     }
 }

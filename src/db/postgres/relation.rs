@@ -139,8 +139,8 @@ impl Followed {
         let key_of = |row: &Row| row.view().pick(&self.key);
         let lacking = rows.iter().filter(|row| !row.gaps.is_empty());
         let keys: Vec<_> = lacking.map(|row| key_of(&row.change.row)).collect();
-        let select = Select::of(&self.table, [&self.key[..], &columns].concat());
-        let found = select.matching(pool, &self.key, &keys).await?;
+        let select = Select::of(pool, &self.table, [&self.key[..], &columns].concat());
+        let found = select.matching(&self.key, &keys).await?;
         let found: HashMap<_, _> =
             found.iter().map(|row| row.view().split_at(self.key.len())).collect();
         let whole = |Decoded { mut change, gaps }: Decoded| {

@@ -1,5 +1,6 @@
 //! Reading a table's rows. Only the server orders and compares keys.
 
+use async_trait::async_trait;
 use tokio::sync::mpsc;
 
 use super::encoding::Encoding;
@@ -8,9 +9,11 @@ use super::pool::Pool;
 use super::revision::Revision;
 use super::values::Decoder;
 use super::wire::Reader;
-use super::{large_objects, literals, padding, sql};
-use crate::db::driver::{KeyRange, Page, Table};
-use crate::model::{Row, RowBuilder, Value};
+use super::{Postgres, large_objects, literals, padding, position, sql};
+use crate::db::driver::{
+    Aggregate, Catalog, KeyRange, LogPosition, Page, Rows, Table, aggregate_in_sql,
+};
+use crate::model::{Fault, Row, RowBuilder, Value, lsn_text};
 
 /// The planner turns each value into a branch of one `OR`.
 const VALUES_PER_QUERY: usize = 500;
@@ -18,8 +21,86 @@ const BYTES_PER_SEND: usize = 1 << 20;
 /// The SQLSTATE class of a literal that its type cannot hold.
 const BAD_VALUE: &str = "22";
 
-/// Some columns of a table.
+#[async_trait]
+impl Rows for Postgres {
+    async fn catalog(&self) -> Result<Catalog, Fault> {
+        Ok(Catalog { objects: self.read_objects().await?, tables: self.read_tables().await? })
+    }
+
+    /// The log gives only what `url` shows already, so only a replica can be behind.
+    async fn shows(&self, position: &LogPosition) -> Result<bool, Fault> {
+        if self.settings.copy_url.is_none() {
+            return Ok(true);
+        }
+        let position = sql::literal(&lsn_text(position::lsn(position)?));
+        let query =
+            format!("SELECT WHERE pg_is_in_recovery() AND pg_last_wal_replay_lsn() < {position}");
+        Ok(self.rows.query(&query).await?.is_empty())
+    }
+
+    async fn nth_key(
+        &self,
+        table: &Table,
+        range: &KeyRange,
+        rows: usize,
+    ) -> Result<Option<Row>, Fault> {
+        let keys = Select::of(&self.rows, table, table.key_columns());
+        Ok(keys.page(range, rows.saturating_sub(1), (1, usize::MAX)).await?.rows.pop())
+    }
+
+    async fn read_page(
+        &self,
+        table: &Table,
+        range: &KeyRange,
+        rows: usize,
+        bytes: usize,
+    ) -> Result<Page, Fault> {
+        Ok(Select::all(&self.rows, table).page(range, 0, (rows, bytes)).await?)
+    }
+
+    async fn read_where(
+        &self,
+        table: &Table,
+        columns: &[usize],
+        values: &[Row],
+    ) -> Result<Vec<Row>, Fault> {
+        Ok(Select::all(&self.rows, table).matching(columns, values).await?)
+    }
+
+    /// One statement reads from one snapshot.
+    async fn read_all(&self, table: &Table, to: mpsc::Sender<Vec<Row>>) -> Result<(), Fault> {
+        let (select, mut connection) = (Select::all(&self.rows, table), self.rows.lease().await?);
+        connection.start(&select.query(&[], "")).await?;
+        let (mut rows, mut size, mut builder) = (Vec::new(), 0, RowBuilder::default());
+        while let Some(cells) = connection.next_row().await? {
+            rows.push(select.decode(&cells, &connection.encoding, &mut builder)?);
+            size += cells.len() + size_of::<Row>();
+            if size >= BYTES_PER_SEND {
+                size = 0;
+                if to.send(std::mem::take(&mut rows)).await.is_err() {
+                    return Ok(());
+                }
+            }
+        }
+        if !rows.is_empty() {
+            let _ = to.send(rows).await;
+        }
+        Ok(())
+    }
+
+    async fn aggregate(
+        &self,
+        table: &Table,
+        wanted: &[(Aggregate, usize)],
+    ) -> Result<Vec<Option<String>>, Fault> {
+        let query = |sql: String| async move { Ok(self.control.query(&sql).await?) };
+        aggregate_in_sql(table, wanted, sql::name, sql::aggregate, query).await
+    }
+}
+
+/// Reads some columns of a table.
 pub struct Select<'a> {
+    pool: &'a Pool,
     table: &'a Table,
     columns: Vec<usize>,
     decoders: Vec<Decoder>,
@@ -27,20 +108,19 @@ pub struct Select<'a> {
 }
 
 impl<'a> Select<'a> {
-    pub fn all(table: &'a Table) -> Self {
-        Self::of(table, (0..table.columns.len()).collect())
+    fn all(pool: &'a Pool, table: &'a Table) -> Self {
+        Self::of(pool, table, (0..table.columns.len()).collect())
     }
 
-    pub fn of(table: &'a Table, columns: Vec<usize>) -> Self {
+    pub fn of(pool: &'a Pool, table: &'a Table, columns: Vec<usize>) -> Self {
         let revision = Revision::of(table);
         let decoders = columns.iter().map(|&at| Decoder::new(&table.columns[at], &revision));
-        Self { table, decoders: decoders.collect(), columns, revision }
+        Self { pool, table, decoders: decoders.collect(), columns, revision }
     }
 
     /// The first rows of a range, after `skip` of them.
-    pub async fn page(
+    async fn page(
         &self,
-        pool: &Pool,
         range: &KeyRange,
         skip: usize,
         (rows, bytes): (usize, usize),
@@ -58,7 +138,7 @@ impl<'a> Select<'a> {
         let order = sql::list(key.iter().map(|&column| self.name(column) + order));
         let rows = rows.min(i64::MAX as usize);
         let rest = format!("WHERE {condition} ORDER BY {order} LIMIT {rows} OFFSET {skip}");
-        let mut connection = pool.lease().await?;
+        let mut connection = self.pool.lease().await?;
         // A table that was just loaded has no statistics, and would be sorted whole for each page.
         let query = format!("SET LOCAL enable_sort = off; {}", self.query(&key, &rest));
         connection.start(&query).await?;
@@ -82,78 +162,36 @@ impl<'a> Select<'a> {
     }
 
     /// The rows whose columns `by` equal one of `values`.
-    pub async fn matching(
-        &self,
-        pool: &Pool,
-        by: &[usize],
-        values: &[Row],
-    ) -> Result<Vec<Row>, PostgresError> {
+    pub async fn matching(&self, by: &[usize], values: &[Row]) -> Result<Vec<Row>, PostgresError> {
         let tuples: Result<Vec<_>, _> = values.iter().map(|row| self.tuple(by, row)).collect();
         let tuples = tuples?;
         let mut pending: Vec<_> = tuples.chunks(VALUES_PER_QUERY).collect();
         let mut rows = Vec::new();
         while let Some(tuples) = pending.pop() {
             let rest = format!("WHERE ({}) IN ({})", self.compared(by), tuples.join(", "));
-            match self.collect(pool, &self.query(by, &rest)).await {
-                Ok(found) => rows.extend(found),
-                // The target may hold a key that the source's type cannot. It matches no row.
-                Err(error)
-                    if error.has_code(&[BAD_VALUE])
-                        && self.is_readable(pool, by, tuples).await? =>
-                {
-                    return Err(error);
+            let error = match self.collect(&self.query(by, &rest)).await {
+                Ok(found) => {
+                    rows.extend(found);
+                    continue;
                 }
-                Err(error) if error.has_code(&[BAD_VALUE]) => {
-                    let (first, second) = tuples.split_at(tuples.len() / 2);
-                    pending.extend([first, second].into_iter().filter(|_| tuples.len() > 1));
-                }
+                Err(error) if error.has_code(&[BAD_VALUE]) => error,
                 Err(error) => return Err(error),
+            };
+            // A query that reads no row can fail only on a literal. Otherwise a stored value is bad.
+            match self.pool.query(&self.query(by, &format!("{rest} LIMIT 0"))).await {
+                Err(probed) if probed.has_code(&[BAD_VALUE]) => {}
+                probed => return Err(probed.err().unwrap_or(error)),
             }
+            // The target may hold a key that the source's type cannot. It matches no row, so the
+            // list is halved until that key stands alone, and is then dropped.
+            let (first, second) = tuples.split_at(tuples.len() / 2);
+            pending.extend([first, second].into_iter().filter(|_| tuples.len() > 1));
         }
         Ok(rows)
     }
 
-    /// Sends every row, from one statement and so from one snapshot.
-    pub async fn stream(
-        &self,
-        pool: &Pool,
-        to: mpsc::Sender<Vec<Row>>,
-    ) -> Result<(), PostgresError> {
-        let mut connection = pool.lease().await?;
-        connection.start(&self.query(&[], "")).await?;
-        let (mut rows, mut size, mut builder) = (Vec::new(), 0, RowBuilder::default());
-        while let Some(cells) = connection.next_row().await? {
-            rows.push(self.decode(&cells, &connection.encoding, &mut builder)?);
-            size += cells.len() + size_of::<Row>();
-            if size >= BYTES_PER_SEND {
-                size = 0;
-                if to.send(std::mem::take(&mut rows)).await.is_err() {
-                    return Ok(());
-                }
-            }
-        }
-        if !rows.is_empty() {
-            let _ = to.send(rows).await;
-        }
-        Ok(())
-    }
-
-    /// Whether the server accepts these literals, so that an error came from a stored value.
-    async fn is_readable(
-        &self,
-        pool: &Pool,
-        by: &[usize],
-        tuples: &[String],
-    ) -> Result<bool, PostgresError> {
-        let rest = format!("WHERE ({}) IN ({}) LIMIT 0", self.compared(by), tuples.join(", "));
-        match pool.query(&self.query(by, &rest)).await {
-            Err(error) if error.has_code(&[BAD_VALUE]) => Ok(false),
-            result => result.map(|_| true),
-        }
-    }
-
-    async fn collect(&self, pool: &Pool, query: &str) -> Result<Vec<Row>, PostgresError> {
-        let mut connection = pool.lease().await?;
+    async fn collect(&self, query: &str) -> Result<Vec<Row>, PostgresError> {
+        let mut connection = self.pool.lease().await?;
         connection.start(query).await?;
         let (mut rows, mut builder) = (Vec::new(), RowBuilder::default());
         while let Some(cells) = connection.next_row().await? {

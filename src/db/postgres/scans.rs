@@ -13,14 +13,13 @@ const SHORTEST_REST: Duration = Duration::from_secs(5);
 const RESTS_PER_SCAN: u32 = 50;
 
 /// The last result of each query, and when it goes stale.
-#[derive(Default)]
-pub struct Scans(HashMap<String, (String, Instant)>);
+pub type Scans = HashMap<String, (String, Instant)>;
 
 impl Postgres {
     /// The query's values as one text, which may be a little old.
     pub(super) async fn scan(&self, query: String) -> Result<String, PostgresError> {
         let mut scans = self.scans.lock().await;
-        if let Some((result, _)) = scans.0.get(&query).filter(|(_, due)| *due > Instant::now()) {
+        if let Some((result, _)) = scans.get(&query).filter(|(_, due)| *due > Instant::now()) {
             return Ok(result.clone());
         }
         let started = Instant::now();
@@ -30,18 +29,18 @@ impl Postgres {
         };
         if !self.settings.bystander {
             let rest = SHORTEST_REST.max(started.elapsed() * RESTS_PER_SCAN);
-            scans.0.insert(query, (result.clone(), Instant::now() + rest));
+            scans.insert(query, (result.clone(), Instant::now() + rest));
         }
         Ok(result)
     }
 
     pub(super) async fn has_stale_scan(&self) -> bool {
-        self.scans.lock().await.0.values().any(|(_, due)| *due <= Instant::now())
+        self.scans.lock().await.values().any(|(_, due)| *due <= Instant::now())
     }
 
     /// Forgets the queries that a reading of the catalog, begun at this time, had no use for.
     pub(super) async fn forget_scans(&self, begun: Instant) {
-        self.scans.lock().await.0.retain(|_, (_, due)| *due > begun);
+        self.scans.lock().await.retain(|_, (_, due)| *due > begun);
     }
 
     /// Changes with any row of the table, and with any large object that it refers to.

@@ -53,7 +53,7 @@ pub struct Connection {
     socket: Box<dyn Socket>,
     received: BytesMut,
     /// No reply is outstanding, so another query may follow.
-    idle: bool,
+    pub idle: bool,
 }
 
 /// Reads the fields of a message. Every method fails on a message that ends too soon.
@@ -80,17 +80,10 @@ impl Connection {
         let mut known = ENCODINGS.lock().await;
         self.encoding = match known.get(&encoding) {
             Some(learned) => learned.clone(),
-            None => {
-                let characters = self.query(CHARACTERS).await?.concat().pop().flatten();
-                Arc::new(Encoding::of(&characters.unwrap_or_default()))
-            }
+            None => Arc::new(Encoding::of(&self.value(CHARACTERS).await?)),
         };
         known.insert(encoding, self.encoding.clone());
         Ok(())
-    }
-
-    pub fn is_idle(&self) -> bool {
-        self.idle
     }
 
     /// Sends statements, whose rows [`Connection::next_row`] then gives.
