@@ -71,14 +71,8 @@ impl Admin for MySql {
         let (selection, mut tables) = (self.settings.selection()?, Vec::new());
         for [schema, name] in self.server.table(BASE_TABLES).await? {
             if selection.has(&name) && catalog.table(&name).is_none() {
-                let shard = self.settings.shard.clone();
-                tables.push(Table {
-                    engine: Engine::MySql,
-                    schema,
-                    name,
-                    shard,
-                    ..Table::default()
-                });
+                let (engine, shard) = (Engine::MySql, self.settings.shard.clone());
+                tables.push(Table { engine, schema, name, shard, ..Table::default() });
             }
         }
         Ok(tables)

@@ -186,10 +186,8 @@ impl Charset {
                 }
             }
             Self::Gb18030 => {
-                room.push_str(
-                    &encoding_rs::GB18030
-                        .decode_without_bom_handling_and_without_replacement(bytes)?,
-                );
+                let gb18030 = encoding_rs::GB18030;
+                room.push_str(&gb18030.decode_without_bom_handling_and_without_replacement(bytes)?);
             }
         }
         Some(room)

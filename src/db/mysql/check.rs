@@ -128,27 +128,20 @@ pub async fn access(server: &Server, catalog: &Catalog) -> Result<Vec<Finding>, 
     let (name, host) = user.rsplit_once('@').unwrap_or((&user, "%"));
     let remedy = format!("run `{GRANT} '{name}'@'{host}'`");
     let mut findings = Vec::new();
-    let mut trials = vec![
-        ("REPLICATION CLIENT".to_owned(), "SHOW BINARY LOGS".to_owned()),
-        ("REPLICATION SLAVE".to_owned(), String::new()),
-    ];
-    let reads = catalog.tables.iter().map(|table| {
-        (format!("SELECT on {}", table.name), format!("SELECT * FROM {} LIMIT 0", table.sql_name))
-    });
-    trials.extend(reads);
-    for (privilege, trial) in trials {
-        let result = match trial.is_empty() {
-            true => super::log::may_be_read(server).await,
-            false => server.query(&trial).await.map(drop),
-        };
-        match result {
-            Err(fault) if fault.class() == ErrorClass::Unavailable => return Err(fault),
-            Err(fault) if fault.to_string().contains("denied") => {
-                let cause = format!("{user} lacks this privilege");
-                findings.push(Finding::problem(privilege, cause, &remedy));
-            }
-            _ => {}
+    let mut judge = |privilege: &str, trial: Result<(), Fault>| match trial {
+        Err(fault) if fault.class() == ErrorClass::Unavailable => Err(fault),
+        Err(fault) if fault.to_string().contains("denied") => {
+            let cause = format!("{user} lacks this privilege");
+            findings.push(Finding::problem(privilege, cause, &remedy));
+            Ok(())
         }
+        _ => Ok(()),
+    };
+    judge("REPLICATION CLIENT", server.query("SHOW BINARY LOGS").await.map(drop))?;
+    judge("REPLICATION SLAVE", super::log::may_be_read(server).await)?;
+    for table in &catalog.tables {
+        let read = server.query(&format!("SELECT * FROM {} LIMIT 0", table.sql_name)).await;
+        judge(&format!("SELECT on {}", table.name), read.map(drop))?;
     }
     Ok(findings)
 }

@@ -58,8 +58,8 @@ fn names<'a>(qualifier: &str, columns: impl Iterator<Item = &'a Column>) -> Stri
     names.collect::<Vec<_>>().join(", ")
 }
 
-fn any(conditions: impl Iterator<Item = String>) -> String {
-    let conditions: Vec<_> = conditions.collect();
+fn any(conditions: impl IntoIterator<Item = String>) -> String {
+    let conditions = Vec::from_iter(conditions);
     if conditions.is_empty() {
         "FALSE".to_owned()
     } else {
@@ -157,11 +157,7 @@ impl<'a> Select<'a> {
                     let each = columns.iter().zip(row.iter()).map(|(it, to)| self.equal(it, to));
                     Ok(each.collect::<Result<Vec<_>, _>>()?.join(" AND "))
                 };
-                any(values
-                    .iter()
-                    .map(all_equal)
-                    .collect::<Result<Vec<_>, LiveError>>()?
-                    .into_iter())
+                any(values.iter().map(all_equal).collect::<Result<Vec<_>, LiveError>>()?)
             }
         };
         Ok(format!("{} WHERE {condition}", all(self.table)))
@@ -285,7 +281,7 @@ impl<'a> Select<'a> {
             equal.push(self.compare(column, '=', operand));
         }
         choices.extend((!after).then(|| equal.join(" AND ")));
-        any(choices.into_iter())
+        any(choices)
     }
 
     fn compare(&self, column: &Column, sign: char, operand: &Operand) -> String {

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use base64::Engine;
+use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::input::Input;
 use super::numbers::{datetime, decimal, time};
@@ -123,14 +123,9 @@ fn opaque(kind: u8, mut input: Input<'_>, text: &mut String) -> Option<()> {
         }
         VAR_STRING if std::str::from_utf8(input.0).is_ok() => string(input.0, text),
         _ => {
-            let lines = input
-                .0
-                .chunks(57)
-                .map(|line| base64::engine::general_purpose::STANDARD.encode(line));
-            string(
-                format!("base64:type{kind}:{}", lines.collect::<Vec<_>>().join("\n")).as_bytes(),
-                text,
-            )
+            let lines: Vec<_> =
+                input.0.chunks(57).map(|line| BASE64_STANDARD.encode(line)).collect();
+            string(format!("base64:type{kind}:{}", lines.join("\n")).as_bytes(), text)
         }
     }
 }

@@ -91,7 +91,7 @@ pub async fn follow(
         Reader::new(effects, charsets, flavor, gtids.clone(), position, Trail::new(identity));
     let mut watchdog = Watchdog::new();
     loop {
-        let result = match stream.next().await {
+        let ending = match stream.next().await {
             Ok(sent) => {
                 if code::HEARTBEATS.contains(&sent.header().event_type_raw()) {
                     watchdog.heartbeat(server, &reader.gtids, sent.header().log_pos()).await?;
@@ -113,7 +113,7 @@ pub async fn follow(
                 return Ok(());
             }
         }
-        if let Some(fault) = result {
+        if let Some(fault) = ending {
             return Err(fault);
         }
     }

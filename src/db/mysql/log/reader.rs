@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use mysql_async::binlog::events::{Event as Sent, GtidEvent};
+use mysql_async::binlog::events::Event as Sent;
 
 use super::code;
 use super::effects::{Effects, copy_again, unlogged};
@@ -12,7 +12,7 @@ use super::query::Query;
 use super::rows::{self, Form};
 use super::statement::{Statement, classify};
 use super::table_map::{self, Layout};
-use super::witness::Trail;
+use super::witness::{Commit, Trail};
 use crate::db::driver::{Event, LiveError, LogPosition};
 use crate::db::mysql::charset::{Charset, Charsets};
 use crate::db::mysql::error::is_log_lost;
@@ -115,24 +115,8 @@ impl<'a> Reader<'a> {
                     None => None,
                 }
             }
-            code::MARIADB_GTID => input.little(8).zip(input.little(4)).zip(input.byte()).and_then(
-                |((number, domain), flags)| {
-                    const STANDALONE: u8 = 1;
-                    const PREPARED_XA: u8 = 64;
-                    self.gtids.advance(domain as u32, header.server_id(), number);
-                    let transaction = self.begin(header.timestamp(), out)?;
-                    transaction.is_open = flags & STANDALONE == 0;
-                    transaction.xa = (flags & PREPARED_XA != 0).then(Default::default);
-                    Some(())
-                },
-            ),
-            _ if code::GTIDS.contains(&kind) => {
-                sent.read_event::<GtidEvent>().ok().and_then(|gtid| {
-                    let tag = gtid.tag().map_or("", |tag| tag.as_str());
-                    self.gtids.add(&uuid_text(&gtid.sid()), tag, gtid.gno(), gtid.gno());
-                    self.begin(header.timestamp(), out).map(drop)
-                })
-            }
+            code::MARIADB_GTID => self.begin_mariadb(sent, out),
+            _ if code::GTIDS.contains(&kind) => self.begin_mysql(sent, out),
             code::XA_PREPARE => {
                 input.byte().map(|is_one_phase| self.prepare(is_one_phase != 0, out))
             }
@@ -155,6 +139,24 @@ impl<'a> Reader<'a> {
 
     fn stop(&self, cause: String) -> Fault {
         LiveError::LogLost(format!("{cause}, at {}", self.gtids)).into()
+    }
+
+    fn begin_mysql(&mut self, sent: &Sent, out: &mut Vec<Event>) -> Option<()> {
+        let Commit { uuid, tag, number, .. } = Commit::of(sent)?;
+        self.gtids.add(&uuid_text(&uuid), &tag, number, number);
+        self.begin(sent.header().timestamp(), out).map(drop)
+    }
+
+    fn begin_mariadb(&mut self, sent: &Sent, out: &mut Vec<Event>) -> Option<()> {
+        const STANDALONE: u8 = 1;
+        const PREPARED_XA: u8 = 64;
+        let (header, mut input) = (sent.header(), Input(sent.data()));
+        let (number, domain, flags) = (input.little(8)?, input.little(4)?, input.byte()?);
+        self.gtids.advance(domain as u32, header.server_id(), number);
+        let transaction = self.begin(header.timestamp(), out)?;
+        transaction.is_open = flags & STANDALONE == 0;
+        transaction.xa = (flags & PREPARED_XA != 0).then(Default::default);
+        Some(())
     }
 
     /// Gives `None` if the last transaction has not ended, as when its rows could not be unpacked.

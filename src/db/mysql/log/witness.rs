@@ -46,10 +46,10 @@ struct Span {
 }
 
 #[derive(Clone, PartialEq)]
-struct Commit {
-    uuid: [u8; 16],
-    tag: String,
-    number: u64,
+pub struct Commit {
+    pub uuid: [u8; 16],
+    pub tag: String,
+    pub number: u64,
     /// When it committed on the server that it comes from.
     micros: u64,
 }
@@ -81,7 +81,8 @@ fn is_placed(sent: &Sent) -> bool {
 }
 
 impl Commit {
-    fn of(sent: &Sent) -> Option<Self> {
+    /// `None` unless the event is one of MySQL's GTIDs.
+    pub fn of(sent: &Sent) -> Option<Self> {
         code::GTIDS.contains(&sent.header().event_type_raw()).then_some(())?;
         let gtid = sent.read_event::<GtidEvent>().ok()?;
         let tag = gtid.tag().map_or("", |tag| tag.as_str()).to_owned();
@@ -98,12 +99,8 @@ impl Commit {
             return None;
         };
         let uuid = hex::decode(uuid).ok()?.try_into().ok()?;
-        Some(Self {
-            uuid,
-            tag: tag.into(),
-            number: number.parse().ok()?,
-            micros: micros.parse().ok()?,
-        })
+        let (number, micros) = (number.parse().ok()?, micros.parse().ok()?);
+        Some(Self { uuid, tag: tag.into(), number, micros })
     }
 }
 
