@@ -55,9 +55,7 @@ impl Folder {
             name.split('/').any(|part| part.starts_with('.') || part.ends_with(".temp"))
         };
         let whole = objects.into_iter().filter(|object| object.size > 0 && !is_draft(&object.name));
-        let mut files: Vec<_> = whole.map(|object| LetterFile { tag, name: object.name }).collect();
-        files.sort_by(|one, other| one.name.cmp(&other.name));
-        Ok(files)
+        Ok(whole.map(|object| LetterFile { tag, name: object.name }).collect())
     }
 
     /// Its letters; none if it is gone.

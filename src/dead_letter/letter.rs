@@ -1,12 +1,12 @@
 //! One line of a letter file. Google's template reads its first two keys, and writes only those.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
+use super::Tally;
 use crate::format::{Undecodable, flat};
 use crate::model::{
     Change, Classify, ErrorClass, Reason, Redelivery, Refusal, Rejected, Shape, Tag, Timestamp,
@@ -86,20 +86,10 @@ struct AfterMessage<'a> {
 impl Letter {
     /// The letter of a change, as it was before any step or mapping.
     pub fn of(shape: &Shape, place: &str, change: &Change, refusal: Refusal) -> Self {
-        let (shape, unedited) = match &change.original {
-            None => (shape, Cow::Borrowed(change)),
-            Some(original) => {
-                let (row, before) = (original.row.clone(), original.before.clone());
-                (
-                    &*original.shape,
-                    Cow::Owned(Change { row, before, original: None, ..change.clone() }),
-                )
-            }
-        };
         let mut event = Vec::with_capacity(1_024 + 2 * change.row.size());
-        flat::write(shape, &unedited, &mut event);
-        let mut letter =
-            Self::new(change.origin(place), &shape.table, refusal, Content::Event(event));
+        flat::write(shape, change, &mut event);
+        let table = Tally::table_of(shape, change);
+        let mut letter = Self::new(change.origin(place), table, refusal, Content::Event(event));
         if let Some(earlier) = &change.redelivery {
             letter.id.clone_from(&earlier.id);
         }
@@ -108,15 +98,12 @@ impl Letter {
 
     fn new(origin: String, table: &str, refusal: Refusal, content: Content) -> Self {
         let id = format!("{:032x}", xxhash_rust::xxh3::xxh3_128(origin.as_bytes()));
-        Self {
-            tag: refusal.reason.tag(),
-            id,
-            origin,
-            table: table.into(),
-            refusal,
-            waiting_since: None,
-            content,
-        }
+        let tag = refusal.reason.tag();
+        Self { tag, id, origin, table: table.into(), refusal, waiting_since: None, content }
+    }
+
+    fn undecodable(origin: String, message: String, raw: Vec<u8>) -> Self {
+        Self::new(origin, NO_TABLE, Refusal::new(Reason::Undecodable, message), Content::Raw(raw))
     }
 
     /// The same letter in another folder.
@@ -144,10 +131,8 @@ impl Letter {
                 Ok((shape, change))
             }
             Err(error) => {
-                let refusal = Refusal::new(
-                    Reason::Undecodable,
-                    format!("the letter's event cannot be read: {error}"),
-                );
+                let message = format!("the letter's event cannot be read: {error}");
+                let refusal = Refusal::new(Reason::Undecodable, message);
                 Err(Box::new(Self { refusal, ..self.moved_to(Tag::Severe) }))
             }
         }
@@ -199,12 +184,8 @@ impl Letter {
         let line: Line<'_> = match serde_json::from_slice(bytes) {
             Ok(line) => line,
             Err(error) => {
-                let refusal = Refusal::new(
-                    Reason::Undecodable,
-                    format!("the line is no dead letter: {error}"),
-                );
-                return Ok(Self::new(origin(), NO_TABLE, refusal, Content::Raw(bytes.to_vec()))
-                    .moved_to(tag));
+                let message = format!("the line is no dead letter: {error}");
+                return Ok(Self::undecodable(origin(), message, bytes.to_vec()).moved_to(tag));
             }
         };
         if let Some(format) = line.format.filter(|&format| format > FORMAT) {
@@ -222,12 +203,8 @@ impl Letter {
         let reason =
             line.reason.and_then(|code| Reason::from_code(&code)).unwrap_or(Reason::Imported);
         let table = line.table.unwrap_or_else(|| table_of(line.message));
-        let letter = Self::new(
-            line.origin.unwrap_or_else(origin),
-            &table,
-            Refusal::new(reason, message),
-            content,
-        );
+        let origin = line.origin.unwrap_or_else(origin);
+        let letter = Self::new(origin, &table, Refusal::new(reason, message), content);
         let waiting_since = line.waiting_since.and_then(|text| Timestamp::parse(&text));
         Ok(Self { tag, waiting_since, id: line.id.unwrap_or(letter.id), ..letter })
     }
@@ -249,13 +226,8 @@ impl From<Rejected> for Letter {
 
 impl From<Undecodable> for Letter {
     fn from(input: Undecodable) -> Self {
-        let refusal = Refusal::new(Reason::Undecodable, input.message);
-        Self::new(
-            format!("{}#{}", input.place, input.record),
-            NO_TABLE,
-            refusal,
-            Content::Raw(input.raw.into()),
-        )
+        let origin = format!("{}#{}", input.place, input.record);
+        Self::undecodable(origin, input.message, input.raw.into())
     }
 }
 

@@ -5,11 +5,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::Unreadable;
-use super::write_files::Destination;
-use crate::beam::{
-    AsyncDoFn, AsyncParDo, BoxError, BoxFuture, Element, Epoch, InBatches, Map, Output,
-    PCollection, PTransform, WorkerContext,
-};
+use super::write_files::{Destination, write_batches};
+use crate::beam::{Element, InBatches, Map, Output, PCollection, PTransform};
 use crate::dead_letter::{Folder, Letter, Owner, Stamp};
 use crate::format::Undecodable;
 use crate::model::{Reason, Tag};
@@ -86,56 +83,22 @@ impl<T: Element + Into<DeadLetter>> PTransform<PCollection<T>> for WriteDeadLett
     fn expand(self, input: PCollection<T>) -> PCollection<String> {
         let letters = Map::new(|letter: T| letter.into().0).expand(input);
         let owner = Owner { job: "pipeline".to_owned(), id: fastrand::u32(..), generation: 0 };
-        let filing =
-            File { folder: Arc::new(Destination::new(self.0)), owner, worker: 0, written: 0 };
-        AsyncParDo::new(filing).expand(InBatches::of(FILE_WEIGHT, Letter::weight).expand(letters))
-    }
-}
-
-#[derive(Clone)]
-struct File {
-    folder: Arc<Destination>,
-    owner: Owner,
-    worker: usize,
-    written: u64,
-}
-
-impl AsyncDoFn for File {
-    type Input = Epoch<Letter>;
-    type Outputs = Output<String>;
-
-    fn setup(&mut self, worker: &WorkerContext) -> Result<(), BoxError> {
-        self.worker = worker.index();
-        Ok(())
-    }
-
-    fn concurrency(&self) -> usize {
-        4
-    }
-
-    fn process(
-        &mut self,
-        batch: Epoch<Letter>,
-    ) -> BoxFuture<'static, Result<Output<String>, BoxError>> {
-        let (stamp, part) = (
-            Stamp { owner: self.owner.clone(), epoch: batch.time },
-            format!("w{}n{}", self.worker, self.written),
-        );
-        self.written += 1;
-        let destination = self.folder.clone();
-        Box::pin(async move {
-            let (folder, mut files) =
-                (Folder(destination.store().await?.clone()), Output::default());
-            for tag in Tag::ALL {
-                let letters =
-                    Vec::from_iter(batch.elements.iter().filter(|letter| letter.tag == tag));
-                if !letters.is_empty() {
-                    files.emit(
-                        folder.0.location(&folder.write(&stamp, &part, tag, &letters).await?.name),
-                    );
+        let batches = InBatches::of(FILE_WEIGHT, Letter::weight).expand(letters);
+        let folder = Arc::new(Destination::new(self.0));
+        write_batches(batches, folder, move |store, batch, worker, number| {
+            let stamp = Stamp { owner: owner.clone(), epoch: batch.time };
+            Box::pin(async move {
+                let (folder, part) = (Folder(store), format!("w{worker}n{number}"));
+                let mut files = Output::default();
+                for tag in Tag::ALL {
+                    let letters = Vec::from_iter(batch.elements.iter().filter(|it| it.tag == tag));
+                    if !letters.is_empty() {
+                        let file = folder.write(&stamp, &part, tag, &letters).await?;
+                        files.emit(folder.0.location(&file.name));
+                    }
                 }
-            }
-            Ok(files)
+                Ok(files)
+            })
         })
     }
 }

@@ -132,10 +132,8 @@ impl<T: Portable> PTransform<Pipeline> for ReadAvro<T> {
 
     fn expand(self, pipeline: Pipeline) -> Records<T> {
         let chunks = Read::from(Objects { pattern: self.0, cut: cut_avro::<T> }).expand(pipeline);
-        sort(
-            FlatMap::new(|chunk: Vec<Result<T, Unreadable>>| chunk)
-                .expand(Reshuffle.expand(chunks)),
-        )
+        let records = FlatMap::new(|chunk: Vec<Result<T, Unreadable>>| chunk);
+        sort(records.expand(Reshuffle.expand(chunks)))
     }
 }
 

@@ -148,7 +148,14 @@ fn write<T: Element + Sync>(
     let encoding = Encode { encode: Arc::new(encode), bundle: Vec::new() };
     let encoded = ParDo::new(encoding).side_input(&checked, |_, _| {}).expand(input);
     let files = InBatches::of(FILE_BYTES, Vec::len).expand(encoded);
-    AsyncParDo::new(WriteParts { folder, extension, header, worker: 0, written: 0 }).expand(files)
+    write_batches(files, folder, move |store, mut part, worker, number| {
+        let name = format!("{PREFIX}{:020}-{worker}-{number}.{extension}", part.time);
+        part.elements.insert(0, header.clone());
+        Box::pin(async move {
+            store.write(&name, part.elements.concat().into()).await?;
+            Ok(Output::from_iter([store.location(&name)]))
+        })
+    })
 }
 
 /// A folder that is opened when it is first needed.
@@ -209,17 +216,30 @@ impl<T: Element + Sync> DoFn for Encode<T> {
     }
 }
 
-#[derive(Clone)]
-struct WriteParts {
+/// A write in progress, which gives the locations of its files.
+type Writing = BoxFuture<'static, Result<Output<String>, BoxError>>;
+
+/// Calls `write` with the opened folder, each batch, the worker's index, and the batch's number on
+/// that worker. The last two make the names of files unique.
+pub(super) fn write_batches<T: Element>(
+    batches: PCollection<Epoch<T>>,
     folder: Arc<Destination>,
-    extension: &'static str,
-    header: Vec<u8>,
+    write: impl Fn(Store, Epoch<T>, usize, u64) -> Writing + Send + Sync + 'static,
+) -> PCollection<String> {
+    let write = Arc::new(write);
+    AsyncParDo::new(WriteBatches { folder, write, worker: 0, written: 0 }).expand(batches)
+}
+
+#[derive(Clone)]
+struct WriteBatches<T> {
+    folder: Arc<Destination>,
+    write: Arc<dyn Fn(Store, Epoch<T>, usize, u64) -> Writing + Send + Sync>,
     worker: usize,
     written: u64,
 }
 
-impl AsyncDoFn for WriteParts {
-    type Input = Epoch<Vec<u8>>;
+impl<T: Element> AsyncDoFn for WriteBatches<T> {
+    type Input = Epoch<T>;
     type Outputs = Output<String>;
 
     fn setup(&mut self, worker: &WorkerContext) -> Result<(), BoxError> {
@@ -231,21 +251,12 @@ impl AsyncDoFn for WriteParts {
         4
     }
 
-    fn process(
-        &mut self,
-        mut part: Epoch<Vec<u8>>,
-    ) -> BoxFuture<'static, Result<Output<String>, BoxError>> {
-        let name = format!(
-            "{PREFIX}{:020}-{}-{}.{}",
-            part.time, self.worker, self.written, self.extension
-        );
+    fn process(&mut self, batch: Epoch<T>) -> Writing {
+        let Self { folder, write, worker, written } = self.clone();
         self.written += 1;
-        part.elements.insert(0, self.header.clone());
-        let folder = self.folder.clone();
         Box::pin(async move {
-            let store = folder.store().await?;
-            store.write(&name, part.elements.concat().into()).await?;
-            Ok(Output::from_iter([store.location(&name)]))
+            let store = folder.store().await?.clone();
+            write(store, batch, worker, written).await
         })
     }
 }

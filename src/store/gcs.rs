@@ -67,12 +67,8 @@ impl Bucket {
             }
         };
         let data = data.build().await.map_err(|error| refused(&error))?;
-        Ok(Self {
-            name: name.into(),
-            resource: format!("projects/_/buckets/{name}"),
-            data,
-            control,
-        })
+        let resource = format!("projects/_/buckets/{name}");
+        Ok(Self { name: name.into(), resource, data, control })
     }
 
     fn error(&self, name: &str, error: &Error) -> StoreError {

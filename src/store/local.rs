@@ -99,9 +99,10 @@ impl Backend for Folder {
     async fn list(&self, prefix: &str) -> Result<Vec<Object>, StoreError> {
         let (folder, start) = prefix.split_at(prefix.rfind('/').map_or(0, |at| at + 1));
         let (name, start) = (folder.to_owned(), start.to_owned());
-        let (sweeps, boundary) = (self.has_written.load(Ordering::Relaxed), self.boundary);
+        let (may_delete, boundary) = (self.has_written.load(Ordering::Relaxed), self.boundary);
         self.blocking(folder, move |path| {
-            let mut walk = Walk { objects: Vec::new(), ancestors: Vec::new(), sweeps, boundary };
+            let mut walk =
+                Walk { objects: Vec::new(), ancestors: Vec::new(), may_delete, boundary };
             walk.visit(&path, name, &start)?;
             Ok(walk.objects)
         })
@@ -175,7 +176,7 @@ struct Walk {
     objects: Vec<Object>,
     /// The device and inode of each folder above, so that a link to one of them is not followed.
     ancestors: Vec<(u64, u64)>,
-    sweeps: bool,
+    may_delete: bool,
     boundary: Option<&'static Boundary>,
 }
 
@@ -206,7 +207,7 @@ impl Walk {
                 let entry = entry.map_err(at_path)?;
                 let part = object_name(&entry.file_name());
                 if part.starts_with(DRAFT) {
-                    self.sweep(&entry.path());
+                    self.remove_if_abandoned(&entry.path());
                 } else if part.starts_with(start) {
                     if entry.file_type().is_ok_and(|kind| kind.is_symlink()) {
                         confine(self.boundary, &entry.path())?;
@@ -219,9 +220,9 @@ impl Walk {
         Ok(())
     }
 
-    fn sweep(&self, draft: &Path) {
+    fn remove_if_abandoned(&self, draft: &Path) {
         let age = || fs::metadata(draft).ok()?.modified().ok()?.elapsed().ok();
-        if self.sweeps && age().is_some_and(|age| age > ABANDONED) {
+        if self.may_delete && age().is_some_and(|age| age > ABANDONED) {
             // A draft that stays costs only its space.
             let _ = fs::remove_file(draft);
         }

@@ -7,6 +7,7 @@ use spanferry::job::PipelineFile;
 use super::source::{CANAL, Feed, definition, spelt};
 use super::{pipeline, table};
 
+const ADD_COLUMN: Ddl = Ddl(5);
 const NAME: &str = "name varchar(9)";
 
 /// `parents` has one row.
@@ -159,7 +160,7 @@ fn without_name() -> Feed {
 
 fn add_name(feed: &Feed, table: &str) {
     let query = format!("ALTER TABLE {table} ADD name VARCHAR(9)");
-    feed.state(definition(table), 20, Ddl::ADD_COLUMN, &query);
+    feed.state(definition(table), 20, ADD_COLUMN, &query);
 }
 
 #[tokio::test]
@@ -220,7 +221,7 @@ async fn a_table_that_is_new_or_not_migrated_may_change_in_any_way() {
     let feed = filled();
     let change = |name: &str| {
         let query = format!("ALTER TABLE {name} ADD n INT DEFAULT 7");
-        feed.state(table(name, &["id int", NAME, "n int"]), 6, Ddl::ADD_COLUMN, &query);
+        feed.state(table(name, &["id int", NAME, "n int"]), 6, ADD_COLUMN, &query);
     };
     feed.state(definition("fresh"), 5, Ddl::CREATE_TABLE, "CREATE TABLE fresh (id INT)");
     ["fresh", "kids"].into_iter().for_each(change);

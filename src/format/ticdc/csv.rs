@@ -19,6 +19,7 @@ const META: [&str; 5] = [
 const PLAUSIBLE_TS: std::ops::Range<u64> = 400_000_000_000_000_000..1 << 59;
 
 /// Which fields a record has.
+#[derive(Clone)]
 pub struct Header {
     /// How many precede the columns.
     meta: usize,
@@ -37,7 +38,7 @@ pub fn read(reader: &mut RecordReader, line: &str) -> Result<Option<Record>, Rec
     if is_header(line.as_bytes()) {
         let names: Vec<_> = line.split(&encoding.csv.delimiter).collect();
         if names[0] != META[0] && encoding.unstated.delimiter {
-            return Err(doubt("csv.delimiter", true, "its header has another delimiter".into()));
+            return Err(mismatch("csv.delimiter", true, "its header has another delimiter".into()));
         }
         let meta = names.iter().take_while(|name| META.contains(name)).count();
         if names.get(3) != Some(&META[3]) {
@@ -56,13 +57,10 @@ pub fn read(reader: &mut RecordReader, line: &str) -> Result<Option<Record>, Rec
     // No value is a bare `true` or `false`, so that is the field of `output-old-value`.
     let tells_updates =
         has_quotes && matches!(field(4), Some("true" | "false")) && !fields[4].is_quoted;
-    let Header { meta, positions } = match &reader.header {
-        Some(Header { meta, positions }) => Header { meta: *meta, positions: positions.clone() },
-        None => Header {
-            meta: if tells_updates { 5 } else { encoding.csv.meta() },
-            positions: (0..columns).collect(),
-        },
-    };
+    let Header { meta, positions } = reader.header.clone().unwrap_or_else(|| Header {
+        meta: if tells_updates { 5 } else { encoding.csv.meta() },
+        positions: (0..columns).collect(),
+    });
     let commit_ts = field(3).and_then(|digits| digits.parse::<u64>().ok());
     let op = match field(0) {
         Some("I") => Op::Insert,
@@ -72,7 +70,7 @@ pub fn read(reader: &mut RecordReader, line: &str) -> Result<Option<Record>, Rec
     };
     if !has_quotes && !encoding.csv.quote.is_empty() && commit_ts.is_some() {
         let cause = "its text has no quotes, so it may hold escapes".to_owned();
-        return Err(doubt("csv.quote", encoding.unstated.quote, cause));
+        return Err(mismatch("csv.quote", encoding.unstated.quote, cause));
     }
     let wanted = meta + positions.len();
     let is_one_short = fields.len() + 1 == wanted
@@ -95,7 +93,7 @@ pub fn read(reader: &mut RecordReader, line: &str) -> Result<Option<Record>, Rec
             let name = &reader.table.columns[at].name;
             let cause =
                 format!("column `{name}`: a field without quotes may be a spelling of NULL");
-            return Err(doubt("csv.null", encoding.unstated.null, cause));
+            return Err(mismatch("csv.null", encoding.unstated.null, cause));
         }
         encoding.push_value(&reader.table, at, field(meta + index), &mut reader.row)?;
     }
@@ -103,8 +101,9 @@ pub fn read(reader: &mut RecordReader, line: &str) -> Result<Option<Record>, Rec
     Ok(Some(Record { commit_ts, op, shape: reader.shape(&positions), row, before: None }))
 }
 
-/// Once the option is stated, a record that does not fit it is only a damaged one.
-fn doubt(key: &'static str, is_unstated: bool, cause: String) -> RecordError {
+/// The error for a record that does not fit the option `key`. If the user has not set the option,
+/// it asks for a value; otherwise the record counts as damaged.
+fn mismatch(key: &'static str, is_unstated: bool, cause: String) -> RecordError {
     match is_unstated {
         true => RecordError::Unstated { key, cause },
         false => format!("{cause}; check `{key}`").into(),
@@ -118,9 +117,9 @@ fn check_marks(encoding: &Encoding, line: &str) -> Result<(), RecordError> {
     if open != close || !open.is_ascii_punctuation() || rest.is_empty() {
         Ok(())
     } else if unstated.quote && quote.as_bytes() != [*open] {
-        Err(doubt("csv.quote", true, "it has another quote".into()))
+        Err(mismatch("csv.quote", true, "it has another quote".into()))
     } else if unstated.delimiter && !rest.starts_with(delimiter.as_bytes()) {
-        Err(doubt("csv.delimiter", true, "it has another delimiter".into()))
+        Err(mismatch("csv.delimiter", true, "it has another delimiter".into()))
     } else {
         Ok(())
     }

@@ -40,7 +40,6 @@ impl Ddl {
     pub const DROP_DATABASE: Self = Self(2);
     pub const CREATE_TABLE: Self = Self(3);
     pub const DROP_TABLE: Self = Self(4);
-    pub const ADD_COLUMN: Self = Self(5);
     pub const TRUNCATE: Self = Self(11);
     pub const RENAME_TABLE: Self = Self(14);
     pub const DROP_PARTITION: Self = Self(20);
