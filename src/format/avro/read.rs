@@ -44,11 +44,6 @@ impl<'a> Reader<'a> {
     #[inline(always)]
     pub fn skip(&mut self, id: NodeId) -> Result<(), AvroError> {
         let node = self.resolve(id)?;
-        self.skip_resolved(node)
-    }
-
-    #[inline(always)]
-    pub fn skip_resolved(&mut self, node: &'a Node) -> Result<(), AvroError> {
         match node {
             Node::Null => Ok(()),
             Node::Boolean => self.input.take(1).map(drop),
