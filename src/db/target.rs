@@ -12,7 +12,8 @@ pub const MAX_COMMIT_BYTES: usize = 100 << 20;
 /// What one key of a table or an index may hold, in bytes.
 pub const MAX_KEY_BYTES: usize = 8 << 10;
 
-/// Why a commit's contents were refused, by gRPC's code. Texts are no contract.
+/// Why a commit's contents were refused, by gRPC's code. Spanner's messages may change, so nothing
+/// depends on them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RefusalCode {
     NotFound,

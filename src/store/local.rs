@@ -114,7 +114,8 @@ impl Backend for Folder {
         name: &str,
         range: Option<Range<u64>>,
     ) -> Result<Option<(Bytes, Generation)>, StoreError> {
-        // Each thread of the blocking pool would keep a heap of its own for such buffers.
+        // Allocated here, since the allocator would keep a heap for such buffers on each thread of
+        // the blocking pool.
         let wanted = range.as_ref().map_or(0, |range| range.end.saturating_sub(range.start));
         let mut bytes = Vec::with_capacity(wanted.min(LARGEST_GUESS) as usize);
         self.blocking(name, move |path| {

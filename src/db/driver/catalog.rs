@@ -41,7 +41,8 @@ pub struct Table {
     /// What identifies a row: the primary key, or else a unique index without NULLs. If empty, the
     /// table is keyless.
     pub key: Vec<KeyPart>,
-    /// MySQL: whether `key` is a unique index, which DDL can drop and add without a trace.
+    /// MySQL: whether `key` is a unique index. DDL may drop one and add it back between two
+    /// readings of the catalog, and rows may share a key in between.
     pub is_keyed_by_index: bool,
     /// Every index but the one that `key` is.
     pub indexes: Vec<Index>,
@@ -49,8 +50,9 @@ pub struct Table {
     pub checks: Vec<Check>,
     pub estimated_rows: Option<u64>,
     pub estimated_bytes: Option<u64>,
-    /// Changes whenever values may have changed with no rows logged; the table is then copied
-    /// again. Empty if the log tells of such changes.
+    /// The driver's own fingerprint of how the table is stored. It changes whenever values may have
+    /// changed with no rows logged, and the table is then copied again. Empty if the log reports
+    /// all such changes.
     pub revision: String,
     /// Why the table cannot be migrated, with the remedy. Its copy fails with these words.
     pub unsupported: Option<String>,

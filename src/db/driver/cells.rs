@@ -1,4 +1,5 @@
-//! Rows in a saved position. Their packed bytes are no stored format, so each value is spelled out.
+//! Serde for rows in checkpoints. Packed bytes may differ between releases, so each value is stored
+//! with its type.
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 

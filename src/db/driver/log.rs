@@ -60,8 +60,8 @@ pub trait Log: Send + Sync {
     }
 }
 
-/// A place between two transactions, as its engine spells it. It is saved, and shown to people.
-/// What follows a `#` proves which log it is in, and is not shown.
+/// A place between two transactions, in the engine's own notation. It is saved in checkpoints and
+/// shown to people. Any part after `#` identifies the log that it belongs to, and is not shown.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct LogPosition(pub String);
@@ -86,15 +86,17 @@ pub struct Logged {
 pub enum Event {
     /// Comes first.
     Opened {
-        /// Another than last time is a failover, which raises the lineage.
+        /// The server's identity. If it differs from the last one, the source has failed over, and
+        /// versions start a new lineage.
         server: String,
-        /// The server was restarted or replaced since the position was read. Its log is proven up
-        /// to there, but what followed may be gone: a restored backup looks like any restart.
+        /// The server was restarted or replaced since the position was read. Its log is known to
+        /// match up to the position, but later changes may be lost, since a restore from a backup
+        /// looks like any other restart.
         is_restarted: bool,
     },
     /// A transaction that has committed.
     Begin {
-        /// Once this is visible, so is the transaction.
+        /// Once reads show this position, they show the transaction.
         position: LogPosition,
         /// Its own rising number, above 0, such as an LSN. Without one, transactions are counted.
         number: Option<u64>,
@@ -104,7 +106,8 @@ pub enum Event {
     /// other columns then; share one `Arc` for as long as it holds. A keyless table is copied
     /// again, so its `changes` matter only for hidden cascades.
     Rows { shape: Arc<Shape>, changes: Vec<Logged> },
-    /// So many rows were left out. They are counted, so that the others keep their versions.
+    /// This many rows were left out. They are counted so that later rows get the same versions on
+    /// every reading of the log.
     Skipped { rows: u64 },
     /// The table of that name was emptied.
     Truncate { table: String },

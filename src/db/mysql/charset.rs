@@ -60,7 +60,8 @@ pub struct Charsets {
     known: Mutex<HashMap<u16, Arc<Charset>>>,
     /// By the character set's name.
     spellings: Mutex<HashMap<String, Arc<Spellings>>>,
-    /// With a pool of its own, since those who ask are holding the other's connections.
+    /// It has a pool of its own. Callers hold connections of the main pool, and could deadlock
+    /// waiting for another.
     server: Server,
 }
 

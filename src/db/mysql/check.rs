@@ -55,7 +55,8 @@ pub fn refuse(server: &Server, findings: Vec<Finding>) -> Result<(), LiveError> 
     Err(LiveError::Settings(format!("{} is not set up to be followed:{problems}", server.url)))
 }
 
-/// The settings that leave changes out of the log with no trace. The others show in its events.
+/// The wrong settings that would leave changes out of the log silently. A wrong `binlog_*` setting
+/// is noticed in the events themselves.
 pub async fn gaps(server: &Server) -> Result<Vec<Finding>, Fault> {
     let mut findings = settings(server).await?;
     findings.retain(|found| !found.place.starts_with("binlog_"));

@@ -5,8 +5,9 @@ use mysql_async::{DriverError, Error, IoError};
 use crate::db::driver::{LiveError, SecretUrl};
 use crate::model::Fault;
 
-/// Too many connections or threads, a node that is not ready, shutdown, lost or killed connections,
-/// lock timeouts, deadlocks, a table that changed under a read, and offline mode.
+/// Errors that pass by themselves: too many connections or threads, a node that is not ready,
+/// shutdown, lost or killed connections, lock timeouts, deadlocks, a table that changed under a
+/// read, and offline mode.
 const PASSING: [u16; 27] = [
     1040, 1047, 1053, 1135, 1152, 1154, 1156, 1158, 1159, 1160, 1161, 1184, 1203, 1205, 1213, 1226,
     1317, 1412, 1615, 1927, 2006, 2013, 3032, 3168, 3169, 4031, 4052,

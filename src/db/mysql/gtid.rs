@@ -124,7 +124,7 @@ impl Gtids {
     }
 }
 
-/// With a part for each tag, which MySQL reads too.
+/// Writes each tag as a part of its own, a form that MySQL accepts too.
 impl fmt::Display for Gtids {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut comma = "";

@@ -16,7 +16,8 @@ impl Home {
         Ok(Self { database: server.database.clone(), any_case })
     }
 
-    /// A `spelled` name that is garbled may be any that is not ASCII.
+    /// Whether a name from a statement may be the `known` one. A garbled name matches any name that
+    /// is not ASCII.
     pub fn same(&self, spelled: &str, known: &str) -> bool {
         spelled == known
             || (self.any_case && spelled.to_lowercase() == known.to_lowercase())
@@ -47,7 +48,7 @@ impl Home {
             false => format!("{database}.{table}"),
         };
         let is_clear = !migrated.contains(&plain) && self.same_table(&self.parent(&plain), parent);
-        // No table's name ends in a space.
+        // A trailing space marks the quoted form, since no table's name can end in one.
         if is_clear { plain } else { format!("{parent} ") }
     }
 

@@ -236,8 +236,9 @@ impl<'a> Select<'a> {
         }))
     }
 
-    /// Where a key stands in the order. Of several ways to write it, its row tells which is meant.
-    /// If that is gone they all count, so that ranges may overlap but leave no gap.
+    /// The operands that place a key in the table's order. If its character set can encode the key
+    /// in several ways, the stored row tells which one it has. If that row is gone, all of them
+    /// count, so ranges may overlap but leave no gap.
     async fn place(&self, server: &Server, key: &Row) -> Result<Vec<Operand>, Fault> {
         let operands =
             self.key().zip(key.iter()).map(|(column, value)| self.operand(column, value));

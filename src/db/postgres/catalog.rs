@@ -50,7 +50,7 @@ struct Leaf {
 #[derive(Deserialize)]
 struct FoundIndex {
     name: String,
-    /// Its constraint's, if it has one.
+    /// The OID of its constraint if it has one, or else its own.
     oid: u32,
     primary: bool,
     unique: bool,

@@ -35,11 +35,11 @@ pub struct FoundColumn {
     pub contents: Option<Contents>,
 }
 
-/// Of all the types that a column's type is made of.
+/// Facts about all the types that a column's type is made of.
 #[derive(Deserialize)]
 struct Makeup {
     has_oid: bool,
-    /// One is the `lo` extension's.
+    /// One of them is the `lo` extension's type.
     is_lo: bool,
     /// Those of composites, dropped ones included.
     attributes: Option<String>,

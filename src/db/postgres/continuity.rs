@@ -20,7 +20,7 @@ pub const STARTED: &str = "(extract(epoch FROM pg_postmaster_start_time()) * 100
 
 /// A server, as its replication connection finds it.
 pub struct Identity {
-    /// Without a floor.
+    /// Its `floor` is 0, since the server does not know it.
     pub origin: Origin,
     /// How far its log goes.
     end: u64,

@@ -39,11 +39,12 @@ struct Log<'a> {
     position: Position,
     /// The transaction that is being read, after its commit LSN.
     transaction: Option<(u64, Transaction)>,
-    /// The tables of which it has asked for a new copy.
+    /// The tables for which this transaction has asked for a new copy.
     asked: HashSet<String>,
     /// The table that was just described. A partition's description follows its table's.
     described: Option<u32>,
-    /// The table whose next row is from a partition that its changes cannot be traced in.
+    /// The table whose next row comes from a partition that the catalog lacks, or whose replica
+    /// identity lacks the key. The table is then copied again.
     untraced: Option<u32>,
     run: Option<Run>,
     builder: RowBuilder,
@@ -148,7 +149,8 @@ impl Log<'_> {
         Err(std::io::Error::other("the server ended replication").into())
     }
 
-    /// Tells that the log is the position's, and goes on as this server's.
+    /// Reports that the log matches the position, and takes this server as the origin of later
+    /// positions.
     async fn open(&mut self, origin: Origin, catalog: &Catalog) -> Result<(), PostgresError> {
         let server = format!("{}/{}", origin.cluster, origin.timeline);
         let is_restarted = origin.is_restarted(&self.position);
@@ -242,7 +244,8 @@ impl Log<'_> {
         Ok(())
     }
 
-    /// Says whether they are the catalog's; `None` if it has no such table.
+    /// Records a table's logged columns, and says whether they match the catalog's; `None` if the
+    /// catalog lacks the table.
     fn note_columns(&mut self, relation: &Relation<'_>) -> Option<bool> {
         let followed =
             Followed::new(self.tables.get(&relation.oid)?, relation, self.encoding.clone());
@@ -254,7 +257,8 @@ impl Log<'_> {
     async fn describe(&mut self, relation: &Relation<'_>) -> Result<(), PostgresError> {
         if let Some(is_current) = self.note_columns(relation) {
             self.described = Some(relation.oid);
-            // Other columns are either older than the catalog, or newer. Newer ones need the barrier.
+            // If the columns differ, the log is either older than the catalog or newer. If newer,
+            // the catalog must be read again before any of these rows is given.
             if !is_current && self.catalog.finds_ddl().await? {
                 self.break_off().await;
             }
@@ -294,7 +298,8 @@ impl Log<'_> {
         Ok(())
     }
 
-    /// Rows keep their numbers on every reading of the log, whichever of them are given.
+    /// Leaves a row out but counts it, so that the others get the same numbers on every reading of
+    /// the log.
     async fn skip(&mut self) -> Result<(), PostgresError> {
         self.flush().await?;
         self.send(Event::Skipped { rows: 1 }).await;
@@ -329,7 +334,7 @@ impl Log<'_> {
         Ok(())
     }
 
-    /// One new copy covers all that the log holds of the table so far.
+    /// Asks for a new copy of the table, unless an earlier request already covers this transaction.
     async fn ask_for_copy(&mut self, table: &str) -> Result<(), PostgresError> {
         if !self.asked.insert(table.to_owned()) {
             return Ok(());

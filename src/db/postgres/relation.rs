@@ -164,8 +164,8 @@ impl Followed {
         Ok(rows.into_iter().map(whole).collect())
     }
 
-    /// A label that the catalog lacks is newer, or has been renamed since. Of a large object, the log
-    /// has only the number.
+    /// Whether the logged values can be used as they are. An enum label that the catalog lacks is
+    /// newer or has been renamed since, and for a large object the log has only its number.
     fn is_understood(&self, row: &Row) -> bool {
         self.enums.iter().all(|(at, labels)| is_among(row.view().get(*at), labels))
             && self.objects.iter().all(|&at| match row.view().get(at) {

@@ -89,7 +89,7 @@ pub struct Watched {
     pub digest: String,
 }
 
-/// Gaining its first row is no change of a file.
+/// Ignores `empty`: a table's first row is logged like any other.
 impl PartialEq for File {
     fn eq(&self, other: &Self) -> bool {
         (self.number, self.attached) == (other.number, other.attached)
@@ -97,7 +97,8 @@ impl PartialEq for File {
 }
 
 impl Revision {
-    /// One that cannot be read matches no table, which is then copied again.
+    /// The table's revision. An unreadable one gives the default, which matches no table, so the
+    /// table is copied again.
     pub fn of(table: &Table) -> Self {
         let read = serde_json::from_str::<Self>(&table.revision).ok();
         read.filter(|revision| revision.format == FORMAT).unwrap_or_default()
@@ -135,7 +136,8 @@ pub fn is_rewritten(old_table: &Table, new_table: &Table) -> bool {
     let is_retyped = |(name, column): &(&str, &Stored)| {
         earlier(name).is_some_and(|was| was.type_oid != column.type_oid)
     };
-    // The log may have values of a namesake that came and went meanwhile.
+    // If more column numbers were used than columns were added, a column of the same name may have
+    // been added and dropped meanwhile, and the log may hold its values.
     let added = columns.iter().filter(|(name, _)| earlier(name).is_none()).count();
     let numbers = new.numbered.map_or(0, |now| now.saturating_sub(old.numbered.unwrap_or(highest)));
     let has_namesakes = added > 0 && usize::try_from(numbers).is_ok_and(|used| used > added);

@@ -25,7 +25,7 @@ const LOG_END: &str = "CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn
 
 #[derive(Deserialize)]
 pub struct Slot {
-    /// It decodes this database with `pgoutput`.
+    /// Whether the slot belongs to this database and uses `pgoutput`.
     pub fits: bool,
     pub lost: bool,
     confirmed: Option<LogPosition>,
@@ -70,7 +70,8 @@ impl Postgres {
         Ok(Position { origin: Some(origin), ..Position::bare(lsn) }.spell())
     }
 
-    /// The job's own slot is made anew, so that none from a backup can pass for it.
+    /// Gives the position to start from. The job's own slot is always dropped and created, so that
+    /// one restored from a backup is never taken for it.
     async fn prepare_slot(&self) -> Result<LogPosition, PostgresError> {
         let slot = self.find_slot().await?;
         let name = &self.slot.name;
@@ -148,8 +149,8 @@ impl Postgres {
                 WHERE CASE WHEN inserted <= pg_current_wal_flush_lsn() THEN true
                     ELSE pg_current_xact_id() IS NOT NULL END
             ) END";
-        // A crash would lose what is not flushed, and the job would wait for it in vain. It ends
-        // this connection too.
+        // Wait until `head` is flushed. A crash would lose an unflushed position, and the job would
+        // wait for it forever. A crash also ends this connection, so the wait then fails.
         let mut connection = self.control.lease().await?;
         let head = connection.value(query).await?;
         connection.wait_while(&format!("SELECT WHERE {LOG_END} < {}", sql::literal(&head))).await?;

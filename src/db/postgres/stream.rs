@@ -107,8 +107,9 @@ impl Stream {
             if batch.is_empty() && heard.elapsed() > LONGEST_SILENCE {
                 return Err(PostgresError::Silent(LONGEST_SILENCE));
             }
-            // A position from before the server started has yet to be proven, and confirming it
-            // would do away with the evidence.
+            // A position from before the server's restart is not confirmed until `Replay` has
+            // checked it, since confirming would let the server discard the log that the check
+            // reads.
             let position = Position::parse(&saved.borrow_and_update()).unwrap_or_default();
             let is_proven = position.origin.is_some_and(|it| it.started == self.origin.started);
             let confirmed = if is_proven { position.lsn } else { 0 };

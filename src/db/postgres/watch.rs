@@ -70,7 +70,7 @@ impl<'a> CatalogWatch<'a> {
         self.look(may_scan && self.source.has_stale_scan().await).await
     }
 
-    /// The same at once, if there has been any DDL.
+    /// Like [`CatalogWatch::finds_change`], but it looks at once, and only for DDL.
     pub async fn finds_ddl(&mut self) -> Result<bool, PostgresError> {
         self.look(false).await
     }

@@ -44,7 +44,7 @@ const SESSION: [(&str, &str); 13] = [
 /// The SQLSTATE of a character that an encoding lacks.
 const UNTRANSLATABLE: &str = "22P05";
 
-/// Those that have been learned, by name.
+/// The conversion tables that have been read from a server, by the encoding's name.
 static ENCODINGS: tokio::sync::Mutex<BTreeMap<String, Arc<Encoding>>> =
     tokio::sync::Mutex::const_new(BTreeMap::new());
 
@@ -265,7 +265,7 @@ impl Connection {
 }
 
 impl Drop for Connection {
-    /// Leaves as a client should, so that the server logs no complaint.
+    /// Sends `Terminate`, so that the server logs no complaint.
     fn drop(&mut self) {
         let _ = futures::FutureExt::now_or_never(self.socket.write_all(b"X\0\0\0\x04"));
     }

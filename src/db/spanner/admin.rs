@@ -20,7 +20,8 @@ pub async fn alter(client: &Arc<Client>, statements: &[String]) -> Result<(), Ta
     if statements.is_empty() {
         return Ok(());
     }
-    // A missing database is told plainly only here, as the emulator's gateway garbles that error.
+    // Opening a session reports a missing database clearly. The emulator's REST gateway garbles
+    // that error.
     client.session().await?;
     let admin = Admin::new(client)?;
     let started = Instant::now();

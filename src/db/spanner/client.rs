@@ -238,7 +238,8 @@ impl Session {
         if session_is_lost(status) {
             let mut sessions = self.client.sessions();
             sessions.multiplexed.take_if(|(name, _)| *name == self.name);
-            // The idle ones have been unused for longer still.
+            // The idle sessions have been unused for longer than this one, so they have expired
+            // too.
             sessions.idle.clear();
             self.pooled.store(false, Ordering::Relaxed);
         }

@@ -58,7 +58,7 @@ impl Service<http::Request<Body>> for Sender {
     }
 }
 
-/// The last comes first.
+/// The parts of a request's body, in reverse order.
 #[derive(Default)]
 struct Pieces(Vec<Bytes>);
 

@@ -156,7 +156,7 @@ impl InformationSchema {
         }
     }
 
-    /// `None` for a view's.
+    /// The position of the record's table; `None` if the record is about a view.
     fn table_of(&self, record: Record<'_>) -> Option<usize> {
         let name = self.qualified(record.text("table_schema"), record.text("table_name"));
         self.positions.get(&name).copied()

@@ -22,9 +22,10 @@ const CHANNELS: usize = 4;
 const WINDOW_BYTES: u32 = 16 << 20;
 
 pub struct Service {
-    /// Each shares its `Arc` with its calls in flight.
+    /// Each call in flight holds a clone of its channel's `Arc`, so the count tells how busy that
+    /// is.
     channels: Vec<Arc<Channel>>,
-    /// Of channels that are equally busy, this one is used. It moves on when its peer fails a call.
+    /// The channel to use among equally busy ones. It moves to the next when a call fails.
     preferred: AtomicUsize,
     /// `None` for an emulator.
     credentials: Option<Credentials>,

@@ -110,7 +110,7 @@ impl<'a> Input<'a> {
     }
 }
 
-/// The standard one takes short texts a byte at a time.
+/// Faster than `<[u8]>::is_ascii`, which takes short texts a byte at a time.
 #[inline(always)]
 fn is_ascii(bytes: &[u8]) -> bool {
     let Some(last) = bytes.last_chunk() else {

@@ -39,7 +39,8 @@ impl Shortcut {
         }
     }
 
-    /// Takes nothing and appends nothing unless it succeeds. The general way says what is wrong.
+    /// On `None` nothing was read or appended, and the caller falls back to
+    /// [`Reader`](super::Reader), which reports any error.
     #[inline(always)]
     pub(super) fn push(&self, from: &mut Input<'_>, row: &mut RowBuilder) -> Option<()> {
         let (kind, mut input) = match from.0 {

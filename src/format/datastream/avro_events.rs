@@ -141,7 +141,8 @@ impl Plan {
             ends: vec![0; self.steps.len()],
         };
         for block in blocks {
-            // Most blocks have no checksum, so the records before a flaw are in doubt as well.
+            // Most blocks have no checksum, so after a flaw the block's earlier records cannot be
+            // trusted either.
             if let Err(cause) = self.decode_block(block, first, &mut recent, assembler, out) {
                 out.forget_from(first);
                 let Block { records, offset, bytes } = block;

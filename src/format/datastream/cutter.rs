@@ -63,7 +63,7 @@ pub struct Cutter {
     /// The number of the next unit's first record.
     record: u64,
     draft: Draft,
-    /// It comes after the draft.
+    /// Damaged input that is reported once the draft has been given out.
     damage: Option<Content>,
 }
 

@@ -57,7 +57,8 @@ pub struct Settings {
     /// The job's name; see [`Settings::by_shard`].
     #[serde(skip)]
     pub job: String,
-    /// The driver reads the log beside the job, and changes nothing in the source.
+    /// Set for a second reader of a running job's log, such as `cutover`. The driver then changes
+    /// nothing in the source.
     #[serde(skip)]
     pub bystander: bool,
 }

@@ -5,7 +5,7 @@ use crate::db::embedded::lexer::{Cursor, DdlError, Kind};
 use crate::db::embedded::types;
 use crate::model::Type;
 
-/// Both keep every walk over an expression within a thread's stack.
+/// These limits keep recursion over an expression from overflowing the call stack.
 const MAX_NESTING: usize = 40;
 const MAX_OPERATORS: usize = 250;
 

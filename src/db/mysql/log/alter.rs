@@ -6,7 +6,7 @@ use crate::format::sql::{Cursor, Name};
 #[derive(Debug, Default, PartialEq)]
 pub struct Alter {
     pub named: Vec<Name>,
-    /// Those whose values it is not known to keep.
+    /// The tables whose values the statement may change.
     pub rewritten: Vec<Name>,
     /// Columns, each after its table.
     pub dropped: Vec<(Name, String)>,
@@ -142,7 +142,7 @@ fn keeps_values(mut clause: Cursor<'_>) -> Option<()> {
                 clause.name()?;
             }
         }
-        // These only check the rows. A primary key would fill their NULLs.
+        // Indexes and checks change no row. A primary key is not listed, since it replaces NULLs.
         if clause.take_any(&INDEXES) || clause.take_any(&["CHECK", "PARTITION ("]) {
             return Some(());
         }
@@ -154,7 +154,8 @@ fn keeps_values(mut clause: Cursor<'_>) -> Option<()> {
         };
         return columns.into_iter().try_for_each(starts_empty);
     }
-    // Not a foreign key: a job that is behind would never learn of it, nor so of its cascades.
+    // `DROP FOREIGN KEY` is not listed. A job that lags reads the catalog after the key is gone,
+    // and would miss the cascades that it made, so the table is copied again.
     if clause.take_any(&["DROP INDEX", "DROP KEY", "DROP CHECK"]) {
         clause.take("IF EXISTS");
         clause.name()?;

@@ -2,7 +2,7 @@
 
 pub const QUERY: u8 = 2;
 pub const ROTATE: u8 = 4;
-/// It starts each file.
+/// The format description, which starts each file.
 pub const FORMAT: u8 = 15;
 pub const XID: u8 = 16;
 pub const EXECUTE_LOAD: u8 = 18;
@@ -14,7 +14,7 @@ pub const XA_PREPARE: u8 = 38;
 pub const PAYLOAD: u8 = 40;
 pub const MARIADB_GTID: u8 = 162;
 pub const COMPRESSED_QUERY: u8 = 165;
-/// They frame the log, and belong to no transaction.
+/// Events that frame the log, and belong to no transaction.
 pub const FRAMING: [u8; 9] = [3, ROTATE, FORMAT, 27, 35, 41, 161, 163, 164];
-/// They serve the events that follow.
+/// Events that change nothing themselves, and only give context for those that follow.
 pub const WITHOUT_CHANGES: [u8; 12] = [5, 9, 11, 13, 14, 17, 28, 29, 36, 37, PAYLOAD, 160];

@@ -22,8 +22,9 @@ pub struct Effects<'a> {
     influences: &'a Influences,
     /// Read when a statement needs them, and again after one that may have changed them.
     programs: Option<Programs>,
-    /// Statements were passed over because of what the server held at this point, which may be long
-    /// after they ran. With the tables that they wrote.
+    /// Set once a statement was judged harmless by `programs`: the server's position when those
+    /// were read, and the tables that such statements wrote. That position may be long after the
+    /// statements ran, so a trigger that was dropped in between would have been missed.
     trusted: Option<(Gtids, HashSet<Name>)>,
     has_warned: bool,
 }
@@ -115,9 +116,11 @@ impl<'a> Effects<'a> {
         out.push(Event::Altered { statement, rewritten, dropped });
     }
 
-    /// If it `removes` one that was gone when they were read, earlier statements may have run it.
+    /// Notes a statement that may change triggers, routines or views. If it `removes` one before
+    /// they were read, statements that were judged harmless may have run it, so all tables are
+    /// copied again.
     pub fn change_programs(&mut self, removes: bool, at: &Gtids, out: &mut Vec<Event>) {
-        // What was read after this statement shows it already.
+        // Programs that were read after this statement ran are still current.
         self.programs.take_if(|programs| !programs.head.includes(at));
         if self.trusted.take_if(|(head, _)| removes && head.includes(at)).is_some() {
             out.extend(unlogged(self.everything()));
@@ -176,7 +179,7 @@ pub fn unlogged(tables: BTreeSet<String>) -> Option<Event> {
     (!tables.is_empty()).then(|| Event::Unlogged { tables: tables.into_iter().collect() })
 }
 
-/// Has the catalog read again too.
+/// Like [`unlogged`], but the catalog is read again too.
 pub fn copy_again(tables: BTreeSet<String>) -> Option<Event> {
     (!tables.is_empty()).then(|| Event::rewritten(tables.into_iter().collect()))
 }

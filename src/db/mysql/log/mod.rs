@@ -44,7 +44,8 @@ pub async fn follow(
     events: EventSender,
 ) -> Result<(), Fault> {
     let (flavor, gtids) = (server.flavor().await?, Gtids::parse(&from.0)?);
-    // If this connection outlives the proofs, they were of its server.
+    // Opened before the checks below. If it still works after them, the server that they checked is
+    // the one that sends the log.
     let mut conn = server.connect().await?;
     check::refuse(server, check::gaps(server).await?)?;
     open_memory_tables(server, catalog).await?;
@@ -52,7 +53,8 @@ pub async fn follow(
     let [identity, head] =
         first(server.query_on(&mut conn, &facts).await?.1.pop().unwrap_or_default());
     let head = Gtids::parse(&head)?;
-    // MySQL judges its own transactions better, as it knows of those that it has yet to commit.
+    // MySQL's own transactions are left for it to check when the stream opens, since
+    // `gtid_executed` lacks those that are logged but not yet committed.
     if !gtids.suit(flavor) || !head.includes(&gtids.without(&identity)) {
         return Err(LiveError::LogLost(format!(
             "{} lacks transactions that the job has applied: it is at `{head}`, and the job at \
@@ -123,7 +125,8 @@ fn is_cut_short(fault: &Fault) -> bool {
     is_log_lost(fault) && fault.to_string().contains("truncated in the middle of event")
 }
 
-/// A restart empties them, but the server logs that only when each is next opened.
+/// Opens each `MEMORY` table. A restart empties these, but the server logs that only when each is
+/// next opened.
 async fn open_memory_tables(server: &Server, catalog: &Catalog) -> Result<(), Fault> {
     let listing = "SELECT table_name FROM information_schema.tables \
         WHERE table_schema = DATABASE() AND engine = 'MEMORY'";

@@ -45,7 +45,8 @@ impl Programs {
             && targets.iter().all(has_no_trigger)
     }
 
-    /// The server hides what the user has no privilege for, so only that makes an absence count.
+    /// Whether the user has the privilege. Without it the server hides triggers or routines, and an
+    /// empty listing proves nothing.
     fn allows(&self, privilege: &str, database: &str) -> bool {
         let on = format!(" ON {database}.* TO ");
         let lists = self.grants.iter().filter_map(|it| it.strip_prefix("GRANT ")?.split_once(&on));

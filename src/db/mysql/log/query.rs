@@ -10,11 +10,11 @@ use crate::format::sql::Dialect;
 
 #[derive(Default)]
 pub struct Query<'a> {
-    /// The one that it ran in.
+    /// The default database of the session that ran it.
     pub database: Cow<'a, str>,
     pub sql: Cow<'a, [u8]>,
     pub dialect: Dialect,
-    /// Of its client's character set.
+    /// The collation id of its client's character set.
     pub collation: Option<u16>,
     /// MySQL lists the database of every table that it opened, through triggers, functions and
     /// views too, unless there are many or a foreign key refers to one.
@@ -45,7 +45,8 @@ impl<'a> Query<'a> {
         Some(query)
     }
 
-    /// Gives `None` after the last that is known. Those that matter here come first.
+    /// Reads one status variable. Gives `None` at the end or at an unknown one; those that matter
+    /// here come first.
     fn read_variable(&mut self, input: &mut Input<'_>) -> Option<()> {
         const MOST_LISTED: u8 = 16;
         match input.byte()? {

@@ -39,7 +39,7 @@ pub enum Statement {
 pub struct Write {
     /// The tables that it may write itself; `None` if it does not say.
     pub targets: Option<Vec<Name>>,
-    /// It has one target, and is sure to write that.
+    /// The statement names one table, and certainly writes it.
     pub is_plain: bool,
     /// Its words and names in lower case, of which some may be functions or views.
     pub words: Vec<String>,

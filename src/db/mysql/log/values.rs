@@ -46,7 +46,7 @@ pub enum Packing {
         charset: Arc<Charset>,
         is_json: bool,
     },
-    /// The same, but logged without its trailing zeros.
+    /// A `BINARY(length)`: like `String`, but logged without its trailing zeros.
     Padded {
         width: usize,
         length: usize,
@@ -65,7 +65,7 @@ pub enum Packing {
     },
 }
 
-/// What MariaDB logs as `BINARY`.
+/// The real type of a column that MariaDB logs as `BINARY`.
 pub enum Meaning {
     Bytes,
     Uuid,
@@ -73,7 +73,7 @@ pub enum Meaning {
     Inet6,
 }
 
-/// Its bytes, if they are no text.
+/// A label of an `ENUM` or a `SET`: its text, or its bytes if they are not valid text.
 pub type Label = Result<String, Vec<u8>>;
 
 impl Packing {

@@ -14,7 +14,8 @@ const LOOK_EVERY: Duration = Duration::from_secs(5);
 
 pub struct Watchdog {
     looked: Instant,
-    /// What had been read, and the heartbeat's offset, when the server was last seen to be elsewhere.
+    /// The GTIDs read and the heartbeat's offset, if the last check found the server's position to
+    /// differ from the reader's. The same finding twice in a row is an error.
     suspect: Option<(Gtids, u32)>,
 }
 
@@ -23,7 +24,8 @@ impl Watchdog {
         Self { looked: Instant::now(), suspect: None }
     }
 
-    /// `offset` rises while the server passes over what was read before.
+    /// Checks the server's position, if that is due. `offset` is the heartbeat's: while it rises,
+    /// the server is still skipping transactions that were read before.
     pub async fn heartbeat(
         &mut self,
         server: &Server,
@@ -34,7 +36,7 @@ impl Watchdog {
             return Ok(());
         }
         let (flavor, head) = (server.flavor().await?, server.head().await?);
-        // MySQL sends a transaction before it counts it.
+        // MySQL may send a transaction before it adds it to `gtid_executed`.
         let agrees = read.includes(&head) && (flavor == Flavor::MySql || head.includes(read));
         let suspect = (!agrees).then(|| (read.clone(), offset));
         if suspect.is_some() && suspect == self.suspect {

@@ -20,14 +20,14 @@ use crate::db::mysql::server::{Flavor, Server};
 use crate::model::{Fault, uuid_text};
 
 const FORMAT: &str = "1";
-/// Of a larger transaction only the end is read again.
+/// The most bytes that are hashed and later read again. A larger transaction is proven by its end.
 const MOST_BYTES: u32 = 1 << 20;
 /// Where a file's first event starts.
 const FIRST_OFFSET: u32 = 4;
 
 #[derive(Clone, Default)]
 pub struct Witness {
-    /// Its `server_uuid`, or MariaDB's `server_id`.
+    /// The server's `server_uuid`, or MariaDB's `server_id`.
     server: String,
     file: String,
     /// In seconds since 1970.
@@ -54,12 +54,13 @@ pub struct Commit {
     micros: u64,
 }
 
-/// Keeps a witness of what a reader has been sent.
+/// Keeps a [`Witness`] up to date as the reader receives events.
 pub struct Trail {
     pub witness: Witness,
     /// The file that the log is about to go on in.
     next_file: String,
-    /// The events that come unpacked after a compressed transaction are in no file.
+    /// Set after a compressed transaction. The client library then yields its inner events, which
+    /// have no offsets in the file and so are not hashed.
     is_unpacking: bool,
 }
 
@@ -86,7 +87,7 @@ impl Commit {
         code::GTIDS.contains(&sent.header().event_type_raw()).then_some(())?;
         let gtid = sent.read_event::<GtidEvent>().ok()?;
         let tag = gtid.tag().map_or("", |tag| tag.as_str()).to_owned();
-        // It is left out where it is the same.
+        // The server omits the original time where it equals the immediate one.
         let micros = match gtid.original_commit_timestamp() {
             0 => gtid.immediate_commit_timestamp(),
             micros => micros,
@@ -160,7 +161,7 @@ fn is_later(file: &str, other: &str) -> bool {
 }
 
 impl Witness {
-    /// Of the log as far as it goes now.
+    /// A witness of the log's current end.
     pub async fn of_end(server: &Server) -> Result<Self, Fault> {
         let identity = server.value(identity_query(server.flavor().await?)).await?;
         let [file, offset] = server.log_status().await?.pop().unwrap_or_default();
@@ -170,7 +171,7 @@ impl Witness {
         Ok(witness)
     }
 
-    /// `None` if the position has none, as that of a head or of an earlier release.
+    /// The witness in a position. A position from `head`, or from an earlier release, has none.
     pub fn of_position(position: &LogPosition) -> Result<Option<Self>, LiveError> {
         let Some((_, text)) = position.0.split_once(BEFORE_WITNESS) else { return Ok(None) };
         let parse = || {
@@ -293,7 +294,7 @@ impl Witness {
         let mut last_offset = None;
         let found = loop {
             let sent = match stream.next().await {
-                // It is purged, and nothing is left to tell by.
+                // The transaction was purged from the log, so nothing can disprove it.
                 Err(fault) if is_log_lost(&fault) => return Ok(true),
                 sent => sent?,
             };
@@ -301,7 +302,8 @@ impl Witness {
                 (it.uuid, &it.tag, it.number) == (commit.uuid, &commit.tag, commit.number)
             };
             let found = Commit::of(&sent).filter(is_it);
-            // Heartbeats also come while the server passes over what precedes it.
+            // The server also sends heartbeats while it skips earlier transactions. Only two at the
+            // same offset mean that the log has ended.
             let (kind, offset) = (sent.header().event_type_raw(), sent.header().log_pos());
             let is_at_end =
                 code::HEARTBEATS.contains(&kind) && last_offset.replace(offset) == Some(offset);

@@ -44,7 +44,7 @@ pub struct Server {
     route: Route,
     /// For a server that may be spoken to in clear text if it offers no TLS.
     fallback: Option<Route>,
-    /// It offered none when it was last asked.
+    /// The server offered no TLS when it was last asked.
     is_clear: AtomicBool,
     flavor: OnceCell<Flavor>,
 }
