@@ -59,6 +59,11 @@ fn a_letter_stays_when_the_other_row_of_its_key_changes() {
     let job = narrow("('b', 'x')");
     job.configure("postgres", "[mapping.tables.notes]\ncomputed = { id = 'id.lowerAscii()' }");
     job.run();
-    assert_ne!(severe(&job, "INSERT INTO notes VALUES ('a', 'one'), ('A', 'two')"), 0);
-    assert_ne!(severe(&job, "UPDATE notes SET body = 'new' WHERE id = 'a'"), 0);
+    for changes in [
+        "INSERT INTO notes VALUES ('a', 'one'), ('A', 'two')",
+        "UPDATE notes SET body = 'new' WHERE id = 'a'",
+    ] {
+        job.source.execute(changes);
+        assert_ne!(job.call("run --json").expect(3).json()["retry"], 0);
+    }
 }

@@ -43,14 +43,7 @@ fn rows_do_not_meet_under_a_unique_index_that_has_become_partial() {
         "BEGIN; DROP INDEX logins; CREATE UNIQUE INDEX living ON users (login) WHERE NOT gone; COMMIT;
          INSERT INTO users VALUES (2, 'ann', false)",
     );
-    wait_for("the job to refuse the table's rows", || {
-        let said = [
-            job.output(),
-            it.call("status").stdout,
-            it.project.run(&["dlq", "list", "pipeline.toml"]).stdout,
-        ];
-        said.concat().contains("lacks part of the source's key")
-    });
-    assert_ne!(it.target.rows("SELECT id FROM users"), ["2"]);
+    wait_for("the job to ask for the source's key", || job.output().contains("PRIMARY KEY (`id`)"));
+    assert_eq!(it.target.rows("SELECT id FROM users"), ["1"]);
     it.call("verify").expect(3).says("lacks part of the source's key");
 }

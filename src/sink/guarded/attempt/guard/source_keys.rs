@@ -72,11 +72,20 @@ pub(super) fn question<'a>(
     let may_mean_owner = own_end.is_none()
         && (newest.version().is_reread() || newest.change().op == Op::Delete)
         && changes.entries().all(|entry| entry.is_delete() || is_update(entry));
+    // The shadow's version is another row's delete, which is no reason to keep this row out.
+    let is_freed = owner.is_none()
+        && newest.change().op == Op::Insert
+        && history.ended.len() < MOST_ENDED
+        && history.ended.iter().any(|(key, end)| !key.may_be(own) && Some(end) == version);
     let wait = || Some(Question::Refuse(conflict()));
     let question = match action {
         _ if has_rival => wait(),
         // A tie with a delete is for `unordered` to decide.
         Action::Keep if owner.is_none() && is_current(newest) => None,
+        Action::Keep if is_live && is_freed => {
+            slot.action = Action::Upsert;
+            None
+        }
         Action::Keep if is_live && !is_owner(own) => wait(),
         Action::Keep => None,
         // A cascade may have removed the owner's row, and left its shadow.
@@ -88,7 +97,7 @@ pub(super) fn question<'a>(
         _ => Some(Question::Moot),
     };
     history.ended.drain(..history.ended.len().saturating_sub(MOST_ENDED));
-    if keeps_history && (action != Action::Keep || held.history.as_deref() != Some(&history)) {
+    if keeps_history && (slot.action != Action::Keep || held.history.as_deref() != Some(&history)) {
         let extra = slot.extra();
         (extra.held, extra.history) = (held.clone(), Some(history));
     }
