@@ -5,7 +5,7 @@
 use bytes::Bytes;
 
 use super::Letter;
-use crate::model::{Fault, Tag};
+use crate::model::{Fault, Tag, Timestamp};
 use crate::store::Store;
 
 /// The run that writes a file.
@@ -90,9 +90,9 @@ impl Folder {
         prefix: &str,
         lines: Vec<u8>,
     ) -> Result<String, Fault> {
-        let (Stamp { owner: Owner { job, id, generation }, epoch }, now) =
-            (stamp, chrono::Utc::now());
-        let minute = now.format("%Y/%m/%d/%H/%M");
+        let Stamp { owner: Owner { job, id, generation }, epoch } = stamp;
+        let now = chrono::DateTime::from_timestamp(Timestamp::now().seconds(), 0);
+        let minute = now.unwrap_or_default().format("%Y/%m/%d/%H/%M");
         let name = format!("{prefix}/{minute}/{job}-{id:08x}-g{generation}-e{epoch}-{part}.json");
         self.0.write(&name, Bytes::from(lines)).await?;
         Ok(name)

@@ -119,8 +119,8 @@ impl<'a> Snapshot<'a> {
     }
 
     pub fn commit(&self, mutations: &[Mutation<'_>]) -> Result<Timestamp, TargetError> {
-        let clock = chrono::Utc::now().timestamp_micros().max(self.clock + 1);
-        let now = Timestamp::from_micros(clock);
+        let now = Timestamp::now().max(Timestamp::from_micros(self.clock + 1));
+        let clock = now.seconds() * 1_000_000 + i64::from(now.nanos() / 1_000);
         let mut commit = Commit::new(self, self.catalog, now);
         mutations.iter().try_for_each(|mutation| commit.apply(mutation))?;
         commit.settle()?;
