@@ -21,16 +21,14 @@ const MOST_SPELLINGS: usize = 4_096;
 pub enum Charset {
     Binary,
     Utf8,
-    Utf16 {
-        little_endian: bool,
-    },
+    /// UTF-16 or GB18030.
+    Standard(&'static encoding_rs::Encoding),
     Utf32,
     /// ASCII, and characters of up to three bytes by those bytes as a number.
     Table {
         characters: HashMap<u32, char, foldhash::fast::RandomState>,
         has_ascii: bool,
     },
-    Gb18030,
 }
 
 /// Every code of each character. The server converts a character to only one of them.
@@ -113,10 +111,10 @@ async fn load(server: &Server, collation: u16) -> Result<Charset, Fault> {
     }
     Ok(match name.as_str() {
         "utf8" | "utf8mb3" | "utf8mb4" => Charset::Utf8,
-        "ucs2" | "utf16" => Charset::Utf16 { little_endian: false },
-        "utf16le" => Charset::Utf16 { little_endian: true },
+        "ucs2" | "utf16" => Charset::Standard(encoding_rs::UTF_16BE),
+        "utf16le" => Charset::Standard(encoding_rs::UTF_16LE),
         "utf32" => Charset::Utf32,
-        "gb18030" => Charset::Gb18030,
+        "gb18030" => Charset::Standard(encoding_rs::GB18030),
         _ if !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric()) => {
             table(server, &name).await?
         }
@@ -173,22 +171,14 @@ impl Charset {
                     })?);
                 }
             }
-            Self::Utf16 { little_endian } => {
-                let (units, []) = bytes.as_chunks() else { return None };
-                let unit = if *little_endian { u16::from_le_bytes } else { u16::from_be_bytes };
-                for letter in char::decode_utf16(units.iter().map(|&bytes| unit(bytes))) {
-                    room.push(letter.ok()?);
-                }
-            }
             Self::Utf32 => {
                 let (units, []) = bytes.as_chunks() else { return None };
                 for &unit in units {
                     room.push(char::from_u32(u32::from_be_bytes(unit))?);
                 }
             }
-            Self::Gb18030 => {
-                let gb18030 = encoding_rs::GB18030;
-                room.push_str(&gb18030.decode_without_bom_handling_and_without_replacement(bytes)?);
+            Self::Standard(charset) => {
+                room.push_str(&charset.decode_without_bom_handling_and_without_replacement(bytes)?);
             }
         }
         Some(room)

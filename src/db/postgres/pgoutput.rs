@@ -1,9 +1,11 @@
 //! The messages of the `pgoutput` plugin, protocol version 1, in which only committed transactions
 //! are sent, whole and in commit order.
 
+use bytes::Buf;
+
 use super::error::PostgresError;
 use super::position::Transaction;
-use super::wire::Reader;
+use super::wire::{take_cell, take_name};
 use crate::model::{Op, Timestamp};
 
 /// PostgreSQL counts microseconds from 2000-01-01.
@@ -63,25 +65,25 @@ pub fn instant(micros: u64) -> Timestamp {
     Timestamp::from_micros((micros as i64).saturating_add(EPOCH_MICROS))
 }
 
-pub fn parse(bytes: &[u8]) -> Result<Message<'_>, PostgresError> {
-    let mut from = Reader(bytes);
-    Ok(match from.u8()? {
+pub fn parse(mut from: &[u8]) -> Result<Message<'_>, PostgresError> {
+    Ok(match from.try_get_u8()? {
         b'B' => {
-            let (commit_lsn, time, xid) = (from.u64()?, from.u64()?, from.u32()?.into());
+            let (commit_lsn, time, xid) =
+                (from.try_get_u64()?, from.try_get_u64()?, from.try_get_u32()?.into());
             Message::Begin { commit_lsn, transaction: Transaction { xid, time } }
         }
         b'C' => {
-            let (_flags, _commit_lsn) = (from.u8()?, from.u64()?);
-            Message::Commit { end_lsn: from.u64()? }
+            let (_flags, _commit_lsn) = (from.try_get_u8()?, from.try_get_u64()?);
+            Message::Commit { end_lsn: from.try_get_u64()? }
         }
         b'R' => Message::Relation(relation(from)?),
         b'I' => change(Op::Insert, from)?,
         b'U' => change(Op::Update, from)?,
         b'D' => change(Op::Delete, from)?,
         b'T' => {
-            let (count, _options) = (from.u32()?, from.u8()?);
+            let (count, _options) = (from.try_get_u32()?, from.try_get_u8()?);
             Message::Truncate {
-                relations: (0..count).map(|_| from.u32()).collect::<Result<_, _>>()?,
+                relations: (0..count).map(|_| from.try_get_u32()).collect::<Result<_, _>>()?,
             }
         }
         b'Y' | b'O' => Message::Remark,
@@ -89,41 +91,43 @@ pub fn parse(bytes: &[u8]) -> Result<Message<'_>, PostgresError> {
     })
 }
 
-fn relation(mut from: Reader<'_>) -> Result<Relation<'_>, PostgresError> {
-    let oid = from.u32()?;
-    let (_schema, _name, _identity) = (from.name()?, from.name()?, from.u8()?);
+fn relation(mut from: &[u8]) -> Result<Relation<'_>, PostgresError> {
+    let oid = from.try_get_u32()?;
+    let (_schema, _name, _identity) =
+        (take_name(&mut from)?, take_name(&mut from)?, from.try_get_u8()?);
     let mut columns = Vec::new();
-    for _ in 0..from.u16()? {
-        let identifies = from.u8()? & 1 == 1;
-        let (name, type_oid, _modifier) = (from.name()?, from.u32()?, from.u32()?);
+    for _ in 0..from.try_get_u16()? {
+        let identifies = from.try_get_u8()? & 1 == 1;
+        let (name, type_oid, _modifier) =
+            (take_name(&mut from)?, from.try_get_u32()?, from.try_get_u32()?);
         columns.push(RelationColumn { name, type_oid, identifies });
     }
     Ok(Relation { oid, columns })
 }
 
-fn change(op: Op, mut from: Reader<'_>) -> Result<Message<'_>, PostgresError> {
+fn change(op: Op, mut from: &[u8]) -> Result<Message<'_>, PostgresError> {
     const OLD: &[u8] = b"KO";
     const NEW: &[u8] = b"N";
-    let relation = from.u32()?;
-    let has_old = op == Op::Update && !from.0.starts_with(NEW);
+    let relation = from.try_get_u32()?;
+    let has_old = op == Op::Update && !from.starts_with(NEW);
     let old = has_old.then(|| tuple(&mut from, OLD)).transpose()?;
     let row = tuple(&mut from, if op == Op::Delete { OLD } else { NEW })?;
     Ok(Message::Change { relation, op, old, row })
 }
 
 /// The cells of a row, which must start with one of `tags`.
-fn tuple<'a>(from: &mut Reader<'a>, tags: &[u8]) -> Result<Vec<Cell<'a>>, PostgresError> {
-    let tag = from.u8()?;
+fn tuple<'a>(from: &mut &'a [u8], tags: &[u8]) -> Result<Vec<Cell<'a>>, PostgresError> {
+    let tag = from.try_get_u8()?;
     if !tags.contains(&tag) {
         return Err(unknown("tuple", tag));
     }
-    let count = from.u16()?;
+    let count = from.try_get_u16()?;
     let mut cells = Vec::with_capacity(count.into());
     for _ in 0..count {
-        cells.push(match from.u8()? {
+        cells.push(match from.try_get_u8()? {
             b'n' => Cell::Null,
             b'u' => Cell::Unchanged,
-            b't' => from.cell()?.map_or(Cell::Null, Cell::Text),
+            b't' => take_cell(from)?.map_or(Cell::Null, Cell::Text),
             tag => return Err(unknown("cell", tag)),
         });
     }

@@ -8,7 +8,7 @@ use super::error::PostgresError;
 use super::pool::Pool;
 use super::revision::Revision;
 use super::values::Decoder;
-use super::wire::Reader;
+use super::wire::take_cell;
 use super::{Postgres, large_objects, literals, padding, position, sql};
 use crate::db::driver::{
     Aggregate, Catalog, KeyRange, LogPosition, Page, Rows, Table, aggregate_in_sql,
@@ -202,13 +202,12 @@ impl<'a> Select<'a> {
 
     fn decode(
         &self,
-        cells: &[u8],
+        mut cells: &[u8],
         encoding: &Encoding,
         builder: &mut RowBuilder,
     ) -> Result<Row, PostgresError> {
-        let mut cells = Reader(cells);
         for decoder in &self.decoders {
-            decoder.push(builder, encoding, cells.cell()?);
+            decoder.push(builder, encoding, take_cell(&mut cells)?);
         }
         Ok(builder.finish())
     }

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::{BufMut, Bytes};
+use bytes::{Buf, BufMut, Bytes};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, MissedTickBehavior};
 
@@ -12,7 +12,7 @@ use super::continuity::{Identity, Replay};
 use super::encoding::Encoding;
 use super::error::PostgresError;
 use super::position::{Origin, Position};
-use super::wire::{Connection, Reader};
+use super::wire::Connection;
 use super::{Postgres, sql};
 use crate::db::driver::LogPosition;
 use crate::model::lsn_text;
@@ -131,7 +131,7 @@ fn unwrap(tag: u8, body: Bytes) -> Result<Option<Received>, PostgresError> {
         (b'd', Some(b'w')) if body.len() > DATA_HEADER => {
             Ok(Some(Received::Data(body.slice(DATA_HEADER..))))
         }
-        (b'd', Some(b'k')) => Ok(Some(Received::Passed(Reader(&body[1..]).u64()?))),
+        (b'd', Some(b'k')) => Ok(Some(Received::Passed((&body[1..]).try_get_u64()?))),
         (b'N' | b'S', _) => Ok(None),
         (b'c' | b'C', _) => Err(std::io::Error::other("the server ended replication").into()),
         _ => Err(PostgresError::Protocol("an unknown message while replicating".into())),

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::{Buf, BufMut, Bytes, BytesMut};
+use bytes::{Buf, BufMut, Bytes, BytesMut, TryGetError};
 use postgres_protocol::authentication::{md5_hash, sasl};
 use postgres_protocol::message::frontend;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -56,10 +56,6 @@ pub struct Connection {
     pub idle: bool,
 }
 
-/// Reads the fields of a message. Every method fails on a message that ends too soon.
-#[derive(Clone, Copy, Debug)]
-pub struct Reader<'a>(pub &'a [u8]);
-
 impl Connection {
     pub async fn open(endpoint: &Endpoint, replication: bool) -> Result<Self, PostgresError> {
         let opening = async {
@@ -105,7 +101,7 @@ impl Connection {
         .await
     }
 
-    /// The cells of the next row, for [`Reader::cell`].
+    /// The cells of the next row, for [`take_cell`].
     pub async fn next_row(&mut self) -> Result<Option<Bytes>, PostgresError> {
         while !self.idle {
             match self.receive().await? {
@@ -125,9 +121,9 @@ impl Connection {
         self.start(sql).await?;
         let mut rows = Vec::new();
         while let Some(row) = self.next_row().await? {
-            let (mut from, mut cells) = (Reader(&row), Vec::new());
-            while !from.0.is_empty() {
-                cells.push(from.cell()?.map(|cell| self.encoding.decode_lossy(cell)));
+            let (mut from, mut cells) = (&row[..], Vec::new());
+            while !from.is_empty() {
+                cells.push(take_cell(&mut from)?.map(|cell| self.encoding.decode_lossy(cell)));
             }
             rows.push(cells);
         }
@@ -187,7 +183,7 @@ impl Connection {
         self.received.advance(5);
         let body = self.received.split_to(size - 4).freeze();
         match tag {
-            b'E' => Err(server_error(Reader(&body), &self.encoding)?.into()),
+            b'E' => Err(server_error(&body, &self.encoding)?.into()),
             _ => Ok(Some((tag, body))),
         }
     }
@@ -211,11 +207,11 @@ impl Connection {
         let mut encoding = String::from("UTF8");
         loop {
             match self.receive().await? {
-                (b'R', request) => self.authenticate(to, Reader(&request)).await?,
+                (b'R', request) => self.authenticate(to, &request).await?,
                 (b'S', setting) => {
-                    let mut setting = Reader(&setting);
-                    if setting.name()? == b"server_encoding" {
-                        encoding = String::from_utf8_lossy(setting.name()?).into_owned();
+                    let mut setting = &setting[..];
+                    if take_name(&mut setting)? == b"server_encoding" {
+                        encoding = String::from_utf8_lossy(take_name(&mut setting)?).into_owned();
                     }
                 }
                 (b'Z', _) => return Ok(encoding),
@@ -227,20 +223,21 @@ impl Connection {
     async fn authenticate(
         &mut self,
         to: &Endpoint,
-        mut request: Reader<'_>,
+        mut request: &[u8],
     ) -> Result<(), PostgresError> {
         let password = || {
             let missing = || PostgresError::Settings("the server wants a password".into());
             to.password.as_deref().map(str::as_bytes).ok_or_else(missing)
         };
-        match request.u32()? {
+        match request.try_get_u32()? {
             0 => Ok(()),
             3 => {
                 let password = password()?;
                 self.send(|out| frontend::password_message(password, out)).await
             }
             5 => {
-                let hash = md5_hash(to.user.as_bytes(), password()?, request.array()?);
+                let hash =
+                    md5_hash(to.user.as_bytes(), password()?, request.try_get_u32()?.to_be_bytes());
                 self.send(|out| frontend::password_message(hash.as_bytes(), out)).await
             }
             10 => self.scram(password()?).await,
@@ -271,14 +268,14 @@ impl Drop for Connection {
     }
 }
 
-fn server_error(mut fields: Reader<'_>, encoding: &Encoding) -> Result<ServerError, PostgresError> {
+fn server_error(mut fields: &[u8], encoding: &Encoding) -> Result<ServerError, PostgresError> {
     let mut error = ServerError::default();
     loop {
-        let field = match fields.u8()? {
+        let field = match fields.try_get_u8()? {
             0 => return Ok(error),
             field => field,
         };
-        let text = encoding.decode_lossy(fields.name()?);
+        let text = encoding.decode_lossy(take_name(&mut fields)?);
         match field {
             b'C' => error.code = text,
             b'M' => error.message = text,
@@ -287,47 +284,26 @@ fn server_error(mut fields: Reader<'_>, encoding: &Encoding) -> Result<ServerErr
     }
 }
 
-impl<'a> Reader<'a> {
-    pub fn bytes(&mut self, count: usize) -> Result<&'a [u8], PostgresError> {
-        self.0.split_off(..count).ok_or_else(cut_short)
-    }
+/// Takes text that ends in a zero byte off the front of a message.
+pub fn take_name<'a>(from: &mut &'a [u8]) -> Result<&'a [u8], PostgresError> {
+    let end = memchr::memchr(0, from).ok_or_else(cut_short)?;
+    let text = &from[..end];
+    from.advance(end + 1);
+    Ok(text)
+}
 
-    pub fn array<const N: usize>(&mut self) -> Result<[u8; N], PostgresError> {
-        let (bytes, rest) = self.0.split_first_chunk().ok_or_else(cut_short)?;
-        self.0 = rest;
-        Ok(*bytes)
+/// Takes text behind its length; `None` for `NULL`.
+#[inline]
+pub fn take_cell<'a>(from: &mut &'a [u8]) -> Result<Option<&'a [u8]>, PostgresError> {
+    match from.try_get_u32()? {
+        u32::MAX => Ok(None),
+        size => from.split_off(..size as usize).ok_or_else(cut_short).map(Some),
     }
+}
 
-    pub fn u8(&mut self) -> Result<u8, PostgresError> {
-        self.array().map(u8::from_be_bytes)
-    }
-
-    pub fn u16(&mut self) -> Result<u16, PostgresError> {
-        self.array().map(u16::from_be_bytes)
-    }
-
-    pub fn u32(&mut self) -> Result<u32, PostgresError> {
-        self.array().map(u32::from_be_bytes)
-    }
-
-    pub fn u64(&mut self) -> Result<u64, PostgresError> {
-        self.array().map(u64::from_be_bytes)
-    }
-
-    /// Text that ends in a zero byte.
-    pub fn name(&mut self) -> Result<&'a [u8], PostgresError> {
-        let text = self.bytes(memchr::memchr(0, self.0).ok_or_else(cut_short)?)?;
-        self.u8()?;
-        Ok(text)
-    }
-
-    /// Text behind its length; `None` for `NULL`.
-    #[inline]
-    pub fn cell(&mut self) -> Result<Option<&'a [u8]>, PostgresError> {
-        match self.u32()? {
-            u32::MAX => Ok(None),
-            size => self.bytes(size as usize).map(Some),
-        }
+impl From<TryGetError> for PostgresError {
+    fn from(_: TryGetError) -> Self {
+        cut_short()
     }
 }
 

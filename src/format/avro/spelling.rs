@@ -3,6 +3,8 @@
 
 use std::fmt::Write;
 
+use apache_avro::{BigDecimal, Decimal};
+
 use super::AvroError;
 
 pub const MICROS_A_DAY: i64 = 86_400_000_000;
@@ -32,9 +34,11 @@ pub fn decimal(bytes: &[u8], scale: usize, out: &mut String) -> Result<(), AvroE
             Ok(small) => buffer.format(small),
             Err(_) => buffer.format(magnitude),
         }
-    } else if bytes.len() <= LARGEST_DECIMAL {
-        wide = wide_magnitude(bytes, is_negative);
-        wide.trim_start_matches('0')
+    } else if bytes.len() <= LARGEST_DECIMAL
+        && let Ok(unscaled) = Decimal::new(bytes)
+    {
+        wide = BigDecimal::new(unscaled.into(), 0).abs().to_plain_string();
+        wide.as_str()
     } else {
         return Err(AvroError::Invalid("a decimal has more than 1,024 bytes"));
     };
@@ -49,24 +53,6 @@ pub fn decimal(bytes: &[u8], scale: usize, out: &mut String) -> Result<(), AvroE
         out.push_str(fraction);
     }
     Ok(())
-}
-
-/// The digits, with leading zeros.
-fn wide_magnitude(bytes: &[u8], is_negative: bool) -> String {
-    const BASE: u64 = 1_000_000_000_000_000;
-    let mut groups = vec![0_u64];
-    let mut multiply_add = |factor: u64, mut carry: u64| {
-        for group in &mut groups {
-            carry += *group * factor;
-            (*group, carry) = (carry % BASE, carry / BASE);
-        }
-        groups.extend((carry > 0).then_some(carry));
-    };
-    for &byte in bytes {
-        multiply_add(256, u64::from(if is_negative { !byte } else { byte }));
-    }
-    multiply_add(1, u64::from(is_negative));
-    groups.iter().rev().map(|group| format!("{group:015}")).collect()
 }
 
 /// `[-]HH:MM:SS[.micros]`; the hours may pass 99.

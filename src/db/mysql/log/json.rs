@@ -3,6 +3,7 @@
 use std::fmt::Write;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use prost::encoding::decode_varint;
 
 use super::input::Input;
 use super::numbers::{datetime, decimal, time};
@@ -63,15 +64,8 @@ fn container(kind: u8, whole: Input<'_>, depth: usize, text: &mut String) -> Opt
 
 /// Bytes after their count, which has seven bits to a byte.
 fn sized<'a>(input: &mut Input<'a>) -> Option<&'a [u8]> {
-    let mut count = 0;
-    for shift in (0..35).step_by(7) {
-        let byte = input.byte()?;
-        count |= usize::from(byte & 0x7F) << shift;
-        if byte < 0x80 {
-            return input.take(count);
-        }
-    }
-    None
+    let count = decode_varint(&mut input.0).ok()?;
+    input.take(usize::try_from(count).ok()?)
 }
 
 fn string(bytes: &[u8], text: &mut String) -> Option<()> {
