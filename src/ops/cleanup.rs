@@ -122,6 +122,6 @@ impl Leftovers {
         }
         let Some((binder, remains)) = &self.target else { return Ok(()) };
         binder.seal(remains).await?;
-        binder.catalog().drop_tables(&remains.tables).await
+        binder.catalog.drop_tables(&remains.tables).await
     }
 }

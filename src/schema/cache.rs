@@ -77,6 +77,7 @@ pub struct Tables {
     /// With the shadow tables.
     pub whole: Schema,
     shadows: BTreeMap<VersionKind, Shadows>,
+    guarding: Guarding,
     asked_at: Instant,
 }
 
@@ -94,13 +95,12 @@ impl Tables {
         {
             link.only_target_cascades = uncascaded.contains(&(link.child, link.parent));
         }
-        let mut tables = Self { schema, relations, whole, shadows: BTreeMap::new(), asked_at };
-        let floors = shadow::floors();
+        let (shadows, guarding) = (BTreeMap::new(), guarding.clone());
+        let mut tables = Self { schema, relations, whole, shadows, guarding, asked_at };
         for kind in [MySql, Postgres, Oracle, Log] {
-            let resolved = tables.designs(guarding, kind, &floors).map(|found| {
-                found
-                    .ok()
-                    .and_then(|(design, existing)| design.resolve(existing?, &guarding.restarts))
+            let resolved = tables.designs(kind).map(|found| {
+                let (design, existing) = found.ok()?;
+                design.resolve(existing?, &tables.guarding.restarts)
             });
             if let Some(mut of_tables) = resolved.collect::<Option<Vec<_>>>() {
                 let floors = of_tables.pop_if(|_| kind == Log);
@@ -115,6 +115,11 @@ impl Tables {
         self.shadows.get(&kind)
     }
 
+    /// The table's shadow, if it has one.
+    pub fn shadow_of(&self, table: &str) -> Option<&Table> {
+        shadow::find(&self.guarding.prefix, &self.whole, table)
+    }
+
     /// Whether any table is a shadow.
     pub fn has_shadows(&self) -> bool {
         let is_data = |table: &Table| self.schema.table(&table.name).is_some();
@@ -122,13 +127,9 @@ impl Tables {
     }
 
     /// The statements that give every table its shadow.
-    pub fn shadow_ddl(
-        &self,
-        guarding: &Guarding,
-        kind: VersionKind,
-    ) -> Result<Vec<String>, SchemaError> {
+    pub fn shadow_ddl(&self, kind: VersionKind) -> Result<Vec<String>, SchemaError> {
         let mut statements = Vec::new();
-        for found in self.designs(guarding, kind, &shadow::floors()) {
+        for found in self.designs(kind) {
             let (design, existing) = found?;
             if let Some(shadow) = existing.filter(|shadow| !design.has_key_of(shadow)) {
                 let (shadow, table) = (shadow.name.clone(), design.table.name.clone());
@@ -139,27 +140,24 @@ impl Tables {
         Ok(statements)
     }
 
-    fn designs<'a>(
-        &'a self,
-        guarding: &'a Guarding,
+    fn designs(
+        &self,
         kind: VersionKind,
-        floors: &'a Table,
-    ) -> impl Iterator<Item = Result<(Design<'a>, Option<&'a Table>), NameError>> {
+    ) -> impl Iterator<Item = Result<(Design<'_>, Option<&Table>), NameError>> {
         let data = self.schema.tables().iter().zip(self.relations.iter().map(Some));
-        data.chain((kind == VersionKind::Log).then_some((floors, None))).map(
-            move |(table, links)| {
-                let name = shadow::place(&guarding.prefix, &self.whole, &table.name)?;
-                let existing = self.whole.table(&name);
-                // MySQL's files tell of no cascade, so a late child is compared with its parent's
-                // deletes and changes of key.
-                let from_mysql = links.filter(|_| kind == VersionKind::MySql);
-                let keeps_deletes = links.is_some_and(Relations::keeps_deletes)
-                    || from_mysql.is_some_and(|it| it.children.iter().any(|link| link.cascades));
-                let keeps_history = from_mysql.is_some_and(Relations::is_referred_to_by_key)
-                    && (guarding.create || existing.is_none());
-                Ok((Design { name, table, kind, keeps_deletes, keeps_history }, existing))
-            },
-        )
+        let floors = (kind == VersionKind::Log).then_some((&*shadow::FLOORS, None));
+        data.chain(floors).map(move |(table, links)| {
+            let name = shadow::place(&self.guarding.prefix, &self.whole, &table.name)?;
+            let existing = self.whole.table(&name);
+            // MySQL's files tell of no cascade, so a late child is compared with its parent's
+            // deletes and changes of key.
+            let from_mysql = links.filter(|_| kind == VersionKind::MySql);
+            let keeps_deletes = links.is_some_and(Relations::keeps_deletes)
+                || from_mysql.is_some_and(|it| it.children.iter().any(|link| link.cascades));
+            let keeps_history = from_mysql.is_some_and(Relations::is_referred_to_by_key)
+                && (self.guarding.create || existing.is_none());
+            Ok((Design { name, table, kind, keeps_deletes, keeps_history }, existing))
+        })
     }
 }
 
@@ -218,16 +216,14 @@ impl SchemaCache {
         if tables.shadows(kind).is_some() {
             return Ok(tables);
         }
-        self.alter_shadows(|tables| tables.shadow_ddl(&self.guarding, kind)).await
+        self.alter_shadows(|tables| tables.shadow_ddl(kind)).await
     }
 
     /// Gives the table's shadow a [`shadow::KeyHistory`]. Only a table's changes show that it needs
     /// one. If the job may not alter shadow tables, it goes on without, and says so once.
     pub async fn add_key_history(&self, table: &str, kind: VersionKind) -> Result<(), Fault> {
         let ddl = |tables: &Tables| {
-            let floors = shadow::floors();
-            let mut designs = tables.designs(&self.guarding, kind, &floors).flatten();
-            let own = designs.find(|(design, _)| design.table.name == table);
+            let own = tables.designs(kind).flatten().find(|(it, _)| it.table.name == table);
             own.map_or(Vec::new(), |(design, existing)| {
                 Design { keeps_history: true, ..design }.ddl(tables.schema.dialect, existing)
             })

@@ -249,7 +249,7 @@ fn data_tables(
         .or_else(|_| connect::guarding(&without_cascades, mapping, &whole))
         .ok()?;
     let tables = Tables::new(whole, &guarding, Instant::now());
-    match kind.map(|kind| tables.shadow_ddl(&guarding, kind)) {
+    match kind.map(|kind| tables.shadow_ddl(kind)) {
         Some(Err(error)) => findings.problem(
             "target.shadow_prefix",
             error,

@@ -2,46 +2,32 @@
 
 use std::collections::BTreeSet;
 
-use super::route::Routes;
 use super::sample::{self, Loss};
-use super::{Binder, BindingError, table_names};
+use super::{Binder, BindingError, Survey, table_names};
 use crate::model::Fault;
 use crate::retry::patiently;
 use crate::run::checkpoint::Head;
 use crate::run::error::JobError;
-use crate::schema::shadow;
 use crate::sink::guarded::claims::Destination;
 use crate::sink::guarded::record::{self, Record, Records};
-
-pub(super) struct Admission {
-    pub has_table: bool,
-    /// The state's own record, or else those of the job's earlier states, which it replaces.
-    pub own: Records,
-    /// The earlier states' rows are in the target, and the source may have deleted some since.
-    pub owes_copy: bool,
-    pub tables: BTreeSet<String>,
-    pub routes: Routes,
-}
 
 impl Binder {
     /// Refuses what a run from this checkpoint would refuse at its start.
     pub async fn admit(&self, head: &Head) -> Result<(), Fault> {
-        Ok(self.check_routes(head, &self.admission(head).await?.routes)?)
+        Ok(self.check_routes(head, &self.admission(head).await?.0.routes)?)
     }
 
-    pub(super) async fn admission(&self, head: &Head) -> Result<Admission, Fault> {
+    /// Also says whether the job owes a copy: its earlier states' rows are in the target, and the
+    /// source may have deleted some since.
+    pub(super) async fn admission(&self, head: &Head) -> Result<(Survey, bool), Fault> {
         let is_new = head.mark == 0 && !self.ran_unrecorded(head) && !head.owes_copy;
         // A job writes its record before its rows, so they are read the other way round.
         let destinations = if is_new { self.live_destinations().await? } else { Vec::new() };
         let filled = self.filled(&destinations).await?;
-        let records = self.records().await?;
-        let (has_table, records, key) =
-            (records.is_some(), records.unwrap_or_default(), head.key());
-        let routes = self.routes(head, &records).await?;
-        let mut tables = self.written(head, &routes);
-        tables.extend(table_names(&destinations));
-        let ((own, others), mut owes_copy) = (self.split(&records, &key, &tables), false);
-        match own.get(&key) {
+        let survey = self.survey(head, table_names(&destinations)).await?;
+        let Survey { has_table, records, own, others, tables, .. } = &survey;
+        let mut owes_copy = false;
+        match own.get(&head.key()) {
             Some(own) if own.sealed => return Err(JobError::Sealed.into()),
             Some(own) if own.saved > head.mark => {
                 return Err(BindingError::OlderState(self.file.state.path.clone()).into());
@@ -49,24 +35,24 @@ impl Binder {
             Some(own) if own.mark < head.mark => return Err(BindingError::OlderTarget.into()),
             Some(_) => {}
             None if is_new && self.is_live() => {
-                owes_copy = self.admit_live(&filled, &own, &others)?;
+                owes_copy = self.admit_live(&filled, own, others)?;
                 for other in others.values().filter(|other| !other.sealed) {
                     destinations.iter().try_for_each(|to| self.check_claim(to, other, None))?;
                 }
             }
-            None if is_new => self.admit_files(&records).await?,
+            None if is_new => self.admit_files(records).await?,
             None if !own.is_empty() && !head.owes_copy => {
                 return Err(BindingError::OtherState(self.file.name.clone()).into());
             }
             None if head.mark > 0 => return Err(BindingError::NoRecord.into()),
             // It died while it took over from the job's earlier state.
-            None if head.owes_copy => self.refuse_ended(&records, &tables).await?,
+            None if head.owes_copy => self.refuse_ended(records, tables).await?,
             None => {
-                self.refuse_ended(&records, &tables).await?;
-                self.admit_unrecorded(head, has_table || self.catalog.guarding.create).await?;
+                self.refuse_ended(records, tables).await?;
+                self.admit_unrecorded(head, *has_table || self.catalog.guarding.create).await?;
             }
         }
-        Ok(Admission { has_table, own, owes_copy, tables, routes })
+        Ok((survey, owes_copy))
     }
 
     pub(super) async fn filled<'a>(
@@ -114,13 +100,11 @@ impl Binder {
     /// Files may follow a bulk load or Google's template, so rows need no record. But shadow rows
     /// whose own rows are gone would drop the very changes that bring those back.
     async fn admit_files(&self, records: &Records) -> Result<(), Fault> {
-        let (known, prefix) = (self.catalog.current(), &self.catalog.guarding.prefix);
-        let all = known.schema.tables().iter().map(|it| it.name.clone()).collect();
+        let all = self.catalog.current().schema.tables().iter().map(|it| it.name.clone()).collect();
         self.refuse_ended(records, &all).await?;
         let (emptied, known) = (self.emptied(records).await?, self.catalog.current());
-        let is_guarded = |name: &String| {
-            known.schema.table(name).is_some() && shadow::find(prefix, &known.whole, name).is_some()
-        };
+        let is_guarded =
+            |name: &String| known.schema.table(name).and(known.shadow_of(name)).is_some();
         match emptied.into_iter().find(is_guarded) {
             Some(table) => Err(BindingError::RowsLost(table).into()),
             None => Ok(()),
@@ -166,7 +150,7 @@ impl Binder {
         if head.tally.total().applied <= head.applied_before_reset {
             return Ok(());
         }
-        let (known, prefix) = (self.catalog.current(), &self.catalog.guarding.prefix);
+        let known = self.catalog.current();
         for (name, _) in head.tally.tables.iter().filter(|(_, counts)| counts.applied > 0) {
             if !known.has_shadows() {
                 return Err(BindingError::NoShadow(name.clone()).into());
@@ -175,7 +159,7 @@ impl Binder {
             let table = self.mapping.find_table(name, &known.schema).filter(|_| !self.is_live());
             let Some(table) = table else { continue };
             let name = table.name.clone();
-            let refusal = match shadow::find(prefix, &known.whole, &name) {
+            let refusal = match known.shadow_of(&name) {
                 None => BindingError::NoShadow(name),
                 Some(_) if gets_record && !self.has_rows(table).await? => BindingError::Empty(name),
                 Some(_) => continue,

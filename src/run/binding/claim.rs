@@ -29,7 +29,7 @@ impl JobClaims for Binder {
             edit.put(job, &to.name(), &own);
             return patiently(|| self.try_claim(job, &own, &to, has_rows, &edit)).await;
         }
-        if edit.is_empty() { Ok(()) } else { edit.commit(&self.catalog).await }
+        edit.commit(&self.catalog).await
     }
 }
 

@@ -1,6 +1,6 @@
 //! What a job that ends leaves in its target.
 
-use super::{Binder, BindingError};
+use super::{Binder, BindingError, Survey};
 use crate::model::{Fault, Table};
 use crate::run::checkpoint::Head;
 use crate::schema::shadow;
@@ -22,13 +22,11 @@ impl Binder {
     /// `sources` are tables that a live source has, beside those in the ledger.
     pub async fn remains(&self, head: Option<&Head>, sources: &[String]) -> Result<Remains, Fault> {
         let (known, prefix) = (self.catalog.current(), &self.catalog.guarding.prefix);
-        let (records, head) = (self.records().await?, head.cloned().unwrap_or_default());
-        let (records, key) = (records.unwrap_or_default(), head.key());
-        let mut tables = self.written(&head, &self.routes(&head, &records).await?);
-        tables.extend(sources.iter().filter_map(|source| self.target_of(source)));
-        let (own, others) = self.split(&records, &key, &tables);
+        let head = head.cloned().unwrap_or_default();
+        let tables = sources.iter().filter_map(|source| self.target_of(source)).collect();
+        let Survey { own, others, mut tables, .. } = self.survey(&head, tables).await?;
         let is_open = own.values().any(|record| !record.sealed);
-        if is_open && !own.contains_key(&key) && head.mark > 0 {
+        if is_open && !own.contains_key(&head.key()) && head.mark > 0 {
             return Err(BindingError::OtherState(self.file.name.clone()).into());
         }
         let sharing = others.values().filter(|it| it.shadow_prefix.eq_ignore_ascii_case(prefix));
@@ -36,14 +34,13 @@ impl Binder {
             sharing.clone().filter(|it| !it.sealed).map(|it| it.name.clone()).collect();
         tables.extend(own.values().chain(sharing).flat_map(|record| record.tables.clone()));
 
-        let shadow_of = |name: &str| shadow::find(prefix, &known.whole, name);
         let mut unused = Vec::new();
         if users.is_empty() {
-            unused.extend(tables.iter().filter_map(|name| shadow_of(name)));
+            unused.extend(tables.iter().filter_map(|name| known.shadow_of(name)));
             // A job that has no record may still set floors.
-            let mut all = known.schema.tables().iter().filter_map(|table| shadow_of(&table.name));
+            let mut all = known.schema.tables().iter().filter_map(|it| known.shadow_of(&it.name));
             if all.all(|shadow| unused.iter().any(|it| it.name == shadow.name)) {
-                unused.extend(shadow_of(&shadow::floors().name));
+                unused.extend(known.shadow_of(&shadow::FLOORS.name));
             }
         }
         // A live source refuses a target with rows that no record explains. Files cannot, since

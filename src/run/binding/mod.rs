@@ -42,6 +42,7 @@ pub use self::cleanup::Remains;
 pub use self::error::BindingError;
 pub use self::origin::Origin;
 pub use self::reset::Reset;
+use self::route::Routes;
 pub use self::running::Binding;
 use super::checkpoint::Head;
 use crate::config::PipelineFile;
@@ -60,9 +61,21 @@ pub struct Binder {
     file: Arc<PipelineFile>,
     origins: Vec<Origin>,
     mapping: Arc<Mapping>,
-    catalog: Arc<SchemaCache>,
+    pub catalog: Arc<SchemaCache>,
     /// The key of the running job's record; `None` if it keeps none.
     job: Arc<OnceCell<Option<String>>>,
+}
+
+/// What the target's records say of a state.
+struct Survey {
+    has_table: bool,
+    records: Records,
+    /// The state's own record, or else those of the job's earlier states, which it replaces.
+    own: Records,
+    others: Records,
+    /// The target's tables that the job writes.
+    tables: BTreeSet<String>,
+    routes: Routes,
 }
 
 impl Binder {
@@ -80,10 +93,6 @@ impl Binder {
         let mapping = connect::mapping(file).await?;
         let catalog = connect::catalog(file, &mapping, connect::target(file).await?).await?;
         Self::new(file, mapping, catalog)
-    }
-
-    pub fn catalog(&self) -> &SchemaCache {
-        &self.catalog
     }
 
     fn is_live(&self) -> bool {
@@ -138,14 +147,18 @@ impl Binder {
         record.name == self.file.name && self.has_same_source(record) && !has_other_tables
     }
 
-    /// Splits records into this job's and the others. The state's own record, if it has one, is the
-    /// job's only one.
-    fn split(&self, records: &Records, key: &str, tables: &BTreeSet<String>) -> (Records, Records) {
-        let is_own = |(job, record): &(String, Record)| match records.contains_key(key) {
-            true => job == key,
-            false => self.is_same_job(record, tables),
+    /// `tables` are those of the target that the job writes, beside those that its ledger shows.
+    async fn survey(&self, head: &Head, mut tables: BTreeSet<String>) -> Result<Survey, Fault> {
+        let (records, key) = (self.records().await?, head.key());
+        let (has_table, records) = (records.is_some(), records.unwrap_or_default());
+        let routes = self.routes(head, &records).await?;
+        tables.extend(self.written(head, &routes));
+        let is_own = |(job, record): &(String, Record)| match records.contains_key(&key) {
+            true => *job == key,
+            false => self.is_same_job(record, &tables),
         };
-        records.clone().into_iter().partition(is_own)
+        let (own, others) = records.clone().into_iter().partition(is_own);
+        Ok(Survey { has_table, records, own, others, tables, routes })
     }
 
     /// The job's record as of this checkpoint, following on from those that it replaces.
@@ -173,6 +186,6 @@ impl Binder {
 }
 
 /// The tables that the target has, of these destinations.
-fn table_names(destinations: &[Destination]) -> impl Iterator<Item = String> {
-    destinations.iter().filter(|it| it.exists()).map(|it| it.table.name.clone())
+fn table_names(destinations: &[Destination]) -> BTreeSet<String> {
+    destinations.iter().filter(|it| it.exists()).map(|it| it.table.name.clone()).collect()
 }

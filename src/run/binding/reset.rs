@@ -2,13 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use super::route::Routes;
-use super::{Binder, BindingError, Origin, origin, table_names};
+use super::{Binder, BindingError, Origin, Survey, origin, table_names};
 use crate::config::PipelineFile;
 use crate::connect;
 use crate::model::{Fault, Table};
 use crate::run::checkpoint::{Checkpoint, Head};
-use crate::schema::shadow;
 use crate::sink::guarded::claims::{self, Destination};
 use crate::sink::guarded::record::{self, Edit, Record, Records};
 
@@ -27,10 +25,7 @@ pub struct Reset {
 /// What a reset does in the target.
 struct TargetPlan {
     binder: Binder,
-    has_table: bool,
-    records: Records,
-    tables: BTreeSet<String>,
-    routes: Routes,
+    survey: Survey,
     /// The records that give way to the job's new one.
     replaced: Records,
     /// Shadow tables that have outlived their rows.
@@ -55,19 +50,15 @@ impl Reset {
     async fn plan_target(&mut self, binder: Binder, head: &Head) -> Result<TargetPlan, Fault> {
         let (known, mut destinations) =
             (binder.catalog.current(), binder.live_destinations().await?);
-        let records = binder.records().await?;
-        let (has_table, records) = (records.is_some(), records.unwrap_or_default());
+        let survey = binder.survey(head, table_names(&destinations)).await?;
+        let Survey { has_table, records, own, others, tables, .. } = &survey;
         if self.keeps_rows && !has_table && !binder.catalog.guarding.create {
             return Err(BindingError::NoTable(record::ddl(known.whole.dialect)).into());
         }
-        let routes = binder.routes(head, &records).await?;
-        let mut tables = binder.written(head, &routes);
-        tables.extend(table_names(&destinations));
-        let (own, others) = binder.split(&records, &head.key(), &tables);
         if !binder.is_live() {
             // Files may turn out to hold any table.
             let ended = records.values().filter(|it| it.sealed).flat_map(|it| &it.tables);
-            let all = ended.chain(&tables).filter_map(|name| known.schema.table(name));
+            let all = ended.chain(tables).filter_map(|name| known.schema.table(name));
             destinations = all.map(Destination::whole).collect();
         }
         let explains_rows = !own.is_empty()
@@ -103,8 +94,7 @@ impl Reset {
                 ));
             }
         }
-        let stale = Vec::new();
-        let mut plan = TargetPlan { binder, has_table, records, tables, routes, replaced, stale };
+        let mut plan = TargetPlan { binder, survey, replaced, stale: Vec::new() };
         if !plan.binder.is_live() {
             if let Err(BindingError::OtherSource { stored, .. }) =
                 Origin::check(&head.origins, &plan.binder.origins)
@@ -154,11 +144,11 @@ impl TargetPlan {
     async fn find_stale(&mut self, head: &Head, keeps_rows: bool) -> Result<(), Fault> {
         let (binder, mut emptied) = (&self.binder, BTreeSet::new());
         if !keeps_rows {
-            emptied = binder.emptied(&self.records).await?;
+            emptied = binder.emptied(&self.survey.records).await?;
         }
-        let (known, guarding) = (binder.catalog.current(), &binder.catalog.guarding);
-        let went_back = self.records.get(&head.key()).map_or(0, |own| own.mark) < head.mark;
-        for table in self.tables.iter().filter_map(|name| known.schema.table(name)) {
+        let known = binder.catalog.current();
+        let went_back = self.survey.records.get(&head.key()).map_or(0, |own| own.mark) < head.mark;
+        for table in self.survey.tables.iter().filter_map(|name| known.schema.table(name)) {
             // A job without a record has no samples.
             let is_empty = !keeps_rows && head.mark == 0 && !binder.has_rows(table).await?;
             if is_empty || (went_back && connect::keeps_shadows_apart(&binder.file)) {
@@ -166,17 +156,17 @@ impl TargetPlan {
             }
         }
         for name in &emptied {
-            let Some(shadow) = shadow::find(&guarding.prefix, &known.whole, name) else { continue };
+            let Some(shadow) = known.shadow_of(name) else { continue };
             if !binder.has_rows(shadow).await? {
                 continue;
             }
-            if !guarding.create {
+            if !binder.catalog.guarding.create {
                 return Err(BindingError::StaleShadow(shadow.name.clone()).into());
             }
             self.stale.push(shadow.clone());
             // Other jobs have lost their rows too, and must not take this job's for them.
             let shares = |(_, it): &(String, Record)| !it.sealed && it.tables.contains(name);
-            self.replaced.extend(self.records.clone().into_iter().filter(shares));
+            self.replaced.extend(self.survey.records.clone().into_iter().filter(shares));
         }
         Ok(())
     }
@@ -184,24 +174,24 @@ impl TargetPlan {
     async fn carry_out(self, mut checkpoint: Checkpoint) -> Result<(), Fault> {
         let (binder, catalog) = (&self.binder, &*self.binder.catalog);
         catalog.drop_tables(&self.stale).await?;
-        if !self.has_table && !catalog.guarding.create {
+        if !self.survey.has_table && !catalog.guarding.create {
             checkpoint.head.mark = 0;
             return checkpoint.save().await;
         }
-        if !self.has_table {
+        if !self.survey.has_table {
             record::create(catalog).await?;
         }
         let (head, job, mut edit) = (&checkpoint.head, checkpoint.head.key(), Edit::default());
         // A run that was fenced just now may have written a few more marks.
         let latest = record::get::<Record>(catalog, &job, "").await?;
         let mut record = binder.record(head, self.replaced.values().chain(&latest));
-        record.tables.extend(self.tables);
+        record.tables.extend(self.survey.tables);
         for job in self.replaced.keys() {
             edit.remove(catalog, job).await?;
         }
         edit.put(&job, "", &record);
         if head.position.is_some() {
-            binder.renew_routes(head, &self.routes, true, &mut edit);
+            binder.renew_routes(head, &self.survey.routes, true, &mut edit);
         }
         edit.commit(catalog).await?;
         checkpoint.head.mark = record.mark;

@@ -7,10 +7,9 @@ use serde::Deserialize;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 
-use super::admission::Admission;
 use super::route::Routes;
 use super::sample::{self, Checked, Loss, Samples};
-use super::{Binder, BindingError, origin};
+use super::{Binder, BindingError, Survey, origin};
 use crate::model::{ErrorClass, Fault, Reason};
 use crate::retry::patiently;
 use crate::run::checkpoint::{Checkpoint, Head};
@@ -85,7 +84,7 @@ impl Binding {
                 checkpoint.head.sealed = true;
                 checkpoint.save().await?;
             }
-            let Admission { has_table, own, owes_copy, tables, routes } = admitted?;
+            let (Survey { has_table, own, tables, routes, .. }, owes_copy) = admitted?;
             if !has_table && !catalog.guarding.create {
                 tracing::warn!(
                     "`create_shadow_tables` is off and the target keeps no record of the job, so \
@@ -258,11 +257,9 @@ impl Binding {
         let check =
             patiently(|| sample::check(&self.binder.catalog, &self.record.tables, &self.samples));
         let checked = match is_hurried {
-            true => {
-                timeout(OPTIONAL_CALL_TIMEOUT, check).await.unwrap_or(Ok(Checked::default()))?
-            }
-            false => check.await?,
-        };
+            true => timeout(OPTIONAL_CALL_TIMEOUT, check).await.unwrap_or(Ok(Checked::default())),
+            false => check.await,
+        }?;
         match self.handle(checked, true).await? {
             Some(table) => Err(BindingError::CopyDue(table).into()),
             None => Ok(()),

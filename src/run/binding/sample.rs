@@ -17,6 +17,7 @@ use crate::model::{Fault, Row, Table, Type, Value};
 use crate::schema::cache::{SchemaCache, SchemaError, Tables};
 use crate::schema::relations::Link;
 use crate::schema::shadow;
+use crate::sink::guarded::compare::look_up;
 use crate::sink::guarded::record::Content;
 
 const ROWS: usize = 8;
@@ -177,12 +178,13 @@ impl Reader<'_> {
             keys.entry(&seen.table).or_default().extend(seen.key.clone());
         }
         // The table's own rows are read first, so that whatever deleted one shows in the versions.
-        let own = keys.remove(name).into_iter().flatten().chain(old.shadowed.clone()).collect();
+        let own: Vec<_> =
+            keys.remove(name).into_iter().flatten().chain(old.shadowed.clone()).collect();
         let (mut present, mut versions) = (HashMap::new(), HashMap::new());
         for (name, keys) in [(name, own)].into_iter().chain(keys) {
             let Some(table) = self.tables.schema.table(name) else { continue };
-            present.insert(name, self.present(table, Vec::clone(&keys)).await?);
-            versions.insert(name, self.versions(table, keys).await?);
+            present.insert(name, self.present(table, &keys).await?);
+            versions.insert(name, self.versions(table, &keys).await?);
         }
         let version = |table: &str, key: &Row| versions.get(table)?.get(key).copied();
         let is_present = |Seen { table, key, .. }: &Seen| {
@@ -219,32 +221,30 @@ impl Reader<'_> {
         let found = target.scan(table, &columns, None, ROWS).await?;
         let keys: Vec<_> = found.iter().map(|row| key_of(table, row)).collect();
         let mut rows: Vec<_> =
-            self.seen(table, keys.clone()).await?.into_iter().map(|it| vec![it]).collect();
+            self.seen(table, &keys).await?.into_iter().map(|it| vec![it]).collect();
         for link in self.links(at) {
             let parent = &self.tables.schema.tables()[link.parent];
             let place = |column: &usize| columns.iter().position(|it| it == column);
             let places: Vec<_> = link.columns.iter().filter_map(place).collect();
             for (row, seen) in found.iter().zip(&mut rows) {
                 let value = row.view().pick(&places);
-                if !link.interleaved && value.iter().any(|value| value.is_null()) {
+                if !link.interleaved && value.has_null() {
                     continue;
                 }
                 let mut keys = vec![value];
                 if !link.to_key {
-                    keys = self
-                        .read(parent, &link.parent_columns, keys, &parent.key_columns())
-                        .await?;
+                    let key = parent.key_columns();
+                    keys = self.read(parent, &link.parent_columns, &keys, &key).await?;
                 }
-                match keys.is_empty() {
-                    true => {
-                        seen.push(Seen { table: parent.name.clone(), key: None, version: None })
-                    }
-                    false => seen.extend(self.seen(parent, keys).await?),
+                if keys.is_empty() {
+                    seen.push(Seen { table: parent.name.clone(), key: None, version: None });
+                } else {
+                    seen.extend(self.seen(parent, &keys).await?);
                 }
             }
         }
         // Only a row that outlasted the reading of its versions is known to go with them.
-        let still = self.read(table, &table.key_columns(), keys, &columns).await?;
+        let still = self.read(table, &table.key_columns(), &keys, &columns).await?;
         let rows = found.iter().zip(rows).filter(|(row, _)| still.contains(row));
         sample.rows = rows.map(|(_, seen)| seen).collect();
         sample.shadowed = if shadowed.is_some() { shadowed } else { self.shadowed(table).await? };
@@ -256,8 +256,7 @@ impl Reader<'_> {
     }
 
     fn shadow(&self, table: &Table) -> Option<&Table> {
-        let found = shadow::find(&self.catalog.guarding.prefix, &self.tables.whole, &table.name);
-        found.filter(|shadow| key_types(shadow) == key_types(table))
+        self.tables.shadow_of(&table.name).filter(|shadow| key_types(shadow) == key_types(table))
     }
 
     async fn shadowed(self, table: &Table) -> Result<Option<Row>, TargetError> {
@@ -265,26 +264,22 @@ impl Reader<'_> {
         Ok(self.catalog.target.scan(shadow, &shadow.key_columns(), None, 1).await?.pop())
     }
 
-    async fn seen(self, table: &Table, keys: Vec<Row>) -> Result<Vec<Seen>, TargetError> {
-        let versions = self.versions(table, keys.clone()).await?;
+    async fn seen(self, table: &Table, keys: &[Row]) -> Result<Vec<Seen>, TargetError> {
+        let versions = self.versions(table, keys).await?;
         let seen = |key: Row| Seen {
             table: table.name.clone(),
             version: versions.get(&key).copied(),
             key: Some(key),
         };
-        Ok(keys.into_iter().map(seen).collect())
+        Ok(keys.iter().cloned().map(seen).collect())
     }
 
-    async fn present(self, table: &Table, keys: Vec<Row>) -> Result<HashSet<Row>, TargetError> {
+    async fn present(self, table: &Table, keys: &[Row]) -> Result<HashSet<Row>, TargetError> {
         let key = table.key_columns();
         Ok(self.read(table, &key, keys, &key).await?.into_iter().collect())
     }
 
-    async fn versions(
-        self,
-        table: &Table,
-        keys: Vec<Row>,
-    ) -> Result<HashMap<Row, u64>, TargetError> {
+    async fn versions(self, table: &Table, keys: &[Row]) -> Result<HashMap<Row, u64>, TargetError> {
         let Some(shadow) = self.shadow(table) else { return Ok(HashMap::new()) };
         let key = shadow.key_columns();
         let others = (0..shadow.columns.len()).filter(|at| !key.contains(at));
@@ -300,17 +295,13 @@ impl Reader<'_> {
         self,
         table: &Table,
         by: &[usize],
-        mut values: Vec<Row>,
+        values: &[Row],
         columns: &[usize],
     ) -> Result<Vec<Row>, TargetError> {
-        values.retain(|value| value.iter().count() == by.len());
-        values.sort_unstable();
-        values.dedup();
-        if values.is_empty() {
-            return Ok(Vec::new());
-        }
-        let values: Vec<_> = values.iter().map(Row::view).collect();
-        self.catalog.target.read(Lookup { table, by, values: &values, columns, limit: None }).await
+        let fitting = values.iter().filter(|value| value.iter().count() == by.len());
+        let values: Vec<_> = fitting.map(Row::view).collect();
+        let lookup = Lookup { table, by, values: &values, columns, limit: None };
+        look_up(&*self.catalog.target, lookup).await
     }
 }
 

@@ -35,13 +35,9 @@ impl KeyHistory {
 
 /// A digest of a row's key in the source: which of its columns came as text, and a hash of all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct SourceKey(u16, u64);
+pub struct SourceKey(pub u16, pub u64);
 
 impl SourceKey {
-    pub fn new(texts: u16, hash: u64) -> Self {
-        Self(texts, hash)
-    }
-
     /// Whether they may be one key. JSON files give as text what Avro files give in a type of its
     /// own, so digests of different forms cannot be told apart.
     pub fn may_be(self, other: Self) -> bool {

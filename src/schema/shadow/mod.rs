@@ -7,6 +7,7 @@ mod history;
 mod names;
 
 use std::collections::HashMap;
+use std::sync::LazyLock;
 
 pub use self::history::{KeyHistory, SourceKey};
 pub use self::names::{NameError, RECORDS, find, is_own, is_shaped, name, place};
@@ -34,10 +35,14 @@ fn version_columns(kind: VersionKind) -> Vec<(&'static str, Type)> {
 
 /// The table whose shadow holds the floors: a version for each table and shard, below which the
 /// guard drops every change. It does not exist itself.
-pub fn floors() -> Table {
-    let columns = vec![plain("table_name", TEXT), plain("shard", TEXT)];
-    let key = (0..2).map(|column| KeyPart { column, descending: false }).collect();
-    Table { name: "spanferry_floors".into(), columns, key, ..Table::default() }
+pub static FLOORS: LazyLock<Table> =
+    LazyLock::new(|| text_table("spanferry_floors", &["table_name", "shard"], 2, true));
+
+/// A table of texts, keyed by the first `key_len` of them.
+pub fn text_table(name: &str, columns: &[&str], key_len: usize, nullable: bool) -> Table {
+    let columns = columns.iter().map(|name| Column { nullable, ..plain(name, TEXT) }).collect();
+    let key = (0..key_len).map(|column| KeyPart { column, descending: false }).collect();
+    Table { name: name.into(), columns, key, ..Table::default() }
 }
 
 /// The key of a floor.

@@ -2,36 +2,74 @@
 
 use std::sync::Arc;
 
+use super::Settings;
 use super::collapse::collapse_lists;
 use super::commit::CommitInWaves;
-use super::committer::{Committer, Resolution, Success};
+use super::committer::{Committer, Success};
 use super::exchange::{ExchangeByKey, Share};
+use super::pace::Pace;
 use super::plan::plan;
 use super::prepare::{Convert, Refresh};
 use super::repair::{Input, Repair, Signal};
+use super::view::TableView;
 use crate::beam::{
     AsyncParDo, Epoch, Exchange, Flatten, Map, PCollection, PTransform, ParDo, PerEpoch,
 };
 use crate::mapping::{Mapper, Mapping};
 use crate::model::Batch;
-use crate::sink::Outcomes;
+use crate::schema::cache::SchemaCache;
+use crate::sink::{Outcomes, Sink, WaitingRows};
+use crate::source::TargetView;
 
 /// Applies changes to a target with Spanner's rules.
-pub struct ApplyChanges {
-    pub mapping: Arc<Mapping>,
-    pub committer: Arc<Committer>,
-    /// At most one an epoch. Repair runs only in epochs that bring it something.
-    pub signals: PCollection<Signal>,
-    /// How many bytes of waiting changes stay in memory.
-    pub repair_budget: usize,
+pub struct TableSink {
+    settings: Settings,
+    mapping: Arc<Mapping>,
+    committer: Arc<Committer>,
 }
 
-impl PTransform<PCollection<Batch>> for ApplyChanges {
+impl TableSink {
+    pub fn new(settings: Settings, mapping: Arc<Mapping>, catalog: Arc<SchemaCache>) -> Self {
+        let pace = Pace::new(catalog.target.most_transactions(), settings.max_rows_per_second);
+        Self { settings, mapping, committer: Arc::new(Committer { catalog, pace }) }
+    }
+}
+
+impl Sink for TableSink {
+    fn wire(&self, batches: PCollection<Batch>, signals: PCollection<Signal>) -> Outcomes {
+        batches.apply("apply", ApplyChanges { sink: self, signals })
+    }
+
+    fn view(&self, waiting: WaitingRows) -> Arc<dyn TargetView> {
+        let (catalog, mapping) = (self.committer.catalog.clone(), self.mapping.clone());
+        let (settings, sources) = (self.settings.clone(), Default::default());
+        Arc::new(TableView { catalog, mapping, settings, waiting, sources })
+    }
+
+    fn is_backed_up(&self) -> bool {
+        self.committer.pace.is_backed_up()
+    }
+
+    fn catalog(&self) -> Option<Arc<SchemaCache>> {
+        Some(self.committer.catalog.clone())
+    }
+}
+
+struct ApplyChanges<'a> {
+    sink: &'a TableSink,
+    /// At most one an epoch. Repair runs only in epochs that bring it something.
+    signals: PCollection<Signal>,
+}
+
+impl PTransform<PCollection<Batch>> for ApplyChanges<'_> {
     type Output = Outcomes;
 
     fn expand(self, batches: PCollection<Batch>) -> Outcomes {
-        let (pipeline, committer) = (batches.pipeline(), &self.committer);
+        let (pipeline, TableSink { settings, mapping, committer }) =
+            (batches.pipeline(), self.sink);
         let (catalog, planner) = (&committer.catalog, committer.clone());
+        let refresh = Refresh { schemas: catalog.clone(), asked: Default::default() };
+        let convert = Convert { schemas: catalog.clone(), converter: Default::default() };
         let collapse = Map::new(|Epoch { time, elements }: Epoch<Share>| {
             let lists = elements.into_iter().map(|share| share.entries);
             Epoch { time, elements: collapse_lists(lists.collect()) }
@@ -41,21 +79,21 @@ impl PTransform<PCollection<Batch>> for ApplyChanges {
             Epoch { time, elements: plan(elements, &tables, most_rows) }
         });
 
-        let mapped = batches.apply("map", ParDo::new(Mapper::new(self.mapping)));
+        let mapped = batches.apply("map", ParDo::new(Mapper::new(mapping.clone())));
         let converted = (mapped.mapped)
-            .apply("refresh", AsyncParDo::new(Refresh::new(catalog.clone())))
-            .apply("convert", ParDo::new(Convert::new(catalog.clone())));
+            .apply("refresh", AsyncParDo::new(refresh))
+            .apply("convert", ParDo::new(convert));
         let committed = (converted.writes)
             .apply("exchange", ExchangeByKey(catalog.clone()))
             .apply("gather", PerEpoch)
             .apply("collapse", collapse)
             .apply("plan", plan)
             .apply("commit", CommitInWaves(committer.clone()));
+        let repair = Repair::new(committer.clone(), settings.repair_budget);
         let for_repair = [
-            committed.unfinished.apply(
-                "unfinished",
-                Map::new(|verdict: Resolution| Input::Resolution(verdict.into())),
-            ),
+            committed
+                .unfinished
+                .apply("unfinished", Map::new(|it| Input::Resolution(Box::new(it)))),
             committed.success.apply("applied", Map::new(|_: Success| Input::Applied)),
             self.signals.apply("signals", Map::new(Input::Signal)),
         ];
@@ -63,7 +101,7 @@ impl PTransform<PCollection<Batch>> for ApplyChanges {
             .apply("for repair", Flatten::of(for_repair))
             .apply("to worker 0", Exchange::by(|_: &Input| 0))
             .apply("in order", PerEpoch)
-            .apply("repair", AsyncParDo::new(Repair::new(committer.clone(), self.repair_budget)));
+            .apply("repair", AsyncParDo::new(repair));
 
         Outcomes {
             success: pipeline.apply("success", Flatten::of([committed.success, repaired.success])),

@@ -34,14 +34,20 @@ pub async fn held(
     columns: &[usize],
     keys: &[RowView<'_>],
 ) -> Result<HashMap<Row, Row>, TargetError> {
-    let (by, mut keys) = (table.key_columns(), keys.to_vec());
-    keys.sort_unstable();
-    keys.dedup();
-    if keys.is_empty() {
-        return Ok(HashMap::new());
-    }
-    let rows = target.read(Lookup { table, by: &by, values: &keys, columns, limit: None }).await?;
+    let by = &table.key_columns();
+    let rows = look_up(target, Lookup { table, by, values: keys, columns, limit: None }).await?;
     let keyed =
         |row: RowView<'_>| (row.split_at(by.len()).0.to_row(), canonical::row(row, dialect));
     Ok(rows.iter().map(Row::view).map(keyed).collect())
+}
+
+/// [`Target::read`] for values that may repeat. Without any, the target is not asked.
+pub async fn look_up(target: &dyn Target, lookup: Lookup<'_>) -> Result<Vec<Row>, TargetError> {
+    let mut values = lookup.values.to_vec();
+    values.sort_unstable();
+    values.dedup();
+    if values.is_empty() {
+        return Ok(Vec::new());
+    }
+    target.read(Lookup { values: &values, ..lookup }).await
 }

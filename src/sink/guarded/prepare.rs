@@ -33,11 +33,8 @@ impl DoFn for Mapper {
         let (mapped, rejected) = self.map(batch);
         out.mapped.extend(mapped);
         for letter in rejected.into_iter().map(Letter::from) {
-            if letter.tag == Tag::Skipped {
-                out.skipped.emit(letter)
-            } else {
-                out.severe.emit(letter)
-            }
+            let to = if letter.tag == Tag::Skipped { &mut out.skipped } else { &mut out.severe };
+            to.emit(letter);
         }
         Ok(())
     }
@@ -46,14 +43,8 @@ impl DoFn for Mapper {
 /// Reads the target's schema again before a row is given up for an unknown table or column.
 #[derive(Clone)]
 pub struct Refresh {
-    schemas: Arc<SchemaCache>,
-    asked: HashMap<Arc<Shape>, Instant>,
-}
-
-impl Refresh {
-    pub fn new(schemas: Arc<SchemaCache>) -> Self {
-        Self { schemas, asked: HashMap::new() }
-    }
+    pub schemas: Arc<SchemaCache>,
+    pub asked: HashMap<Arc<Shape>, Instant>,
 }
 
 impl AsyncDoFn for Refresh {
@@ -95,14 +86,8 @@ beam::outputs! {
 
 #[derive(Clone)]
 pub struct Convert {
-    schemas: Arc<SchemaCache>,
-    converter: Converter,
-}
-
-impl Convert {
-    pub fn new(schemas: Arc<SchemaCache>) -> Self {
-        Self { schemas, converter: Converter::default() }
-    }
+    pub schemas: Arc<SchemaCache>,
+    pub converter: Converter,
 }
 
 impl DoFn for Convert {

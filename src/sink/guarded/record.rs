@@ -11,42 +11,18 @@ use serde::{Deserialize, Serialize};
 
 use crate::db::target::{Lookup, RefusalCode, TargetError, Transaction};
 use crate::model::{
-    Classify, Column, Dialect, ErrorClass, Fault, KeyPart, Mutation, Row, RowView, Table, Type,
-    Value,
+    Classify, Dialect, ErrorClass, Fault, Mutation, Row, RowView, Table, Type, Value,
 };
 use crate::retry::patiently;
 use crate::schema::cache::{SchemaCache, Tables};
-use crate::schema::shadow::RECORDS;
+use crate::schema::shadow::{RECORDS, text_table};
 use crate::store::versioned::{self, DecodeError};
 
 const COLUMNS: [&str; 4] = ["kind", "job", "table_name", "content"];
 const JOB: usize = 1;
 const TABLE_NAME: usize = 2;
 
-static TABLE: LazyLock<Table> = LazyLock::new(|| {
-    let column = |name: &str| Column {
-        name: name.into(),
-        kind: Type::String(None),
-        nullable: false,
-        generated: None,
-        has_default: false,
-    };
-    let key = (0..3).map(|column| KeyPart { column, descending: false }).collect();
-    Table { name: RECORDS.into(), columns: COLUMNS.map(column).into(), key, ..Table::default() }
-});
-
-#[derive(Debug, thiserror::Error)]
-#[error("the row `{job}` of the target's `spanferry_jobs` cannot be read: {cause}")]
-struct Unreadable {
-    job: String,
-    cause: serde_json::Error,
-}
-
-impl Classify for Unreadable {
-    fn class(&self) -> ErrorClass {
-        ErrorClass::Failed
-    }
-}
+static TABLE: LazyLock<Table> = LazyLock::new(|| text_table(RECORDS, &COLUMNS, 3, false));
 
 /// What a row holds, as JSON.
 pub trait Content: Serialize + DeserializeOwned {
@@ -121,11 +97,14 @@ fn lookup<'a>(prefixes: &'a [RowView<'a>]) -> Lookup<'a> {
 /// The rows' contents, by their values in the column `by`.
 fn decode<T: Content>(rows: &[Row], by: usize) -> Result<BTreeMap<String, T>, Fault> {
     let one = |row: &Row| {
-        let job = text(row, JOB).to_owned();
+        let job = text(row, JOB);
         let location = format!("the target's record of `{job}`");
         match versioned::decode(text(row, 3).as_bytes(), location) {
             Ok(content) => Ok((text(row, by).to_owned(), content)),
-            Err(DecodeError::Unreadable { cause, .. }) => Err(Unreadable { job, cause }.into()),
+            Err(DecodeError::Unreadable { cause, .. }) => {
+                let row = format!("the row `{job}` of the target's `{RECORDS}`");
+                Err(TargetError::Failed(format!("{row} cannot be read: {cause}")).into())
+            }
             Err(other) => Err(other.into()),
         }
     };
@@ -166,18 +145,6 @@ pub async fn get<T: Content>(
     Ok(decode(&select(catalog, &[row([T::KIND, job, table])]).await?, JOB)?.remove(job))
 }
 
-/// Whether another job fills the table from another source than this job's.
-pub async fn has_other_source(
-    catalog: &SchemaCache,
-    job: &str,
-    table: &str,
-) -> Result<bool, Fault> {
-    let records = read(catalog).await?.unwrap_or_default();
-    let (own, others): (Vec<_>, Vec<_>) = records.into_values().partition(|it| it.name == job);
-    let is_apart = |other: &Record| own.iter().all(|own| own.places != other.places);
-    Ok(others.iter().any(|other| other.tables.contains(table) && is_apart(other)))
-}
-
 /// What one transaction writes to the table.
 #[derive(Default)]
 pub struct Edit {
@@ -186,10 +153,6 @@ pub struct Edit {
 }
 
 impl Edit {
-    pub fn is_empty(&self) -> bool {
-        self.upserts.is_empty() && self.deletes.is_empty()
-    }
-
     pub fn put<T: Content>(&mut self, job: &str, table: &str, content: &T) {
         let json = versioned::encode(content);
         self.upserts.push(row([T::KIND, job, table, &String::from_utf8_lossy(&json)]));
@@ -203,6 +166,9 @@ impl Edit {
     }
 
     pub async fn commit(&self, catalog: &SchemaCache) -> Result<(), Fault> {
+        if self.upserts.is_empty() && self.deletes.is_empty() {
+            return Ok(());
+        }
         patiently(|| async { Update::begin(catalog).await.commit(self).await }).await
     }
 

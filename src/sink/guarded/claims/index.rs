@@ -3,25 +3,16 @@
 //! Only the files tell that key, so the index cannot be made with the table. Without it the guard
 //! is as right, but reads the whole shadow for each commit.
 
-use std::collections::HashSet;
-use std::sync::Arc;
-
-use tokio::sync::Mutex;
-
 use super::Claims;
 use crate::mapping::MAX_PLANS;
 use crate::mapping::convert::Plan;
-use crate::model::{Batch, Fault, Shape, Table};
+use crate::model::{Batch, Fault, Table};
 use crate::schema::cache::{SchemaError, Tables};
 use crate::schema::shadow;
 
-/// The shapes whose shadow tables have been checked.
-#[derive(Default)]
-pub struct Indexes(Mutex<HashSet<Arc<Shape>>>);
-
 impl Claims {
     pub(super) async fn index_shadow(&self, batch: &Batch) -> Result<(), Fault> {
-        let mut seen = self.indexes.0.lock().await;
+        let mut seen = self.indexed.lock().await;
         if seen.len() >= MAX_PLANS {
             seen.clear();
         }
@@ -36,9 +27,7 @@ impl Claims {
         };
         let (tables, guarding) =
             (self.catalog.guarded(change.version.kind()).await?, &self.catalog.guarding);
-        let Some(table) = shadow::find(&guarding.prefix, &tables.whole, &plan.layout.table) else {
-            return Ok(());
-        };
+        let Some(table) = tables.shadow_of(&plan.layout.table) else { return Ok(()) };
         let key = table.key_columns();
         let wanted: Vec<usize> =
             plan.identity.stable_columns.iter().filter_map(|&at| key.get(at).copied()).collect();

@@ -9,7 +9,6 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
-use tokio::sync::Mutex;
 use tokio::time::Instant;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
@@ -21,7 +20,7 @@ use crate::mapping::{Mapper, Stake, spell_row};
 use crate::model::{Batch, Change, Fault, Op, Reason, Refusal, Row, Table, Timestamp, Value};
 use crate::retry::patiently;
 use crate::schema::cache::Tables;
-use crate::schema::shadow;
+use crate::sink::guarded::compare::look_up;
 use crate::store::{Generation, StoreError, versioned};
 
 pub const PREFIX: &str = "claims/keyless-";
@@ -32,12 +31,11 @@ const MOST_HASHES: usize = 50_000;
 const PAGE: usize = 20_000;
 
 /// By the name of the object that holds each.
-#[derive(Default)]
-pub struct Histories(Mutex<HashMap<String, (History, Option<Generation>)>>);
+pub type Histories = HashMap<String, (History, Option<Generation>)>;
 
 /// Times are the source's, in seconds.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-struct History {
+pub struct History {
     /// The table had rows when this job first came to it, from changes up to this time.
     inherited_until: Option<i64>,
     /// By shard, schema and table.
@@ -104,14 +102,8 @@ impl Source {
     /// Differs after any change, and is cheaper than a clone to compare with.
     fn summary(&self) -> impl PartialEq + Send + use<> {
         let times = self.early.values().fold(0_i64, |sum, at| sum.wrapping_add(*at));
-        (
-            self.backfill,
-            self.early.len(),
-            times,
-            self.forgotten_from,
-            self.copied.len(),
-            self.is_large,
-        )
+        let sizes = (self.early.len(), self.copied.len());
+        (self.backfill, sizes, times, self.forgotten_from, self.is_large)
     }
 }
 
@@ -148,15 +140,11 @@ impl Claims {
             .zip(&causes)
             .map(|(change, cause)| cause.and_then(|_| key_of(change)))
             .collect();
-        let values: Vec<_> =
-            keys.iter().flatten().map(Row::view).collect::<HashSet<_>>().into_iter().collect();
-        let columns = table.key_columns();
-        let lookup =
-            Lookup { table, by: &columns, values: &values, columns: &columns, limit: None };
-        let present: HashSet<Row> = match values.is_empty() {
-            true => HashSet::new(),
-            false => patiently(|| self.catalog.target.read(lookup)).await?.into_iter().collect(),
-        };
+        let values: Vec<_> = keys.iter().flatten().map(Row::view).collect();
+        let (target, by) = (&*self.catalog.target, &table.key_columns());
+        let lookup = Lookup { table, by, values: &values, columns: by, limit: None };
+        let present: HashSet<Row> =
+            HashSet::from_iter(patiently(|| look_up(target, lookup)).await?);
         for (cause, key) in causes.iter_mut().zip(&keys) {
             cause.take_if(|_| key.as_ref().is_none_or(|key| present.contains(key)));
         }
@@ -194,7 +182,7 @@ impl Claims {
         let source = format!("{scope}/{stream}/{}.{}", shape.schema, shape.table);
         let says_backfill =
             ["backfill", "dump"].iter().any(|word| shape.read_method.contains(word));
-        let mut histories = self.histories.0.lock().await;
+        let mut histories = self.histories.lock().await;
         let (mut history, mut generation, mut is_saved) = match histories.remove(&name) {
             Some((history, generation)) => (history, generation, true),
             None => match (
@@ -244,16 +232,13 @@ impl Claims {
 
     /// The history of a table whose rows something else wrote.
     async fn inherit(&self, tables: &Tables, table: &Table) -> Result<History, Fault> {
-        let target = &self.catalog.target;
-        let shadow = shadow::find(&self.catalog.guarding.prefix, &tables.whole, &table.name);
+        let (target, shadow) = (&self.catalog.target, tables.shadow_of(&table.name));
         let mut newest = None;
         if let Some((shadow, time)) = shadow.and_then(|it| Some((it, it.position("timestamp")?))) {
             let (columns, mut after) = ([shadow.key_columns(), vec![time]].concat(), None::<Row>);
             loop {
-                let page = patiently(|| {
-                    target.scan(shadow, &columns, after.as_ref().map(Row::view), PAGE)
-                })
-                .await?;
+                let from = after.as_ref().map(Row::view);
+                let page = patiently(|| target.scan(shadow, &columns, from, PAGE)).await?;
                 let Some(last) = page.last() else { break };
                 after = Some(last.view().split_at(shadow.key.len()).0.to_row());
                 for row in &page {

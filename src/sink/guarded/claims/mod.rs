@@ -11,7 +11,7 @@ mod destination;
 mod index;
 mod keyless;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -22,7 +22,6 @@ use tokio::time::Instant;
 use xxhash_rust::xxh3::xxh3_128;
 
 pub use self::destination::Destination;
-use self::index::Indexes;
 use self::keyless::Histories;
 use crate::beam::{self, AsyncDoFn, BoxError};
 use crate::dead_letter::Letter;
@@ -128,13 +127,8 @@ impl Claimant {
 
     fn shape(&self) -> Shape {
         let Self { schema, table, stream, shard } = self.clone();
-        Shape {
-            schema,
-            table,
-            stream,
-            shard: Some(shard).filter(|it| !it.is_empty()),
-            ..Shape::default()
-        }
+        let shard = Some(shard).filter(|it| !it.is_empty());
+        Shape { schema, table, stream, shard, ..Shape::default() }
     }
 }
 
@@ -161,8 +155,9 @@ pub struct Claims {
     job: Arc<dyn JobClaims>,
     /// Whether each is held. Its other batches wait while one of them asks.
     held: Arc<Mutex<HashMap<Claim, Arc<Mutex<bool>>>>>,
-    histories: Arc<Histories>,
-    indexes: Arc<Indexes>,
+    histories: Arc<Mutex<Histories>>,
+    /// The shapes whose shadow tables have been checked for an index.
+    indexed: Arc<Mutex<HashSet<Arc<Shape>>>>,
 }
 
 impl Claims {
@@ -172,8 +167,8 @@ impl Claims {
         catalog: Arc<SchemaCache>,
         job: Arc<dyn JobClaims>,
     ) -> Self {
-        let (held, histories, indexes) = Default::default();
-        Self { state, mapping, catalog, job, held, histories, indexes }
+        let (held, histories, indexed) = Default::default();
+        Self { state, mapping, catalog, job, held, histories, indexed }
     }
 
     /// Takes out of the batch what may not go on, as letters.

@@ -13,7 +13,6 @@
 
 mod cases;
 mod groups;
-mod pass;
 mod waiting;
 
 use std::sync::Arc;

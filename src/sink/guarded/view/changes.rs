@@ -1,71 +1,73 @@
-//! What the target needs when a live source's schema changes.
+//! What the target needs when a source truncates a table or changes its schema.
 
 use std::mem::discriminant;
 use std::sync::Arc;
 
+use async_trait::async_trait;
 use tokio::time::Instant;
 
 use super::{MappedTable, TableView};
 use crate::db::driver::{self, LiveError, SchemaChanges};
 use crate::mapping::{Projection, Rule};
-use crate::model::{Dialect, Fault, Schema, Shape, Table, Type};
+use crate::model::{Dialect, Fault, Mutation, Shape, Table, Type, Version};
+use crate::schema::cache::Tables;
 use crate::schema::ddl::{Options, Phase, key_type, spanner_type};
-use crate::schema::{shadow, wanted};
-use crate::source::{Placement, SchemaChange};
+use crate::schema::shadow::floor_key;
+use crate::schema::wanted;
+use crate::source::{Occasion, Placement, SchemaChange, TableEvents};
 
 #[derive(Default)]
 struct Needs {
+    dialect: Dialect,
     statements: Vec<String>,
     /// They do more than add a table or nullable columns.
     needs_consent: bool,
 }
 
-impl TableView {
-    /// Whether the job adds tables and columns by itself, and the target lacks some of this one's.
-    /// The source may have gained them after `schema` ran, and before the job had a position.
-    pub(super) fn has_to_add(&self, shape: &Arc<Shape>) -> bool {
-        let view = || MappedTable::of(shape, &self.mapping, self.catalog.current());
-        self.settings.schema_changes == SchemaChanges::Add
-            && self.destination(shape).is_some()
-            && !view().is_some_and(|view| view.has_all_columns())
+#[async_trait]
+impl TableEvents for TableView {
+    async fn raise_floor(&self, table: &Arc<Shape>, floor: &Version) -> Result<(), Fault> {
+        let Some(view) = self.sole_view(table).await? else { return Ok(()) };
+        let floors = view
+            .floors()
+            .ok_or_else(|| LiveError::Failed("the table of floors is missing".into()))?;
+        let key = floor_key(&view.table().name, table.shard.as_deref());
+        let mut transaction = self.catalog.target.begin();
+        let rows = transaction.read(floors.lookup(&[key.view()])).await?;
+        let held = floors.parse(&rows).into_values().find_map(|held| held.version);
+        if held.is_some_and(|held| held.compare(floor).is_ge()) {
+            transaction.rollback().await;
+            return Ok(());
+        }
+        let row = floors.row(key.view(), Some(floor), None);
+        let (table, columns) = (&floors.table, &floors.names);
+        let raise = Mutation::Upsert { table, columns, rows: vec![row.view()] };
+        Ok(transaction.commit(&[raise]).await.map(drop)?)
     }
 
-    /// Returns once the target fits the change; until then the error says what it lacks.
-    pub(super) async fn follow(&self, change: &SchemaChange) -> Result<(), Fault> {
-        if self.settings.schema_changes == SchemaChanges::Ignore {
-            return Ok(());
+    async fn announce(&self, change: &SchemaChange) -> Result<(), Fault> {
+        let may_lack_columns = match change.occasion {
+            Occasion::FirstRun => self.has_to_add(&change.shape),
+            Occasion::LaterRun => false,
+            Occasion::Ddl(_) => true,
+        };
+        if may_lack_columns {
+            self.follow(change).await?;
         }
-        let tables = self.catalog.read_after(Instant::now()).await?;
-        let Needs { statements, needs_consent } = self.needs(change, &tables.whole)?;
-        if statements.is_empty() {
-            return Ok(());
-        }
-        if needs_consent || self.settings.schema_changes == SchemaChanges::Pause {
-            return Err(LiveError::Paused { table: change.shape.table.clone(), statements }.into());
-        }
-        tracing::info!("following the source's schema: {}", statements.join("; "));
-        self.catalog.target.alter(&statements).await?;
-        self.catalog.read_after(Instant::now()).await.map(drop)
+        self.note_source(&change.shape);
+        Ok(())
     }
 
     /// The target's foreign key would refuse rows that the source now has, or cascade into them.
-    pub(super) async fn follow_dropped_key(
-        &self,
-        shape: &Arc<Shape>,
-        columns: &[String],
-    ) -> Result<(), Fault> {
+    async fn drop_foreign_key(&self, shape: &Arc<Shape>, columns: &[String]) -> Result<(), Fault> {
         if self.settings.schema_changes == SchemaChanges::Ignore {
             return Ok(());
         }
-        let projection =
-            self.mapping.project(shape).map_err(|refusal| LiveError::Settings(refusal.message))?;
-        let tables = self.catalog.read_after(Instant::now()).await?;
-        let (target, mut needs) = (&tables.whole, Needs::default());
-        let Some((projection, at)) =
-            projection.and_then(|it| it.position_in(target).map(|at| (it, at)))
-        else {
-            return Ok(());
-        };
+        let projection = self.project(shape)?;
+        let target = &self.catalog.read_after(Instant::now()).await?.whole;
+        let mut needs = Needs { dialect: target.dialect, ..Needs::default() };
+        let Some(projection) = projection else { return Ok(()) };
+        let Some(at) = projection.position_in(target) else { return Ok(()) };
         let table = &target.tables()[at];
         let held = |at: usize| table.position(&projection.column_from(at)?.name);
         let columns = shape
@@ -76,7 +78,7 @@ impl TableView {
         let is_fed = |at: &usize| (0..shape.columns.len()).any(|from| held(from) == Some(*at));
         let is_it = |key: &[usize]| key.iter().copied().filter(is_fed).eq(columns.iter().copied());
         for key in table.foreign_keys.iter().filter(|key| is_it(&key.columns)) {
-            needs.drop_constraint(table, &key.name, target.dialect);
+            needs.drop_constraint(table, &key.name);
         }
         let enforced = table.interleave.as_ref().filter(|it| it.on_delete.is_some());
         if let Some(parent) = enforced.and_then(|it| target.table(&it.parent))
@@ -90,36 +92,66 @@ impl TableView {
             statements => Err(LiveError::Paused { table: shape.table.clone(), statements }.into()),
         }
     }
+}
 
-    fn needs(&self, change: &SchemaChange, target: &Schema) -> Result<Needs, Fault> {
-        let project = |shape: &Arc<Shape>| {
-            self.mapping.project(shape).map_err(|refusal| LiveError::Settings(refusal.message))
-        };
+impl TableView {
+    /// Whether the job adds tables and columns by itself, and the target lacks some of this one's.
+    /// The source may have gained them after `schema` ran, and before the job had a position.
+    fn has_to_add(&self, shape: &Arc<Shape>) -> bool {
+        let view = || MappedTable::of(shape, &self.mapping, self.catalog.current());
+        self.settings.schema_changes == SchemaChanges::Add
+            && self.destination(shape).is_some()
+            && !view().is_some_and(|view| view.has_all_columns())
+    }
+
+    /// Returns once the target fits the change; until then the error says what it lacks.
+    async fn follow(&self, change: &SchemaChange) -> Result<(), Fault> {
+        if self.settings.schema_changes == SchemaChanges::Ignore {
+            return Ok(());
+        }
+        let tables = self.catalog.read_after(Instant::now()).await?;
+        let Needs { statements, needs_consent, .. } = self.needs(change, &tables)?;
+        if statements.is_empty() {
+            return Ok(());
+        }
+        if needs_consent || self.settings.schema_changes == SchemaChanges::Pause {
+            return Err(LiveError::Paused { table: change.shape.table.clone(), statements }.into());
+        }
+        tracing::info!("following the source's schema: {}", statements.join("; "));
+        self.catalog.target.alter(&statements).await?;
+        self.catalog.read_after(Instant::now()).await.map(drop)
+    }
+
+    fn project(&self, shape: &Arc<Shape>) -> Result<Option<Arc<Projection>>, LiveError> {
+        self.mapping.project(shape).map_err(|refusal| LiveError::Settings(refusal.message))
+    }
+
+    fn needs(&self, change: &SchemaChange, tables: &Tables) -> Result<Needs, Fault> {
+        let target = &tables.whole;
         let held =
             |projection: &Projection| projection.position_in(target).map(|at| &target.tables()[at]);
-        let before = change.before.as_ref().map(project).transpose()?.flatten();
-        let mut needs = Needs::default();
+        let before = change.before.as_ref().map(|it| self.project(it)).transpose()?.flatten();
+        let mut needs = Needs { dialect: target.dialect, ..Needs::default() };
         if change.shape.columns.is_empty() {
             if let Some(table) =
                 before.as_deref().and_then(held).filter(|table| !self.is_shared(&table.name))
             {
-                needs.drop_table(table, target, &self.catalog.guarding.prefix);
+                needs.drop_table(table, tables);
             }
             return Ok(needs);
         }
         let (Some(after), Some(source)) =
-            (project(&change.shape)?, change.catalog.table(&change.shape.table))
+            (self.project(&change.shape)?, change.catalog.table(&change.shape.table))
         else {
             return Ok(needs);
         };
         let is_rekeyed = |table: &Table| {
-            let feeds = |projection: &Projection, name: &String| {
-                let column = projection
-                    .column_from(projection.shape.columns.iter().position(|it| it == name)?)?;
-                table.position(&column.name)
-            };
             let is_keyed_as = |projection: &Projection| {
-                let key = projection.shape.primary_key.iter().map(|name| feeds(projection, name));
+                let key = projection
+                    .shape
+                    .primary_key
+                    .iter()
+                    .map(|name| column_for(table, projection, name));
                 let own = |at: &usize| {
                     projection.columns.iter().any(|column| {
                         column.source.position().is_some()
@@ -131,8 +163,10 @@ impl TableView {
             // Spanner cannot change the type of a key, as from `INT` to `BIGINT UNSIGNED`.
             let is_outgrown = |column: &driver::Column| {
                 let wanted = key_type(&column.kind, target.dialect);
-                let own = feeds(&after, &column.name).filter(|at| table.key_columns().contains(at));
-                let own = own.map(|at| &table.columns[at].kind);
+                let own = column_for(table, &after, &column.name);
+                let own = own
+                    .filter(|at| table.key_columns().contains(at))
+                    .map(|at| &table.columns[at].kind);
                 is_retyped(before.as_deref(), column)
                     && own.is_some_and(|own| {
                         !holds(own, &wanted) && discriminant(own) != discriminant(&wanted)
@@ -143,32 +177,22 @@ impl TableView {
         };
         match held(&after) {
             Some(table) if !is_rekeyed(table) => {
-                needs.alter_table(table, target.dialect, source, before.as_deref(), &after);
+                needs.alter_table(table, source, before.as_deref(), &after);
             }
             table => {
-                table.inspect(|table| {
-                    needs.drop_table(table, target, &self.catalog.guarding.prefix)
-                });
+                table.inspect(|table| needs.drop_table(table, tables));
                 let options = Options { dialect: target.dialect, ..Options::default() };
                 let script = wanted::script(&change.catalog, &self.mapping, target, &options)?;
                 let is_own = |name: &String| {
                     *name == after.table || Some(name) == after.named_table.as_ref()
                 };
-                let own = script.statements.iter().filter(|statement| is_own(&statement.table));
                 // A table that is made again gets no foreign keys, as its parents may have yet to
                 // change too. Those of a new table may refer to other new ones, which come with it.
-                let statements: Vec<_> = if table.is_some() {
-                    own.filter(|statement| statement.phase != Phase::Constraints).collect()
-                } else {
-                    script
-                        .statements
-                        .iter()
-                        .filter(|statement| target.table(&statement.table).is_none())
-                        .collect()
-                };
-                needs
-                    .statements
-                    .extend(statements.into_iter().map(|statement| statement.sql.clone()));
+                let wanted = script.statements.iter().filter(|it| match table {
+                    Some(_) => is_own(&it.table) && it.phase != Phase::Constraints,
+                    None => target.table(&it.table).is_none(),
+                });
+                needs.statements.extend(wanted.map(|statement| statement.sql.clone()));
             }
         }
         Ok(needs)
@@ -183,103 +207,89 @@ impl Needs {
         self.needs_consent = true;
     }
 
-    fn drop_index(&mut self, table: &Table, name: &str, dialect: Dialect) {
+    fn drop_index(&mut self, table: &Table, name: &str) {
         let schema = table.name.split_once('.').filter(|_| !name.contains('.'));
         let name = schema.map_or(name.to_owned(), |(schema, _)| format!("{schema}.{name}"));
-        self.with_consent(format!("DROP INDEX {}", dialect.quote_table(&name)));
+        self.with_consent(format!("DROP INDEX {}", self.dialect.quote_table(&name)));
     }
 
-    fn drop_constraint(&mut self, table: &Table, name: &str, dialect: Dialect) {
-        let name = dialect.quote(name.rsplit('.').next().unwrap_or(name));
-        self.with_consent(format!(
-            "ALTER TABLE {} DROP CONSTRAINT {name}",
-            dialect.quote_table(&table.name)
-        ));
+    fn drop_constraint(&mut self, table: &Table, name: &str) {
+        let name = self.dialect.quote(name.rsplit('.').next().unwrap_or(name));
+        let table = self.dialect.quote_table(&table.name);
+        self.with_consent(format!("ALTER TABLE {table} DROP CONSTRAINT {name}"));
     }
 
     /// What keeps Spanner from dropping a column goes before it.
-    fn drop_column(&mut self, table: &Table, column: usize, dialect: Dialect) {
+    fn drop_column(&mut self, table: &Table, column: usize) {
         for key in table.foreign_keys.iter().filter(|key| key.columns.contains(&column)) {
-            self.drop_constraint(table, &key.name, dialect);
+            self.drop_constraint(table, &key.name);
         }
         for index in table.indexes.iter().filter(|index| !is_managed(&index.name)) {
             if index.columns.contains(&column) || index.storing.contains(&column) {
-                self.drop_index(table, &index.name, dialect);
+                self.drop_index(table, &index.name);
             }
         }
-        let (name, column) =
-            (dialect.quote_table(&table.name), dialect.quote(&table.columns[column].name));
+        let name = self.dialect.quote_table(&table.name);
+        let column = self.dialect.quote(&table.columns[column].name);
         self.with_consent(format!("ALTER TABLE {name} DROP COLUMN {column}"));
     }
 
-    fn drop_table(&mut self, table: &Table, target: &Schema, shadow_prefix: &str) {
-        for child in target.tables() {
+    fn drop_table(&mut self, table: &Table, tables: &Tables) {
+        for child in tables.whole.tables() {
             for key in child.foreign_keys.iter().filter(|key| key.parent == table.name) {
-                self.drop_constraint(child, &key.name, target.dialect);
+                self.drop_constraint(child, &key.name);
             }
         }
-        let shadow = shadow::find(shadow_prefix, target, &table.name);
-        for table in [table].into_iter().chain(shadow) {
+        for table in [table].into_iter().chain(tables.shadow_of(&table.name)) {
             for index in table.indexes.iter().filter(|index| !is_managed(&index.name)) {
-                self.drop_index(table, &index.name, target.dialect);
+                self.drop_index(table, &index.name);
             }
-            self.with_consent(format!("DROP TABLE {}", target.dialect.quote_table(&table.name)));
+            self.with_consent(format!("DROP TABLE {}", self.dialect.quote_table(&table.name)));
         }
     }
 
     fn alter_table(
         &mut self,
         table: &Table,
-        dialect: Dialect,
         source: &driver::Table,
         before: Option<&Projection>,
         after: &Projection,
     ) {
+        let dialect = self.dialect;
         let alter = format!("ALTER TABLE {}", dialect.quote_table(&table.name));
-        let held = |projection: &Projection, name: &String| {
-            let at = projection.shape.columns.iter().position(|column| column == name)?;
-            table.position(&projection.column_from(at)?.name)
-        };
         let gone: Vec<_> = before
             .into_iter()
             .flat_map(|before| &before.columns)
             .filter(|old| after.columns.iter().all(|new| !new.name.eq_ignore_ascii_case(&old.name)))
             .filter_map(|old| table.position(&old.name))
             .collect();
-        let freed = before.into_iter().flat_map(|before| {
-            let kept = |key: &&Vec<String>| {
-                after.shape.unique_keys.iter().flatten().any(|kept| kept == *key)
-            };
-            let keys = before.shape.unique_keys.iter().flatten().filter(move |key| !kept(key));
-            keys.filter_map(|key| {
-                key.iter().map(|name| held(before, name)).collect::<Option<Vec<_>>>()
-            })
-        });
-        let freed: Vec<_> = freed.collect();
+        let columns_of = |projection: &Projection, key: &[String]| -> Option<Vec<usize>> {
+            key.iter().map(|name| column_for(table, projection, name)).collect()
+        };
         let kept = after.shape.unique_keys.iter().flatten();
-        let kept: Vec<Vec<_>> =
-            kept.filter_map(|key| key.iter().map(|name| held(after, name)).collect()).collect();
+        let mut freed = Vec::new();
+        if let Some(before) = before {
+            let keys = before.shape.unique_keys.iter().flatten();
+            let keys = keys.filter(|key| kept.clone().all(|kept| kept != *key));
+            freed.extend(keys.filter_map(|key| columns_of(before, key)));
+        }
+        let kept: Vec<_> = kept.filter_map(|key| columns_of(after, key)).collect();
         for index in table.indexes.iter().filter(|index| !is_managed(&index.name)) {
             // An index may have a shard column in front, so it stands for the longest key it ends in.
             let longest = |keys: &[Vec<usize>]| {
                 keys.iter().filter(|key| index.columns.ends_with(key)).map(Vec::len).max()
             };
             if index.unique && longest(&freed) > longest(&kept) {
-                self.drop_index(table, &index.name, dialect);
+                self.drop_index(table, &index.name);
             }
         }
         for &column in &gone {
-            self.drop_column(table, column, dialect);
+            self.drop_column(table, column);
         }
 
         for projected in &after.columns {
-            let Some(column) = projected
-                .source
-                .position()
-                .and_then(|at| source.position(&after.shape.columns[at]))
-            else {
-                continue;
-            };
+            let Some(from) = projected.source.position() else { continue };
+            let Some(column) = source.position(&after.shape.columns[from]) else { continue };
             let column = &source.columns[column];
             let (name, wanted) =
                 (dialect.quote(&projected.name), spanner_type(&column.kind, dialect));
@@ -297,7 +307,7 @@ impl Needs {
             let is_strict = column.nullable && !own.nullable && !is_key;
             if is_narrow && discriminant(&own.kind) != discriminant(&wanted) {
                 // Spanner cannot change a type, and the table is about to be copied again.
-                self.drop_column(table, at, dialect);
+                self.drop_column(table, at);
                 self.with_consent(add);
             } else if is_narrow || is_strict {
                 let kind = dialect.spell(if is_narrow { &wanted } else { &own.kind });
@@ -312,6 +322,12 @@ impl Needs {
             }
         }
     }
+}
+
+/// The table's column that takes the source's column `name`.
+fn column_for(table: &Table, projection: &Projection, name: &str) -> Option<usize> {
+    let at = projection.shape.columns.iter().position(|column| column == name)?;
+    table.position(&projection.column_from(at)?.name)
 }
 
 fn is_retyped(before: Option<&Projection>, column: &driver::Column) -> bool {

@@ -10,41 +10,32 @@ use async_trait::async_trait;
 
 use self::table::MappedTable;
 pub use self::table::{Matcher, source_value};
-use super::{Settings, compare};
+use super::compare::{self, look_up};
+use super::{Settings, record};
 use crate::db::driver::LiveError;
 use crate::db::target::Lookup;
 use crate::mapping::convert::{Converter, Plan};
 use crate::mapping::{Mapper, Mapping};
 use crate::model::{
-    Batch, Change, Fault, Mutation, Op, Reason, Row, RowView, Shape, Version, VersionKind,
-    WriteKind, Writes,
+    Batch, Change, Fault, Op, Reason, Row, RowView, Shape, Version, VersionKind, WriteKind, Writes,
 };
 use crate::schema::cache::SchemaCache;
 use crate::schema::shadow::{Shadow, floor_key};
 use crate::sink::WaitingRows;
-use crate::source::{HeldRows, KeyPage, Newest, Occasion, Placement, SchemaChange, TableEvents};
+use crate::source::{HeldRows, KeyPage, Newest, Placement};
 
 const PAGE_KEYS: usize = 10_000;
 
 pub struct TableView {
-    catalog: Arc<SchemaCache>,
-    mapping: Arc<Mapping>,
-    settings: Settings,
-    waiting: WaitingRows,
+    pub(super) catalog: Arc<SchemaCache>,
+    pub(super) mapping: Arc<Mapping>,
+    pub(super) settings: Settings,
+    pub(super) waiting: WaitingRows,
     /// The announced tables, by the target table that they go to.
-    sources: Mutex<HashMap<String, BTreeSet<String>>>,
+    pub(super) sources: Mutex<HashMap<String, BTreeSet<String>>>,
 }
 
 impl TableView {
-    pub fn new(
-        catalog: Arc<SchemaCache>,
-        mapping: Arc<Mapping>,
-        settings: Settings,
-        waiting: WaitingRows,
-    ) -> Self {
-        Self { catalog, mapping, settings, waiting, sources: Mutex::default() }
-    }
-
     /// `None` if no row of the table can be in the target.
     async fn view(&self, shape: &Arc<Shape>) -> Result<Option<MappedTable>, Fault> {
         Ok(MappedTable::of(shape, &self.mapping, self.catalog.guarded(VersionKind::Log).await?))
@@ -65,30 +56,31 @@ impl TableView {
                 None => Ok(None),
             };
         };
+        let name = &view.table().name;
         let cause = if shape.shard.is_some() && !view.has_shard() {
             "has no shard column to tell this shard's rows by"
-        } else if self.is_shared(&view.table().name) {
+        } else if self.is_shared(name) {
             "holds the rows of other tables too"
-        } else if !view.has_shard()
-            && super::record::has_other_source(
-                &self.catalog,
-                &self.settings.job,
-                &view.table().name,
-            )
-            .await?
-        {
+        } else if !view.has_shard() && self.has_other_source(name).await? {
             "holds the rows of another job too"
         } else {
             return Ok(Some(view));
         };
         Err(LiveError::Failed(format!(
-            "cannot remove the rows that `{}` no longer has, since the target's `{}` {cause}. \
+            "cannot remove the rows that `{}` no longer has, since the target's `{name}` {cause}. \
              Empty that table yourself and start over with another [state] path, or leave such \
              rows with `spanferry reset --keep-rows` and find them with `verify`",
-            shape.table,
-            view.table().name
+            shape.table
         ))
         .into())
+    }
+
+    /// Whether another job fills the table from another source than this job's.
+    async fn has_other_source(&self, table: &str) -> Result<bool, Fault> {
+        let records = record::read(&self.catalog).await?.unwrap_or_default().into_values();
+        let (own, others): (Vec<_>, Vec<_>) = records.partition(|it| it.name == self.settings.job);
+        let mut writers = others.iter().filter(|other| other.tables.contains(table));
+        Ok(writers.any(|other| own.iter().all(|own| own.places != other.places)))
     }
 
     fn is_shared(&self, target: &str) -> bool {
@@ -132,14 +124,9 @@ impl TableView {
     async fn versions(
         &self,
         shadow: &Shadow,
-        mut keys: Vec<RowView<'_>>,
+        keys: Vec<RowView<'_>>,
     ) -> Result<HashMap<Row, Version>, Fault> {
-        keys.sort_unstable();
-        keys.dedup();
-        if keys.is_empty() {
-            return Ok(HashMap::new());
-        }
-        let rows = self.catalog.target.read(shadow.lookup(&keys)).await?;
+        let rows = look_up(&*self.catalog.target, shadow.lookup(&keys)).await?;
         let held = shadow.parse(&rows).into_iter();
         Ok(held.filter_map(|(key, held)| Some((key.to_row(), held.version?))).collect())
     }
@@ -194,18 +181,10 @@ impl HeldRows for TableView {
         let mut rows: Vec<_> = waiting.collect();
 
         let values: Vec<_> = values.iter().map(Row::view).collect();
-        if !values.is_empty() {
-            let (by, columns) = (matcher.positions(), picked.positions());
-            let lookup = Lookup {
-                table: view.table(),
-                by: &by,
-                values: &values,
-                columns: &columns,
-                limit: None,
-            };
-            for row in self.catalog.target.read(lookup).await? {
-                rows.push(picked.restore(row.view())?);
-            }
+        let (by, columns) = (&matcher.positions(), &picked.positions());
+        let lookup = Lookup { table: view.table(), by, values: &values, columns, limit: None };
+        for row in look_up(&*self.catalog.target, lookup).await? {
+            rows.push(picked.restore(row.view())?);
         }
         Ok(rows)
     }
@@ -244,7 +223,7 @@ impl HeldRows for TableView {
         if !view.checks(&picked.positions()) {
             let rows;
             (rows, next) = self.page(&view, &picked.positions(), after).await?;
-            for (_, values) in rows.iter().filter(|(_, it)| !it.iter().any(|it| it.is_null())) {
+            for (_, values) in rows.iter().filter(|(_, it)| !it.has_null()) {
                 keys.insert(picked.restore(values.view())?);
             }
         }
@@ -294,47 +273,5 @@ impl HeldRows for TableView {
         let held = compare::held(target, dialect, view.table(), &view.written(), &keys).await?;
         let differing = expected.into_iter().filter(|(_, key, row)| held.get(key) != Some(row));
         Ok(differing.map(|(source, ..)| source).collect())
-    }
-}
-
-#[async_trait]
-impl TableEvents for TableView {
-    async fn raise_floor(&self, table: &Arc<Shape>, floor: &Version) -> Result<(), Fault> {
-        let Some(view) = self.sole_view(table).await? else { return Ok(()) };
-        let floors = view
-            .floors()
-            .ok_or_else(|| LiveError::Failed("the table of floors is missing".into()))?;
-        let key = floor_key(&view.table().name, table.shard.as_deref());
-        let mut transaction = self.catalog.target.begin();
-        let rows = transaction.read(floors.lookup(&[key.view()])).await?;
-        let held = floors.parse(&rows).into_values().find_map(|held| held.version);
-        if held.is_some_and(|held| held.compare(floor).is_ge()) {
-            transaction.rollback().await;
-            return Ok(());
-        }
-        let row = floors.row(key.view(), Some(floor), None);
-        let raise = Mutation::Upsert {
-            table: &floors.table,
-            columns: &floors.names,
-            rows: vec![row.view()],
-        };
-        Ok(transaction.commit(&[raise]).await.map(drop)?)
-    }
-
-    async fn announce(&self, change: &SchemaChange) -> Result<(), Fault> {
-        let may_lack_columns = match change.occasion {
-            Occasion::FirstRun => self.has_to_add(&change.shape),
-            Occasion::LaterRun => false,
-            Occasion::Ddl(_) => true,
-        };
-        if may_lack_columns {
-            self.follow(change).await?;
-        }
-        self.note_source(&change.shape);
-        Ok(())
-    }
-
-    async fn drop_foreign_key(&self, table: &Arc<Shape>, columns: &[String]) -> Result<(), Fault> {
-        self.follow_dropped_key(table, columns).await
     }
 }

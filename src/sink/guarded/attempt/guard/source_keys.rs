@@ -164,7 +164,7 @@ fn digest(row: &Row, columns: &[usize]) -> SourceKey {
         };
         texts = texts << 1 | u16::from(matches!(value, Value::Text(_)));
     }
-    SourceKey::new(texts, hash)
+    SourceKey(texts, hash)
 }
 
 #[cfg(test)]
