@@ -28,9 +28,8 @@ struct Needs {
 impl TableEvents for TableView {
     async fn raise_floor(&self, table: &Arc<Shape>, floor: &Version) -> Result<(), Fault> {
         let Some(view) = self.sole_view(table).await? else { return Ok(()) };
-        let floors = view
-            .floors()
-            .ok_or_else(|| LiveError::Failed("the table of floors is missing".into()))?;
+        let missing = || LiveError::Failed("the table of floors is missing".into());
+        let floors = view.floors().ok_or_else(missing)?;
         let key = floor_key(&view.table().name, table.shard.as_deref());
         let mut transaction = self.catalog.target.begin();
         let rows = transaction.read(floors.lookup(&[key.view()])).await?;
@@ -131,10 +130,10 @@ impl TableView {
         let held =
             |projection: &Projection| projection.position_in(target).map(|at| &target.tables()[at]);
         let before = change.before.as_ref().map(|it| self.project(it)).transpose()?.flatten();
+        let before = before.as_deref();
         let mut needs = Needs { dialect: target.dialect, ..Needs::default() };
         if change.shape.columns.is_empty() {
-            if let Some(table) =
-                before.as_deref().and_then(held).filter(|table| !self.is_shared(&table.name))
+            if let Some(table) = before.and_then(held).filter(|table| !self.is_shared(&table.name))
             {
                 needs.drop_table(table, tables);
             }
@@ -145,39 +144,9 @@ impl TableView {
         else {
             return Ok(needs);
         };
-        let is_rekeyed = |table: &Table| {
-            let is_keyed_as = |projection: &Projection| {
-                let key = projection
-                    .shape
-                    .primary_key
-                    .iter()
-                    .map(|name| column_for(table, projection, name));
-                let own = |at: &usize| {
-                    projection.columns.iter().any(|column| {
-                        column.source.position().is_some()
-                            && table.position(&column.name) == Some(*at)
-                    })
-                };
-                key.eq(table.key_columns().into_iter().filter(own).map(Some))
-            };
-            // Spanner cannot change the type of a key, as from `INT` to `BIGINT UNSIGNED`.
-            let is_outgrown = |column: &driver::Column| {
-                let wanted = key_type(&column.kind, target.dialect);
-                let own = column_for(table, &after, &column.name);
-                let own = own
-                    .filter(|at| table.key_columns().contains(at))
-                    .map(|at| &table.columns[at].kind);
-                is_retyped(before.as_deref(), column)
-                    && own.is_some_and(|own| {
-                        !holds(own, &wanted) && discriminant(own) != discriminant(&wanted)
-                    })
-            };
-            (before.as_deref().is_some_and(is_keyed_as) && !is_keyed_as(&after))
-                || source.columns.iter().any(is_outgrown)
-        };
         match held(&after) {
-            Some(table) if !is_rekeyed(table) => {
-                needs.alter_table(table, source, before.as_deref(), &after);
+            Some(table) if !is_rekeyed(table, target.dialect, source, before, &after) => {
+                needs.alter_table(table, source, before, &after);
             }
             table => {
                 table.inspect(|table| needs.drop_table(table, tables));
@@ -328,6 +297,34 @@ impl Needs {
 fn column_for(table: &Table, projection: &Projection, name: &str) -> Option<usize> {
     let at = projection.shape.columns.iter().position(|column| column == name)?;
     table.position(&projection.column_from(at)?.name)
+}
+
+/// Whether the table's key no longer fits the source's, so that the table has to be made again.
+fn is_rekeyed(
+    table: &Table,
+    dialect: Dialect,
+    source: &driver::Table,
+    before: Option<&Projection>,
+    after: &Projection,
+) -> bool {
+    let key = table.key_columns();
+    let is_keyed_as = |projection: &Projection| {
+        let fed = projection.columns.iter().filter(|column| column.source.position().is_some());
+        let is_fed = |at: &usize| fed.clone().any(|it| table.position(&it.name) == Some(*at));
+        let wanted =
+            projection.shape.primary_key.iter().map(|it| column_for(table, projection, it));
+        wanted.eq(key.iter().copied().filter(is_fed).map(Some))
+    };
+    // Spanner cannot change the type of a key, as from `INT` to `BIGINT UNSIGNED`.
+    let is_outgrown = |column: &driver::Column| {
+        column_for(table, after, &column.name).is_some_and(|at| {
+            let (own, wanted) = (&table.columns[at].kind, key_type(&column.kind, dialect));
+            let differs = !holds(own, &wanted) && discriminant(own) != discriminant(&wanted);
+            key.contains(&at) && is_retyped(before, column) && differs
+        })
+    };
+    (before.is_some_and(is_keyed_as) && !is_keyed_as(after))
+        || source.columns.iter().any(is_outgrown)
 }
 
 fn is_retyped(before: Option<&Projection>, column: &driver::Column) -> bool {
