@@ -15,8 +15,8 @@ use crate::ops::verify::sides::{Shard, Sides};
 const MOST_BYTES: usize = 64 << 20;
 const POLL: Duration = Duration::from_millis(20);
 
-/// By shard and the source's table.
-pub type Writes = HashMap<(Option<String>, String), Written>;
+/// By the source's table.
+pub type Writes = HashMap<String, Written>;
 
 pub enum Written {
     /// Their keys, old and new; or all their columns, where more than the key places a row.
@@ -25,10 +25,9 @@ pub enum Written {
     Unknown,
 }
 
-pub struct Listener<'a>(Vec<ShardLog<'a>>);
-
-struct ShardLog<'a> {
-    shard: &'a Shard,
+/// Of one shard.
+pub struct Listener<'a> {
+    pub shard: &'a Shard,
     links: &'a Links,
     /// The columns to keep of each table whose rows the log can name.
     kept: HashMap<String, Vec<String>>,
@@ -40,35 +39,13 @@ struct ShardLog<'a> {
     is_between: bool,
 }
 
-impl<'a> Listener<'a> {
-    /// It gives every write that a read from its return on does not show.
-    pub async fn start(sides: &'a Sides, links: &'a Links) -> Result<Self, Fault> {
-        let mut listener = Self(Vec::new());
-        for shard in &sides.shards {
-            listener.0.push(ShardLog::open(sides, links, shard).await?);
-        }
-        listener.writes(&mut Reached::default()).await?;
-        Ok(listener)
-    }
-
-    /// All that was committed since the last call, which reads show by then. The children that it
-    /// can reach go to `reached`.
-    pub async fn writes(&mut self, reached: &mut Reached) -> Result<Writes, Fault> {
-        let mut writes = Writes::new();
-        for log in &mut self.0 {
-            log.read_to_head(&mut writes, reached).await?;
-        }
-        Ok(writes)
-    }
-}
-
 pub fn schema_changed() -> Fault {
     LiveError::Failed("the source's schema changed during the cutover; start it again".into())
         .into()
 }
 
-impl<'a> ShardLog<'a> {
-    async fn open(sides: &Sides, links: &'a Links, shard: &'a Shard) -> Result<Self, Fault> {
+impl<'a> Listener<'a> {
+    pub async fn open(sides: &Sides, links: &'a Links, shard: &'a Shard) -> Result<Self, Fault> {
         let pairs = sides.pairs.values().flatten().filter(|pair| !pair.is_numbered());
         let members = pairs.flat_map(|pair| &pair.members);
         let members = members.filter(|it| it.table.shard == shard.name && !it.may_strand_rows());
@@ -85,11 +62,10 @@ impl<'a> ShardLog<'a> {
         Ok(Self { shard, links, kept, following, events, position, is_between: false })
     }
 
-    async fn read_to_head(
-        &mut self,
-        writes: &mut Writes,
-        reached: &mut Reached,
-    ) -> Result<(), Fault> {
+    /// All that was committed since the last call, which reads show by then. The children that it
+    /// can reach go to `reached`.
+    pub async fn writes(&mut self, reached: &mut Reached) -> Result<Writes, Fault> {
+        let mut writes = Writes::new();
         let Shard { name, driver, .. } = self.shard;
         let (head, mut position) = (driver.head().await?, self.position.borrow().clone());
         // A log that has ended is read out, since its head may no longer mean what it did.
@@ -108,7 +84,7 @@ impl<'a> ShardLog<'a> {
                 }
                 Event::Rows { shape, changes } => {
                     reached.add_logged(self.links, name, &shape, &changes);
-                    self.keep(writes, &shape, &changes);
+                    self.keep(&mut writes, &shape, &changes);
                 }
                 Event::Skipped { .. } => {}
                 Event::Truncate { table } => unknown.push(table),
@@ -120,7 +96,7 @@ impl<'a> ShardLog<'a> {
             }
             for table in unknown {
                 reached.lost.extend(self.links.from(name, &table).map(|(link, _)| link));
-                writes.insert((name.clone(), table), Written::Unknown);
+                writes.insert(table, Written::Unknown);
             }
         }
         // A commit is logged a moment before it is visible.
@@ -128,13 +104,12 @@ impl<'a> ShardLog<'a> {
             tokio::time::sleep(POLL).await;
         }
         self.position.send_replace(position);
-        Ok(())
+        Ok(writes)
     }
 
     fn keep(&self, writes: &mut Writes, shape: &Shape, changes: &[Logged]) {
-        let table = (self.shard.name.clone(), shape.table.clone());
-        let written =
-            writes.entry(table).or_insert(Written::Rows { rows: HashSet::new(), bytes: 0 });
+        let empty = Written::Rows { rows: HashSet::new(), bytes: 0 };
+        let written = writes.entry(shape.table.clone()).or_insert(empty);
         match (&mut *written, self.kept.get(&shape.table).and_then(|kept| shape.positions(kept))) {
             (Written::Rows { rows, bytes }, Some(kept)) if *bytes < MOST_BYTES => {
                 for row in changes.iter().flat_map(|it| it.before.iter().chain([&it.row])) {

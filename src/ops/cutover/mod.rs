@@ -12,7 +12,7 @@
 //! - A change of the target is in the notes that the job leaves for each commit (`run::watch`).
 //!
 //! The proof ends in a round after which nothing is left to compare, no open transaction has
-//! written (`writers`), and the log has nothing new. They are asked in that order, so a transaction
+//! written (`Writers`), and the log has nothing new. They are asked in that order, so a transaction
 //! is seen either while it is open or once it has committed. Only the rows that changed last are
 //! compared in the freeze, so the downtime does not grow with the data.
 
@@ -22,7 +22,6 @@ mod listener;
 mod preconditions;
 mod sequences;
 mod tracker;
-mod writers;
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -44,9 +43,9 @@ use crate::run::watch::Watch;
 use crate::run::{Request, status, submit};
 use crate::store::versioned;
 use links::Links;
+use preconditions::Writers;
 use sequences::Sequences;
 use tracker::Tracker;
-use writers::Writers;
 
 /// InnoDB renews its list of transactions only once that has gone unread for 100 ms.
 const PAUSE: Duration = Duration::from_millis(120);

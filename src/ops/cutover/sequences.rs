@@ -50,8 +50,7 @@ impl Sequences {
         for pair in sides.pairs.values().flatten() {
             for (at, planned) in pair.plan().columns.iter().enumerate() {
                 let column = &pair.table.columns[planned.position];
-                let source = planned.projected.source.position();
-                let source = source.and_then(|at| pair.members[0].table.columns.get(at));
+                let source = pair.members[0].source_column(at);
                 let is_whole = |it: &&Column| matches!(it.kind, Kind::Int | Kind::Decimal { .. });
                 let Some(source) = source.filter(|it| is_whole(it) && column.kind == Type::Int64)
                 else {

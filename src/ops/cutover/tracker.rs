@@ -11,8 +11,7 @@ use super::listener::{Listener, Written, schema_changed};
 use crate::db::driver::Catalog;
 use crate::model::{Fault, Row};
 use crate::ops::verify::TableReport;
-use crate::ops::verify::compare::{Candidate, keys_of, look_up};
-use crate::ops::verify::lookups::trace;
+use crate::ops::verify::compare::{Candidate, keys_of, look_up, trace};
 use crate::ops::verify::pair::{Origin, Pair};
 use crate::ops::verify::recheck::recheck;
 use crate::ops::verify::sides::Sides;
@@ -29,7 +28,7 @@ pub struct Tracker<'a> {
     pub sides: &'a Sides,
     pub links: &'a Links,
     watch: &'a Watch,
-    listener: Listener<'a>,
+    listeners: Vec<Listener<'a>>,
     /// Each shard's, as it was last read.
     catalogs: Vec<Catalog>,
     /// How many notes the job has left.
@@ -54,11 +53,18 @@ impl<'a> Tracker<'a> {
         links: &'a Links,
         watch: &'a Watch,
     ) -> Result<Self, Fault> {
+        let mut listeners = Vec::new();
+        for shard in &sides.shards {
+            listeners.push(Listener::open(sides, links, shard).await?);
+        }
+        for listener in &mut listeners {
+            listener.writes(&mut Reached::default()).await?;
+        }
         let mut tracker = Self {
             sides,
             links,
             watch,
-            listener: Listener::start(sides, links).await?,
+            listeners,
             catalogs: sides.shards.iter().map(|shard| shard.catalog.clone()).collect(),
             notes: 0,
             rows: BTreeMap::new(),
@@ -79,9 +85,15 @@ impl<'a> Tracker<'a> {
 
     /// Takes in what the source's log has named, and gives the tables that it concerns.
     pub async fn read_log(&mut self) -> Result<BTreeSet<String>, Fault> {
-        let mut tables = BTreeSet::new();
-        for ((shard, table), written) in self.listener.writes(&mut self.reached).await? {
-            let Some((pair, index)) = self.sides.member(&shard, &table) else { continue };
+        let (mut writes, mut tables) = (Vec::new(), BTreeSet::new());
+        for listener in &mut self.listeners {
+            let shard = listener.shard;
+            writes.extend(
+                listener.writes(&mut self.reached).await?.into_iter().map(|it| (shard, it)),
+            );
+        }
+        for (shard, (table, written)) in writes {
+            let Some((pair, index)) = self.sides.member(&shard.name, &table) else { continue };
             tables.insert(pair.table.name.clone());
             match written {
                 Written::Rows { rows, .. } => self.add_logged(pair, index, Vec::from_iter(rows)),

@@ -1,14 +1,19 @@
 //! Compares the target's row under a key with the source's rows that the mapping sends there.
+//!
+//! A look-up that finds nothing proves nothing, since a key may not survive the trip back into SQL.
+//! So what a scan of the source gave must be found again by its key, or the table is not compared.
+//! And a row of the target is extra only once a scan, which spells no key, has not met it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
-use super::lookups::trace;
 use super::pair::{Expected, Origin, Pair};
 use super::report::{Difference, Kind, Mismatch, Reread, shown};
 use crate::mapping::canonical::digest;
 use crate::model::{Fault, Row, RowView};
 
 const ROWS_PER_LOOKUP: usize = 256;
+/// A row that comes and goes may be missed by a look-up between two scans, but not so many times.
+const ROUNDS: usize = 8;
 
 /// A row to compare.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -134,4 +139,55 @@ fn describe(pair: &Pair, expected: Option<&Expected>, held: Option<&Row>) -> Mis
         cause: expected.and_then(|it| it.row.clone().err()),
         rereads: origins.into_iter().map(reread).collect(),
     }
+}
+
+/// Requires that a look-up finds each of these rows, for as long as `scan` gives it.
+pub async fn find_again<Scan: Future<Output = Result<HashSet<Origin>, Fault>>>(
+    pair: &Pair,
+    mut scanned: Vec<Origin>,
+    scan: impl Fn() -> Scan,
+) -> Result<(), Fault> {
+    for _ in 0..ROUNDS {
+        let found = pair.existing(&scanned).await?;
+        scanned.retain(|origin| !found.contains(origin));
+        if scanned.is_empty() || pair.failure.get().is_some() {
+            return Ok(());
+        }
+        let still = scan().await?;
+        scanned.retain(|origin| still.contains(origin));
+    }
+    if let Some(lost) = scanned.first() {
+        pair.failure.get_or_init(|| {
+            format!(
+                "the source has the row {}, and does not find it by that key. Give the table a key \
+                 of another type, or list it in `exclude_tables` and move it yourself",
+                pair.show(lost)
+            )
+        });
+    }
+    Ok(())
+}
+
+/// Searches the whole source for the rows that go to these keys of the target.
+pub async fn trace(
+    pair: &Pair,
+    keys: Vec<RowView<'_>>,
+) -> Result<HashMap<Row, Vec<Origin>>, Fault> {
+    if keys.is_empty() {
+        return Ok(HashMap::new());
+    }
+    let keys: HashSet<_> = keys.into_iter().collect();
+    let search = || async {
+        let mut found = HashMap::<_, Vec<_>>::new();
+        let keep = |Expected { origin, key, .. }| {
+            if let Some(key) = key.filter(|key| keys.contains(&key.view())) {
+                found.entry(key).or_default().push(origin);
+            }
+        };
+        pair.scan_source(keep).await.map(|()| found)
+    };
+    let found = search().await?;
+    let again = || async { Ok(search().await?.into_values().flatten().collect()) };
+    find_again(pair, found.values().flatten().cloned().collect(), again).await?;
+    Ok(found)
 }

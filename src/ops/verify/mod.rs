@@ -6,9 +6,9 @@
 //!   its conversions. A fault in those would cancel itself, so each server also works out counts
 //!   and sums that do not pass through them (`totals`).
 //! - **Both sides are read in full.** Paging the source finds missing and different rows, and paging
-//!   the target finds extra rows and keys that two rows share (`scan`). Where a key does not lead
+//!   the target finds extra rows and keys that two rows share (`walk`). Where a key does not lead
 //!   to its counterpart, the two sides are compared as multisets instead (`whole`).
-//! - **An absence is never inferred from a look-up alone** (`lookups`).
+//! - **An absence is never inferred from a look-up alone** (`compare`).
 //!
 //! # Why a mismatch is real
 //!
@@ -18,13 +18,11 @@
 //! are at the same one.
 
 pub(super) mod compare;
-pub(super) mod lookups;
 mod page;
 pub(super) mod pair;
 pub(super) mod recheck;
 mod report;
 pub(super) mod resume;
-mod scan;
 pub(super) mod sides;
 mod totals;
 mod walk;

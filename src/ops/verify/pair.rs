@@ -1,12 +1,12 @@
 //! A target table, and the source tables that the mapping sends to it.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 use super::compare::Candidate;
-use super::lookups::KeyChecks;
 use super::report::shown;
 use crate::db::driver::{self, Driver, Kind};
 use crate::db::target::Target;
@@ -47,7 +47,10 @@ pub struct Pair {
     pub members: Vec<Member>,
     /// What [`Pair::dropped_in`] gave when the command began.
     pub dropped: u64,
-    pub key_checks: KeyChecks,
+    /// The target's keys have proved not to lead to the source's rows, or pages to leave rows out.
+    pub needs_scans: AtomicBool,
+    /// Why nothing that was found of the table counts.
+    pub failure: OnceLock<String>,
 }
 
 pub struct Member {
@@ -87,6 +90,11 @@ impl Member {
         &self.plan.projection.shape
     }
 
+    /// The source's column that goes to this place in the layout.
+    pub fn source_column(&self, at: usize) -> Option<&driver::Column> {
+        self.table.columns.get(self.plan.columns[at].projected.source.position()?)
+    }
+
     /// Whether a row may move to another key of the target, and leave the old one there unnoticed.
     pub fn may_strand_rows(&self) -> bool {
         !self.is_placed_by_key() && self.driver.to_log_old_rows(&self.table).is_some()
@@ -121,13 +129,17 @@ impl Pair {
                 .is_some_and(|key| key.iter().all(|&at| self.is_exact(member, at)))
         };
         !self.is_numbered()
-            && !self.key_checks.needs_scans()
+            && !self.needs_scans.load(Ordering::Relaxed)
             && self.members.iter().all(is_traceable)
+    }
+
+    pub fn require_scans(&self) {
+        self.needs_scans.store(true, Ordering::Relaxed);
     }
 
     /// Whether results that were found by look-ups are void, as the keys have since proved unfit.
     pub fn has_lost_keys(&self, was_keyed: bool) -> bool {
-        self.key_checks.failure().is_some() || was_keyed != self.is_keyed()
+        self.failure.get().is_some() || was_keyed != self.is_keyed()
     }
 
     /// Whether the target's key alone says where its row comes from, so that no other can claim it.
@@ -144,9 +156,7 @@ impl Pair {
         } else {
             planned.projected.rules
         };
-        let source =
-            planned.projected.source.position().and_then(|at| member.table.columns.get(at));
-        let is_parsed = source.is_some_and(|source| {
+        let is_parsed = member.source_column(at).is_some_and(|source| {
             let is_text = match self.table.columns[planned.position].kind {
                 Type::String(_) => true,
                 Type::Bytes(_) => DECODING.iter().all(|&rule| !rules.has(rule)),
@@ -299,11 +309,7 @@ impl Pair {
     pub fn place(&self, index: usize, keys: &[Row]) -> Vec<Expected> {
         let table = &self.members[index].table;
         let columns = table.key_columns();
-        let widen = |key: &Row| {
-            let value = |column| columns.iter().position(|&at| at == column);
-            let value = |column| value(column).map_or(Value::Null, |at| key.view().get(at));
-            Row::of((0..table.columns.len()).map(value))
-        };
+        let widen = |key| live::widened(key, &columns, table.columns.len());
         self.place_rows(index, keys.iter().map(widen).collect())
     }
 
@@ -383,8 +389,5 @@ impl Pair {
 
 fn keys_in(origins: &[Origin], member: usize) -> Vec<Row> {
     let own = origins.iter().filter(|origin| origin.member == member);
-    let mut keys: Vec<_> = own.map(|origin| origin.key.clone()).collect();
-    keys.sort_unstable();
-    keys.dedup();
-    keys
+    live::distinct(own.map(|origin| origin.key.clone()))
 }

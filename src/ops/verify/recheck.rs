@@ -6,8 +6,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::compare::{Candidate, Unequal, keys_of, look_up};
-use super::lookups::trace;
+use super::compare::{Candidate, Unequal, keys_of, look_up, trace};
 use super::pair::Pair;
 use super::report::{Kind, Mismatch};
 use super::sides::Sides;
@@ -41,7 +40,7 @@ pub async fn recheck(
     for round in 1..=ROUNDS {
         // A table that the log lacks will not settle while it is written.
         let is_hopeless = found.is_unsettled && !pair.is_logged();
-        if rows.is_empty() || is_hopeless || pair.key_checks.failure().is_some() {
+        if rows.is_empty() || is_hopeless || pair.failure.get().is_some() {
             break;
         }
         let is_followed = sides.catch_up().await?;
@@ -87,7 +86,7 @@ impl Rechecked {
         let met: Vec<_> = met.into_iter().map(|it| it.row).collect();
         // Either they were inserted meanwhile, or their keys in the target do not lead to them.
         if look_up(pair, &met).await?.iter().any(|it| it.mismatch.kind == Kind::Extra) {
-            pair.key_checks.require_scans();
+            pair.require_scans();
         }
         self.changing.extend(met);
         self.mismatches.extend(extra.into_iter().map(|it| it.mismatch));

@@ -7,6 +7,7 @@ use tokio::time::Instant;
 
 use super::compare::Candidate;
 use super::report::TableReport;
+use super::whole::Share;
 use crate::db::driver::cells;
 use crate::model::{Fault, Row, Timestamp};
 use crate::store::{Store, versioned};
@@ -50,10 +51,7 @@ pub enum Stage {
         after: Option<Row>,
     },
     /// A table that is read whole, from this share on.
-    Share {
-        number: u64,
-        of: u64,
-    },
+    Share(Share),
     Totals,
 }
 
@@ -90,10 +88,6 @@ impl Verification {
 }
 
 impl TableState {
-    pub fn new(table: &str) -> Self {
-        Self { report: TableReport::new(table), ..Self::default() }
-    }
-
     pub fn not_compared(table: &str, cause: &str) -> Self {
         let report = TableReport { error: Some(cause.to_owned()), ..TableReport::new(table) };
         Self { report, ..Self::default() }

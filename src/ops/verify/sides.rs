@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::lookups::KeyChecks;
 use super::pair::{Member, Pair};
 use crate::config::{PipelineFile, SourceSettings, TargetSettings};
 use crate::connect::{self, live};
@@ -139,7 +138,8 @@ impl Sides {
             table,
             members,
             dropped: 0,
-            key_checks: KeyChecks::default(),
+            needs_scans: false.into(),
+            failure: Default::default(),
         };
         Ok(Arc::new(Pair { dropped: pair.dropped_in(ledger), ..pair }))
     }

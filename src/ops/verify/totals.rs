@@ -7,7 +7,7 @@ use super::sides::Sides;
 use crate::db::driver::{Aggregate, Kind};
 use crate::db::target::TargetError;
 use crate::mapping::Rules;
-use crate::mapping::convert::{Decimal, Planned};
+use crate::mapping::convert::Decimal;
 use crate::model::{Dialect, Fault, Type, Value};
 use crate::retry::patiently;
 
@@ -67,7 +67,7 @@ pub async fn compare(sides: &Sides, pair: &Pair) -> Result<Option<Vec<Total>>, F
 async fn read(sides: &Sides, pair: &Pair, sums: bool, waits: bool) -> Result<Vec<Total>, Fault> {
     let mut wanted = vec![(Aggregate::Rows, 0)];
     for at in 0..pair.plan().columns.len() {
-        let of = |member: &Member| aggregates(pair, member, &member.plan.columns[at], sums);
+        let of = |member: &Member| aggregates(pair, member, at, sums);
         let is_shared = |it: &Aggregate| pair.members.iter().all(|member| of(member).contains(it));
         wanted.extend(of(&pair.members[0]).into_iter().filter(is_shared).map(|it| (it, at)));
     }
@@ -149,8 +149,8 @@ fn describe(aggregate: Aggregate) -> (&'static str, &'static str) {
 }
 
 /// What must agree for a column. A rule may change its values, so then nothing must.
-fn aggregates(pair: &Pair, member: &Member, planned: &Planned, sums: bool) -> Vec<Aggregate> {
-    let column = planned.projected.source.position().and_then(|at| member.table.columns.get(at));
+fn aggregates(pair: &Pair, member: &Member, at: usize, sums: bool) -> Vec<Aggregate> {
+    let (planned, column) = (&member.plan.columns[at], member.source_column(at));
     let Some(column) = column.filter(|_| planned.projected.rules == Rules::default()) else {
         return Vec::new();
     };

@@ -1,6 +1,9 @@
 //! Takes one table through its stages, and saves how far it has come.
+//!
+//! The first pass over a table with keys finds the rows that may differ. The two sides order keys
+//! differently, so each is paged in its own order, and the other is asked for the keys that were met.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,20 +11,20 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
-use super::compare::{Candidate, Unequal};
-use super::pair::Pair;
+use super::compare::{Candidate, Unequal, compare, find_again, keys_of};
+use super::pair::{Expected, Pair};
 use super::recheck::recheck;
-use super::report::Mismatch;
+use super::report::{Mismatch, TableReport};
 use super::resume::{Stage, TableState, Verification};
-use super::scan::{self, Scanned};
 use super::sides::Sides;
 use super::whole::{self, Contents, Share};
 use super::{Options, ROWS_PER_PAGE, totals};
 use crate::db::driver::{KeyRange, LiveError};
-use crate::model::Fault;
+use crate::model::{Fault, Row};
 use crate::retry::patiently;
 
 const PAGES_IN_FLIGHT: usize = 6;
+const PAGE_BYTES: usize = 4 << 20;
 /// Over all tables; the others go to files of their own.
 const MOST_LISTED: usize = 20_000;
 /// So many rows may wait to be rechecked.
@@ -63,12 +66,12 @@ pub async fn table(
     if !sides.await_copy(pair).await? {
         return Ok(TableState::not_compared(name, STILL_COPYING));
     }
-    if matches!(earlier, Some(TableState { next: Some(Stage::Share { .. }), .. })) {
-        pair.key_checks.require_scans();
+    if matches!(earlier, Some(TableState { next: Some(Stage::Share(_)), .. })) {
+        pair.require_scans();
     }
     // It starts over, with scans, if the table's keys prove unfit for look-ups.
     loop {
-        if let Some(cause) = pair.key_checks.failure() {
+        if let Some(cause) = pair.failure.get() {
             return Ok(TableState::not_compared(name, cause));
         }
         let (state, read_before) = match earlier.take() {
@@ -103,15 +106,18 @@ async fn begin(sides: &Sides, pair: &Pair) -> Result<TableState, Fault> {
     for old in sides.state.list(&overflow_folder(pair)).await? {
         sides.state.delete(&old.name).await?;
     }
-    let mut state =
-        TableState { fingerprint: pair.fingerprint(), ..TableState::new(&pair.table.name) };
-    if pair.is_keyed() {
-        state.next = Some(Stage::Source { member: 0, after: None });
-    } else {
+    let mut report = TableReport::new(&pair.table.name);
+    let mut next = Stage::Source { member: 0, after: None };
+    if !pair.is_keyed() {
         let (rows, of) = whole::measure(pair).await?;
-        (state.report.rows, state.next) = (rows, Some(Stage::Share { number: 0, of }));
+        (report.rows, next) = (rows, Stage::Share(Share { number: 0, of }));
     }
-    Ok(state)
+    Ok(TableState {
+        fingerprint: pair.fingerprint(),
+        next: Some(next),
+        report,
+        changing: Vec::new(),
+    })
 }
 
 impl Walk<'_> {
@@ -132,7 +138,7 @@ impl Walk<'_> {
                 let last = patiently(|| source.driver.nth_key(&source.table, &rest, ROWS_PER_PAGE))
                     .await?;
                 let range = KeyRange { through: last.clone(), ..rest };
-                self.pages.spawn(scan::source_range(pair.clone(), member, range));
+                self.pages.spawn(source_range(pair.clone(), member, range));
                 Stage::Source { member: member + usize::from(last.is_none()), after: last }
             }
             Stage::Target { after } => {
@@ -140,16 +146,13 @@ impl Walk<'_> {
                 let rows = pair.scan_target(columns, after.as_ref(), ROWS_PER_PAGE).await?;
                 let last = rows.last().filter(|_| rows.len() == ROWS_PER_PAGE);
                 let after = last.map(|row| pair.key_of(row).to_row());
-                self.pages.spawn(scan::target_page(pair.clone(), rows));
+                self.pages.spawn(target_page(pair.clone(), rows));
                 if after.is_some() { Stage::Target { after } } else { Stage::Totals }
             }
-            Stage::Share { number, of } => {
-                self.compare_share(Share { number, of }).await?;
-                if number + 1 < of {
-                    Stage::Share { number: number + 1, of }
-                } else {
-                    Stage::Totals
-                }
+            Stage::Share(share) => {
+                self.compare_share(share).await?;
+                let next = Share { number: share.number + 1, ..share };
+                if next.number < next.of { Stage::Share(next) } else { Stage::Totals }
             }
             Stage::Totals => {
                 self.recheck(true).await?;
@@ -198,7 +201,7 @@ impl Walk<'_> {
         if pair.is_keyed() && counted.is_some_and(|it| it.source != report.rows.to_string()) {
             sides.catch_up().await?;
             if self.read_before == Some(sides.totals(pair).await?.read) {
-                pair.key_checks.require_scans();
+                pair.require_scans();
             }
         }
         Ok(())
@@ -216,11 +219,8 @@ impl Walk<'_> {
         }
         self.verification.saved = Instant::now();
         if self.logged.elapsed() > LOG_EVERY {
-            tracing::info!(
-                "verifying {}: {} rows so far",
-                self.pair.table.name,
-                self.state.report.rows
-            );
+            let (table, rows) = (&self.pair.table.name, self.state.report.rows);
+            tracing::info!("verifying {table}: {rows} rows so far");
             self.logged = Instant::now();
         }
         Ok(())
@@ -264,4 +264,54 @@ impl Walk<'_> {
 
 fn overflow_folder(pair: &Pair) -> String {
     format!("verify/overflow/{}/", utf8_percent_encode(&pair.table.name, NON_ALPHANUMERIC))
+}
+
+/// The rows that may differ, and how many rows of the source were read.
+type Scanned = Result<(Vec<Candidate>, u64), Fault>;
+
+/// Compares a range of a member's keys with the target's rows for them.
+async fn source_range(pair: Arc<Pair>, index: usize, mut range: KeyRange) -> Scanned {
+    let (member, mut candidates, mut count) = (&pair.members[index], Vec::new(), 0);
+    let origin_of = |row: &Row| pair.origin_of(index, row);
+    loop {
+        // Rows that were added since the range was cut make it longer.
+        let (rest, limit) = (range.clone(), 2 * ROWS_PER_PAGE);
+        let read =
+            || patiently(|| member.driver.read_page(&member.table, &rest, limit, PAGE_BYTES));
+        let page = read().await?;
+        range.after = page.rows.last().map(|row| origin_of(row).key);
+        count += page.rows.len() as u64;
+        let expected = pair.expect(index, page.rows);
+        let rows: Vec<_> = expected.iter().map(Expected::candidate).collect();
+        let held = pair.read_target(&keys_of(&rows)).await?;
+        let unequal = compare(&pair, &rows, &expected, &held);
+        // These will be looked up, and one that is not found then counts as deleted.
+        let origins = unequal.iter().filter_map(|it| it.row.origin.clone()).collect();
+        let again = || async { Ok(read().await?.rows.iter().map(origin_of).collect()) };
+        find_again(&pair, origins, again).await?;
+        candidates.extend(unequal.into_iter().map(|it| it.row));
+        if !page.more {
+            return Ok((candidates, count));
+        }
+    }
+}
+
+/// Finds those of the target's rows that no row of the source becomes, or more than one.
+async fn target_page(pair: Arc<Pair>, rows: Vec<Row>) -> Scanned {
+    let origins: Vec<_> = rows.iter().flat_map(|row| pair.origins_of(row)).collect();
+    let known = pair.read_source_keys(&origins).await?;
+    let mut claims = HashMap::<_, Vec<_>>::new();
+    known.iter().for_each(|(origin, key)| claims.entry(key.view()).or_default().push(origin));
+    let keys = rows.iter().map(|row| pair.key_of(row));
+    let mut keys: Vec<_> =
+        keys.filter(|key| !claims.contains_key(key)).map(|it| it.to_row()).collect();
+
+    // Where the rows that claim one key are not all alike, the source's pass has found one already.
+    let rivals = claims.into_values().filter(|claims| claims.len() > 1).flatten().cloned();
+    let mut forms = HashMap::<_, HashSet<_>>::new();
+    for rival in pair.read_source(&Vec::from_iter(rivals)).await? {
+        forms.entry(rival.key.clone()).or_default().insert(rival.digest());
+    }
+    keys.extend(forms.into_iter().filter_map(|(key, forms)| key.filter(|_| forms.len() == 1)));
+    Ok((keys.into_iter().map(Candidate::in_target).collect(), 0))
 }

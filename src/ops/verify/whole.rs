@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::ROWS_PER_PAGE;
@@ -32,7 +33,7 @@ pub enum Contents {
 }
 
 /// The rows whose hash leaves `number` when it is divided by `of`.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Share {
     pub number: u64,
     pub of: u64,

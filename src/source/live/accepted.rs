@@ -19,13 +19,16 @@ pub struct AcceptedSchema {
     recipes: BTreeMap<String, BTreeSet<u64>>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AcceptedTable {
+    /// [`StoredTable`] has its parts.
+    #[serde(skip)]
     pub shape: Arc<Shape>,
     pub keyless: bool,
     nullable: Vec<bool>,
     revision: String,
     supported: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     references: Vec<Reference>,
 }
 
@@ -67,14 +70,10 @@ struct StoredTable {
     name: String,
     columns: Vec<String>,
     types: Vec<String>,
-    nullable: Vec<bool>,
     key: Vec<String>,
     unique_keys: Option<Vec<Vec<String>>>,
-    keyless: bool,
-    revision: String,
-    supported: bool,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    references: Vec<Reference>,
+    #[serde(flatten)]
+    rest: AcceptedTable,
 }
 
 impl AcceptedTable {
@@ -203,21 +202,10 @@ impl AcceptedSchema {
 
     pub async fn save(&self, store: &Store, name: &str) -> Result<(), Fault> {
         let table = |known: &AcceptedTable| {
-            let shape = Shape::clone(&known.shape);
-            StoredTable {
-                engine: shape.engine,
-                schema: shape.schema,
-                name: shape.table,
-                columns: shape.columns,
-                types: shape.types,
-                nullable: known.nullable.clone(),
-                key: shape.primary_key,
-                unique_keys: shape.unique_keys,
-                keyless: known.keyless,
-                revision: known.revision.clone(),
-                supported: known.supported,
-                references: known.references.clone(),
-            }
+            let Shape { engine, schema, table, columns, types, primary_key, unique_keys, .. } =
+                Shape::clone(&known.shape);
+            let (name, key, rest) = (table, primary_key, known.clone());
+            StoredTable { engine, schema, name, columns, types, key, unique_keys, rest }
         };
         let tables = self.tables.values().map(table).collect();
         let stored = Stored { format: FORMAT, tables, recipes: self.recipes.clone() };
@@ -251,9 +239,7 @@ impl AcceptedSchema {
                 shard: shard.clone(),
                 ..Shape::default()
             });
-            let StoredTable { name, keyless, nullable, revision, supported, references, .. } =
-                table;
-            (name, AcceptedTable { shape, keyless, nullable, revision, supported, references })
+            (table.name, AcceptedTable { shape, ..table.rest })
         };
         Ok(Self { tables: stored.tables.into_iter().map(known).collect(), recipes: stored.recipes })
     }

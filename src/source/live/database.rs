@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::db::driver::{Driver, LiveError, Settings};
+use super::cascades::Cascades;
+use crate::db::driver::{Catalog, Driver, LiveError, Settings};
 use crate::model::Fault;
 use crate::source::Context;
 
@@ -12,6 +13,8 @@ pub struct Database {
     pub settings: Settings,
     pub driver: Arc<dyn Driver>,
     pub context: Context,
+    pub catalog: Arc<Catalog>,
+    pub cascades: Cascades,
 }
 
 impl Database {

@@ -22,13 +22,9 @@
 mod accepted;
 mod cascades;
 mod collation;
-mod command;
 mod copier;
 mod database;
 mod inspector;
-mod journal;
-mod keyless;
-mod page_bounds;
 mod pages;
 mod position;
 mod reread;
@@ -40,9 +36,9 @@ mod survey;
 mod throttle;
 
 pub use accepted::AcceptedSchema;
-pub use command::Command;
 pub use pages::fetcher;
 pub use position::{Saved, read as read_position, saved_positions};
-pub use reread::narrowed;
+pub use reread::{distinct, narrowed, widened};
+pub use shard::Command;
 pub use source::open;
 pub use survey::survey;

@@ -23,12 +23,8 @@ pub struct PageTask {
     pub most_bytes: usize,
 }
 
-/// What became of a [`PageTask`].
-#[derive(Serialize, Deserialize)]
-pub struct PageNote {
-    pub id: u64,
-    pub outcome: Result<PageRead, String>,
-}
+/// A [`PageTask`]'s `id`, and what became of it.
+pub type PageNote = (u64, Result<PageRead, String>);
 
 #[derive(Serialize, Deserialize)]
 pub struct PageRead {
@@ -38,7 +34,7 @@ pub struct PageRead {
     pub cut_at: Option<Row>,
 }
 
-pub fn encode(message: &impl Serialize) -> Result<Vec<u8>, LiveError> {
+pub fn encode<T: Serialize>(message: &T) -> Result<Vec<u8>, LiveError> {
     bincode::serialize(message).map_err(garbled)
 }
 
@@ -71,7 +67,7 @@ impl Fetcher for Pages {
         {
             Ok(page) => page,
             Err(fault) => {
-                let note = encode(&PageNote { id, outcome: Err(fault.to_string()) })?;
+                let note = encode::<PageNote>(&(id, Err(fault.to_string())))?;
                 return Ok(Fetched { batches: Vec::new(), note });
             }
         };
@@ -81,15 +77,14 @@ impl Fetcher for Pages {
             bytes: page.rows.iter().map(Row::size).sum::<usize>() as u64,
             cut_at: last.map(|row| row.view().pick(&table.key_columns())),
         };
-        let changes = page.rows.into_iter().zip(1..);
-        let changes =
-            changes.map(|(row, record)| Change::new(Op::Insert, version.clone(), row, record));
-        let batch = Batch {
-            shape: Arc::new(table.shape()),
-            place: place.into(),
-            changes: changes.collect(),
-        };
+        let batch = inserts(&table, page.rows, &version, &place);
         let batches = if batch.changes.is_empty() { Vec::new() } else { vec![batch] };
-        Ok(Fetched { batches, note: encode(&PageNote { id, outcome: Ok(read) })? })
+        Ok(Fetched { batches, note: encode::<PageNote>(&(id, Ok(read)))? })
     }
+}
+
+pub fn inserts(table: &Table, rows: Vec<Row>, version: &Version, place: &str) -> Batch {
+    let insert = |(row, record)| Change::new(Op::Insert, version.clone(), row, record);
+    let changes = rows.into_iter().zip(1..).map(insert).collect();
+    Batch { shape: Arc::new(table.shape()), place: place.into(), changes }
 }

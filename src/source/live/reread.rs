@@ -3,12 +3,12 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use super::cascades::Cascades;
+use super::collation;
+use super::copier::synthetic_key;
 use super::database::Database;
-use super::keyless::synthetic_key;
 use super::position::{About, Children, Effect, RereadRequest};
-use super::{collation, journal};
-use crate::db::driver::{Catalog, Kind, LogPosition, Table};
+use super::reread_queue::write_journal;
+use crate::db::driver::{Kind, LogPosition, Table};
 use crate::model::{
     Batch, Change, Fault, KeyPart, Op, Row, RowBuilder, RowView, Shape, Value, Version,
 };
@@ -55,14 +55,8 @@ pub struct Answer {
 
 impl Reread {
     /// Finds the keys that a request is about.
-    pub async fn look(
-        db: &Database,
-        catalog: &Catalog,
-        cascades: &Cascades,
-        request: &RereadRequest,
-        place: String,
-    ) -> Result<Self, Fault> {
-        let Some(table) = catalog.table(&request.table) else { return Ok(Self::default()) };
+    pub async fn look(db: &Database, request: &RereadRequest, place: &str) -> Result<Self, Fault> {
+        let Some(table) = db.catalog.table(&request.table) else { return Ok(Self::default()) };
         let (mut table, own_key) = (table.clone(), table.key.len());
         if matches!(request.about, About::Below(_)) && !table.key.is_empty() {
             // A row that has moved to another key of the target is gone from the old one.
@@ -81,7 +75,7 @@ impl Reread {
                 reread.keys.clone_from(keys);
                 reread.waiting.extend(digests);
             }
-            About::Children(children) => reread.find_children(db, cascades, children).await?,
+            About::Children(children) => reread.find_children(db, children).await?,
             About::Below(stale) | About::Surplus { stale, .. } => {
                 let (keys, rest) = stale.page(&*db.context.target, &reread.shape).await?;
                 let about = rest.map(|stale| match request.about {
@@ -103,14 +97,9 @@ impl Reread {
         Ok(reread)
     }
 
-    async fn find_children(
-        &mut self,
-        db: &Database,
-        cascades: &Cascades,
-        children: &Children,
-    ) -> Result<(), Fault> {
+    async fn find_children(&mut self, db: &Database, children: &Children) -> Result<(), Fault> {
         let Some(by) = self.shape.positions(&children.columns) else { return Ok(()) };
-        let (links, key) = (cascades.from(&self.table.name), self.table.key_columns());
+        let (links, key) = (db.cascades.from(&self.table.name), self.table.key_columns());
         self.passed_on = children.effect == Some(Effect::Deleted);
         let referenced = links.iter().filter(|_| self.passed_on).flat_map(|it| &it.parent_columns);
         let wanted = Columns::of(&self.table, referenced.chain(&children.columns));
@@ -118,10 +107,10 @@ impl Reread {
         let mut values = children.old.clone();
         values.extend(collation::spellings(db, (&self.table, &self.shape), &by, &values).await?);
         let target = &db.context.target;
-        let old = target.rows_where(&self.shape, &by, &distinct(&values), &wanted.0).await?;
+        let old = target.rows_where(&self.shape, &by, &distinct(values), &wanted.0).await?;
         let (narrow, by) =
             (narrowed(&self.table, &wanted.0), wanted.places(&self.table, &children.columns));
-        let new = db.driver.read_where(&narrow, &by, &distinct(&children.new)).await?;
+        let new = db.driver.read_where(&narrow, &by, &distinct(children.new.clone())).await?;
         self.further.extend(links.iter().filter_map(|link| match children.effect? {
             Effect::Updated => link.carry(children),
             Effect::Deleted => {
@@ -140,17 +129,16 @@ impl Reread {
     async fn children_left(
         &self,
         db: &Database,
-        cascades: &Cascades,
         keys: &[Row],
         (rows, gone): (&[Row], &[Row]),
     ) -> Result<Vec<RereadRequest>, Fault> {
-        let (table, links) = (&*self.table, cascades.from(&self.table.name));
+        let (table, links) = (&*self.table, db.cascades.from(&self.table.name));
         if self.passed_on || self.surplus.is_some() || links.is_empty() {
             return Ok(Vec::new());
         }
         // A row under another parent may be a new one, whose cascade the log has yet to bring. A
         // read for a cascade keeps that cascade open instead.
-        let is_in_path = cascades.passes_through(&table.name);
+        let is_in_path = db.cascades.passes_through(&table.name);
         let own = table.foreign_keys.iter().filter(|key| key.acts());
         let own = own.filter(|_| is_in_path && self.depth.is_none()).flat_map(|key| &key.columns);
         let own: Vec<String> = own.map(|&at| table.columns[at].name.clone()).collect();
@@ -198,7 +186,6 @@ impl Reread {
     pub async fn step(
         &mut self,
         db: &Database,
-        cascades: &Cascades,
         version: &Version,
         draft: &mut Draft,
     ) -> Result<Option<Answer>, Fault> {
@@ -209,7 +196,7 @@ impl Reread {
         };
         let first = self.keys.len().saturating_sub(count);
         if first < self.keys.len() {
-            self.read(db, cascades, first, version, draft).await?;
+            self.read(db, first, version, draft).await?;
             self.keys.truncate(first);
         }
         if !self.keys.is_empty() {
@@ -230,7 +217,6 @@ impl Reread {
     async fn read(
         &mut self,
         db: &Database,
-        cascades: &Cascades,
         first: usize,
         version: &Version,
         draft: &mut Draft,
@@ -244,8 +230,7 @@ impl Reread {
             None => {
                 let own = &key[..key.len() - self.placing];
                 let values = keys.iter().map(|key| key.view().split_at(own.len()).0.to_row());
-                let values = distinct(&values.collect::<Vec<_>>());
-                db.driver.read_where(&self.table, own, &values).await?
+                db.driver.read_where(&self.table, own, &distinct(values)).await?
             }
         };
         let plain = |values: &Row| comparable(&self.table, &key, values.view());
@@ -253,21 +238,16 @@ impl Reread {
         let gone: Vec<_> =
             keys.iter().filter(|key| !found.contains(&plain(key))).cloned().collect();
 
-        let mut further = self.children_left(db, cascades, keys, (&rows, &gone)).await?;
-        self.further.append(&mut further);
+        let further = self.children_left(db, keys, (&rows, &gone)).await?;
+        self.further.extend(further);
         let (count, names) = &mut self.journaled;
         if *count < self.further.len() {
-            names.push(journal::write(db, &self.further[*count..]).await?);
+            names.push(write_journal(db, &self.further[*count..]).await?);
             *count = self.further.len();
         }
 
-        let deletes = gone.iter().map(|values| {
-            let value =
-                |column| key.iter().position(|&at| at == column).map(|at| values.view().get(at));
-            let row =
-                (0..self.shape.columns.len()).map(|column| value(column).unwrap_or(Value::Null));
-            (Op::Delete, Row::of(row))
-        });
+        let width = self.shape.columns.len();
+        let deletes = gone.iter().map(|values| (Op::Delete, widened(values, &key, width)));
         let version = self.surplus.as_ref().unwrap_or(version);
         let changes = deletes.chain(rows.into_iter().map(|row| (Op::Insert, row)));
         let is_news =
@@ -308,11 +288,11 @@ pub fn digest(row: &Row) -> u64 {
     xxhash_rust::xxh3::xxh3_64(row.view().packed())
 }
 
-fn distinct(values: &[Row]) -> Vec<Row> {
-    let mut values = values.to_vec();
-    values.sort_unstable();
-    values.dedup();
-    values
+pub fn distinct(rows: impl IntoIterator<Item = Row>) -> Vec<Row> {
+    let mut rows = Vec::from_iter(rows);
+    rows.sort_unstable();
+    rows.dedup();
+    rows
 }
 
 /// The table with only these columns, of which its key's come first.
@@ -324,6 +304,12 @@ pub fn narrowed(table: &Table, columns: &[usize]) -> Table {
         foreign_keys: Vec::new(),
         ..table.clone()
     }
+}
+
+/// A row that has these values in these columns, and `NULL` in the others.
+pub fn widened(values: &Row, columns: &[usize], width: usize) -> Row {
+    let place = |column| columns.iter().position(|&at| at == column);
+    Row::of((0..width).map(|column| place(column).map_or(Value::Null, |at| values.view().get(at))))
 }
 
 /// Values of these columns, in a form that is the same whether the source or the target gave them.

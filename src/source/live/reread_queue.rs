@@ -7,12 +7,14 @@
 
 use std::collections::{HashMap, VecDeque};
 
+use serde::{Deserialize, Serialize};
+
 use super::cascades::Cascades;
 use super::database::Database;
-use super::journal;
 use super::position::{About, RereadRequest};
 use super::reread::{Answer, Reread};
-use crate::db::driver::{Catalog, LogPosition};
+use super::scanner::Scanner;
+use crate::db::driver::{LiveError, LogPosition};
 use crate::model::{Fault, Version};
 use crate::source::Draft;
 
@@ -20,6 +22,7 @@ use crate::source::Draft;
 const MERGED_VALUES: usize = 1_000;
 /// The log waits while requests hold more values, which bounds memory and the position.
 const MOST_VALUES: usize = 10_000;
+const JOURNAL_FORMAT: u32 = 1;
 
 #[derive(Default)]
 pub struct RereadQueue {
@@ -57,18 +60,6 @@ struct Answered {
     answer: Answer,
 }
 
-/// How far a shard has come.
-pub struct ShardProgress<'a> {
-    pub catalog: &'a Catalog,
-    pub cascades: &'a Cascades,
-    /// The last boundary that the scanner has passed.
-    pub scanned: &'a LogPosition,
-    /// The end of the newest transaction that it has begun, and the version of a read after that.
-    pub begun: (&'a LogPosition, Version),
-    /// The number of the newest finished slice.
-    pub finished: u64,
-}
-
 impl RereadQueue {
     /// Takes up what earlier runs left. They may have written anything before `head`. The
     /// journal's requests were never queued, so they are given back to be made like any other.
@@ -80,10 +71,22 @@ impl RereadQueue {
         let ahead = Some(head.clone());
         let mut queue = Self { ahead_at_start: ahead.clone(), ahead, ..Self::default() };
         saved.into_iter().for_each(|request| queue.add(request));
-        let (names, entries): (_, Vec<_>) = journal::read(db).await?.into_iter().unzip();
-        queue.spent = names;
-        let delay = |request| RereadRequest { not_before: Some(head.clone()), ..request };
-        Ok((queue, entries.into_iter().flatten().map(delay).collect()))
+        let (state, mut journaled) = (&db.context.state, Vec::new());
+        for object in state.list(&folder(db)).await? {
+            let Some((bytes, _)) = state.read(&object.name).await? else { continue };
+            let entry = serde_json::from_slice::<Entry>(&bytes).ok();
+            let entry = entry.filter(|entry| entry.format == JOURNAL_FORMAT).ok_or_else(|| {
+        LiveError::Failed(format!(
+                    "this release cannot read {}. Use the one that wrote it, or remove the file and \
+                     run `spanferry verify --repair`",
+            state.location(&object.name)
+        ))
+    })?;
+            let delay = |request| RereadRequest { not_before: Some(head.clone()), ..request };
+            journaled.extend(entry.requests.into_iter().map(delay));
+            queue.spent.push(object.name);
+        }
+        Ok((queue, journaled))
     }
 
     /// Notes how far the log has been read.
@@ -165,19 +168,22 @@ impl RereadQueue {
         (follow_ups, head)
     }
 
+    /// `finished` is the number of the newest finished slice.
     pub async fn fill(
         &mut self,
         db: &Database,
-        at: ShardProgress<'_>,
+        scanner: &Scanner,
+        finished: u64,
         draft: &mut Draft,
     ) -> Result<(), Fault> {
         if self.round.is_none() {
-            let due = self.queue.extract_if(.., |request| is_due(request, db, at.scanned));
+            let (scanned, (position, version)) = (&scanner.mark.position, scanner.begun());
+            let due = self.queue.extract_if(.., |request| is_due(request, db, scanned));
             let requests: VecDeque<_> = due.collect();
             self.round = (!requests.is_empty()).then(|| Round {
                 requests,
-                position: at.begun.0.clone(),
-                version: at.begun.1.clone(),
+                position: position.clone(),
+                version,
                 fence: None,
                 reread: None,
             });
@@ -186,7 +192,7 @@ impl RereadQueue {
         if round.fence.is_none() && db.driver.shows(&round.position).await? {
             round.fence = Some(draft.newest());
         }
-        if round.fence.is_none_or(|fence| fence > at.finished) {
+        if round.fence.is_none_or(|fence| fence > finished) {
             return Ok(());
         }
         while let Some(request) = round.requests.front() {
@@ -196,11 +202,11 @@ impl RereadQueue {
                     self.begun += 1;
                     let place =
                         db.name(format!("re-read {}.{}", db.context.generation, self.begun));
-                    none.insert(Reread::look(db, at.catalog, at.cascades, request, place).await?)
+                    none.insert(Reread::look(db, request, &place).await?)
                 }
             };
             self.has_read_ahead = true;
-            if let Some(answer) = reread.step(db, at.cascades, &round.version, draft).await? {
+            if let Some(answer) = reread.step(db, &round.version, draft).await? {
                 if let Some(head) = &answer.head {
                     self.ahead = Some(head.clone());
                     let read = request.cascade_depth().map(|depth| (request.table.clone(), depth));
@@ -259,4 +265,28 @@ fn size(request: &RereadRequest) -> usize {
         About::Below(_) | About::Surplus { .. } => 1,
     };
     own + request.then.iter().map(size).sum::<usize>()
+}
+
+/// The journal keeps requests until a checkpoint has them.
+///
+/// The grandchildren of a cascade are found through its children in the target. Once those are
+/// deleted, a job that is killed and replays the cascade finds neither. So the requests that a
+/// re-read raises are written down before its rows are given out.
+#[derive(Serialize, Deserialize)]
+struct Entry {
+    format: u32,
+    #[serde(rename = "doubts")]
+    requests: Vec<RereadRequest>,
+}
+
+fn folder(db: &Database) -> String {
+    format!("doubts/shard{}/", hex::encode(db.settings.shard.as_deref().unwrap_or_default()))
+}
+
+/// Gives the name of the new entry.
+pub async fn write_journal(db: &Database, requests: &[RereadRequest]) -> Result<String, Fault> {
+    let name = format!("{}{}-{:016x}.json", folder(db), db.context.generation, fastrand::u64(..));
+    let entry = serde_json::json!(Entry { format: JOURNAL_FORMAT, requests: requests.to_vec() });
+    db.context.state.write(&name, entry.to_string().into()).await?;
+    Ok(name)
 }

@@ -1,13 +1,11 @@
 //! Keeps the log open, and numbers its transactions and rows.
 
-use std::sync::Arc;
-
 use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::database::{Call, Database, result_of};
 use super::position::Mark;
-use crate::db::driver::{Catalog, Event, EventReceiver, LiveError, LogPosition, event_channel};
+use crate::db::driver::{Event, EventReceiver, LiveError, LogPosition, event_channel};
 use crate::model::{Fault, Timestamp, Version};
 
 pub struct Scanner {
@@ -99,7 +97,6 @@ impl Scanner {
     pub async fn next(
         &mut self,
         db: &Database,
-        catalog: &Arc<Catalog>,
         deadline: Option<Instant>,
     ) -> Result<Option<Event>, Fault> {
         if self.held.is_some() {
@@ -107,7 +104,7 @@ impl Scanner {
         }
         let log = self.log.get_or_insert_with(|| {
             let (sender, events) = event_channel();
-            let (driver, catalog) = (db.driver.clone(), catalog.clone());
+            let (driver, catalog) = (db.driver.clone(), db.catalog.clone());
             let (from, saved) = (self.mark.position.clone(), self.saved.subscribe());
             let follow = async move { driver.follow(&from, &catalog, sender, saved).await };
             OpenLog { events, task: Call::new(tokio::spawn(follow)), opened: false }

@@ -44,7 +44,8 @@ pub async fn open(
     let mut opening = Vec::new();
     for settings in settings.by_shard(&context.job)? {
         let own = saved.extract_if(.., |saved| saved.shard == settings.shard).next();
-        let db = Database { driver: connect(&settings)?, settings, context: context.clone() };
+        let (driver, (catalog, cascades)) = (connect(&settings)?, Default::default());
+        let db = Database { settings, driver, context: context.clone(), catalog, cascades };
         opening.push(Shard::open(db, connect, own.unwrap_or_default(), was_killed));
     }
     if let Some(lost) = saved.first() {
@@ -72,7 +73,7 @@ impl Live {
     async fn rest(&mut self) {
         let [short, long] = PAUSES;
         if self.shards.iter().all(Shard::is_resting) {
-            let arrivals = self.shards.iter_mut().map(|shard| Box::pin(shard.arrival()));
+            let arrivals = self.shards.iter_mut().map(|shard| Box::pin(shard.scanner.arrival()));
             let _ = tokio::time::timeout(long, futures::future::select_all(arrivals)).await;
         } else {
             tokio::time::sleep(short).await;
@@ -147,7 +148,7 @@ impl Source for Live {
     }
 
     fn changes_unlogged(&self, table: &Shape) -> bool {
-        self.shards.iter().any(|shard| shard.changes_unlogged(&table.table))
+        self.shards.iter().any(|shard| shard.db.cascades.reaches(&table.table))
     }
 
     async fn command(&mut self, command: serde_json::Value) -> Result<(), Fault> {

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use super::pages::inserts;
 use super::throttle::replicas;
-use crate::db::driver::{Connect, Driver, KeyRange, Settings, Table};
-use crate::model::{Batch, Change, Fault, Finding, Op, Version};
+use crate::db::driver::{Connect, KeyRange, Settings};
+use crate::model::{Fault, Finding, Version};
 use crate::source::{Survey, Work};
 
 const SAMPLE_ROWS: usize = 100;
@@ -14,14 +15,14 @@ const SAMPLE_BYTES: usize = 1 << 20;
 pub async fn survey(settings: &Settings, connect: Connect<'_>, job: &str) -> Survey {
     let mut survey = Survey::default();
     let shards = settings.by_shard(job).unwrap_or_else(|error| {
-        survey.findings.push(problem("source", error.to_string(), "mend the [source] section"));
+        survey.problem("source", error, "mend the [source] section");
         Vec::new()
     });
     for settings in shards {
         let first = survey.findings.len();
         if let Err(fault) = look(&settings, connect, &mut survey).await {
             let remedy = "see that the server runs, and that `url` and [source.tls] are right";
-            survey.findings.push(problem("source.url", fault.to_string(), remedy));
+            survey.problem("source.url", fault, remedy);
         }
         if let Some(shard) = &settings.shard {
             for finding in &mut survey.findings[first..] {
@@ -32,8 +33,11 @@ pub async fn survey(settings: &Settings, connect: Connect<'_>, job: &str) -> Sur
     survey
 }
 
-fn problem(place: &str, cause: String, remedy: &str) -> Finding {
-    Finding { is_problem: true, place: place.to_owned(), cause, remedy: remedy.to_owned() }
+impl Survey {
+    fn problem(&mut self, place: &str, cause: impl ToString, remedy: &str) {
+        let (place, cause, remedy) = (place.to_owned(), cause.to_string(), remedy.to_owned());
+        self.findings.push(Finding { is_problem: true, place, cause, remedy });
+    }
 }
 
 async fn look(settings: &Settings, connect: Connect<'_>, survey: &mut Survey) -> Result<(), Fault> {
@@ -42,22 +46,22 @@ async fn look(settings: &Settings, connect: Connect<'_>, survey: &mut Survey) ->
     survey.findings.extend(driver.check(&catalog).await?);
     if catalog.tables.is_empty() {
         let remedy = "check the database in `url`, the user's grants, and `tables`";
-        survey.findings.push(problem("source.tables", "no table is selected".into(), remedy));
+        survey.problem("source.tables", "no table is selected", remedy);
     }
     if let Err(fault) = driver.throttle_value().await {
-        survey.findings.push(problem("source.throttle_query", fault.to_string(), "mend the query"));
+        survey.problem("source.throttle_query", fault, "mend the query");
     }
     for (url, replica) in replicas(settings, connect)? {
         if let Err(fault) = replica.replica_lag().await {
             let remedy = "mend that, or the copy cannot watch this replica's lag";
-            survey.findings.push(problem(&url.to_string(), fault.to_string(), remedy));
+            survey.problem(&url.to_string(), fault, remedy);
         }
     }
     let leave_out = "mend that, or list the table in `exclude_tables`";
     for table in &catalog.tables {
         survey.shapes.push(Arc::new(table.shape()));
         if let Some(cause) = &table.unsupported {
-            survey.findings.push(problem(&table.name, cause.clone(), leave_out));
+            survey.problem(&table.name, cause, leave_out);
         } else if table.key.is_empty() {
             survey.findings.push(Finding {
                 is_problem: false,
@@ -69,25 +73,14 @@ async fn look(settings: &Settings, connect: Connect<'_>, survey: &mut Survey) ->
                 remedy: format!("run `ALTER TABLE {} ADD PRIMARY KEY (…)`", table.sql_name),
             });
         } else {
-            match sample(&*driver, table).await {
-                Ok(batch) => survey.sample.push(Work::Changes(batch)),
-                Err(fault) => {
-                    survey.findings.push(problem(&table.name, fault.to_string(), leave_out))
+            match driver.read_page(table, &KeyRange::default(), SAMPLE_ROWS, SAMPLE_BYTES).await {
+                Ok(page) => {
+                    let batch = inserts(table, page.rows, &Version::copied(0), &table.name);
+                    survey.sample.push(Work::Changes(batch));
                 }
+                Err(fault) => survey.problem(&table.name, fault, leave_out),
             }
         }
     }
     Ok(())
-}
-
-async fn sample(driver: &dyn Driver, table: &Table) -> Result<Batch, Fault> {
-    let page = driver.read_page(table, &KeyRange::default(), SAMPLE_ROWS, SAMPLE_BYTES).await?;
-    let changes = page.rows.into_iter().zip(1..);
-    let changes =
-        changes.map(|(row, record)| Change::new(Op::Insert, Version::copied(0), row, record));
-    Ok(Batch {
-        shape: Arc::new(table.shape()),
-        place: table.name.as_str().into(),
-        changes: changes.collect(),
-    })
 }

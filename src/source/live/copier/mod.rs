@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+pub use self::table::synthetic_key;
 use self::table::{Copying, Flight};
 use super::database::Database;
 use super::pages::{self, PageNote};
@@ -18,8 +19,7 @@ use super::position::TableCopy;
 use super::throttle::Throttle;
 use crate::db::driver::{Catalog, KeyRange, LogPosition, Table};
 use crate::model::{ErrorClass, Fault};
-use crate::source::Draft;
-use crate::source::TableProgress;
+use crate::source::{Draft, TableProgress};
 
 /// How long a following job leaves a failed table alone.
 const RETRY_AFTER: Duration = Duration::from_secs(60);
@@ -30,6 +30,7 @@ pub struct Copier {
     /// For each table, those that it refers to, however indirectly.
     ancestors: HashMap<String, HashSet<String>>,
     pub throttle: Throttle,
+    pub news: News,
     pages: u64,
     /// The rows of the copies that have ended in this run.
     ended_rows: u64,
@@ -49,7 +50,8 @@ pub struct News {
 impl Copier {
     pub fn new(saved: Vec<TableCopy>, throttle: Throttle) -> Self {
         let copies = saved.into_iter().map(Copying::new).collect();
-        Self { copies, ancestors: HashMap::new(), throttle, pages: 0, ended_rows: 0 }
+        let (ancestors, news) = Default::default();
+        Self { copies, ancestors, throttle, news, pages: 0, ended_rows: 0 }
     }
 
     pub fn saved(&self) -> Vec<TableCopy> {
@@ -127,11 +129,9 @@ impl Copier {
     pub async fn fill(
         &mut self,
         db: &Database,
-        catalog: &Catalog,
         scanned: &LogPosition,
         held: &(dyn Fn(&str) -> bool + Sync),
         draft: &mut Draft,
-        news: &mut News,
     ) -> Result<(), Fault> {
         let (mut passed, mut served) = (0, false);
         while passed < self.copies.len() && draft.has_room() && !(served && draft.is_late()) {
@@ -142,7 +142,7 @@ impl Copier {
             self.copies.rotate_left(1);
             passed += 1;
             let Some(copy) = self.copies.back_mut().filter(|_| is_ready) else { continue };
-            let Some(table) = catalog.table(&copy.state.table) else { continue };
+            let Some(table) = db.catalog.table(&copy.state.table) else { continue };
             self.pages += 1;
             copy.failure = None;
             served = true;
@@ -154,12 +154,12 @@ impl Copier {
                 }
                 Err(fault) => {
                     if copy.whole.take().is_some() {
-                        news.broken.push(table.name.clone());
+                        self.news.broken.push(table.name.clone());
                     }
                     if fault.class() == ErrorClass::Unavailable {
                         return Err(fault);
                     }
-                    copy.fail(db, &fault.to_string(), news);
+                    copy.fail(db, &fault.to_string(), &mut self.news);
                 }
             }
         }
@@ -188,18 +188,9 @@ impl Copier {
             && (copy.began.is_some() || !self.copies.iter().any(precedes))
     }
 
-    pub fn finished(
-        &mut self,
-        db: &Database,
-        catalog: &Catalog,
-        slice: u64,
-        notes: Vec<Vec<u8>>,
-        news: &mut News,
-    ) -> Result<(), Fault> {
+    pub fn finished(&mut self, db: &Database, slice: u64, notes: &[Vec<u8>]) -> Result<(), Fault> {
         let notes = notes.iter().map(|note| pages::decode::<PageNote>(note));
-        let mut outcomes = notes
-            .map(|note| note.map(|note| (note.id, note.outcome)))
-            .collect::<Result<HashMap<_, _>, _>>()?;
+        let mut outcomes = notes.collect::<Result<HashMap<_, _>, _>>()?;
         for copy in &mut self.copies {
             let landed: Vec<_> =
                 copy.flights.extract_if(.., |flight| flight.slice <= slice).collect();
@@ -216,13 +207,13 @@ impl Copier {
                             copy.state.unread.push(KeyRange { after: Some(key), through });
                         }
                         if db.settings.verify_pages {
-                            let table = catalog.table(&copy.state.table);
-                            news.copied.extend(table.map(|table| (copy.walked(table), range)));
+                            let table = db.catalog.table(&copy.state.table);
+                            self.news.copied.extend(table.map(|table| (copy.walked(table), range)));
                         }
                     }
                     Err(cause) => {
                         copy.state.unread.push(range);
-                        copy.fail(db, &cause, news);
+                        copy.fail(db, &cause, &mut self.news);
                     }
                 }
             }
@@ -259,10 +250,11 @@ impl Copier {
         ended
     }
 
-    pub fn progress(&self, db: &Database, catalog: &Catalog) -> Vec<TableProgress> {
+    pub fn progress(&self, db: &Database) -> Vec<TableProgress> {
         let progress = self.copies.iter().map(|copy| {
             let rows = copy.state.rows;
-            let estimate = catalog.table(&copy.state.table).and_then(|table| table.estimated_rows);
+            let estimate =
+                db.catalog.table(&copy.state.table).and_then(|table| table.estimated_rows);
             let estimate =
                 if copy.is_read() { Some(rows) } else { estimate.map(|all| all.max(rows)) };
             let pace = copy.began.filter(|(_, before)| rows > *before);

@@ -1,23 +1,25 @@
-//! One table's copy.
+//! One table's copy: in pages by its key, or whole if it has none.
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use super::News;
-use crate::db::driver::{KeyRange, LiveError, LogPosition, Table};
-use crate::model::{Change, Fault};
-use crate::source::Draft;
-use crate::source::Work;
-use crate::source::live::database::Database;
-use crate::source::live::keyless::WholeRead;
-use crate::source::live::page_bounds::PageBounds;
+use crate::db::driver::{Driver, KeyRange, LiveError, LogPosition, Table};
+use crate::model::{Batch, Change, Fault, KeyPart, Op, Row, RowBuilder, Shape, Value};
+use crate::source::live::database::{Call, Database, result_of};
 use crate::source::live::pages::{self, PageTask};
 use crate::source::live::position::TableCopy;
 use crate::source::live::throttle::Throttle;
+use crate::source::{Draft, Work};
 
 /// What a row is taken to weigh until the catalog or a page tells better.
 const USUAL_ROW_BYTES: usize = 200;
+/// How many ends are worked out before the server is asked again, in case the keys have thinned.
+const GUESSES: u32 = 15;
+const PATIENCE: Duration = Duration::from_millis(20);
 
 pub struct Copying {
     /// Its `unread` lacks the ranges in flight.
@@ -61,12 +63,7 @@ impl Copying {
 
     /// The table with its key in the order of this copy.
     pub fn walked(&self, table: &Arc<Table>) -> Arc<Table> {
-        if !self.state.backwards {
-            return table.clone();
-        }
-        let mut table = Table::clone(table);
-        table.key.iter_mut().for_each(|part| part.descending = !part.descending);
-        Arc::new(table)
+        if self.state.backwards { Arc::new(reversed(table)) } else { table.clone() }
     }
 
     /// Adds a page, if it can, and says about how many rows that is.
@@ -135,20 +132,103 @@ impl Copying {
         place: &str,
         draft: &mut Draft,
     ) -> Result<usize, Fault> {
-        let start = || WholeRead::start(db.driver.clone(), table.clone());
-        match self.whole.get_or_insert_with(start).next(&self.state.version(), place).await? {
-            Some(batch) => {
-                let rows = batch.changes.len();
-                self.state.rows += rows as u64;
-                draft.add_batch(batch);
-                Ok(rows)
-            }
-            None => {
-                self.whole = None;
-                let flight = |range| Flight { slice: draft.newest(), page: None, range };
-                self.flights.extend(self.state.unread.pop().map(flight));
-                Ok(0)
-            }
-        }
+        let whole = self.whole.get_or_insert_with(|| {
+            let (sender, rows) = mpsc::channel(2);
+            let (driver, table, shape) =
+                (db.driver.clone(), table.clone(), Arc::new(table.shape()));
+            let task = tokio::spawn(async move { driver.read_all(&table, sender).await });
+            WholeRead { shape, rows, task: Call::new(task), count: 0 }
+        });
+        let Ok(rows) = tokio::time::timeout(PATIENCE, whole.rows.recv()).await else {
+            return Ok(0);
+        };
+        let Some(rows) = rows else {
+            result_of(&mut whole.task).await?;
+            self.whole = None;
+            let flight = |range| Flight { slice: draft.newest(), page: None, range };
+            self.flights.extend(self.state.unread.pop().map(flight));
+            return Ok(0);
+        };
+        let (version, mut keyed) = (self.state.version(), RowBuilder::default());
+        let changes = rows.iter().map(|row| {
+            whole.count += 1;
+            keyed.extend(row.view());
+            keyed.push(Value::Int(synthetic_key(whole.count) as i64));
+            Change::new(Op::Insert, version.clone(), keyed.finish(), whole.count)
+        });
+        let changes = changes.collect();
+        draft.add_batch(Batch { shape: whole.shape.clone(), place: place.into(), changes });
+        self.state.rows += rows.len() as u64;
+        Ok(rows.len())
     }
+}
+
+/// Finds where a page ends. Asking the server walks the page's rows a second time. Where whole
+/// numbers follow each other closely, the next few ends are worked out instead.
+#[derive(Default)]
+struct PageBounds {
+    guesses: u32,
+    /// The table's last key, which no guess passes.
+    last: Option<i64>,
+}
+
+impl PageBounds {
+    /// The key that ends a page of about `rows`, and never more; `None` if the range has no more.
+    async fn end(
+        &mut self,
+        driver: &dyn Driver,
+        table: &Table,
+        range: &KeyRange,
+        rows: usize,
+    ) -> Result<Option<Row>, Fault> {
+        // A year is a number too, but MySQL reads a small one as short for another.
+        let is_integer = |part: &KeyPart| table.columns[part.column].declared.contains("int");
+        let is_open = range.through.is_none() && table.key.iter().all(is_integer);
+        let after = number(&range.after).filter(|_| is_open);
+        let is_descending = table.key.first().is_some_and(|part| part.descending);
+        let step = if is_descending { -(rows as i128) } else { rows as i128 };
+        if let Some((after, last)) = after.zip(self.last).filter(|_| self.guesses > 0)
+            && (i128::from(last) - i128::from(after)) / step >= 1
+        {
+            self.guesses -= 1;
+            return Ok(Some(Row::of([Value::Int((i128::from(after) + step) as i64)])));
+        }
+        let end = driver.nth_key(table, range, rows).await?;
+        let span = after.zip(number(&end)).map(|(after, end)| after.abs_diff(end));
+        let is_dense = span.is_some_and(|span| span <= rows as u64 + rows as u64 / 2);
+        if is_dense && self.last.is_none() {
+            self.last = number(&driver.nth_key(&reversed(table), &KeyRange::default(), 1).await?);
+        }
+        self.guesses = if is_dense { GUESSES } else { 0 };
+        Ok(end)
+    }
+}
+
+/// A key that is one whole number.
+fn number(key: &Option<Row>) -> Option<i64> {
+    let mut values = key.as_ref()?.iter();
+    match (values.next()?, values.next()) {
+        (Value::Int(number), None) => Some(number),
+        _ => None,
+    }
+}
+
+/// The one read of a table that has no key, which numbers its rows.
+pub struct WholeRead {
+    shape: Arc<Shape>,
+    rows: mpsc::Receiver<Vec<Row>>,
+    task: Call,
+    count: u64,
+}
+
+/// The synthetic key of the `number`th row. Its bits are reversed, so that writes spread over
+/// Spanner's servers; doing it twice gives the number back.
+pub fn synthetic_key(number: u64) -> u64 {
+    number.reverse_bits() >> 1
+}
+
+fn reversed(table: &Table) -> Table {
+    let mut table = table.clone();
+    table.key.iter_mut().for_each(|part| part.descending = !part.descending);
+    table
 }

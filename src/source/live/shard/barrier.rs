@@ -31,7 +31,7 @@ pub struct Barrier {
     pub unknown_shapes: HashSet<Arc<Shape>>,
     /// The target's schema may have changed since the last slice.
     pub reload_schema: bool,
-    truncate: Option<(String, Version)>,
+    pub truncate: Option<(String, Version)>,
     introduced: bool,
     /// A new start that is not in the position yet.
     started: Option<LogPosition>,
@@ -50,20 +50,6 @@ impl Barrier {
 impl Shard {
     pub fn take_reload_schema(&mut self) -> bool {
         std::mem::take(&mut self.barrier.reload_schema)
-    }
-
-    pub(super) fn barrier_at_failover(&mut self, server: String) {
-        match &self.scanner.mark.server {
-            Some(known) if *known != server => self.barrier.failover = Some(server),
-            _ => self.scanner.mark.server = Some(server),
-        }
-    }
-
-    pub(super) fn barrier_at_truncate(&mut self, table: String) {
-        match self.scanner.peek_row() {
-            Some(floor) => self.barrier.truncate = Some((table, floor)),
-            None => drop(self.scanner.take_row()),
-        }
     }
 
     pub(super) fn is_at_barrier(&self) -> bool {
@@ -133,14 +119,9 @@ impl Shard {
     pub(super) async fn cross(&mut self) -> Result<(), Fault> {
         if !self.barrier.introduced && !self.must_start() {
             for shape in self.accepted.shapes().cloned() {
-                let (version, catalog) = (self.scanner.begun().1, self.catalog.clone());
-                let change = SchemaChange {
-                    shape,
-                    before: None,
-                    version,
-                    occasion: Occasion::LaterRun,
-                    catalog,
-                };
+                let (version, catalog) = (self.scanner.begun().1, self.db.catalog.clone());
+                let occasion = Occasion::LaterRun;
+                let change = SchemaChange { shape, before: None, version, occasion, catalog };
                 self.db.context.target.announce(&change).await?;
             }
         }
@@ -204,7 +185,7 @@ impl Shard {
         let is_first = self.accepted_name.is_none();
         if self.must_start() && self.barrier.started.is_none() {
             self.scanner.close();
-            self.barrier.started = Some(self.db.driver.start(&self.catalog).await?);
+            self.barrier.started = Some(self.db.driver.start(&self.db.catalog).await?);
         }
         let catalog = Arc::new(self.db.driver.catalog().await?);
         let mut head = self.db.driver.head().await?;

@@ -45,7 +45,7 @@ impl Shard {
             }
             let patience = deadline.or_else(|| (!between).then(|| Instant::now() + LINGER));
             let patience = if between { patience } else { patience.map(|end| end + LINGER) };
-            let Some(event) = self.scanner.next(&self.db, &self.catalog, patience).await? else {
+            let Some(event) = self.scanner.next(&self.db, patience).await? else {
                 break;
             };
             match event {
@@ -53,7 +53,10 @@ impl Shard {
                     if is_restarted {
                         self.mistrust_unproven();
                     }
-                    self.barrier_at_failover(server);
+                    match &self.scanner.mark.server {
+                        Some(known) if *known != server => self.barrier.failover = Some(server),
+                        _ => self.scanner.mark.server = Some(server),
+                    }
                 }
                 Event::Begin { position, number, time } => {
                     self.scanner.begin(position, number, time)
@@ -67,7 +70,10 @@ impl Shard {
                 }
                 Event::Skipped { rows } => (0..rows).for_each(|_| drop(self.scanner.take_row())),
                 Event::Truncate { table } => {
-                    self.barrier_at_truncate(table);
+                    match self.scanner.peek_row() {
+                        Some(floor) => self.barrier.truncate = Some((table, floor)),
+                        None => drop(self.scanner.take_row()),
+                    }
                     break;
                 }
                 Event::Unlogged { tables } => self.plans.stale.extend(tables),
@@ -146,12 +152,12 @@ impl Shard {
         origin.records += changes.len() as u64;
 
         // A parent need not be migrated itself.
-        let is_in_path = self.cascades.passes_through(&logged.table);
+        let is_in_path = self.db.cascades.passes_through(&logged.table);
         let open_depth = is_in_path
-            .then(|| self.rereads.open_cascade_depth(&self.cascades, &logged.table))
+            .then(|| self.rereads.open_cascade_depth(&self.db.cascades, &logged.table))
             .flatten();
-        let mut requests = self.cascades.requests(logged, &changes, open_depth);
-        self.plans.stale.extend(self.cascades.untraced(logged, &changes));
+        let mut requests = self.db.cascades.requests(logged, &changes, open_depth);
+        self.plans.stale.extend(self.db.cascades.untraced(logged, &changes));
         match self.accepted.get(&logged.table).cloned() {
             // A table that has yet to be adopted will be copied then.
             None => {}
@@ -160,7 +166,7 @@ impl Shard {
             Some(_) if self.plans.recopy.contains(&logged.table) => {}
             Some(known)
                 if logged.columns == known.shape.columns
-                    && !(open_depth.is_some() && self.cascades.looks_past_key(&known.shape)) =>
+                    && !(open_depth.is_some() && self.db.cascades.looks_past_key(&known.shape)) =>
             {
                 let changes = changes.into_iter().zip(versions).zip(first_record..);
                 let changes = changes.map(|((Logged { op, row, before }, version), record)| {
@@ -179,7 +185,7 @@ impl Shard {
                     let mut request = RereadRequest::new(logged.table.clone(), about);
                     if is_in_path {
                         request.then =
-                            self.cascades.children_of(logged, &changes, open_depth.unwrap_or(0));
+                            self.db.cascades.children_of(logged, &changes, open_depth.unwrap_or(0));
                     }
                     requests.push(request);
                 }
@@ -190,7 +196,7 @@ impl Shard {
         }
         // Stuck rows below may be read again at once. Only a logged change allows that: in a cycle of
         // foreign keys, each re-read would allow the next without end.
-        self.cascades.below(&logged.table).for_each(|table| _ = self.reread_at.remove(&table));
+        self.db.cascades.below(&logged.table).for_each(|table| _ = self.reread_at.remove(&table));
         let scanned = &self.scanner.mark.position;
         let is_late = self.goals.iter().all(|goal| self.db.driver.reaches(scanned, goal));
         requests

@@ -12,13 +12,14 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use self::progress::Save;
+pub use self::requests::Command;
 use super::accepted::AcceptedSchema;
 use super::cascades::Cascades;
-use super::copier::{Copier, News};
+use super::copier::Copier;
 use super::database::Database;
 use super::inspector::Inspector;
 use super::position::{About, Effect, Mark, Plans, RereadRequest, Saved, TableCopy};
-use super::reread_queue::{RereadQueue, ShardProgress};
+use super::reread_queue::RereadQueue;
 use super::scanner::Scanner;
 use super::throttle::Throttle;
 use crate::db::driver::{Catalog, Connect, LiveError, LogPosition};
@@ -36,8 +37,6 @@ const FLIGHTS: [usize; 2] = [3, 16];
 
 pub struct Shard {
     pub db: Database,
-    catalog: Arc<Catalog>,
-    cascades: Cascades,
     accepted: AcceptedSchema,
     /// Where `accepted` is stored; `None` before the first start.
     accepted_name: Option<String>,
@@ -47,7 +46,7 @@ pub struct Shard {
     plans: Plans,
     barrier: barrier::Barrier,
 
-    scanner: Scanner,
+    pub scanner: Scanner,
     copier: Copier,
     rereads: RereadQueue,
     inspector: Inspector,
@@ -93,15 +92,7 @@ impl Shard {
         saved: Saved,
         was_killed: bool,
     ) -> Result<Self, Fault> {
-        let Saved {
-            mark,
-            as_of,
-            accepted: accepted_name,
-            mut plans,
-            copies,
-            rereads: saved_rereads,
-            ..
-        } = saved;
+        let Saved { mark, as_of, accepted: accepted_name, mut plans, copies, rereads, .. } = saved;
         let catalog = Arc::new(db.driver.catalog().await?);
         let accepted = match &accepted_name {
             Some(name) => AcceptedSchema::load(&db.context.state, name, &db.settings.shard).await?,
@@ -114,12 +105,10 @@ impl Shard {
             copies.iter().filter(|copy| !copy.unread.is_empty() && is_keyless(&copy.table));
         plans.recopy.extend(broken.map(|copy| copy.table.clone()));
         let is_remapped = accepted.is_remapped(&*db.context.target);
-        let (rereads, journaled) = RereadQueue::resume(&db, saved_rereads, &head).await?;
+        let (rereads, journaled) = RereadQueue::resume(&db, rereads, &head).await?;
         let mut shard = Self {
             copier: Copier::new(copies, Throttle::new(&db.settings, connect)?),
             db,
-            catalog: Arc::default(),
-            cascades: Cascades::default(),
             adopt_by: (is_remapped || !accepted.matches(&catalog)).then(|| head.clone()),
             accepted,
             accepted_name,
@@ -149,11 +138,11 @@ impl Shard {
 
     fn use_catalog(&mut self, catalog: Arc<Catalog>) {
         if self.db.driver.hides_cascades() {
-            self.cascades = Cascades::of(&catalog);
+            self.db.cascades = Cascades::of(&catalog);
         }
         self.copier.adopt(&catalog);
         self.scanner.close();
-        self.catalog = catalog;
+        self.db.catalog = catalog;
     }
 
     pub fn draft(&self, weight: usize) -> Draft {
@@ -237,14 +226,7 @@ impl Shard {
         if self.adopt_by.is_some() {
             return Ok(());
         }
-        let standing = ShardProgress {
-            catalog: &self.catalog,
-            cascades: &self.cascades,
-            scanned: &self.scanner.mark.position,
-            begun: self.scanner.begun(),
-            finished: self.finished,
-        };
-        let mut result = self.rereads.fill(&self.db, standing, draft).await;
+        let mut result = self.rereads.fill(&self.db, &self.scanner, self.finished, draft).await;
         if result.is_ok() && self.db.settings.verify_pages {
             result = self.inspect().await;
         }
@@ -275,13 +257,12 @@ impl Shard {
         let purging = self.rereads.all().filter(|request| matches!(request.about, About::Below(_)));
         let purging: Vec<_> = purging.map(|request| request.table.as_str()).collect();
         let held = |table: &str| purging.contains(&table) || self.plans.recopy.contains(table);
-        let (scanned, mut news) = (&self.scanner.mark.position, News::default());
-        let result =
-            self.copier.fill(&self.db, &self.catalog, scanned, &held, draft, &mut news).await;
-        result.and(self.take_news(news))
+        let result = self.copier.fill(&self.db, &self.scanner.mark.position, &held, draft).await;
+        result.and(self.take_news())
     }
 
-    fn take_news(&mut self, news: News) -> Result<(), Fault> {
+    fn take_news(&mut self) -> Result<(), Fault> {
+        let news = std::mem::take(&mut self.copier.news);
         self.plans.stale.extend(news.broken);
         self.inspector.pages.extend(news.copied);
         self.suspects_catalog |= news.failure.is_some();
@@ -305,8 +286,7 @@ impl Shard {
             let finished = &self.reach.mark.position;
             self.unsaved_until.take_if(|head| self.db.driver.reaches(finished, head));
         }
-        let mut news = News::default();
-        self.copier.finished(&self.db, &self.catalog, self.finished, notes, &mut news)?;
+        self.copier.finished(&self.db, self.finished, &notes)?;
         let (follow_ups, head) = self.rereads.finished(self.finished);
         follow_ups.into_iter().for_each(|request| self.request_reread(request));
         head.into_iter().for_each(|head| self.extend(head, true));
@@ -314,7 +294,7 @@ impl Shard {
         for copy in self.copier.end(&self.db, &self.reach.mark.position) {
             self.clean_up_after(&copy);
         }
-        self.take_news(news)
+        self.take_news()
     }
 
     fn clean_up_after(&mut self, copy: &TableCopy) {
@@ -329,7 +309,7 @@ impl Shard {
         }
         // A cascade may have taken rows before they were copied, and the log may have brought their
         // descendants. Nothing leads to those, so all that the target has of them is read again.
-        let below: Vec<_> = self.cascades.below(&copy.table).filter(|_| copy.cascaded).collect();
+        let below: Vec<_> = self.db.cascades.below(&copy.table).filter(|_| copy.cascaded).collect();
         below.into_iter().for_each(|table| self.request_reread(RereadRequest::of_every_row(table)));
     }
 
@@ -339,7 +319,7 @@ impl Shard {
             // The target does not hold the table's rows as they were, so none leads to its children.
             let target = &self.db.context.target;
             let is_left_out = children.effect == Some(Effect::Deleted)
-                && self.cascades.passes_through(&request.table)
+                && self.db.cascades.passes_through(&request.table)
                 && target.leaves_out_rows(&known.shape);
             if known.keyless || is_left_out || self.plans.recopy.contains(&request.table) {
                 let is_written = |table: &String| {
@@ -347,7 +327,7 @@ impl Shard {
                         .get(table)
                         .is_some_and(|it| target.destination(&it.shape).is_some())
                 };
-                self.plans.stale.extend(self.cascades.below(&request.table).filter(is_written));
+                self.plans.stale.extend(self.db.cascades.below(&request.table).filter(is_written));
             } else if let Some(copy) = self.copier.state_of(&request.table) {
                 copy.cascaded |= children.effect != Some(Effect::Updated);
             }

@@ -80,11 +80,6 @@ impl Shard {
         self.flights.is_empty() && self.is_settled() && self.db.context.follow
     }
 
-    /// Returns once the log has something new.
-    pub async fn arrival(&mut self) {
-        self.scanner.arrival().await;
-    }
-
     pub fn position(&mut self) -> Saved {
         let step = self.retention.map(|kept| i64::from(kept.div_ceil(TIME_STEPS).max(1)));
         let saved = Saved {
@@ -146,7 +141,7 @@ impl Shard {
         let is_known = self.scanner.is_open() || behind.is_some();
         let throttled = self.copier.throttle.cause.iter().filter(|_| !self.copier.is_empty());
         let warnings = self.barrier.pause().into_iter().chain(throttled).chain(&self.warnings.0);
-        let copying = self.copier.progress(&self.db, &self.catalog);
+        let copying = self.copier.progress(&self.db);
         let (done, total) = self.copier.totals(&copying);
         let retention = self.reach.as_of.zip(self.retention).map(|(needed_from, kept_seconds)| {
             Retention { shard: self.db.settings.shard.clone(), needed_from, kept_seconds }

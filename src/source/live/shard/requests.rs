@@ -2,18 +2,45 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::Shard;
-use crate::db::driver::LiveError;
+use crate::db::driver::{LiveError, cells};
 use crate::model::{Fault, Row, Shape};
-use crate::source::live::Command;
 use crate::source::live::position::{About, RereadRequest};
 use crate::source::live::reread::digest;
 
 /// A waiting row that was read again is left alone for this long, or its new letter would bring it
 /// back at once. A logged change that may cascade into its table ends that pause.
 const REREAD_REST: Duration = Duration::from_secs(600);
+
+/// Goes to [`Source::command`](crate::source::Source::command) as JSON.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Command {
+    /// Reads the rows that have these keys again, and deletes those that are gone.
+    Reread {
+        shard: Option<String>,
+        table: String,
+        #[serde(with = "cells::many")]
+        keys: Vec<Row>,
+    },
+    /// Copies these tables again. With none or all, it is [`Command::Reset`].
+    Recopy { tables: Vec<String> },
+    /// Gives up the position in the log, and copies every table again.
+    Reset,
+}
+
+impl Command {
+    pub fn reread(shard: Option<String>, table: &str, keys: &[Row]) -> Self {
+        Self::Reread { shard, table: table.to_owned(), keys: keys.to_vec() }
+    }
+
+    pub fn to_json(&self) -> serde_json::Value {
+        serde_json::json!(self)
+    }
+}
 
 impl Shard {
     /// Reads the row of a change that is stuck again.
@@ -35,10 +62,6 @@ impl Shard {
         self.request_reread(RereadRequest::new(shape.table.clone(), about));
     }
 
-    pub fn changes_unlogged(&self, table: &str) -> bool {
-        self.cascades.reaches(table)
-    }
-
     pub async fn command(&mut self, command: &Command) -> Result<(), Fault> {
         match command {
             Command::Reread { shard, .. } if *shard != self.db.settings.shard => {}
@@ -47,15 +70,14 @@ impl Shard {
                 self.request_reread(RereadRequest::new(table.clone(), about));
             }
             Command::Recopy { tables } => {
-                if let Some(unknown) =
-                    tables.iter().find(|table| self.catalog.table(table).is_none())
+                if let Some(unknown) = tables.iter().find(|it| self.db.catalog.table(it).is_none())
                 {
-                    return Err(LiveError::Settings(self.db.name(format_args!(
-                        "the source has no table `{unknown}` that [source] selects"
-                    )))
-                    .into());
+                    let cause =
+                        format!("the source has no table `{unknown}` that [source] selects");
+                    return Err(LiveError::Settings(self.db.name(cause)).into());
                 }
-                let is_all = self.catalog.tables.iter().all(|table| tables.contains(&table.name));
+                let is_all =
+                    self.db.catalog.tables.iter().all(|table| tables.contains(&table.name));
                 let head = self.db.driver.head().await?;
                 self.plan_recopy(tables.iter().cloned(), head);
                 self.plans.restart |= tables.is_empty() || is_all;
