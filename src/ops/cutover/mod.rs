@@ -8,7 +8,7 @@
 //!
 //! - A change of the source is in its log, which the cutover reads by itself (`listener`). Where
 //!   the log names no rows, or only the catalog tells of a change, the table is compared whole.
-//! - A cascade that the log leaves out is followed by the source's foreign keys (`children`).
+//! - A cascade that the log leaves out is followed by the source's foreign keys (`tracker`).
 //! - A change of the target is in the notes that the job leaves for each commit (`run::watch`).
 //!
 //! The proof ends in a round after which nothing is left to compare, no open transaction has
@@ -16,7 +16,6 @@
 //! is seen either while it is open or once it has committed. Only the rows that changed last are
 //! compared in the freeze, so the downtime does not grow with the data.
 
-mod children;
 mod links;
 mod listener;
 mod preconditions;
@@ -144,11 +143,16 @@ pub async fn cutover(file: &PipelineFile, options: &Options) -> Result<Outcome, 
     }
     let links = Links::of(&sides);
     let watch = Watch::begin(&sides.state, links.referred_columns(&sides)).await?;
-    let outcome =
-        match unless_stopped(options, Cutover::start(&sides, options, &links, &watch)).await {
-            Ok(cutover) => cutover.run().await,
-            Err(halt) => halt.end(),
-        };
+    let starting = async {
+        let sequences = Sequences::find(&sides).await?;
+        let tracker = Tracker::start(&sides, &links, &watch).await?;
+        let (commits, waiting, frozen) = Default::default();
+        Ok(Cutover { sides: &sides, options, tracker, sequences, commits, waiting, frozen })
+    };
+    let outcome = match unless_stopped(options, starting).await {
+        Ok(cutover) => cutover.run().await,
+        Err(halt) => halt.end(),
+    };
     // A request that stays behind lapses by itself.
     if let Err(fault) = watch.end().await {
         tracing::warn!("{fault}");
@@ -168,19 +172,7 @@ async fn unless_stopped<T>(
     options.stop.run_until_cancelled(step).await.ok_or_else(interrupted)?
 }
 
-impl<'a> Cutover<'a> {
-    async fn start(
-        sides: &'a Sides,
-        options: &'a Options,
-        links: &'a Links,
-        watch: &'a Watch,
-    ) -> Result<Self, Halt> {
-        let (sequences, tracker) =
-            (Sequences::find(sides).await?, Tracker::start(sides, links, watch).await?);
-        let (commits, waiting, frozen) = Default::default();
-        Ok(Self { sides, options, tracker, sequences, commits, waiting, frozen })
-    }
-
+impl Cutover<'_> {
     async fn run(mut self) -> Result<Outcome, Fault> {
         let mut result = unless_stopped(self.options, self.prepare()).await;
         if result.is_ok() && !self.options.dry_run {

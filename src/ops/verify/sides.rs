@@ -204,22 +204,22 @@ impl Sides {
     /// Whether the job is copying the table, or about to.
     pub async fn is_copying(&self, pair: &Pair) -> Result<bool, Fault> {
         let (saved, is_running) = self.checkpoint().await?;
-        let copies = |(saved, table): (&Saved, &String)| {
+        let copies = |saved: &Saved, table: &String| {
             saved.plans.restart
                 || saved.plans.recopy.contains(table)
                 || saved.copies.iter().any(|copy| copy.table == *table)
         };
-        Ok(is_running && with_checkpoints(&saved, pair).any(copies))
+        Ok(is_running && any_member(&saved, pair, copies))
     }
 
     /// Waits a while for a copy of the table to end, and says whether there is none now. A table
     /// without a key is copied again after each change, so only its first copy counts.
     pub async fn await_copy(&self, pair: &Pair) -> Result<bool, Fault> {
         let (saved, _) = self.checkpoint().await?;
-        let is_first = |(saved, table): (&Saved, &String)| {
+        let is_first = |saved: &Saved, table: &String| {
             saved.copies.iter().any(|copy| copy.table == *table && !copy.again)
         };
-        if pair.is_numbered() && !with_checkpoints(&saved, pair).any(is_first) {
+        if pair.is_numbered() && !any_member(&saved, pair, is_first) {
             return Ok(true);
         }
         let started = Instant::now();
@@ -284,12 +284,9 @@ pub async fn pause(started: Instant) -> bool {
     started.elapsed() < LONGEST_WAIT
 }
 
-/// The pair's source tables, each with what the checkpoint says of its shard.
-fn with_checkpoints<'a>(
-    saved: &'a [Saved],
-    pair: &'a Pair,
-) -> impl Iterator<Item = (&'a Saved, &'a String)> {
-    pair.members.iter().filter_map(|member| {
-        Some((saved.iter().find(|saved| saved.shard == member.table.shard)?, &member.table.name))
+/// Whether this holds for any of the pair's source tables, given what is saved of its shard.
+fn any_member(saved: &[Saved], pair: &Pair, holds: impl Fn(&Saved, &String) -> bool) -> bool {
+    pair.members.iter().any(|Member { table, .. }| {
+        saved.iter().find(|it| it.shard == table.shard).is_some_and(|it| holds(it, &table.name))
     })
 }

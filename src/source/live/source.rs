@@ -111,7 +111,7 @@ impl Source for Live {
             if !draft.slice.work.is_empty() {
                 self.flights.push_back(self.turn);
                 self.deferred = result.err();
-                slice = Slice { reload_schema: shard.take_reload_schema(), ..draft.slice };
+                slice = draft.slice;
                 break;
             }
             slice.transactions = draft.slice.transactions;

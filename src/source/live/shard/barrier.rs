@@ -35,23 +35,13 @@ pub struct Barrier {
     introduced: bool,
     /// A new start that is not in the position yet.
     started: Option<LogPosition>,
-    pause: Option<(String, Instant)>,
+    /// What the job is paused for, and when that was last tried.
+    pub pause: Option<(String, Instant)>,
     keyless_rounds: u32,
     keyless_copied: Option<Instant>,
 }
 
-impl Barrier {
-    /// What the job is paused for.
-    pub fn pause(&self) -> Option<&String> {
-        self.pause.as_ref().map(|(cause, _)| cause)
-    }
-}
-
 impl Shard {
-    pub fn take_reload_schema(&mut self) -> bool {
-        std::mem::take(&mut self.barrier.reload_schema)
-    }
-
     pub(super) fn is_at_barrier(&self) -> bool {
         let Barrier { failover, truncate, introduced, .. } = &self.barrier;
         if failover.is_some() || truncate.is_some() || !introduced {
@@ -160,7 +150,7 @@ impl Shard {
             return Err(fault);
         }
         let cause = fault.to_string();
-        if self.barrier.pause() != Some(&cause) {
+        if self.barrier.pause.as_ref().is_none_or(|(known, _)| *known != cause) {
             tracing::warn!("{}", self.db.name(&cause));
         }
         self.barrier.pause = Some((cause, Instant::now()));

@@ -163,7 +163,10 @@ impl Shard {
             as_of: self.scanner.as_of,
         };
         match self.flights.back_mut() {
-            _ if !draft.slice.work.is_empty() => self.flights.push_back(reach),
+            _ if !draft.slice.work.is_empty() => {
+                draft.slice.reload_schema = std::mem::take(&mut self.barrier.reload_schema);
+                self.flights.push_back(reach);
+            }
             Some(newest) => *newest = reach,
             None => self.reach = reach,
         }

@@ -140,7 +140,8 @@ impl Shard {
         let age = |time: Timestamp| (Timestamp::now().seconds() - time.seconds()).max(0) as f64;
         let is_known = self.scanner.is_open() || behind.is_some();
         let throttled = self.copier.throttle.cause.iter().filter(|_| !self.copier.is_empty());
-        let warnings = self.barrier.pause().into_iter().chain(throttled).chain(&self.warnings.0);
+        let paused = self.barrier.pause.iter().map(|(cause, _)| cause);
+        let warnings = paused.chain(throttled).chain(&self.warnings.0);
         let copying = self.copier.progress(&self.db);
         let (done, total) = self.copier.totals(&copying);
         let retention = self.reach.as_of.zip(self.retention).map(|(needed_from, kept_seconds)| {
