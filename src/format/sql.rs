@@ -105,6 +105,9 @@ fn unquote(quoted: &str, quote: char, has_escapes: bool) -> (String, &str) {
             '\\' if has_escapes => text.extend(letters.next().map(|escaped| match escaped {
                 'n' => '\n',
                 'r' => '\r',
+                't' => '\t',
+                'b' => '\x08',
+                'Z' => '\x1a',
                 '0' => '\0',
                 other => other,
             })),

@@ -56,7 +56,8 @@ fn a_restored_or_reset_log_is_lost_and_a_purged_one_is_not(server: &Server) {
 
     server.crash();
     server.launch();
-    assert_eq!(advance(&database, &read), read);
+    // The position stays, and its witness may move to the new file.
+    assert_eq!(advance(&database, &read).to_string(), read.to_string());
     wait_for("the purge", || {
         let logs = server.sql("SHOW BINARY LOGS");
         let last = logs.last().unwrap().split('|').next().unwrap();
