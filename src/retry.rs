@@ -36,9 +36,14 @@ impl Backoff {
 
     /// Counts a failure, and gives the pause that follows it.
     pub fn pause(&mut self) -> Duration {
-        let ceiling = self.first.saturating_mul(1 << self.failures.min(20)).min(self.longest);
+        self.exact_pause().mul_f64(0.5 + fastrand::f64() / 2.0)
+    }
+
+    /// The same without jitter, for a schedule that users are told.
+    pub fn exact_pause(&mut self) -> Duration {
+        let pause = self.first.saturating_mul(1 << self.failures.min(20)).min(self.longest);
         self.failures = self.failures.saturating_add(1);
-        ceiling.mul_f64(0.5 + fastrand::f64() / 2.0)
+        pause
     }
 
     /// Counts a failure, and sleeps for the pause that follows it.

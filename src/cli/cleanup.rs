@@ -1,6 +1,6 @@
 //! `spanferry cleanup`.
 
-use super::{Exit, terminal};
+use super::{CommandError, Exit, terminal};
 use crate::config::PipelineFile;
 use crate::model::Fault;
 use crate::ops::cleanup::Leftovers;
@@ -64,8 +64,7 @@ async fn forget(file: &PipelineFile, job: &str, yes: bool) -> Result<Exit, Fault
         "Without its record, `{job}` cannot go on, and other jobs may overwrite or delete its rows."
     ));
     if !(yes || terminal::is_confirmed("Remove the record?")) {
-        terminal::tell("error: nothing was removed; `--yes` accepts that risk");
-        return Ok(Exit::Usage);
+        return Err(CommandError::Unconfirmed("nothing was removed").into());
     }
     Binder::open(file).await?.forget(job).await?;
     terminal::tell("Removed.");

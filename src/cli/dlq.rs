@@ -8,9 +8,9 @@ use indicatif::HumanCount;
 use serde::Serialize;
 use serde_json::value::RawValue;
 
-use super::Exit;
 use super::summary::{self, printable, table_name};
 use super::terminal::{print, print_json, tell};
+use super::{CommandError, Exit};
 use crate::config::PipelineFile;
 use crate::dead_letter::{Filter, Letter};
 use crate::model::{Fault, Reason, Tag};
@@ -72,7 +72,8 @@ fn one_of<T: Copy + Send + Sync>(
 }
 
 impl Choice {
-    /// Without `--tag`, a reason or an id is looked for in all of `possible`, and else in `usual`.
+    /// Without `--tag`, it searches the `usual` tags, or all `possible` ones if a reason or id is
+    /// given.
     fn filter(&self, usual: &[Tag], possible: &[Tag]) -> Filter {
         let is_named =
             |tag: &Tag| match (self.tag.is_empty(), self.reason.is_empty() && self.id.is_empty()) {
@@ -105,8 +106,8 @@ pub async fn run(Args { action }: Args) -> Result<Exit, Fault> {
             Job::new(file).replay_matching(choice.filter(&[Tag::Severe], &Tag::ALL)).await?
         }
         Action::Discard(_) if choice.tag.contains(&Tag::Skipped) => {
-            tell("error: skipped letters are discarded already; give --tag severe or --tag retry");
-            return Ok(Exit::Usage);
+            let message = "skipped letters are discarded already; give --tag severe or --tag retry";
+            return Err(CommandError::Arguments(message).into());
         }
         Action::Discard(_) => {
             let filter = choice.filter(&[Tag::Severe], &[Tag::Retry, Tag::Severe]);
@@ -151,19 +152,12 @@ async fn list(file: &PipelineFile, choice: &Choice) -> Result<Exit, Fault> {
         print("No dead letters match.");
     } else {
         for Group { tag, reason, table, count, example, remedy } in &groups {
-            print(format_args!(
-                "{} {} {} in {}",
-                HumanCount(*count),
-                tag.name(),
-                reason.code(),
-                table_name(table)
-            ));
-            print(format_args!("    example: {}", printable(&example.error_message)));
-            print(format_args!(
-                "    origin:  {} (id {})",
-                printable(&example.origin),
-                printable(&example.id)
-            ));
+            let (count, tag, reason) = (HumanCount(*count), tag.name(), reason.code());
+            let [message, origin, id] =
+                [&example.error_message, &example.origin, &example.id].map(|it| printable(it));
+            print(format_args!("{count} {tag} {reason} in {}", table_name(table)));
+            print(format_args!("    example: {message}"));
+            print(format_args!("    origin:  {origin} (id {id})"));
             print(format_args!("    remedy:  {remedy}"));
         }
     }
@@ -177,13 +171,10 @@ async fn show(file: &PipelineFile, choice: &Choice, limit: usize) -> Result<Exit
             return ControlFlow::Break(());
         }
         shown += 1;
-        let mut line = Vec::new();
-        letter.write(&mut line);
-        let line = String::from_utf8_lossy(line.trim_ascii_end()).into_owned();
         if choice.json {
-            gathered.extend(RawValue::from_string(line))
+            gathered.extend(RawValue::from_string(letter.line()))
         } else {
-            print(line)
+            print(letter.line())
         }
         ControlFlow::Continue(())
     };

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use super::{Exit, terminal};
+use super::{CommandError, Exit, terminal};
 use crate::config::{job_name_like, quote};
 use crate::model::Fault;
 
@@ -104,11 +104,9 @@ const MAPPING: &str = r#"# drop_tables = ["audit_*"]  # their changes are kept u
 
 pub async fn run(args: Args) -> Result<Exit, Fault> {
     if args.target == Target::Storage && args.source == Source::Datastream {
-        terminal::tell(
-            "error: the storage target needs changes in order, and Datastream's files \
-            have none; choose another --source or --target",
-        );
-        return Ok(Exit::Usage);
+        let message = "the storage target needs changes in order, and Datastream's files have \
+            none; choose another --source or --target";
+        return Err(CommandError::Arguments(message).into());
     }
     let name = job_name_like(&args.name);
     let (letters, state) = (quote(&format!("{name}-dlq")), quote(&format!("{name}-state")));
@@ -126,16 +124,11 @@ pub async fn run(args: Args) -> Result<Exit, Fault> {
         return Ok(Exit::Done);
     }
     let file = args.file.display();
-    match std::fs::File::create_new(&args.file).and_then(|mut out| writeln!(out, "{text}")) {
-        Ok(()) => {
-            terminal::tell(format_args!(
-                "Wrote {file}. Fill in [source] and [target], then: spanferry check {file}"
-            ));
-            Ok(Exit::Done)
-        }
-        Err(error) => {
-            terminal::tell(format_args!("error: cannot write {file}: {error}; name another file"));
-            Ok(Exit::Usage)
-        }
-    }
+    std::fs::File::create_new(&args.file)
+        .and_then(|mut out| writeln!(out, "{text}"))
+        .map_err(|error| CommandError::Unwritable(file.to_string(), error))?;
+    terminal::tell(format_args!(
+        "Wrote {file}. Fill in [source] and [target], then: spanferry check {file}"
+    ));
+    Ok(Exit::Done)
 }

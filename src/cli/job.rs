@@ -12,9 +12,8 @@ use super::summary::printable;
 use super::{Exit, terminal};
 use crate::control::{self, Client};
 use crate::model::Fault;
+use crate::run::Totals;
 use crate::store::read_text;
-
-const COUNTS: [&str; 6] = ["read", "applied", "superseded", "retry", "severe", "skipped"];
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -64,7 +63,7 @@ pub async fn run(args: Args) -> Result<Exit, Fault> {
             let page = Client::new(&args.server)?.page()?;
             match args.json {
                 true => terminal::print_json(&serde_json::json!({"page": page})),
-                false => terminal::print(format_args!("{page}")),
+                false => terminal::print(page),
             }
             return Ok(Exit::Done);
         }
@@ -104,11 +103,12 @@ fn print_table(jobs: &[Json]) {
         let counts: String = counts.iter().map(|count| format!(" {count:>11}")).collect();
         terminal::print(format_args!("{name:width$}  {state:8}{counts}"));
     };
-    line("job", "state", COUNTS.map(str::to_owned));
+    let names = Totals::default().named().map(|(name, _)| name);
+    line("job", "state", names.map(str::to_owned));
     for job in jobs {
         let count =
             |key| job["ledger"][key].as_u64().map_or("?".to_owned(), |count| count.to_string());
-        line(text(&job["name"]), text(&job["state"]), COUNTS.map(count));
+        line(text(&job["name"]), text(&job["state"]), names.map(count));
         for note in [&job["error"], &job["held"]].into_iter().filter_map(Json::as_str) {
             terminal::print(format_args!("  {}", printable(note)));
         }

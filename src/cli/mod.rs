@@ -26,7 +26,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use crate::model::{ErrorClass, Fault};
+use crate::model::{Classify, ErrorClass, Fault};
 
 /// Moves a live database into Google Cloud Spanner and accounts for every change.
 #[derive(Debug, Parser)]
@@ -87,20 +87,17 @@ enum Exit {
 pub fn main() -> ExitCode {
     let command = Command::parse();
     terminal::start_logging();
-    let exit = match tokio::runtime::Runtime::new() {
-        Ok(runtime) => {
-            let result = runtime.block_on(command.run());
-            runtime.shutdown_background();
-            result.unwrap_or_else(|fault| {
-                terminal::tell(format_args!("error: {fault}"));
-                if fault.class() == ErrorClass::Usage { Exit::Usage } else { Exit::Failed }
-            })
-        }
-        Err(error) => {
-            terminal::tell(format_args!("error: cannot start threads: {error}"));
-            Exit::Failed
-        }
-    };
+    let runtime = tokio::runtime::Runtime::new();
+    let runtime = runtime.map_err(|error| Fault::from(CommandError::Threads(error)));
+    let result = runtime.and_then(|runtime| {
+        let result = runtime.block_on(command.run());
+        runtime.shutdown_background();
+        result
+    });
+    let exit = result.unwrap_or_else(|fault| {
+        terminal::tell(format_args!("error: {fault}"));
+        if fault.class() == ErrorClass::Usage { Exit::Usage } else { Exit::Failed }
+    });
     ExitCode::from(exit as u8)
 }
 
@@ -126,5 +123,23 @@ impl Command {
             #[cfg(feature = "server")]
             Self::Job(args) => job::run(args).await,
         }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+enum CommandError {
+    #[error("{0}; `--yes` accepts that risk")]
+    Unconfirmed(&'static str),
+    #[error("{0}")]
+    Arguments(&'static str),
+    #[error("cannot write {0}: {1}; name another file")]
+    Unwritable(String, std::io::Error),
+    #[error("cannot start threads: {0}")]
+    Threads(std::io::Error),
+}
+
+impl Classify for CommandError {
+    fn class(&self) -> ErrorClass {
+        if matches!(self, Self::Threads(_)) { ErrorClass::Failed } else { ErrorClass::Usage }
     }
 }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use indicatif::{HumanCount, ProgressBar, ProgressStyle};
 use tokio::sync::watch;
 
+use super::summary::copy_progress;
 use crate::run::{Status, Totals};
 
 const BETWEEN_LINES: Duration = Duration::from_secs(10);
@@ -64,22 +65,13 @@ fn draw(bar: &ProgressBar, status: &Status) {
     if let Ok(style) = ProgressStyle::with_template(layout) {
         bar.set_style(style);
     }
-    let mut parts = vec![format!("{} read", HumanCount(totals.read))];
-    for (count, outcome) in [
-        (totals.applied, "applied"),
-        (totals.retry, "retry"),
-        (totals.severe, "severe"),
-        (totals.skipped, "skipped"),
-    ] {
-        parts.extend((count > 0).then(|| format!("{} {outcome}", HumanCount(count))));
-    }
+    let is_shown =
+        |&(name, count): &(&str, u64)| name == "read" || (name != "superseded" && count > 0);
+    let counts = totals.named().into_iter().filter(is_shown);
+    let mut parts: Vec<_> =
+        counts.map(|(name, count)| format!("{} {name}", HumanCount(count))).collect();
     parts.extend(progress.lag_seconds.map(|lag| format!("{lag:.0} s behind")));
-    parts.extend(
-        progress
-            .copying
-            .first()
-            .map(|table| format!("copying {}", super::summary::copy_progress(table))),
-    );
+    parts.extend(progress.copying.first().map(|it| format!("copying {}", copy_progress(it))));
     parts.extend(status.paused.as_ref().map(|_| "paused".to_owned()));
     bar.set_message(parts.join(", "));
     bar.tick();

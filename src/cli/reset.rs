@@ -1,7 +1,7 @@
 //! `spanferry reset`.
 
-use super::Exit;
 use super::terminal::{is_confirmed, tell};
+use super::{CommandError, Exit};
 use crate::config::PipelineFile;
 use crate::model::Fault;
 use crate::run::binding::Reset;
@@ -24,15 +24,14 @@ pub async fn run(Args { pipeline, yes, keep_rows }: Args) -> Result<Exit, Fault>
     let reset = Reset::plan(&file, keep_rows).await?;
     reset.risks.iter().for_each(tell);
     if !(reset.risks.is_empty() || yes || is_confirmed("Start over all the same?")) {
-        tell("error: the job was not reset; `--yes` accepts that risk");
-        return Ok(Exit::Usage);
+        return Err(CommandError::Unconfirmed("the job was not reset").into());
     }
     reset.carry_out().await?;
-    let next = match crate::connect::live::settings(&file) {
-        Ok(_) if keep_rows => "copies every table again, and removes no row",
-        Ok(_) => "copies every table again, and removes the rows that the source no longer has",
-        Err(_) if keep_rows => "goes on without the rows that you deleted",
-        Err(_) => "reads all of its input again",
+    let next = match file.source.live() {
+        Some(_) if keep_rows => "copies every table again, and removes no row",
+        Some(_) => "copies every table again, and removes the rows that the source no longer has",
+        None if keep_rows => "goes on without the rows that you deleted",
+        None => "reads all of its input again",
     };
     tell(format_args!("The job is reset. The next `spanferry run {pipeline}` {next}."));
     Ok(Exit::Done)

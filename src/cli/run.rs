@@ -8,7 +8,7 @@ use crate::config::PipelineFile;
 use crate::connect;
 use crate::model::Fault;
 use crate::run::error::JobError;
-use crate::run::supervisor::{self, Role};
+use crate::run::supervisor;
 use crate::run::{self, Job, RunOptions};
 
 #[derive(Debug, clap::Args)]
@@ -72,14 +72,10 @@ async fn run_in_cluster(
     let settings = (&file.source, &file.target, &file.dead_letters, &file.state, args.follow);
     let fingerprint =
         format!("{} {} {settings:?}", file.text, connect::mapping(&file).await?.fingerprint());
-    let cluster =
-        match supervisor::enter(args.hosts.clone(), process, &fingerprint, options.stop.clone())
-            .await?
-        {
-            Role::Supervisor { exit_status } => std::process::exit(exit_status.into()),
-            Role::Member(cluster) => cluster,
-        };
-    let (job, options) = (Job::new(file), options.cluster(cluster, args.hosts.len()));
+    let entering =
+        supervisor::enter(args.hosts.clone(), process, &fingerprint, options.stop.clone());
+    let (job, options) =
+        (Job::new(file), options.cluster(entering.await?, process, args.hosts.len()));
     match progress::shown(options.status.subscribe(), job.run(&options)).await {
         Err(fault)
             if matches!(

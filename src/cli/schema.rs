@@ -6,7 +6,6 @@ use super::{Exit, terminal};
 use crate::config::PipelineFile;
 use crate::connect::{self, live};
 use crate::db::driver::LiveError;
-use crate::mapping::Mapping;
 use crate::model::{Dialect, Fault, Schema};
 use crate::schema::ddl::{Options, Phase};
 use crate::schema::wanted;
@@ -44,7 +43,7 @@ enum DialectName {
 
 pub async fn run(args: Args) -> Result<Exit, Fault> {
     let file = PipelineFile::load(&args.pipeline).await?;
-    let mapping = Mapping::load(&file.mapping, &file.base).await?;
+    let mapping = connect::mapping(&file).await?;
     let drivers = live::drivers(&file)?;
     let target = if args.apply { Some(connect::target(&file).await?) } else { None };
     let existing = match (&target, args.dialect) {

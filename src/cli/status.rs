@@ -45,10 +45,8 @@ fn describe(name: &str, status: &Status) {
         print(format_args!("position:   {}", summary::printable(position)));
     }
     if let Some(total) = progress.total.filter(|&total| total > 0) {
-        print(format_args!(
-            "progress:   {:.1}%",
-            (100.0 * progress.done as f64 / total as f64).min(100.0)
-        ));
+        let percent = (100.0 * progress.done as f64 / total as f64).min(100.0);
+        print(format_args!("progress:   {percent:.1}%"));
     }
     if let Some(lag) = progress.lag_seconds {
         print(format_args!("lag:        {lag:.1} s"));
@@ -56,14 +54,11 @@ fn describe(name: &str, status: &Status) {
     for table in &progress.copying {
         print(format_args!("copying:    {}", summary::copy_progress(table)));
     }
-    for (process, share) in
-        status.processes.iter().enumerate().filter(|_| status.processes.len() > 1)
-    {
-        print(format_args!(
-            "process {process}:  {} read, {} written",
-            HumanCount(share.read),
-            HumanCount(share.written)
-        ));
+    if status.processes.len() > 1 {
+        for (process, share) in status.processes.iter().enumerate() {
+            let (read, written) = (HumanCount(share.read), HumanCount(share.written));
+            print(format_args!("process {process}:  {read} read, {written} written"));
+        }
     }
     for warning in &progress.warnings {
         print(format_args!("warning:    {warning}"));

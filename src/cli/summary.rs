@@ -21,16 +21,11 @@ pub fn conclude(ledger: &Ledger, pipeline: &str, json: Option<&impl Serialize>) 
 
 fn describe(ledger: &Ledger, pipeline: &str) -> String {
     let row = |name: &str, totals: &Totals| {
-        let Totals { read, applied, superseded, retry, severe, skipped } = *totals;
-        let counts = [read, applied, superseded, retry, severe, skipped]
-            .map(|count| HumanCount(count).to_string());
+        let counts = totals.named().map(|(_, count)| HumanCount(count).to_string());
         [table_name(name)].into_iter().chain(counts).collect()
     };
-    let mut rows: Vec<Vec<String>> = vec![
-        ["table", "read", "applied", "superseded", "retry", "severe", "skipped"]
-            .map(String::from)
-            .into(),
-    ];
+    let heads = ["table"].into_iter().chain(ledger.totals.named().map(|(name, _)| name));
+    let mut rows: Vec<Vec<String>> = vec![heads.map(String::from).collect()];
     rows.extend(ledger.tables.iter().map(|(table, totals)| row(table, totals)));
     rows.push(row("total", &ledger.totals));
     let mut text = columns(&rows);

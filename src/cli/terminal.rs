@@ -2,7 +2,9 @@
 
 use std::fmt::Display;
 use std::io::{IsTerminal, Write};
+use std::task::Poll;
 
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
 /// Logs to standard error, as `SPANFERRY_LOG` says. A terminal has the progress bar instead, so
@@ -49,39 +51,19 @@ pub fn is_confirmed(question: &str) -> bool {
 }
 
 /// SIGINT and SIGTERM, from the moment that this is made.
-pub struct Signals {
-    #[cfg(unix)]
-    streams: Vec<tokio::signal::unix::Signal>,
-}
+pub struct Signals(Vec<Signal>);
 
-#[cfg(unix)]
 impl Signals {
     pub fn new() -> Self {
-        use tokio::signal::unix::{SignalKind, signal};
         let kinds = [SignalKind::interrupt(), SignalKind::terminate()];
-        Self { streams: kinds.into_iter().filter_map(|kind| signal(kind).ok()).collect() }
+        Self(kinds.into_iter().filter_map(|kind| signal(kind).ok()).collect())
     }
 
     pub async fn next(&mut self) {
-        use std::task::Poll;
         std::future::poll_fn(|context| {
-            let has_come =
-                self.streams.iter_mut().any(|stream| stream.poll_recv(context).is_ready());
+            let has_come = self.0.iter_mut().any(|stream| stream.poll_recv(context).is_ready());
             if has_come { Poll::Ready(()) } else { Poll::Pending }
         })
         .await;
-    }
-}
-
-#[cfg(not(unix))]
-impl Signals {
-    pub fn new() -> Self {
-        Self {}
-    }
-
-    pub async fn next(&mut self) {
-        if tokio::signal::ctrl_c().await.is_err() {
-            std::future::pending::<()>().await;
-        }
     }
 }

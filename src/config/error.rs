@@ -37,11 +37,6 @@ pub struct Problem {
 }
 
 impl PipelineError {
-    pub(super) fn of(mut problems: Vec<Problem>) -> Self {
-        problems.sort_by_key(|problem| problem.line.unwrap_or(usize::MAX));
-        Self::Invalid { file: "the pipeline file".into(), problems }
-    }
-
     pub(super) fn in_file(self, location: &str) -> Self {
         match self {
             Self::Invalid { problems, .. } => Self::Invalid { file: location.into(), problems },

@@ -26,7 +26,11 @@ impl SourceSettings {
         if let Self::MySql(own) | Self::Postgres(own) = self { Some(own) } else { None }
     }
 
-    /// The folder of its files. A source that notifications name its files to may have none.
+    pub fn live_mut(&mut self) -> Option<&mut driver::Settings> {
+        if let Self::MySql(own) | Self::Postgres(own) = self { Some(own) } else { None }
+    }
+
+    /// The folder of its files. A source that only follows a subscription has none.
     pub fn path(&self) -> Option<&str> {
         match self {
             Self::Datastream(own) => Some(own.path.as_str()).filter(|path| !path.is_empty()),
@@ -47,6 +51,15 @@ impl SourceSettings {
 }
 
 impl TargetSettings {
+    pub fn is_spanner(&self) -> bool {
+        matches!(self, Self::Spanner(_))
+    }
+
+    /// The folder of a target that is written as files.
+    pub fn folder(&self) -> Option<&str> {
+        if let Self::Storage(own) = self { Some(&own.path) } else { None }
+    }
+
     /// The file of a target that lives on one machine.
     pub fn local_file(&self) -> Option<&str> {
         if let Self::Embedded(own) = self { Some(&own.path) } else { None }

@@ -15,6 +15,7 @@ use super::{PipelineError, Problem, nearest};
 const MAX_PROBLEMS: usize = 50;
 const REFERENCE: &str = "see docs/pipeline-file.md";
 
+#[derive(Default)]
 pub struct Reader<'a> {
     text: &'a str,
     root: DeTable<'a>,
@@ -29,14 +30,7 @@ pub struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     pub fn new(text: &'a str, env: &dyn Fn(&str) -> Option<String>) -> Result<Self, PipelineError> {
-        let mut reader = Self {
-            text,
-            root: DeTable::new(),
-            places: Vec::new(),
-            variables: Vec::new(),
-            known: Vec::new(),
-            problems: Vec::new(),
-        };
+        let mut reader = Self { text, ..Self::default() };
         match DeTable::parse(text) {
             Ok(root) => {
                 let mut root = root.into_inner();
@@ -202,11 +196,8 @@ impl<'a> Reader<'a> {
             let key = key.get_ref().as_ref();
             if !self.known.contains(&key) && self.problems.len() < MAX_PROBLEMS {
                 let likeliest = nearest(key, self.known.iter().copied()).unwrap_or_default();
-                self.refuse(
-                    key,
-                    &format!("unknown key `{key}`"),
-                    &format!("did you mean `{likeliest}`?"),
-                );
+                let remedy = format!("did you mean `{likeliest}`?");
+                self.refuse(key, &format!("unknown key `{key}`"), &remedy);
             }
         }
     }
@@ -227,8 +218,9 @@ impl<'a> Reader<'a> {
         self.problems.is_empty()
     }
 
-    pub fn into_error(self) -> PipelineError {
-        PipelineError::of(self.problems)
+    pub fn into_error(mut self) -> PipelineError {
+        self.problems.sort_by_key(|problem| problem.line.unwrap_or(usize::MAX));
+        PipelineError::Invalid { file: "the pipeline file".into(), problems: self.problems }
     }
 }
 

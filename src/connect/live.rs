@@ -9,28 +9,20 @@ use crate::mapping::Mapping;
 use crate::mapping::convert::Plan;
 use crate::model::{Fault, Finding, Schema};
 use crate::retry::patiently;
-use crate::source::{Context, Fetcher, Source, Survey, live};
+use crate::source::{Context, Source, live};
 
 /// A shard's settings, and its driver.
 pub type Connected = (Settings, Arc<dyn Driver>);
 
 /// The settings of the file's source, which must be live.
 pub fn settings(file: &PipelineFile) -> Result<&Settings, LiveError> {
-    match &file.source {
-        SourceSettings::MySql(settings) | SourceSettings::Postgres(settings) => Ok(settings),
-        _ => Err(LiveError::Settings(
-            "this command needs a live source: `kind = \"mysql\"` or `kind = \"postgres\"`".into(),
-        )),
-    }
+    let needed = "this command needs a live source: `kind = \"mysql\"` or `kind = \"postgres\"`";
+    file.source.live().ok_or_else(|| LiveError::Settings(needed.into()))
 }
 
 /// A driver of the file's engine for one shard. It connects when it is first used.
-pub fn driver(file: &PipelineFile, shard: &Settings) -> Result<Arc<dyn Driver>, Fault> {
-    driver_with(file, shard, None)
-}
-
 #[cfg_attr(not(feature = "postgres"), allow(unused_variables))]
-fn driver_with(
+pub(super) fn driver(
     file: &PipelineFile,
     shard: &Settings,
     target_keys: Option<TargetKeys>,
@@ -53,8 +45,12 @@ fn driver_with(
 
 /// One for each shard, or for the one database.
 pub fn drivers(file: &PipelineFile) -> Result<Vec<Connected>, Fault> {
-    let shards = settings(file)?.by_shard(&file.name)?.into_iter();
-    shards.map(|shard| driver(file, &shard).map(|driver| (shard, driver))).collect()
+    drivers_with(file, None)
+}
+
+/// The same, or none if the source is not live.
+pub fn any_drivers(file: &PipelineFile) -> Result<Vec<Connected>, Fault> {
+    if file.source.live().is_some() { drivers(file) } else { Ok(Vec::new()) }
 }
 
 /// The same, with the keys that a job on this target gives the tables.
@@ -64,43 +60,28 @@ pub fn drivers_for(
     target: &Arc<Schema>,
 ) -> Result<Vec<Connected>, Fault> {
     let (mapping, target) = (mapping.clone(), target.clone());
-    let keys: TargetKeys = Arc::new(move |table| mapping.key_sources(&target, table));
+    drivers_with(file, Some(Arc::new(move |table| mapping.key_sources(&target, table))))
+}
+
+fn drivers_with(file: &PipelineFile, keys: Option<TargetKeys>) -> Result<Vec<Connected>, Fault> {
     let shards = settings(file)?.by_shard(&file.name)?.into_iter();
-    shards
-        .map(|shard| driver_with(file, &shard, Some(keys.clone())).map(|it| (shard, it)))
-        .collect()
+    shards.map(|shard| driver(file, &shard, keys.clone()).map(|it| (shard, it))).collect()
 }
 
 pub async fn open(file: &PipelineFile, context: Context) -> Result<Box<dyn Source>, Fault> {
     let target = context.target.clone();
     let keys: TargetKeys = Arc::new(move |table| target.key_sources(table));
-    live::open(settings(file)?, &|shard| driver_with(file, shard, Some(keys.clone())), context)
-        .await
-}
-
-pub fn fetcher(file: &PipelineFile) -> Result<Arc<dyn Fetcher>, Fault> {
-    drivers(file).map(live::fetcher)
-}
-
-/// Finds nothing unless the source is live.
-pub async fn survey(file: &PipelineFile) -> Survey {
-    match settings(file) {
-        Ok(settings) => live::survey(settings, &|shard| driver(file, shard), &file.name).await,
-        Err(_) => Survey::default(),
-    }
+    live::open(settings(file)?, &|shard| driver(file, shard, Some(keys.clone())), context).await
 }
 
 /// A job does not start with the problems among [`untold_keys`].
 pub async fn refuse_untold_keys(file: &PipelineFile, target: &Schema) -> Result<(), Fault> {
-    if settings(file).is_err() {
+    if file.source.live().is_none() {
         return Ok(());
     }
-    let mapping = Mapping::load(&file.mapping, &file.base).await?;
-    match patiently(|| untold_keys(file, &mapping, target))
-        .await?
-        .into_iter()
-        .find(|it| it.is_problem)
-    {
+    let mapping = super::mapping(file).await?;
+    let findings = patiently(|| untold_keys(file, &mapping, target)).await?;
+    match findings.into_iter().find(|it| it.is_problem) {
         Some(Finding { place, cause, remedy, .. }) => {
             Err(LiveError::Settings(format!("{place}: {cause}. {remedy}")).into())
         }
@@ -108,10 +89,13 @@ pub async fn refuse_untold_keys(file: &PipelineFile, target: &Schema) -> Result<
     }
 }
 
-/// The tables whose rows could move to another key of the target without the log saying from where.
-/// That is a problem of a target's key that is wider than the source's. Any other follows from a change
-/// of the source's key or replica identity, which the job deals with. Also the tables whose rows could
-/// meet, as the target's key is unique in the source only for some rows.
+/// Finds the tables whose key in the target the source's log cannot follow.
+///
+/// If the log omits the old value of a key column, an update cannot find the row that it moves.
+/// That is a problem where the target's key is wider than the source's. Otherwise it is a warning:
+/// it comes from a change of the source's key or replica identity, which the job handles.
+///
+/// If only a partial index makes the target's key unique in the source, two rows could share a key.
 pub async fn untold_keys(
     file: &PipelineFile,
     mapping: &Mapping,
@@ -151,7 +135,7 @@ pub async fn untold_keys(
     Ok(findings)
 }
 
-/// Whether the target's key would tell the table's rows apart, if only a unique index were not partial.
+/// A problem if the target's key is refused only because the unique index on it is partial.
 fn partly_unique_key(table: &Table, mapping: &Mapping, target: &Schema) -> Option<Finding> {
     let partial = table.indexes.iter().find(|index| index.unique && index.is_partial)?;
     let plan =
@@ -167,12 +151,14 @@ fn partly_unique_key(table: &Table, mapping: &Mapping, target: &Schema) -> Optio
     ))
 }
 
-/// A run has not applied all of the source while it leaves out a table that may be the user's.
+/// Fails a batch run that left out a table because it cannot tell whether the table is the user's.
 pub async fn refuse_undecided(file: &PipelineFile) -> Result<(), Fault> {
-    for (_, driver) in if settings(file).is_ok() { drivers(file)? } else { Vec::new() } {
+    for (_, driver) in any_drivers(file)? {
         if let Some(table) = patiently(|| driver.undecided()).await?.first() {
-            let message = format!("the other tables are up to date, but not {table}");
-            return Err(LiveError::Settings(message).into());
+            return Err(LiveError::Settings(format!(
+                "the other tables are up to date, but not {table}"
+            ))
+            .into());
         }
     }
     Ok(())

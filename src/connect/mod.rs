@@ -1,6 +1,5 @@
 //! Opens what a pipeline file names. Only here does a kind of source or target become code.
 
-mod error;
 pub mod live;
 pub mod sink;
 
@@ -8,7 +7,6 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use self::error::ConnectError;
 use crate::config::{PipelineFile, SourceSettings, TargetSettings};
 use crate::db::target::Target;
 use crate::db::{embedded, spanner};
@@ -18,7 +16,7 @@ use crate::model::{Fault, Schema, Table};
 use crate::retry::patiently;
 use crate::schema::cache::{Guarding, SchemaCache, SchemaError};
 use crate::schema::shadow::{self, NameError};
-use crate::source::{Context, Fetcher, Source, datastream, ticdc};
+use crate::source::{Context, Fetcher, Source, Survey, datastream, live as live_source, ticdc};
 use crate::store::Store;
 
 pub async fn state(file: &PipelineFile) -> Result<Store, Fault> {
@@ -76,11 +74,21 @@ pub async fn source(file: PipelineFile, context: Context) -> Result<Box<dyn Sour
     }
 }
 
+/// What the source can tell `check`.
+pub async fn survey(file: &PipelineFile) -> Survey {
+    match &file.source {
+        SourceSettings::Datastream(settings) => datastream::survey(settings, &file.base).await,
+        SourceSettings::Ticdc(settings) => ticdc::survey(settings, &file.base).await,
+        SourceSettings::MySql(settings) | SourceSettings::Postgres(settings) => {
+            live_source::survey(settings, &|shard| live::driver(file, shard, None), &file.name)
+                .await
+        }
+    }
+}
+
+/// Only a live source has one.
 pub async fn fetcher(file: &PipelineFile) -> Result<Option<Arc<dyn Fetcher>>, Fault> {
-    Ok(match &file.source {
-        SourceSettings::Datastream(_) | SourceSettings::Ticdc(_) => None,
-        SourceSettings::MySql(_) | SourceSettings::Postgres(_) => Some(live::fetcher(file)?),
-    })
+    file.source.live().map(|_| live::drivers(file).map(live_source::fetcher)).transpose()
 }
 
 /// Whether the source gives its changes in commit order.
@@ -122,7 +130,16 @@ pub async fn target(file: &PipelineFile) -> Result<Arc<dyn Target>, Fault> {
     Ok(match &file.target {
         TargetSettings::Spanner(settings) => spanner::open(settings, &file.name).await?,
         TargetSettings::Embedded(settings) => embedded::open(settings, &file.base).await?,
-        TargetSettings::Storage(_) => return Err(ConnectError::NoTables.into()),
+        TargetSettings::Storage(_) => return Err(SchemaError::NoTables.into()),
+    })
+}
+
+/// Reads the target's schema without creating or changing anything; `None` if it has no tables.
+pub async fn schema(file: &PipelineFile) -> Result<Option<Schema>, Fault> {
+    Ok(match &file.target {
+        TargetSettings::Spanner(_) => Some(target(file).await?.schema().await?),
+        TargetSettings::Embedded(own) => Some(embedded::declared_schema(own, &file.base).await?),
+        TargetSettings::Storage(_) => None,
     })
 }
 
@@ -137,7 +154,7 @@ pub fn guarding(
     mapping: &Mapping,
     schema: &Schema,
 ) -> Result<Guarding, Fault> {
-    let settings = table_settings(file).ok_or(ConnectError::NoTables)?;
+    let settings = table_settings(file).ok_or(SchemaError::NoTables)?;
     let in_target = |name: &String| {
         let problem = match mapping.find_table(name, schema).or_else(|| schema.table(name)) {
             Some(table) if table.interleave.is_some() || !table.foreign_keys.is_empty() => {
@@ -146,7 +163,7 @@ pub fn guarding(
             Some(_) => "has no parent in the target; give it its foreign key or interleave it",
             None => "is not in the target; check its spelling",
         };
-        Err(ConnectError::UnloggedCascade { table: name.clone(), problem })
+        Err(SchemaError::UnloggedCascade { table: name.clone(), problem })
     };
     let end = if settings.shadow_prefix.ends_with('_') { "" } else { "_" };
     let prefix = format!("{}{end}", settings.shadow_prefix);
@@ -159,17 +176,12 @@ pub fn guarding(
     {
         return Err(SchemaError::from(NameError::Apart(table.name.clone())).into());
     }
+    // A live source finds its own cascades.
+    let stated = file.mapping.unlogged_cascades.iter().filter(|_| file.source.live().is_none());
     Ok(Guarding {
         prefix,
         create: settings.create_shadow_tables,
-        unlogged_cascades: file
-            .mapping
-            .unlogged_cascades
-            .iter()
-            // A live source finds its own cascades.
-            .filter(|_| live::settings(file).is_err())
-            .map(in_target)
-            .collect::<Result<_, _>>()?,
+        unlogged_cascades: stated.map(in_target).collect::<Result<_, _>>()?,
         uncascaded: mapping.uncascaded(schema),
         restarts: restarts(file),
     })

@@ -25,7 +25,7 @@ pub fn with_tables(
         job: file.name.clone(),
         repair_budget: (file.run.memory_mib << 20) / 2,
         max_rows_per_second: rate.map(|rate| f64::from(rate) / processes as f64),
-        schema_changes: live::settings(file).map_or(SchemaChanges::Ignore, |it| it.schema_changes),
+        schema_changes: file.source.live().map_or(SchemaChanges::Ignore, |it| it.schema_changes),
     };
     TableSink::new(settings, mapping, catalog)
 }
@@ -49,7 +49,6 @@ pub async fn without_tables(
 /// What keeps the sink from taking this source.
 pub async fn findings(file: &PipelineFile, mapping: &Mapping) -> Result<Vec<Finding>, Fault> {
     let TargetSettings::Storage(settings) = &file.target else { return Ok(Vec::new()) };
-    let shards = if live::settings(file).is_ok() { live::drivers(file)? } else { Vec::new() };
-    let shards: Vec<_> = shards.into_iter().map(|(_, driver)| driver).collect();
+    let shards: Vec<_> = live::any_drivers(file)?.into_iter().map(|(_, driver)| driver).collect();
     storage::findings(settings, mapping, &file.mapping.unlogged_cascades, &shards).await
 }

@@ -23,15 +23,6 @@ pub struct Environment {
     pub boundary: Boundary,
 }
 
-fn problem(place: &str, cause: impl ToString, remedy: &str) -> Finding {
-    Finding {
-        is_problem: true,
-        place: place.into(),
-        cause: cause.to_string(),
-        remedy: remedy.into(),
-    }
-}
-
 impl Environment {
     fn parse(&self, text: &str) -> Result<PipelineFile, PipelineError> {
         let allowed = |name: &str| self.allowed.iter().any(|allowed| allowed == name);
@@ -45,9 +36,7 @@ impl Environment {
     pub(super) fn reread(&self, text: &str) -> Result<PipelineFile, ControlError> {
         let file = self.parse(text).map_err(|error| ControlError::Usage(error.to_string()))?;
         match self.strays(&file).first() {
-            Some(Finding { place, cause, remedy, .. }) => {
-                Err(ControlError::Usage(format!("{place}: {cause}; {remedy}")))
-            }
+            Some(stray) => Err(ControlError::Usage(stray.to_string())),
             None => Ok(file),
         }
     }
@@ -56,12 +45,20 @@ impl Environment {
     fn strays(&self, file: &PipelineFile) -> Vec<Finding> {
         let stray = |(key, place): (String, _)| {
             let (cause, remedy) = self.boundary.admit(place).err()?.split_once("; ").unzip();
-            Some(problem(&key, cause.unwrap_or("it is refused"), remedy.unwrap_or_default()))
+            Some(Finding::problem(
+                &key,
+                cause.unwrap_or("it is refused"),
+                remedy.unwrap_or_default(),
+            ))
         };
         let mut strays: Vec<_> = file.places().into_iter().filter_map(stray).collect();
         if file.source.live().is_none() && file.source.path().is_none() {
             let cause = "without it, a notification could name any object";
-            strays.push(problem("source.path", cause, "give the folder that Datastream writes to"));
+            strays.push(Finding::problem(
+                "source.path",
+                cause,
+                "give the folder that Datastream writes to",
+            ));
         }
         strays
     }
@@ -86,12 +83,20 @@ impl Environment {
         let written: toml::Table = text.trim_start_matches('\u{feff}').parse().unwrap_or_default();
         let mut problems = Vec::new();
         if written.get("name").and_then(toml::Value::as_str) != Some(&file.name) {
-            problems.push(problem("name", "it reads a variable", "Write the name itself."));
+            problems.push(Finding::problem(
+                "name",
+                "it reads a variable",
+                "Write the name itself.",
+            ));
         }
         if file.cutover.freeze.is_some() || file.cutover.unfreeze.is_some() {
             let remedy =
                 "Leave the section out here, and keep it in the file that you give to `cutover`.";
-            problems.push(problem("cutover", "a submitted pipeline cannot run commands", remedy));
+            problems.push(Finding::problem(
+                "cutover",
+                "a submitted pipeline cannot run commands",
+                remedy,
+            ));
         }
         for (key, value) in &written {
             visit(key, value, &mut |key, text| problems.extend(unfit(key, text)));
@@ -99,7 +104,11 @@ impl Environment {
         problems.extend(self.strays(&file));
         if file.target.endpoint().is_some_and(|endpoint| !is_googles(endpoint)) {
             let cause = "the server's credentials would go to a host that is not Google's";
-            problems.push(problem("target.endpoint", cause, "Use a host under googleapis.com."));
+            problems.push(Finding::problem(
+                "target.endpoint",
+                cause,
+                "Use a host under googleapis.com.",
+            ));
         }
         refuse_if_any(problems).map(|()| file)
     }
@@ -116,14 +125,14 @@ impl Environment {
             |other: PipelineFile| match (other.name == file.name, place(&other) == place(file)) {
                 (false, true) => {
                     let cause = format!("job {} keeps its checkpoint there", other.name);
-                    Some(problem("state.path", cause, "Give each job its own."))
+                    Some(Finding::problem("state.path", cause, "Give each job its own."))
                 }
                 (true, same_state)
                     if !same_state || other.dead_letters.path != file.dead_letters.path =>
                 {
                     let cause = "the job would lose its checkpoint or its letters";
                     let remedy = "Keep both paths, or remove the job and create it anew.";
-                    Some(problem("state.path, dead_letters.path", cause, remedy))
+                    Some(Finding::problem("state.path, dead_letters.path", cause, remedy))
                 }
                 _ => None,
             };
@@ -131,12 +140,7 @@ impl Environment {
     }
 }
 
-/// Runs `check`, which tries the source, the mapping, the target and the checkpoint.
-pub async fn examine(file: &PipelineFile) -> Result<(), ControlError> {
-    refuse_if_any(check::check(file).await)
-}
-
-fn refuse_if_any(findings: Vec<Finding>) -> Result<(), ControlError> {
+pub(super) fn refuse_if_any(findings: Vec<Finding>) -> Result<(), ControlError> {
     match findings.iter().any(|finding| finding.is_problem) {
         true => Err(ControlError::Refused(findings)),
         false => Ok(()),
@@ -155,7 +159,7 @@ fn visit(key: &str, value: &toml::Value, each: &mut dyn FnMut(&str, &str)) {
     }
 }
 
-/// What keeps a server from taking this string, as it is written.
+/// Why a server must refuse this string, judged before its variables are expanded.
 fn unfit(key: &str, text: &str) -> Option<Finding> {
     let is_variable = |text: &str| text.starts_with("${") && text.find('}') == Some(text.len() - 1);
     let (cause, remedy) = match key.split_once('.')? {
@@ -175,7 +179,7 @@ fn unfit(key: &str, text: &str) -> Option<Finding> {
         ),
         _ => return None,
     };
-    Some(problem(key, cause, remedy))
+    Some(Finding::problem(key, cause, remedy))
 }
 
 fn is_googles(endpoint: &str) -> bool {

@@ -6,11 +6,12 @@ use std::time::Duration;
 use futures::future::join_all;
 use serde_json::{Value as Json, json};
 
-use super::admission::examine;
+use super::admission::refuse_if_any;
 use super::error::ControlError;
 use super::registry::{self, Entry, Wanted};
 use super::runner::{Run, Runner};
 use crate::config::PipelineFile;
+use crate::ops::check::check;
 use crate::run::{self, Status};
 
 /// One job's unreachable store must not hold up the list of all.
@@ -100,16 +101,16 @@ impl Jobs {
     pub async fn create(&self, pipeline: &str) -> Result<String, ControlError> {
         let runner = self.runner()?;
         let file = runner.environment.read(pipeline)?;
-        store(runner, &file, &|jobs| match jobs.contains_key(&file.name) {
-            true => Err(ControlError::Conflict(format!(
-                "job {} exists; update or remove it",
-                file.name
-            ))),
-            false => {
-                Ok(Entry { pipeline: pipeline.to_owned(), state: Wanted::Running, error: None })
+        let created = |jobs: &registry::Jobs| {
+            let name = &file.name;
+            if jobs.contains_key(name) {
+                return Err(ControlError::Conflict(format!(
+                    "job {name} exists; update or remove it"
+                )));
             }
-        })
-        .await?;
+            Ok(Entry { pipeline: pipeline.to_owned(), state: Wanted::Running, error: None })
+        };
+        store(runner, &file, &created).await?;
         Ok(file.name)
     }
 
@@ -157,14 +158,8 @@ impl Jobs {
     ) -> Result<(), ControlError> {
         let runner = self.runner()?;
         runner.registry.edit(change).await?;
-        let is_wanted = || {
-            runner
-                .registry
-                .view()
-                .jobs
-                .get(name)
-                .is_some_and(|entry| entry.state == Wanted::Running)
-        };
+        let is_running = |entry: &Entry| entry.state == Wanted::Running;
+        let is_wanted = || runner.registry.view().jobs.get(name).is_some_and(is_running);
         runner.stopped(&|running| running == name && !is_wanted()).await;
         Ok(())
     }
@@ -185,7 +180,7 @@ async fn store(
     };
     runner.registry.check_leads()?;
     change(&mut registry::Jobs::clone(&runner.registry.view().jobs))?;
-    examine(file).await?;
+    refuse_if_any(check(file).await)?;
     runner.registry.edit(&change).await
 }
 

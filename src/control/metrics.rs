@@ -71,13 +71,7 @@ impl Samples<'_> {
         self.add(COMMITS, &[], ledger.commits as f64);
         for (table, totals) in &ledger.tables {
             self.add(READ, &[("table", table)], totals.read as f64);
-            for (outcome, count) in [
-                ("applied", totals.applied),
-                ("superseded", totals.superseded),
-                ("retry", totals.retry),
-                ("severe", totals.severe),
-                ("skipped", totals.skipped),
-            ] {
+            for (outcome, count) in totals.named().into_iter().skip(1) {
                 self.add(OUTCOMES, &[("table", table), ("outcome", outcome)], count as f64);
             }
         }

@@ -144,7 +144,8 @@ impl Registry {
             since.is_some_and(|since| since.elapsed() >= Duration::from_millis(lease.millis))
         };
         match lease {
-            // Memory wins, which undoes a write that landed after it was reported as failed.
+            // The jobs in memory replace the stored ones. That undoes a write which landed although
+            // it was reported as failed.
             Some(lease) if lease.holder == known.own.holder && self.has_led() => {
                 self.write(&mut known, self.view().jobs, true).await
             }

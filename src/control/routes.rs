@@ -190,10 +190,8 @@ async fn letters(
     let read = async {
         let (limit, mut found) = (selection.limit.unwrap_or(20).clamp(1, MAX_LETTERS), Vec::new());
         browse::letters(&app.jobs.file(&name)?, &selection.filter(), |letter| {
-            let mut line = Vec::new();
-            letter.write(&mut line);
             // As text, since a JSON reader would round the row's wide numbers.
-            found.push(String::from_utf8_lossy(line.trim_ascii_end()).into_owned());
+            found.push(letter.line());
             if found.len() < limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         })
         .await?;

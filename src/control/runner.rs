@@ -17,6 +17,7 @@ use super::registry::{Registry, Role, View, Wanted};
 use super::secrets::Secrets;
 use super::token::TOKEN_VARIABLE;
 use super::worker::{Ending, Order};
+use crate::retry::Backoff;
 
 /// How long a job has to finish its epochs. Killing it loses nothing but time.
 const GRACE: Duration = Duration::from_secs(20);
@@ -96,7 +97,7 @@ impl Runner {
     }
 
     async fn keep_running(self: Arc<Self>, name: String, pipeline: String) {
-        let mut pause = FIRST_PAUSE;
+        let mut backoff = Backoff::between(FIRST_PAUSE, LONGEST_PAUSE);
         while self.wants(&self.registry.view(), &name, &pipeline) {
             let started = Instant::now();
             let ending = self.run_once(&name, &pipeline).await;
@@ -113,14 +114,14 @@ impl Runner {
             };
             let Some(why) = setback.map(|why| self.secrets.hide(&why)) else { break };
             if started.elapsed() > LONGEST_PAUSE {
-                pause = FIRST_PAUSE;
+                backoff.reset();
             }
+            let pause = backoff.exact_pause();
             tracing::warn!("job {name} starts again in {} s: {why}", pause.as_secs());
             self.note(&name, |run| {
                 *run = Run { setback: Some(why), restarts: run.restarts + 1, process: None }
             });
             let _ = tokio::time::timeout(pause, self.unwanted(&name, &pipeline)).await;
-            pause = (pause * 2).min(LONGEST_PAUSE);
         }
         self.runs.send_modify(|runs| drop(runs.remove(&name)));
     }
@@ -148,16 +149,16 @@ impl Runner {
             .kill_on_drop(true)
             .spawn()?;
         self.note(name, |run| (run.setback, run.process) = (None, child.id()));
-        let (mut leash, log) = child.stdin.take().zip(child.stderr.take()).expect("both are piped");
+        let (mut input, log) = child.stdin.take().zip(child.stderr.take()).expect("both are piped");
         tokio::spawn(self.clone().relay_log(name.to_owned(), log));
 
         let order = Order { pipeline: pipeline.to_owned(), environment: self.environment.clone() };
         let order = serde_json::to_string(&order)? + "\n";
         // A write fails only if the child has gone, which the wait shows.
         let command = async {
-            let _ = leash.write_all(order.as_bytes()).await;
+            let _ = input.write_all(order.as_bytes()).await;
             self.unwanted(name, pipeline).await;
-            let _ = leash.write_all(b"\n").await;
+            let _ = input.write_all(b"\n").await;
             sleep(GRACE).await;
         };
         let output = tokio::select! {

@@ -1,7 +1,8 @@
 //! The child process that runs one job of a server.
 //!
-//! It reads one line of JSON, its [`Order`], from standard input, which then serves as a leash.
-//! It writes one, its [`Ending`], to standard output.
+//! It reads one line of JSON, its [`Order`], from standard input, and then stops on any
+//! further byte there, or exits if the pipe closes. It writes one line, its [`Ending`], to standard
+//! output.
 
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;

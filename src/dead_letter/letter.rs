@@ -144,6 +144,13 @@ impl Letter {
         Change::OVERHEAD + 2 * bytes.len()
     }
 
+    /// Its line, without the line's end.
+    pub fn line(&self) -> String {
+        let mut line = Vec::new();
+        self.write(&mut line);
+        String::from_utf8_lossy(line.trim_ascii_end()).into_owned()
+    }
+
     /// Appends its line, with the line's end.
     pub fn write(&self, out: &mut Vec<u8>) {
         let (event, raw) = match &self.content {

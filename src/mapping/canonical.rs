@@ -1,11 +1,11 @@
 //! One form for each value, so that equal values have equal bytes. Spanner prints JSON anew.
 
 use std::borrow::Cow;
-use std::fmt::{self, Write};
+use std::fmt::Write;
 
-use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
+use crate::format::json::Members;
 use crate::mapping::convert::Decimal;
 use crate::model::{Dialect, Row, RowBuilder, RowView, Value};
 
@@ -49,7 +49,7 @@ fn json(text: &str, dialect: Dialect, depth: usize, out: &mut String) -> Option<
             out.push('{');
             for (index, (name, value)) in members.into_iter().enumerate() {
                 let comma = if index == 0 { "" } else { "," };
-                write!(out, "{comma}{}:", serde_json::Value::String(name)).ok()?;
+                write!(out, "{comma}{}:", serde_json::Value::from(name)).ok()?;
                 json(value.get(), dialect, depth + 1, out)?;
             }
             out.push('}');
@@ -82,30 +82,6 @@ fn json(text: &str, dialect: Dialect, depth: usize, out: &mut String) -> Option<
         _ => out.push_str(text),
     }
     Some(())
-}
-
-/// An object's members as they stand, with any repeats.
-struct Members<'a>(Vec<(String, &'a RawValue)>);
-
-impl<'de> Deserialize<'de> for Members<'de> {
-    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        from.deserialize_map(Members(Vec::new()))
-    }
-}
-
-impl<'de> Visitor<'de> for Members<'de> {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("an object")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        while let Some(member) = map.next_entry()? {
-            self.0.push(member);
-        }
-        Ok(self)
-    }
 }
 
 #[cfg(test)]

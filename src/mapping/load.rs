@@ -29,7 +29,7 @@ pub struct MappingProblem {
     class: ErrorClass,
 }
 
-/// Whose tables and columns in the target are unknown while a setting has a problem.
+/// The tables that cannot be mapped to the target while a setting has a problem.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Affected {
     Nothing,
@@ -98,20 +98,14 @@ impl Mapping {
 }
 
 impl Loader {
-    fn note<T>(&mut self, key: &str, result: Result<T, String>) -> Option<T> {
-        self.note_with(Affected::Everything, key, result)
+    fn refuse(&mut self, affected: Affected, key: &str, cause: impl ToString) {
+        let (key, cause, class) = (key.into(), cause.to_string(), ErrorClass::Usage);
+        self.problems.push(MappingProblem { key, cause, affected, class });
     }
 
-    fn note_with<T>(
-        &mut self,
-        affected: Affected,
-        key: &str,
-        result: Result<T, String>,
-    ) -> Option<T> {
-        let (key, class) = (key.into(), ErrorClass::Usage);
-        result
-            .map_err(|cause| self.problems.push(MappingProblem { key, cause, affected, class }))
-            .ok()
+    /// The result of a setting that every table depends on.
+    fn note<T>(&mut self, key: &str, result: Result<T, impl ToString>) -> Option<T> {
+        result.map_err(|cause| self.refuse(Affected::Everything, key, cause)).ok()
     }
 
     async fn file<T>(
@@ -139,7 +133,7 @@ impl Loader {
         if file.is_some() && (table_overrides.is_some() || column_overrides.is_some()) {
             let cause = "it cannot be combined with `table_overrides` or `column_overrides`; \
                 move those renames into the file";
-            self.note::<()>("overrides_file", Err(cause.into()));
+            self.refuse(Affected::Everything, "overrides_file", cause);
         }
         let mut overrides =
             self.file("overrides_file", file, base, Overrides::parse).await.unwrap_or_default();
@@ -153,14 +147,13 @@ impl Loader {
     }
 
     fn patterns(&mut self, key: &str, patterns: &[String]) -> Patterns {
-        self.note(key, Patterns::compile(patterns).map_err(|error| error.to_string()))
-            .unwrap_or_default()
+        self.note(key, Patterns::compile(patterns)).unwrap_or_default()
     }
 
     fn rules(&mut self, key: &str, rules: &[Rule]) {
         if Rules::of(rules).spells_bytes_twice() {
             let cause = "give only one of `hex`, `base64` and `utf8`";
-            self.note_with::<()>(Affected::Nothing, key, Err(cause.into()));
+            self.refuse(Affected::Nothing, key, cause);
         }
     }
 
@@ -170,7 +163,8 @@ impl Loader {
             self.rules(&format!("tables.{name}.column_rules.{column}"), rules);
         }
         let mut compile = |affected, key: &str, text: &str| {
-            self.note_with(affected, &format!("tables.{name}.{key}"), expression::compile(text))
+            let refuse = |cause| self.refuse(affected, &format!("tables.{name}.{key}"), cause);
+            expression::compile(text).map_err(refuse).ok()
         };
         let filter =
             settings.filter.as_ref().and_then(|text| compile(Affected::Nothing, "filter", text));

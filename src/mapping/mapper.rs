@@ -5,7 +5,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::{Filtered, Mapping, Projection};
-use crate::model::{Batch, Change, Reason, Refusal, Rejected, Shape};
+use crate::model::{Batch, Reason, Refusal, Rejected, Shape};
 
 /// Bounds the plans that a worker keeps; they are compiled again on demand.
 pub const MAX_PLANS: usize = 20_000;
@@ -28,13 +28,7 @@ impl Mapped {
         &self.projection
     }
 
-    /// Each change, and whether it removes its row because the row has left the filter.
-    pub fn into_changes(self) -> impl Iterator<Item = (Change, bool)> {
-        let (batch, removes) = self.into_batch();
-        batch.changes.into_iter().zip(removes)
-    }
-
-    /// The same, with the changes left in their batch.
+    /// The batch, and for each change whether it removes its row, which has left the filter.
     pub fn into_batch(self) -> (Batch, impl Iterator<Item = bool>) {
         let (mut removals, count) =
             (self.removals.into_iter().peekable(), self.batch.changes.len());

@@ -70,11 +70,12 @@ struct Route<'a> {
 #[derive(Clone, Debug)]
 pub struct Stake {
     pub target: String,
-    /// Stakes of different scopes never meet, or were told to.
+    /// Tables of different scopes may share the target: their keys differ, or the mapping merges
+    /// them.
     pub scope: Option<String>,
     /// The mapping says that its namesakes in other schemas, streams and shards share the table.
     pub merges: bool,
-    /// The mapping names its table, so a table of a like name may share that.
+    /// The mapping names its table in the target, so a table with a similar name may share it.
     pub is_renamed: bool,
     /// Its key is synthetic, and no row may go in twice.
     pub minds_repeats: bool,

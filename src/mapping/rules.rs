@@ -58,11 +58,8 @@ impl Rules {
     const SPELLINGS: Self = Self::of(&[Rule::Hex, Rule::Base64, Rule::Utf8]);
     /// Those that lose nothing, and so cannot make two keys one.
     const LOSSLESS: Self = {
-        use Rule::{DropUnknownColumns, ElseUtf8, SplitCommas, TimeMicros};
-        Self(
-            Self::SPELLINGS.0
-                | Self::of(&[ElseUtf8, SplitCommas, DropUnknownColumns, TimeMicros]).0,
-        )
+        use Rule::{Base64, DropUnknownColumns, ElseUtf8, Hex, SplitCommas, TimeMicros, Utf8};
+        Self::of(&[Hex, Base64, Utf8, ElseUtf8, SplitCommas, DropUnknownColumns, TimeMicros])
     };
 
     pub const fn of(rules: &[Rule]) -> Self {
@@ -93,7 +90,7 @@ impl Rules {
         if self.0 & Self::SPELLINGS.0 == 0 { self.with(&[Rule::Utf8]) } else { self }
     }
 
-    /// Whether they may give two values one.
+    /// Whether they may convert two different values to the same one.
     pub fn may_lose(self) -> bool {
         self.0 & !Self::LOSSLESS.0 & !Self::of(&[Rule::Exact]).0 != 0
     }

@@ -14,10 +14,7 @@ pub async fn letters(
     filter: &Filter,
     mut visit: impl FnMut(Letter) -> ControlFlow<()>,
 ) -> Result<(), Fault> {
-    let (folder, state) = (connect::letters(file).await?, connect::state(file).await?);
-    let head = Head::read(&state)
-        .await?
-        .unwrap_or_else(|| Head { identity: connect::identity(file), ..Head::default() });
+    let (folder, head) = (connect::letters(file).await?, Head::read_or_new(file).await?);
     for &tag in &filter.tags {
         for file in folder.list(tag).await? {
             if matches!(head.standing(&file), Standing::Void | Standing::Foreign) {

@@ -44,8 +44,7 @@ impl Leftovers {
         let mut found = Self { was_cut_over, ..Self::default() };
         // The checkpoint knows the tables that had changes; a live source also knows its empty ones.
         let mut tables = Vec::new();
-        let drivers = if live::settings(file).is_ok() { live::drivers(file)? } else { Vec::new() };
-        for (settings, driver) in drivers {
+        for (settings, driver) in live::any_drivers(file)? {
             let shard = settings.shard.map(|it| format!(" of shard {it}")).unwrap_or_default();
             let side = format!("the source{shard}");
             let Some(names) = found.reach(&side, driver.leftovers()).await else { continue };

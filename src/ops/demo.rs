@@ -3,7 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::config::{PipelineFile, TargetSettings};
+use crate::config::PipelineFile;
 use crate::model::{Classify, ErrorClass, Fault};
 
 macro_rules! shop {
@@ -46,7 +46,7 @@ pub async fn unpack(folder: &Path) -> Result<PipelineFile, Fault> {
     if pipeline.exists() {
         // Somebody's real pipeline must not be run by accident.
         let file = PipelineFile::load(&location).await?;
-        if file.name != "demo" || !matches!(file.target, TargetSettings::Embedded(_)) {
+        if file.name != "demo" || file.target.local_file().is_none() {
             return Err(DemoError::Occupied(pipeline).into());
         }
     } else if let Some(taken) =

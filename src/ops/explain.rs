@@ -10,10 +10,8 @@ use crate::run::job::{self, Job};
 pub async fn graph(mut file: PipelineFile) -> Result<Graph, Fault> {
     // The steps do not depend on the target's tables, so an empty one stands in.
     file.mapping.unlogged_cascades.clear();
-    let job = Job::new(file);
-    let parts = match connect::table_settings(job.file()) {
-        None => job.open(1).await?,
-        Some(_) => job.open_on(embedded::in_memory("")?, 1).await?,
-    };
-    Ok(job::graph(parts))
+    if connect::table_settings(&file).is_some() {
+        file.stand_ins.target = Some(embedded::in_memory("")?);
+    }
+    Ok(job::graph(Job::new(file).open(1).await?))
 }

@@ -55,7 +55,7 @@ pub struct Head {
     /// How many changes had been applied when the job last started over.
     pub applied_before_reset: u64,
     pub saved_at: Timestamp,
-    /// What the position is a position in.
+    /// The sources that the position belongs to.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub origins: Vec<Origin>,
     /// The mark that the job's [record](super::binding) in the target has reached; 0 without one.
@@ -114,7 +114,8 @@ impl Head {
         Owner { job: self.identity.name.clone(), id: self.id, generation: self.generation }
     }
 
-    /// Until something is read, a mistyped source can simply be mended.
+    /// Pins the source only once a record has been read, so that a mistyped one can still be
+    /// corrected.
     pub fn note_origins(&mut self, origins: &[Origin]) {
         if self.position.is_some() && self.tally.total().read > 0 {
             origins.clone_into(&mut self.origins);
@@ -179,13 +180,10 @@ impl Checkpoint {
         admit: impl Fn(&mut Head) -> Result<(), JobError>,
     ) -> Result<Self, Fault> {
         loop {
-            let (mut head, stored) = match versioned::read::<Head>(state, NAME).await? {
-                Some((head, stored)) => (head, Some(stored)),
-                None => (
-                    Head { identity: identity.clone(), id: fastrand::u32(..), ..Head::default() },
-                    None,
-                ),
-            };
+            let (head, stored) = versioned::read::<Head>(state, NAME).await?.unzip();
+            let new =
+                || Head { identity: identity.clone(), id: fastrand::u32(..), ..Head::default() };
+            let mut head = head.unwrap_or_else(new);
             admit(&mut head)?;
             head.check_identity(identity, state)?;
             head.generation += 1;

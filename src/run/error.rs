@@ -46,6 +46,12 @@ pub enum JobError {
     Dataflow { kind: beam::ErrorKind, message: String },
     #[error("the dataflow ended before its epochs did")]
     Interrupted,
+    #[error(transparent)]
+    ClusterOptions(beam::Error),
+    #[error("cannot run the job in a child process: {0}")]
+    Child(std::io::Error),
+    #[error("the job's process ended with {0}; run it again to resume from the checkpoint")]
+    Killed(std::process::ExitStatus),
 }
 
 impl Classify for JobError {
@@ -55,6 +61,7 @@ impl Classify for JobError {
             | Self::Binding(_)
             | Self::UnsharedLetters { .. }
             | Self::OtherMapping
+            | Self::ClusterOptions(_)
             | Self::Unsupported(_)
             | Self::Dataflow {
                 kind: beam::ErrorKind::Invalid | beam::ErrorKind::Refused, ..

@@ -5,11 +5,13 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::checkpoint::Head;
 use super::error::JobError;
 use super::metrics::Metrics;
+use super::status::Status;
 use crate::model::{Fault, Timestamp};
 use crate::source::Progress;
 use crate::store::{Generation, Store, StoreError, versioned};
@@ -57,17 +59,13 @@ impl Pulse {
 pub struct Heart {
     state: Store,
     generation: u64,
-    news: Box<dyn Fn() -> Beat + Send + Sync>,
+    status: watch::Receiver<Status>,
     stored: Option<Generation>,
 }
 
 impl Heart {
-    pub fn new(
-        state: Store,
-        generation: u64,
-        news: impl Fn() -> Beat + Send + Sync + 'static,
-    ) -> Self {
-        Self { state, generation, news: Box::new(news), stored: None }
+    pub fn new(state: Store, generation: u64, status: watch::Receiver<Status>) -> Self {
+        Self { state, generation, status, stored: None }
     }
 
     /// Beats until the run is fenced, or the store refuses it.
@@ -84,7 +82,9 @@ impl Heart {
 
     async fn beat_once(&mut self) -> Result<(), Fault> {
         loop {
-            let beat = Beat { generation: self.generation, at: Timestamp::now(), ..(self.news)() };
+            let Status { paused, progress, metrics, .. } = self.status.borrow().clone();
+            let (generation, at) = (self.generation, Timestamp::now());
+            let beat = Beat { generation, at, paused, progress, metrics };
             match self.state.swap(NAME, versioned::encode(&beat), self.stored).await {
                 Err(StoreError::Conflict { .. }) => {}
                 stored => {
@@ -100,12 +100,11 @@ impl Heart {
         }
     }
 
-    /// Spares others the wait for its silence. It may fail: the beat then lapses by itself.
+    /// Removes the heartbeat, so that others need not wait for it to expire. A failure is harmless.
     pub async fn stop(self) {
         let state = self.state.impatient();
-        if Beat::read(&state)
-            .await
-            .is_ok_and(|beat| beat.is_some_and(|beat| beat.generation == self.generation))
+        if let Ok(Some(beat)) = Beat::read(&state).await
+            && beat.generation == self.generation
         {
             let _ = state.delete(NAME).await;
         }

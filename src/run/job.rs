@@ -15,7 +15,6 @@ use crate::beam::{self, DoFn, Graph, Output, Pipeline, Read};
 use crate::config::PipelineFile;
 use crate::connect::{self, live};
 use crate::db::target::Target;
-use crate::mapping::Mapping;
 use crate::mapping::step::{Event, Step};
 use crate::model::Fault;
 use crate::sink::guarded::claims::Claims;
@@ -33,6 +32,8 @@ pub struct RunOptions {
     pub(crate) mode: Mode,
     pub(crate) dataflow: beam::RunOptions,
     pub(crate) workers: usize,
+    /// Which of the `processes` this is.
+    pub(crate) process: usize,
     pub(crate) processes: usize,
     pub(crate) stop: CancellationToken,
     /// Shows the run as it goes.
@@ -46,6 +47,7 @@ impl Default for RunOptions {
             mode: Mode::Batch,
             dataflow: beam::RunOptions::default(),
             workers: std::thread::available_parallelism().map_or(1, usize::from),
+            process: 0,
             processes: 1,
             stop: CancellationToken::new(),
             status: watch::Sender::default(),
@@ -69,9 +71,13 @@ impl RunOptions {
     }
 
     /// Runs as one of `processes` that share the job.
-    pub(crate) fn cluster(mut self, cluster: beam::ClusterOptions, processes: usize) -> Self {
-        (self.dataflow, self.processes) = (self.dataflow.cluster(cluster), processes);
-        self
+    pub(crate) fn cluster(
+        self,
+        cluster: beam::ClusterOptions,
+        process: usize,
+        processes: usize,
+    ) -> Self {
+        Self { dataflow: self.dataflow.cluster(cluster), process, processes, ..self }
     }
 
     /// Makes a run with these options, or with a clone of them, finish its epochs and return.
@@ -115,16 +121,14 @@ impl Job {
             }
             Ok::<_, Fault>(parts)
         };
-        match options.stop.run_until_cancelled(opening).await {
-            Some(parts) => {
-                let ledger = execute(parts?, options).await?;
-                if options.mode == Mode::Batch && !options.stop.is_cancelled() {
-                    live::refuse_undecided(&self.file).await?;
-                }
-                Ok(ledger)
-            }
-            None => Ok(Status::read(&connect::state(&self.file).await?).await?.ledger),
+        let Some(parts) = options.stop.run_until_cancelled(opening).await else {
+            return Ok(super::status(&self.file).await?.ledger);
+        };
+        let ledger = execute(parts?, options).await?;
+        if options.mode == Mode::Batch && !options.stop.is_cancelled() {
+            live::refuse_undecided(&self.file).await?;
         }
+        Ok(ledger)
     }
 
     pub(crate) fn file(&self) -> &PipelineFile {
@@ -139,22 +143,6 @@ impl Job {
             return Ok(Parts { steps: self.steps.clone(), ..parts });
         }
         let target = super::watch::recorder::recorded(file, connect::target(file).await?).await?;
-        self.open_with(mapping, target, processes).await
-    }
-
-    /// Its parts, with this target in place of its own.
-    #[doc(hidden)]
-    pub async fn open_on(&self, target: Arc<dyn Target>, processes: usize) -> Result<Parts, Fault> {
-        self.open_with(connect::mapping(&self.file).await?, target, processes).await
-    }
-
-    async fn open_with(
-        &self,
-        mapping: Arc<Mapping>,
-        target: Arc<dyn Target>,
-        processes: usize,
-    ) -> Result<Parts, Fault> {
-        let file = &self.file;
         let catalog = connect::catalog(file, &mapping, target).await?;
         let (state, binder) =
             (connect::state(file).await?, Binder::new(file, mapping.clone(), catalog.clone())?);
@@ -164,21 +152,22 @@ impl Job {
         let parts = Parts::around(sink, file, &mapping).await?;
         Ok(Parts { steps: self.steps.clone(), claims, binder, ..parts })
     }
+
+    /// Its parts, with this target in place of its own.
+    #[doc(hidden)]
+    pub async fn open_on(&self, target: Arc<dyn Target>, processes: usize) -> Result<Parts, Fault> {
+        let mut job = self.clone();
+        job.file.stand_ins.target = Some(target);
+        job.open(processes).await
+    }
 }
 
 fn build(parts: Parts, options: &RunOptions) -> Pipeline {
     let (pipeline, parts) = (Pipeline::new(), Arc::new(parts));
     let (reporter, reports) = mpsc::unbounded_channel();
-    let coordinator = Start {
-        parts: parts.clone(),
-        mode: options.mode,
-        workers: options.workers * options.processes,
-        is_cluster: options.processes > 1,
-        stop: options.stop.clone(),
-        status: options.status.clone(),
-        reports,
-    };
-    wiring::wire(&pipeline.apply("source", Read::from(coordinator)), &parts, reporter);
+    let coordinator = Start { parts: parts.clone(), options: options.clone(), reports };
+    let input = pipeline.apply("source", Read::from(coordinator));
+    wiring::wire(&input, &parts, options.process, reporter);
     pipeline
 }
 

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::beam::{self, BoxError, DoFn, Element, Output, WorkerContext};
+use crate::beam::{self, BoxError, DoFn, WorkerContext};
 use crate::dead_letter::{Letter, Owner, Tally};
 use crate::run::filing::Filed;
 use crate::run::read::Assignment;
@@ -68,34 +68,6 @@ impl DoFn for Route {
                 out.begun.emit(());
             }
         }
-        Ok(())
-    }
-}
-
-/// Makes a report that names the process it comes from.
-#[derive(Clone)]
-pub struct Sign<T> {
-    report: fn(usize, T) -> Report,
-    process: usize,
-}
-
-impl<T> Sign<T> {
-    pub fn new(report: fn(usize, T) -> Report) -> Self {
-        Self { report, process: 0 }
-    }
-}
-
-impl<T: Element> DoFn for Sign<T> {
-    type Input = T;
-    type Outputs = Output<Report>;
-
-    fn setup(&mut self, worker: &WorkerContext) -> Result<(), BoxError> {
-        self.process = worker.process();
-        Ok(())
-    }
-
-    fn process(&mut self, element: T, out: &mut Output<Report>) -> Result<(), BoxError> {
-        out.emit((self.report)(self.process, element));
         Ok(())
     }
 }

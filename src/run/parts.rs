@@ -1,6 +1,5 @@
 //! Everything that a run is made of, opened from a pipeline file.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,9 +22,9 @@ pub type OpenSource =
     Box<dyn Fn(Context) -> BoxFuture<'static, Result<Box<dyn Source>, Fault>> + Send + Sync>;
 
 pub struct Parts {
+    pub file: PipelineFile,
     pub identity: Identity,
     pub origins: Vec<Origin>,
-    pub base: PathBuf,
     pub state: Store,
     pub letters: Folder,
     pub open_source: OpenSource,
@@ -40,12 +39,7 @@ pub struct Parts {
     pub mapping: u64,
     /// Bytes of changes in flight.
     pub budget: usize,
-    /// Whether each commit leaves a line under `success/`.
-    pub audits: bool,
-    pub pause_after: u64,
     pub between_saves: Duration,
-    /// See [`Version::count_restarts`](crate::model::Version::count_restarts).
-    pub restarts: Vec<i64>,
     /// Whether the source gives its changes in commit order.
     pub is_ordered: bool,
 }
@@ -60,9 +54,9 @@ impl Parts {
         file.restrict_earlier_files();
         let own = file.clone();
         Ok(Self {
+            file: file.clone(),
             identity: connect::identity(file),
             origins: Origin::of(file)?,
-            base: file.base.clone(),
             state: connect::state(file).await?,
             letters: connect::letters(file).await?,
             open_source: Box::new(move |context| connect::source(own.clone(), context).boxed()),
@@ -73,11 +67,8 @@ impl Parts {
             sink,
             mapping: mapping.fingerprint(),
             budget: file.run.memory_mib << 20,
-            audits: file.dead_letters.success,
-            pause_after: file.dead_letters.pause_after,
             // GCS takes one write a second to an object.
             between_saves: Duration::from_secs(1),
-            restarts: connect::restarts(file),
             is_ordered: connect::is_ordered(file),
         })
     }

@@ -164,10 +164,9 @@ impl DoFn for Decode {
                 read.table(&batch.shape.table).read += batch.changes.len() as u64;
             }
             if !self.restarts.is_empty() {
-                batch
-                    .changes
-                    .iter_mut()
-                    .for_each(|change| change.version.count_restarts(&self.restarts));
+                for change in &mut batch.changes {
+                    change.version.count_restarts(&self.restarts);
+                }
             }
             out.batches.emit(batch);
         }

@@ -30,6 +30,20 @@ pub struct Totals {
     pub skipped: u64,
 }
 
+impl Totals {
+    /// Each count with its name: `read`, then the outcomes.
+    pub(crate) fn named(&self) -> [(&'static str, u64); 6] {
+        [
+            ("read", self.read),
+            ("applied", self.applied),
+            ("superseded", self.superseded),
+            ("retry", self.retry),
+            ("severe", self.severe),
+            ("skipped", self.skipped),
+        ]
+    }
+}
+
 /// The letters of one tag, reason and table.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
@@ -119,12 +133,6 @@ impl Status {
         let Some(head) = Head::read(state).await? else { return Ok(Self::default()) };
         let beat = Beat::read(state).await?.filter(|beat| beat.generation == head.generation);
         Ok(Self::of(&head, beat))
-    }
-
-    /// What its run's heartbeat tells others.
-    pub(super) fn beat(&self) -> Beat {
-        let Self { paused, progress, metrics, .. } = self.clone();
-        Beat { paused, progress, metrics, ..Beat::default() }
     }
 
     pub(super) fn of(head: &Head, beat: Option<Beat>) -> Self {

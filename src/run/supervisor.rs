@@ -7,7 +7,7 @@
 //! Its end means that the supervisor was killed, and the child dies with it.
 
 use std::io::{self, Read};
-use std::process::{ExitStatus, Stdio};
+use std::process::Stdio;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -17,8 +17,9 @@ use tokio::process::Command;
 use tokio_util::sync::CancellationToken;
 use tracing::info;
 
-use crate::beam::{self, ClusterOptions};
-use crate::model::{Classify, ErrorClass, Fault};
+use super::error::JobError;
+use crate::beam::ClusterOptions;
+use crate::model::Fault;
 
 /// The exit status with which a child asks to be started again: `EX_TEMPFAIL`.
 pub const PEER_LOST: u8 = 75;
@@ -30,62 +31,35 @@ const RESTARTS_VARIABLE: &str = "SPANFERRY_SUPERVISED_RESTARTS";
 /// stopped at once, process 0 needs the others to finish the epochs in flight.
 const GRACE: Duration = Duration::from_secs(5);
 
-/// What this process turned out to be.
-#[derive(Debug)]
-pub enum Role {
-    /// It ran children until one ended for good.
-    Supervisor { exit_status: u8 },
-    /// It is the child, and runs the job.
-    Member(ClusterOptions),
-}
-
-#[derive(Debug, thiserror::Error)]
-enum SupervisorError {
-    #[error(transparent)]
-    Options(beam::Error),
-    #[error("cannot run the job in a child process: {0}")]
-    Child(#[from] io::Error),
-    #[error("the job's process ended with {0}; run it again to resume from the checkpoint")]
-    Killed(ExitStatus),
-}
-
-impl Classify for SupervisorError {
-    fn class(&self) -> ErrorClass {
-        match self {
-            Self::Options(_) => ErrorClass::Usage,
-            Self::Child(_) | Self::Killed(_) => ErrorClass::Failed,
-        }
-    }
-}
-
 /// Whether a supervisor started this process.
 #[cfg(feature = "server")]
 pub fn is_child() -> bool {
     std::env::var_os(RESTARTS_VARIABLE).is_some()
 }
 
-/// Supervises to the end, or, in the child, gives the options to run with. `stop` is the request
-/// to finish what is in flight and exit; it passes from the supervisor to the child.
+/// In the child, gives the options to run with. The supervisor never returns them: it exits with
+/// the status of its last child. `stop` is the request to finish what is in flight and exit; it
+/// passes from the supervisor to the child.
 pub async fn enter(
     hosts: Vec<String>,
     process: usize,
     fingerprint: &str,
     stop: CancellationToken,
-) -> Result<Role, Fault> {
-    let options = ClusterOptions::from_env(hosts, process).map_err(SupervisorError::Options)?;
+) -> Result<ClusterOptions, Fault> {
+    let options = ClusterOptions::from_env(hosts, process).map_err(JobError::ClusterOptions)?;
     let Ok(restarts) = std::env::var(RESTARTS_VARIABLE) else {
-        return Ok(Role::Supervisor { exit_status: supervise(&stop).await? });
+        std::process::exit(supervise(&stop).await?.into());
     };
-    obey_supervisor(stop.clone()).map_err(SupervisorError::Child)?;
+    obey_supervisor(stop.clone()).map_err(JobError::Child)?;
 
     let has_joined = Arc::new(AtomicBool::new(false));
     tokio::spawn(exit_when_stopped(process, has_joined.clone(), stop));
     let options = options.fingerprint(fingerprint).rejoining(restarts != "0");
-    Ok(Role::Member(options.on_join(move || has_joined.store(true, Ordering::SeqCst))))
+    Ok(options.on_join(move || has_joined.store(true, Ordering::SeqCst)))
 }
 
-async fn supervise(stop: &CancellationToken) -> Result<u8, SupervisorError> {
-    let program = std::env::current_exe()?;
+async fn supervise(stop: &CancellationToken) -> Result<u8, Fault> {
+    let program = std::env::current_exe().map_err(JobError::Child)?;
     let mut restarts = 0_u64;
     loop {
         let mut child = Command::new(&program)
@@ -93,27 +67,29 @@ async fn supervise(stop: &CancellationToken) -> Result<u8, SupervisorError> {
             .env(RESTARTS_VARIABLE, restarts.to_string())
             .stdin(Stdio::piped())
             .kill_on_drop(true)
-            .spawn()?;
-        let mut leash = child.stdin.take().expect("standard input was piped");
+            .spawn()
+            .map_err(JobError::Child)?;
+        let mut input = child.stdin.take().expect("standard input was piped");
         let status = match stop.run_until_cancelled(child.wait()).await {
-            Some(status) => status?,
+            Some(status) => status,
             None => {
                 // It fails only if the child has already gone.
-                let _ = leash.write_all(b"\n").await;
-                child.wait().await?
+                let _ = input.write_all(b"\n").await;
+                child.wait().await
             }
         };
+        let status = status.map_err(JobError::Child)?;
         match status.code().and_then(|code| u8::try_from(code).ok()) {
             Some(PEER_LOST) | None if stop.is_cancelled() => return Ok(0),
             Some(PEER_LOST) => info!("starting again from the checkpoint, once every peer is back"),
             Some(code) => return Ok(code),
-            None => return Err(SupervisorError::Killed(status)),
+            None => return Err(JobError::Killed(status).into()),
         }
         restarts += 1;
     }
 }
 
-/// In a child, makes a byte on standard input a request to stop, and its end a death.
+/// In a child: a byte on standard input cancels `stop`, and the end of that input ends the process.
 pub fn obey_supervisor(stop: CancellationToken) -> io::Result<()> {
     std::thread::Builder::new().name("leash".to_owned()).spawn(move || {
         while io::stdin().read_exact(&mut [0]).is_ok() {

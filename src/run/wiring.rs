@@ -12,12 +12,13 @@ use std::sync::Arc;
 use tokio::sync::{mpsc, watch};
 
 use super::filing::{FileAudit, FileLetters, Filed, Filer};
-use super::messages::{Input, Report, Route, Sign};
+use super::messages::{Input, Report, Route};
 use super::parts::Parts;
 use super::read::{Assignment, Decode, Fetch};
 use crate::beam::{
     AsyncParDo, Epoch, Exchange, Flatten, Map, PCollection, ParDo, PerEpoch, Reshuffle,
 };
+use crate::connect;
 use crate::dead_letter::{Letter, Owner, Tally};
 use crate::model::Batch;
 use crate::sink::Outcomes;
@@ -27,6 +28,7 @@ use crate::sink::guarded::committer::Success;
 pub fn wire(
     input: &PCollection<Input>,
     parts: &Parts,
+    process: usize,
     reports: mpsc::UnboundedSender<Epoch<Report>>,
 ) {
     let source = input.apply("route", ParDo::new(Route::default()));
@@ -42,8 +44,8 @@ pub fn wire(
     let durable = [
         source.begun.apply("begun", Map::new(|()| Report::Begun)),
         notes.apply("notes", Map::new(Report::Note)),
-        read.apply("read", ParDo::new(Sign::new(Report::Read))),
-        success.apply("success", ParDo::new(Sign::new(Report::Success))),
+        read.apply("read", Map::new(move |read| Report::Read(process, read))),
+        success.apply("success", Map::new(move |success| Report::Success(process, success))),
         retry.apply("retry", Map::new(Report::Repaired)),
         filed.apply("files", Map::new(Report::Filed)),
     ];
@@ -65,7 +67,7 @@ struct Decoded {
 fn decode(work: PCollection<Assignment>, parts: &Parts) -> Decoded {
     let fetch = Fetch::new(parts.fetcher.clone(), parts.sink.catalog());
     let fetched = work.apply("share", Reshuffle).apply("fetch", AsyncParDo::new(fetch));
-    let decode = Decode::new(parts.restarts.clone(), parts.is_ordered);
+    let decode = Decode::new(connect::restarts(&parts.file), parts.is_ordered);
     let decoded = fetched.tasks.apply("decode", ParDo::new(decode));
     let (mut batches, mut letters) = (decoded.batches, vec![decoded.letters]);
     for step in &parts.steps {
@@ -98,7 +100,7 @@ fn file(
     let letters = pipeline.apply("letters", Flatten::of(letters)).apply("by epoch", PerEpoch);
     let mut filed =
         vec![letters.apply("file letters", AsyncParDo::new(FileLetters(filer.clone())))];
-    if parts.audits {
+    if parts.file.dead_letters.success {
         let commits = success.apply("by epoch", PerEpoch);
         filed.push(commits.apply("file success", AsyncParDo::new(FileAudit(filer))));
     }

@@ -19,6 +19,10 @@ const DDL_TRIES: u32 = 6;
 
 #[derive(Debug, thiserror::Error)]
 pub enum SchemaError {
+    #[error("this needs a target with tables, and `storage` has none")]
+    NoTables,
+    #[error("`unlogged_cascades` names `{table}`, which {problem}")]
+    UnloggedCascade { table: String, problem: &'static str },
     #[error(
         "the target lacks shadow tables, and `create_shadow_tables` is off. Turn it on, or run:\n{};",
         .0.join(";\n")
@@ -38,8 +42,8 @@ pub enum SchemaError {
 impl Classify for SchemaError {
     fn class(&self) -> ErrorClass {
         match self {
-            Self::ShadowsMissing(_) | Self::ShadowKey { .. } | Self::Name(_) => ErrorClass::Usage,
             Self::Ddl(_) => ErrorClass::Failed,
+            _ => ErrorClass::Usage,
         }
     }
 }

@@ -6,6 +6,7 @@
 
 pub mod datastream;
 mod draft;
+mod files;
 pub mod live;
 pub mod ticdc;
 mod view;

@@ -34,7 +34,6 @@ impl Classify for TemplateError {
 }
 
 /// A pipeline file, and what its user should know. The file repeats the notes as comments.
-#[derive(Debug, Default)]
 pub struct Translation {
     pub text: String,
     pub notes: Vec<String>,
@@ -57,7 +56,7 @@ rules = [
     "else_utf8","#;
 
 pub fn translate(parameters: &Parameters) -> Result<Translation, TemplateError> {
-    let mut writer = Writer { parameters, out: Translation::default() };
+    let mut writer = Writer { parameters, text: String::new(), notes: Vec::new() };
     let name =
         job_name_like(parameters.get("jobName").unwrap_or(parameters.required("databaseId")?));
     writer.line(format!("name = {}", quote(&name)));
@@ -67,7 +66,7 @@ pub fn translate(parameters: &Parameters) -> Result<Translation, TemplateError> 
     writer.folders();
     writer.remarks()?;
 
-    let Translation { text, mut notes } = writer.out;
+    let Writer { text, mut notes, .. } = writer;
     let any_value = |_: &str| Some("unset".to_owned());
     if let Err(PipelineError::Invalid { problems, .. }) =
         PipelineFile::parse(&text, Path::new("."), &any_value)
@@ -110,17 +109,18 @@ fn split_pattern(pattern: &str) -> Result<(&str, Option<String>), &'static str> 
 
 struct Writer<'a> {
     parameters: &'a Parameters,
-    out: Translation,
+    text: String,
+    notes: Vec<String>,
 }
 
 impl Writer<'_> {
     fn line(&mut self, line: impl AsRef<str>) {
-        self.out.text += line.as_ref();
-        self.out.text.push('\n');
+        self.text += line.as_ref();
+        self.text.push('\n');
     }
 
     fn note(&mut self, note: impl Into<String>) {
-        self.out.notes.push(note.into());
+        self.notes.push(note.into());
     }
 
     /// Writes a setting, if the parameter is given.
@@ -208,10 +208,8 @@ impl Writer<'_> {
         self.copy("table_overrides", "tableOverrides");
         self.copy("column_overrides", "columnOverrides");
         let is_current = self.parameters.get("sourceConfigURL").is_some();
-        self.copy(
-            "shards_file",
-            if is_current { "sourceConfigURL" } else { "shardingContextFilePath" },
-        );
+        let shards = if is_current { "sourceConfigURL" } else { "shardingContextFilePath" };
+        self.copy("shards_file", shards);
         self.copy("transformation_context_file", "transformationContextFilePath");
         if JAVA.iter().any(|name| self.parameters.get(name).is_some()) {
             self.line("requires_step = true  # remove this if the mapping replaces the Java class");

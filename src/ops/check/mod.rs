@@ -8,20 +8,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::time::Instant;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use self::sample::Sample;
-use crate::config::{PipelineError, PipelineFile, SourceSettings, TargetSettings};
+use crate::config::{PipelineError, PipelineFile};
 use crate::connect;
-use crate::db::embedded;
 use crate::mapping::{Affected, Mapping, MappingProblem, Settings};
 use crate::model::{ErrorClass, Fault, Finding, Schema, VersionKind};
 use crate::run::binding::{Binder, BindingError, Origin};
 use crate::run::checkpoint::Head;
 use crate::run::error::JobError;
 use crate::schema::cache::{SchemaError, Tables};
-use crate::source::{Survey, datastream, ticdc};
 use crate::store::{Generation, Store, StoreError};
 
 /// A refused connection fails at once; this bounds a server that never answers.
@@ -73,18 +70,12 @@ type Reached<T> = Result<Result<T, Fault>, tokio::time::error::Elapsed>;
 
 /// The findings for a file that cannot be loaded.
 pub fn unreadable(error: PipelineError) -> Vec<Finding> {
+    let PipelineError::Invalid { problems, .. } = error else {
+        let remedy = "Mend that, or write a new one with `spanferry init`.";
+        return vec![Finding::problem("the pipeline file", error, remedy)];
+    };
     let mut findings = Findings::default();
-    match error {
-        PipelineError::Invalid { problems, .. } => {
-            for problem in problems {
-                findings.problem(problem.place(), &problem.cause, &problem.remedy);
-            }
-        }
-        other => {
-            let remedy = "Mend that, or write a new one with `spanferry init`.";
-            findings.problem("the pipeline file", other, remedy);
-        }
-    }
+    problems.iter().for_each(|it| findings.problem(it.place(), &it.cause, &it.remedy));
     findings.all
 }
 
@@ -92,7 +83,7 @@ pub fn unreadable(error: PipelineError) -> Vec<Finding> {
 pub async fn check(file: &PipelineFile) -> Vec<Finding> {
     let ((mapping, flaws), survey, schema, letters, state) = tokio::join!(
         Mapping::load_what_is_sound(&file.mapping, &file.base),
-        timeout(SURVEY_PATIENCE, async { Ok(survey(file).await) }),
+        timeout(SURVEY_PATIENCE, async { Ok(connect::survey(file).await) }),
         timeout(PATIENCE, target_schema(file)),
         timeout(PATIENCE, probe(&file.dead_letters.path, &file.base)),
         timeout(PATIENCE, probe_state(file)),
@@ -101,8 +92,8 @@ pub async fn check(file: &PipelineFile) -> Vec<Finding> {
     let mut sample =
         Sample::decode(findings.reached("source", survey).unwrap_or_default(), &mut findings);
     let schema = findings.reached("target", schema).flatten();
-    if let TargetSettings::Embedded(settings) = &file.target
-        && let Some(folder) = file.base.join(&settings.path).parent()
+    if let Some(path) = file.target.local_file()
+        && let Some(folder) = file.base.join(path).parent()
     {
         findings.reached("target.path", Ok(probe_folder(folder).map_err(Fault::from)));
     }
@@ -120,19 +111,16 @@ pub async fn check(file: &PipelineFile) -> Vec<Finding> {
     if file.mapping.requires_step {
         let cause =
             "the job needs a step that this program lacks, so the sample is tried without it";
-        findings.warning(
-            "mapping.requires_step",
-            cause,
-            "Run the job from the program that has the step.",
-        );
+        let remedy = "Run the job from the program that has the step.";
+        findings.warning("mapping.requires_step", cause, remedy);
     }
-    let is_live = connect::live::settings(file).is_ok();
+    let is_live = file.source.live().is_some();
     names::against_source(&file.mapping, &sample.shapes, is_live, &mut findings);
     let mut changes = sample.batches.iter().flat_map(|batch| &batch.changes);
     let kind = changes.next().map(|change| change.version.kind());
     let kind = if is_live { Some(VersionKind::Log) } else { kind };
 
-    // What a flaw affects is not tried, as each finding would be that flaw again.
+    // Tables that a flaw in the mapping affects are left out: their findings would only repeat it.
     let knows_names = flaws.iter().all(|flaw| flaw.affected != Affected::Everything);
     for MappingProblem { key, cause, affected, .. } in flaws {
         let then = match &affected {
@@ -166,25 +154,12 @@ pub async fn check(file: &PipelineFile) -> Vec<Finding> {
     findings.all
 }
 
-async fn survey(file: &PipelineFile) -> Survey {
-    match &file.source {
-        SourceSettings::Datastream(settings) => datastream::survey(settings, &file.base).await,
-        SourceSettings::Ticdc(settings) => ticdc::survey(settings, &file.base).await,
-        SourceSettings::MySql(_) | SourceSettings::Postgres(_) => connect::live::survey(file).await,
-    }
-}
-
-/// `None` for a target that has no tables.
+/// `None` for a target that has no tables, whose folder is tried instead.
 async fn target_schema(file: &PipelineFile) -> Result<Option<Schema>, Fault> {
-    Ok(match &file.target {
-        TargetSettings::Spanner(_) => Some(connect::target(file).await?.schema().await?),
-        TargetSettings::Embedded(settings) => {
-            Some(embedded::declared_schema(settings, &file.base).await?)
-        }
-        TargetSettings::Storage(settings) => {
-            probe(&settings.path, &file.base).await.map(|()| None)?
-        }
-    })
+    if let Some(folder) = file.target.folder() {
+        probe(folder, &file.base).await?;
+    }
+    connect::schema(file).await
 }
 
 /// Tries the state's folder, and whether a checkpoint there lets this job run.
@@ -199,13 +174,10 @@ async fn probe_state(file: &PipelineFile) -> Result<(), Fault> {
 
 /// Whether the target's records let this state run. To open the embedded target would write to it.
 async fn probe_binding(file: &PipelineFile) -> Result<(), Fault> {
-    if !matches!(file.target, TargetSettings::Spanner(_)) || crate::run::status(file).await?.running
-    {
+    if !file.target.is_spanner() || crate::run::status(file).await?.running {
         return Ok(());
     }
-    let head = Head::read(&connect::state(file).await?).await?;
-    let head =
-        head.unwrap_or_else(|| Head { identity: connect::identity(file), ..Head::default() });
+    let head = Head::read_or_new(file).await?;
     Binder::open(file).await?.admit(&head).await.map(drop)
 }
 
@@ -250,18 +222,14 @@ fn data_tables(
         .ok()?;
     let tables = Tables::new(whole, &guarding, Instant::now());
     match kind.map(|kind| tables.shadow_ddl(kind)) {
-        Some(Err(error)) => findings.problem(
-            "target.shadow_prefix",
-            error,
-            "Each table needs a shadow table of its own, with its key.",
-        ),
+        Some(Err(error)) => {
+            let remedy = "Each table needs a shadow table of its own, with its key.";
+            findings.problem("target.shadow_prefix", error, remedy);
+        }
         Some(Ok(statements)) if !statements.is_empty() && !guarding.create => {
+            let cause = SchemaError::ShadowsMissing(statements);
             let remedy = "Run those statements, or let the job run them.";
-            findings.problem(
-                "target.create_shadow_tables",
-                SchemaError::ShadowsMissing(statements),
-                remedy,
-            );
+            findings.problem("target.create_shadow_tables", cause, remedy);
         }
         _ => {}
     }

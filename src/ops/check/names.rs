@@ -7,15 +7,15 @@ use crate::config::nearest;
 use crate::mapping::{Mapping, Settings, TableSettings};
 use crate::model::{Finding, Schema, Shape};
 
-/// The choice that `name` may be a slip for.
-fn slip_for<'a>(name: &str, choices: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+/// The choice that `name` may be a misspelling of.
+fn likely_meant<'a>(name: &str, choices: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let is_close =
         |choice: &&str| strsim::jaro(&name.to_lowercase(), &choice.to_lowercase()) > 0.75;
     nearest(name, choices).filter(is_close)
 }
 
 pub fn suggest<'a>(name: &str, choices: impl IntoIterator<Item = &'a str>) -> String {
-    match slip_for(name, choices) {
+    match likely_meant(name, choices) {
         Some(likeliest) => format!("Did you mean `{likeliest}`? Names match by case."),
         None => "Use the source's name for it.".into(),
     }
@@ -70,7 +70,7 @@ fn source_columns(table: &TableSettings) -> impl Iterator<Item = (&str, &str)> {
 
 /// The remedy for a table that the target lacks.
 fn missing(name: &str, schema: &Schema) -> String {
-    match slip_for(name, schema.tables().iter().map(|table| table.name.as_str())) {
+    match likely_meant(name, schema.tables().iter().map(|table| table.name.as_str())) {
         Some(likeliest) => format!("Create it. Or did you mean `{likeliest}`?"),
         None => "Create it.".to_owned(),
     }

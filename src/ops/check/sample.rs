@@ -123,11 +123,8 @@ fn inspect_expressions(projection: &Projection, findings: &mut Findings) {
     let shape = &projection.shape;
     for name in projection.expressions().flat_map(Expression::unknown_names) {
         let remedy = suggest(name, shape.columns.iter().map(String::as_str));
-        findings.problem(
-            place(shape),
-            format!("an expression reads `{name}`, which is no column"),
-            remedy,
-        );
+        let cause = format!("an expression reads `{name}`, which is no column");
+        findings.problem(place(shape), cause, remedy);
     }
 }
 
@@ -188,11 +185,8 @@ fn find_collisions(plans: &[Plan], mapping: &Mapping, schema: &Schema, findings:
                     "it takes the rows of {holder} and {second}; those with equal keys would \
                      overwrite each other"
                 );
-                findings.problem(
-                    format!("table {target}"),
-                    cause,
-                    format!("The job stops at that: {remedy}."),
-                );
+                let remedy = format!("The job stops at that: {remedy}.");
+                findings.problem(format!("table {target}"), cause, remedy);
             }
         }
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::pair::{Member, Pair};
-use crate::config::{PipelineFile, SourceSettings, TargetSettings};
+use crate::config::PipelineFile;
 use crate::connect::{self, live};
 use crate::db::driver::{Catalog, Driver, LiveError};
 use crate::db::target::Target;
@@ -52,7 +52,7 @@ pub struct Shard {
 impl Sides {
     pub async fn open(file: &PipelineFile, runs_job: bool) -> Result<Self, Fault> {
         let mut beside = file.clone();
-        if let SourceSettings::MySql(own) | SourceSettings::Postgres(own) = &mut beside.source {
+        if let Some(own) = beside.source.live_mut() {
             // A replica may be behind the target, which would look like a difference.
             (own.bystander, own.copy_url) = (true, None);
             own.shards.iter_mut().for_each(|shard| shard.copy_url = None);
@@ -75,7 +75,7 @@ impl Sides {
             target,
             schema,
             mapping,
-            target_has_sql: matches!(file.target, TargetSettings::Spanner(_)),
+            target_has_sql: file.target.is_spanner(),
             runs_job,
             catching_up: Default::default(),
             file: file.clone(),

@@ -15,9 +15,10 @@ use crate::run::read::{Assignment, Task};
 use crate::sink::guarded::repair::Signal;
 use crate::source::{Feedback, Work};
 
-/// A new index changes what a commit costs, and nothing else would tell of it.
+/// The target's schema is read this often: a new index changes what a commit costs, with no error
+/// to show it.
 const BETWEEN_RELOADS: Duration = Duration::from_secs(60);
-/// A severe letter may come from a column that has been widened since.
+/// And this often while severe letters come, whose column may have been widened meanwhile.
 const BETWEEN_RELOADS_ON_LETTERS: Duration = Duration::from_secs(5);
 /// While it waits for reports, the coordinator still looks at its checkpoint this often.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -139,10 +140,8 @@ impl Coordinator {
             if let Report::Filed(filed) = element
                 && store.find(&filed.file.name).await?.is_none()
             {
-                return Err(JobError::UnsharedLetters {
-                    location: store.location(&filed.file.name),
-                }
-                .into());
+                let location = store.location(&filed.file.name);
+                return Err(JobError::UnsharedLetters { location }.into());
             }
         }
         Ok(())
@@ -191,7 +190,7 @@ impl Coordinator {
         if self.spilled.len() > spilled {
             self.read_ahead = (self.read_ahead / 2).max(self.parts.budget / EPOCHS_IN_FLIGHT);
         }
-        self.saving.saw_epoch(report.time);
+        self.saving.unsaved = Some(report.time);
         if severe > 0 {
             self.reloads.ask_after(BETWEEN_RELOADS_ON_LETTERS);
         }

@@ -2,7 +2,7 @@
 //!
 //! An epoch's report arrives only when all its commits and letters are durable. So the ledger, the
 //! source's position and the letter files agree after every report, and any of those moments can
-//! be a checkpoint.
+//! be a checkpoint. [`checkpoint`](super::checkpoint) argues why a crash at any step is safe.
 
 mod epochs;
 mod letters;
@@ -24,6 +24,7 @@ use super::checkpoint::{Checkpoint, Head};
 use super::error::JobError;
 use super::feed::Feed;
 use super::heartbeat::Heart;
+use super::job::RunOptions;
 use super::messages::{Input, Report};
 use super::metrics::Metrics;
 use super::parts::Parts;
@@ -57,12 +58,7 @@ pub enum Mode {
 /// What a coordinator starts from.
 pub struct Start {
     pub parts: Arc<Parts>,
-    pub mode: Mode,
-    /// Workers in all processes.
-    pub workers: usize,
-    pub is_cluster: bool,
-    pub stop: CancellationToken,
-    pub status: watch::Sender<Status>,
+    pub options: RunOptions,
     pub reports: mpsc::UnboundedReceiver<Epoch<Report>>,
 }
 
@@ -72,7 +68,7 @@ impl beam::Source for Start {
     async fn run(self, out: SourceOutput<Input>) -> Result<(), BoxError> {
         let parts = self.parts.clone();
         let admit = |head: &mut Head| {
-            if head.sealed && self.mode != Mode::Requests {
+            if head.sealed && self.options.mode != Mode::Requests {
                 return Err(JobError::Sealed);
             }
             head.check_identity(&parts.identity, &parts.state)?;
@@ -81,10 +77,8 @@ impl beam::Source for Start {
             Ok(())
         };
         let checkpoint = Checkpoint::claim(&parts.state, &parts.identity, admit).await?;
-        let status = self.status.subscribe();
-        let mut heart = Heart::new(parts.state.clone(), checkpoint.head.generation, move || {
-            status.borrow().beat()
-        });
+        let status = self.options.status.subscribe();
+        let mut heart = Heart::new(parts.state.clone(), checkpoint.head.generation, status);
         let mut coordinator = Coordinator::new(self, out, checkpoint);
         let result = tokio::select! {
             result = coordinator.run() => result,
@@ -98,6 +92,7 @@ impl beam::Source for Start {
 struct Coordinator {
     parts: Arc<Parts>,
     mode: Mode,
+    /// In all processes.
     workers: usize,
     is_cluster: bool,
     stop: CancellationToken,
@@ -129,17 +124,18 @@ struct Coordinator {
 
 impl Coordinator {
     fn new(start: Start, out: SourceOutput<Input>, mut checkpoint: Checkpoint) -> Self {
-        let Start { parts, mode, workers, is_cluster, stop, status, reports } = start;
+        let Start { parts, options, reports } = start;
+        let RunOptions { mode, workers, processes, stop, status, .. } = options;
         checkpoint.head.processes.clear();
         Self {
-            breaker: Breaker::new(parts.pause_after),
+            breaker: Breaker::new(parts.file.dead_letters.pause_after),
             read_ahead: parts.budget / 8,
             idle: IDLE[0],
             metrics: Metrics { budget_bytes: parts.budget as u64, ..Metrics::default() },
             parts,
             mode,
-            workers,
-            is_cluster,
+            workers: workers * processes,
+            is_cluster: processes > 1,
             stop,
             status,
             reports,
@@ -162,7 +158,7 @@ impl Coordinator {
     async fn run(&mut self) -> Result<(), Fault> {
         self.publish();
         self.out.emit(Input::Owner(self.checkpoint.head.owner()), 0).await;
-        // A sealed job only answers requests, and has no more business with the target.
+        // A sealed job only answers requests, and leaves the target alone.
         if !self.checkpoint.head.sealed {
             match self.stop.clone().run_until_cancelled(self.bind()).await {
                 Some(bound) => bound?,
@@ -198,7 +194,7 @@ impl Coordinator {
         }
     }
 
-    /// Leaves the target with the last word on the checkpoint and the tables.
+    /// Checks the target's tables a last time, and confirms the last checkpoint in its record.
     async fn unbind(&mut self) -> Result<(), Fault> {
         let (Some(binding), head) = (&mut self.binding, &self.checkpoint.head) else {
             return Ok(());
@@ -218,7 +214,7 @@ impl Coordinator {
         let head = &self.checkpoint.head;
         let context = Context {
             job: head.identity.name.clone(),
-            base: self.parts.base.clone(),
+            base: self.parts.file.base.clone(),
             position: head.position.clone(),
             state: self.parts.state.child("source"),
             generation: head.generation,
@@ -313,7 +309,8 @@ impl Coordinator {
         if self.in_flight.is_empty() && self.next_pass.is_some_and(|due| due <= Instant::now()) {
             self.send_signal(signal).await;
         }
-        // A report ends the wait. With none to come, it is the source that waits.
+        // A report ends this wait early. If none is due, the wait is short, as `Source::next`
+        // blocks.
         self.idle = if self.in_flight.is_empty() { IDLE[0] } else { IDLE[1].min(2 * self.idle) };
         self.collect(self.idle).await?;
         Ok(false)

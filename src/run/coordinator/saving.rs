@@ -19,7 +19,7 @@ const REMOVALS_AT_ONCE: usize = 16;
 
 pub struct Saving {
     /// The last epoch that was reported, until it is saved.
-    unsaved: Option<u64>,
+    pub unsaved: Option<u64>,
     pub is_changed: bool,
     saved_at: Instant,
     published_at: Instant,
@@ -27,16 +27,8 @@ pub struct Saving {
 
 impl Saving {
     pub fn new() -> Self {
-        Self {
-            unsaved: None,
-            is_changed: false,
-            saved_at: Instant::now(),
-            published_at: Instant::now(),
-        }
-    }
-
-    pub fn saw_epoch(&mut self, epoch: u64) {
-        self.unsaved = Some(epoch);
+        let now = Instant::now();
+        Self { unsaved: None, is_changed: false, saved_at: now, published_at: now }
     }
 }
 
@@ -80,10 +72,9 @@ impl Coordinator {
     async fn save_head(&mut self, is_awaited: bool) -> Result<(), Fault> {
         let head = &mut self.checkpoint.head;
         let total = head.tally.total();
-        if total.read != total.accounted() {
-            return Err(
-                JobError::Unbalanced { read: total.read, accounted: total.accounted() }.into()
-            );
+        let (read, accounted) = (total.read, total.accounted());
+        if read != accounted {
+            return Err(JobError::Unbalanced { read, accounted }.into());
         }
         if let Some(feed) = &mut self.feed {
             let position = Some(feed.position().await?);
@@ -110,15 +101,9 @@ impl Coordinator {
 
     /// Removes the files that the saved head retires.
     pub(super) async fn remove_retired(&mut self) -> Result<(), Fault> {
-        let store = self.parts.letters.0.clone();
-        let remove = |name: String| {
-            let store = store.clone();
-            async move { store.delete(&name).await }
-        };
-        let removals = std::mem::take(&mut self.checkpoint.head.retired)
-            .into_iter()
-            .map(remove)
-            .collect::<Vec<_>>();
+        let (store, retired) =
+            (&self.parts.letters.0, std::mem::take(&mut self.checkpoint.head.retired));
+        let removals: Vec<_> = retired.iter().map(|name| store.delete(name)).collect();
         Ok(futures::stream::iter(removals).buffer_unordered(REMOVALS_AT_ONCE).try_collect().await?)
     }
 
@@ -128,12 +113,10 @@ impl Coordinator {
         self.metrics.oldest_retry_seconds = self.retries.oldest().map(age);
         self.metrics.budget_used_bytes = self.out.used_bytes() as u64;
         self.metrics.counters = self.out.counters().snapshot();
+        let progress = self.feed.as_ref().map(|feed| feed.source.progress());
         let beat = Beat {
             paused: self.breaker.tripped.map(|letters| JobError::Paused { letters }.to_string()),
-            progress: self
-                .feed
-                .as_ref()
-                .map_or_else(|| head.progress.clone(), |feed| feed.source.progress()),
+            progress: progress.unwrap_or_else(|| head.progress.clone()),
             metrics: self.metrics.clone(),
             ..Beat::default()
         };

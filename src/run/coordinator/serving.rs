@@ -64,7 +64,7 @@ impl Coordinator {
         Ok(())
     }
 
-    /// A live source's letter may be about a row that a cascade has removed since, unlogged.
+    /// A replay needs a live source, since an unlogged cascade may have removed a letter's row.
     fn asks_source(&self, request: &Request) -> bool {
         matches!(request, Request::Replay { .. }) && self.parts.fetcher.is_some()
     }

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 use super::{FRESH, LAPSES_AFTER_SECONDS, Note, REQUEST, Request, clear};
 use crate::config::PipelineFile;
-use crate::connect::{self, live};
+use crate::connect;
 use crate::db::target::{Lookup, Target, TargetError, Transaction};
 use crate::model::{Fault, Mutation, Row, RowView, Schema, Table, Timestamp, Type};
 use crate::schema::relations::Relations;
@@ -24,7 +24,7 @@ pub async fn recorded(
     file: &PipelineFile,
     target: Arc<dyn Target>,
 ) -> Result<Arc<dyn Target>, Fault> {
-    if live::settings(file).is_err() {
+    if file.source.live().is_none() {
         return Ok(target);
     }
     let (state, known, looking) =
@@ -88,8 +88,8 @@ impl Recorder {
         Ok(versioned::read(&self.state, REQUEST).await?.map(|(request, _)| request))
     }
 
-    /// The target's schema is no longer that of the request. That ends the cutover, and must not
-    /// pass for a fault of the rows.
+    /// Withdraws the request, which ends the cutover. A read for it was refused because the
+    /// target's schema has changed, and the commit's rows must not be blamed for that.
     async fn give_up(&self) -> Result<(), TargetError> {
         clear(&self.state).await.map_err(unnoted)
     }
@@ -119,7 +119,8 @@ impl Watching {
         note
     }
 
-    /// The same, with what they are about to take away.
+    /// The same, with the values that they will overwrite and the rows that their cascades will
+    /// delete.
     async fn foresee(
         &self,
         transaction: &mut dyn Transaction,

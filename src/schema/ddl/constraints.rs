@@ -136,12 +136,8 @@ pub fn links(designs: &mut [Design<'_>], options: &Options, notes: &mut Notes) -
                 parent: parent.name().into(),
                 parent_columns: parent.names(&reference.parent_columns),
             };
-            links.push(Link {
-                table: design.name().into(),
-                name: key.name.clone(),
-                definition,
-                rule,
-            });
+            let (table, name) = (design.name().into(), key.name.clone());
+            links.push(Link { table, name, definition, rule });
         }
     }
     for (position, design) in designs.iter_mut().enumerate() {

@@ -155,13 +155,7 @@ impl Design<'_> {
     }
 
     fn statement(&self, phase: Phase, creates: &str, sql: String) -> Statement {
-        Statement {
-            phase,
-            table: self.name().to_owned(),
-            creates: creates.to_owned(),
-            sql,
-            rule: None,
-        }
+        Statement { phase, table: self.name().into(), creates: creates.into(), sql, rule: None }
     }
 }
 

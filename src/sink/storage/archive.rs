@@ -8,6 +8,7 @@ use super::clock::tick;
 use super::{Settings, StorageError};
 use crate::format::ticdc::layout::{self, SchemaName};
 use crate::format::ticdc::{Ddl, Encoding, Manifest, Protocol, SchemaFile, Table};
+use crate::model::Fault;
 use crate::store::{Store, StoreError, private};
 
 #[derive(Clone)]
@@ -20,7 +21,7 @@ pub struct Archive {
 
 impl Archive {
     /// It creates nothing.
-    pub async fn open(settings: &Settings, base: &Path) -> Result<Self, StorageError> {
+    pub async fn open(settings: &Settings, base: &Path) -> Result<Self, Fault> {
         let archive = Self::over(Store::open(&settings.path, base).await?, settings)?;
         archive.check_manifest().await?;
         archive.restrict_earlier_files().await?;
@@ -28,22 +29,20 @@ impl Archive {
     }
 
     /// A consumer reads all files by one set of options.
-    async fn check_manifest(&self) -> Result<(), StorageError> {
+    async fn check_manifest(&self) -> Result<(), Fault> {
         let Some((bytes, _)) = self.store.read(Manifest::NAME).await? else { return Ok(()) };
         let Manifest { mut csv, .. } =
             Manifest::parse(&bytes).map_err(|cause| self.damaged(Manifest::NAME, cause))?;
         csv.output_field_header = self.encoding.csv.output_field_header;
         if self.encoding.protocol == Protocol::Csv && csv != self.encoding.csv {
-            return Err(StorageError::Setting(
-                "[target.csv] differs from what the archive was written with; put it back as \
-                 spanferry.json there has it, or give the job an empty `target.path` and `state.path`",
-            ));
+            return Err(StorageError::Setting("[target.csv] differs from what the archive was written with; put it back as \
+                 spanferry.json there has it, or give the job an empty `target.path` and `state.path`").into());
         }
         Ok(())
     }
 
     /// Earlier releases left an archive open to every user. Its `metadata` then is so too.
-    async fn restrict_earlier_files(&self) -> Result<(), StorageError> {
+    async fn restrict_earlier_files(&self) -> Result<(), Fault> {
         let metadata = self.store.location(layout::METADATA);
         if self.store.is_bucket() || !private::is_open(metadata.as_ref()) {
             return Ok(());
@@ -57,26 +56,26 @@ impl Archive {
         Ok(())
     }
 
-    pub fn over(store: Store, settings: &Settings) -> Result<Self, StorageError> {
+    pub fn over(store: Store, settings: &Settings) -> Result<Self, Fault> {
         let (encoding, settings) = (settings.encoding()?.into(), settings.clone().into());
         Ok(Self { store, encoding, settings, has_manifest: Arc::default() })
     }
 
     /// Every transaction below it is stored.
-    pub async fn checkpoint(&self) -> Result<Option<u64>, StorageError> {
+    pub async fn checkpoint(&self) -> Result<Option<u64>, Fault> {
         let damaged = || self.damaged(layout::METADATA, "it holds no `checkpoint-ts`".into());
         let found = self.store.read(layout::METADATA).await?;
         found.map(|(bytes, _)| layout::parse_metadata(&bytes).ok_or_else(damaged)).transpose()
     }
 
-    pub async fn set_checkpoint(&self, checkpoint: u64) -> Result<(), StorageError> {
+    pub async fn set_checkpoint(&self, checkpoint: u64) -> Result<(), Fault> {
         let manifest = || Manifest::new(self.encoding.csv.clone()).render().into();
         self.has_manifest.get_or_try_init(|| self.store.write(Manifest::NAME, manifest())).await?;
         Ok(self.store.write(layout::METADATA, layout::metadata(checkpoint).into()).await?)
     }
 
     /// Writes a schema file, unless it is there.
-    pub async fn add(&self, file: &SchemaFile) -> Result<SchemaName, StorageError> {
+    pub async fn add(&self, file: &SchemaFile) -> Result<SchemaName, Fault> {
         let name = file.name();
         match self.store.swap(&name.path(), file.render().into(), None).await {
             Ok(_) | Err(StoreError::Conflict { .. }) => Ok(name),
@@ -86,20 +85,14 @@ impl Archive {
 
     /// Records a definition that holds from about `file.version` on. Several may follow one
     /// transaction, and each may be told again after a restart.
-    pub async fn define(&self, mut file: SchemaFile) -> Result<(), StorageError> {
+    pub async fn define(&self, mut file: SchemaFile) -> Result<(), Fault> {
         let (names, first) = (self.schemas(&file.table).await?, file.version);
         let newest =
             names.iter().rfind(|name| name.version <= first + tick::REREAD - 1 - tick::SCHEMA);
         if let Some(newest) = newest {
-            let is_same = newest.checksum == file.table.checksum();
-            let is_told = match file.query.is_empty() {
-                true => is_same,
-                false => {
-                    is_same
-                        && newest.version >= first
-                        && self.read(newest).await?.query == file.query
-                }
-            };
+            let is_told = newest.checksum == file.table.checksum()
+                && (file.query.is_empty()
+                    || (newest.version >= first && self.read(newest).await?.query == file.query));
             if is_told {
                 return Ok(());
             }
@@ -109,7 +102,7 @@ impl Archive {
     }
 
     /// The table's schema files, oldest first.
-    pub async fn schemas(&self, table: &Table) -> Result<Vec<SchemaName>, StorageError> {
+    pub async fn schemas(&self, table: &Table) -> Result<Vec<SchemaName>, Fault> {
         let objects = self.store.list(&SchemaName::prefix(&table.folder())).await?;
         let mut names: Vec<_> =
             objects.iter().filter_map(|at| SchemaName::parse(&at.name)).collect();
@@ -124,7 +117,7 @@ impl Archive {
         table: &Table,
         names: &mut Vec<SchemaName>,
         commit_ts: u64,
-    ) -> Result<u64, StorageError> {
+    ) -> Result<u64, Fault> {
         let (checksum, later) =
             (table.checksum(), names.partition_point(|at| at.version <= commit_ts));
         for name in names[..later].iter().rev() {
@@ -153,13 +146,13 @@ impl Archive {
         Ok(version)
     }
 
-    async fn read(&self, name: &SchemaName) -> Result<SchemaFile, StorageError> {
+    async fn read(&self, name: &SchemaName) -> Result<SchemaFile, Fault> {
         let (bytes, _) = self.store.read(&name.path()).await?.unzip();
         SchemaFile::parse(name, &bytes.unwrap_or_default())
             .map_err(|cause| self.damaged(&name.path(), cause))
     }
 
-    fn damaged(&self, name: &str, cause: String) -> StorageError {
-        StorageError::Damaged { file: self.store.location(name), cause }
+    fn damaged(&self, name: &str, cause: String) -> Fault {
+        StorageError::Damaged { file: self.store.location(name), cause }.into()
     }
 }

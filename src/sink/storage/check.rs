@@ -18,26 +18,21 @@ pub async fn findings(
     shards: &[Arc<dyn Driver>],
 ) -> Result<Vec<Finding>, Fault> {
     let mut findings = Vec::new();
-    let mut problem = |place: &str, cause: String, remedy: &str| {
-        findings.push(Finding {
-            is_problem: true,
-            place: place.into(),
-            cause,
-            remedy: remedy.into(),
-        });
+    let mut problem = |place: &str, cause: &str, remedy: &str| {
+        findings.push(Finding::problem(place, cause, remedy))
     };
     if let Err(error) = settings.encoding() {
-        problem("target", error.to_string(), "Correct that setting.");
+        problem("target", &error.to_string(), "Correct that setting.");
     }
     let unlogged = "the source changes its rows through a cascade that it does not log, so the \
                     archive would lack those changes";
     for table in unlogged_cascades {
-        problem(table, unlogged.into(), UNLOGGED_REMEDY);
+        problem(table, unlogged, UNLOGGED_REMEDY);
     }
     match shards {
         [] => {
             let cause = "only a live source has the commit order that storage needs";
-            problem("source.kind", cause.into(), "Use `mysql` or `postgres`.");
+            problem("source.kind", cause, "Use `mysql` or `postgres`.");
         }
         [driver] => {
             // A driver knows its server once it has read the catalog.
@@ -46,18 +41,15 @@ pub async fn findings(
                 let is_kept = !matches!(mapping.project(&table.shape().into()), Ok(None));
                 for key in table.foreign_keys.iter().filter(|_| is_kept) {
                     if (key.on_delete, key.on_update) != (Action::NoAction, Action::NoAction) {
-                        problem(
-                            &table.name,
-                            format!("{unlogged} (`{}`)", key.name),
-                            UNLOGGED_REMEDY,
-                        );
+                        let cause = format!("{unlogged} (`{}`)", key.name);
+                        problem(&table.name, &cause, UNLOGGED_REMEDY);
                     }
                 }
             }
         }
         _ => {
             let cause = "shards have no commit order in common";
-            problem("source.shards", cause.into(), "Run a job for each, with a path of its own.");
+            problem("source.shards", cause, "Run a job for each, with a path of its own.");
         }
     }
     Ok(findings)

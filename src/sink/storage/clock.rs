@@ -5,6 +5,7 @@
 
 use super::StorageError;
 use crate::format::ticdc::layout::LOGICAL_BITS;
+use crate::model::Fault;
 
 /// A lineage counts the seconds since this one.
 const LINEAGE_EPOCH: u64 = 1_735_689_600;
@@ -24,9 +25,9 @@ pub mod tick {
     pub const REREAD: u64 = 4_095;
 }
 
-pub fn commit_ts(lineage: u32, transaction: u64, tick: u64) -> Result<u64, StorageError> {
+pub fn commit_ts(lineage: u32, transaction: u64, tick: u64) -> Result<u64, Fault> {
     let began = ((LINEAGE_EPOCH + u64::from(lineage)) * 1_000) << LOGICAL_BITS;
     let sum = u128::from(began) + (u128::from(transaction) << TICK_BITS) + u128::from(tick);
     let too_far = StorageError::OutOfTimestamps("the source's log is past its first petabyte");
-    i64::try_from(sum).map(i64::cast_unsigned).map_err(|_| too_far)
+    i64::try_from(sum).map(i64::cast_unsigned).map_err(|_| too_far.into())
 }

@@ -1,12 +1,9 @@
 //! What can keep the storage target from being written.
 
 use crate::model::{Classify, ErrorClass};
-use crate::store::StoreError;
 
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Debug, thiserror::Error)]
 pub enum StorageError {
-    #[error(transparent)]
-    Store(#[from] StoreError),
     #[error("{0}")]
     Setting(&'static str),
     #[error(
@@ -36,13 +33,10 @@ pub enum StorageError {
 impl Classify for StorageError {
     fn class(&self) -> ErrorClass {
         match self {
-            Self::Store(error) => error.class(),
             Self::Setting(_) | Self::Taken(_) | Self::Unshared | Self::Unsuitable(_) => {
                 ErrorClass::Usage
             }
-            Self::Damaged { .. } | Self::OutOfTimestamps(_) | Self::Rewound(_) => {
-                ErrorClass::Failed
-            }
+            _ => ErrorClass::Failed,
         }
     }
 }

@@ -4,17 +4,14 @@
 //! change, made from all of its rows in one epoch. A huge transaction is cut into pieces with a
 //! timestamp each. The cuts depend only on its rows, and so are the same on replay.
 
-use std::{
-    collections::VecDeque,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-    time::{Duration, Instant},
-};
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 
 use super::clock::{self, tick};
-use super::lineages::Lineages;
-use super::{Archive, StorageError};
+use super::{StorageError, StorageSink};
 use crate::model::{Batch, Change, Fault, LogPoint, Position, Row, Version};
 use crate::sink::Batching;
 use crate::source::{Feedback, LogReach, Progress, Slice, Work};
@@ -91,9 +88,7 @@ struct Flight {
 }
 
 pub struct Gather {
-    archive: Archive,
-    lineages: Lineages,
-    piece: SharedPiece,
+    sink: StorageSink,
     lineage: Option<u32>,
     /// The newest transaction when that lineage began.
     first_transaction: u64,
@@ -111,18 +106,17 @@ pub struct Gather {
     is_at_boundary: bool,
     is_broken: bool,
 
-    /// What `metadata` may say as of the finished slices and of the last position, and what it does.
+    /// Three values for `metadata`: as of the finished slices, as of the last position, and as
+    /// stored.
     reached: Option<u64>,
     positioned: Option<u64>,
     written: Option<u64>,
 }
 
 impl Gather {
-    pub fn new(archive: Archive, lineages: Lineages, piece: SharedPiece) -> Self {
+    pub fn new(sink: StorageSink) -> Self {
         Self {
-            archive,
-            lineages,
-            piece,
+            sink,
             lineage: None,
             first_transaction: 0,
             has_old_lineages: false,
@@ -142,16 +136,18 @@ impl Gather {
     }
 
     /// Gives each logged change the tick of its piece.
-    fn stamp(&self, batches: &mut [Batch], continues: bool) -> Result<(), StorageError> {
+    fn stamp(&self, batches: &mut [Batch], continues: bool) -> Result<(), Fault> {
         let changes = batches.iter_mut().flat_map(|batch| &mut batch.changes);
         let mut changes: Vec<_> =
             changes.filter_map(|change| Some((logged(&change.version)?, change))).collect();
         changes.sort_by_key(|(place, _)| *place);
-        let mut piece = self.piece.lock();
+        let mut piece = self.sink.piece.lock();
         for ((lineage, transaction, row), change) in changes {
             piece.enter(lineage, transaction);
             if piece.tick >= tick::SCHEMA {
-                return Err(StorageError::OutOfTimestamps("a transaction is larger than 31 GiB"));
+                return Err(
+                    StorageError::OutOfTimestamps("a transaction is larger than 31 GiB").into()
+                );
             }
             change.version = Version::logged(lineage, transaction, piece.tick << ROW_BITS | row);
             piece.bytes +=
@@ -168,15 +164,12 @@ impl Gather {
 
     /// Takes all that is held but the rows of a piece that is still open.
     fn release(&mut self) -> Vec<Work> {
-        let (piece, mut work) = (*self.piece.lock(), Vec::new());
+        let (piece, mut work) = (*self.sink.piece.lock(), Vec::new());
         for mut batch in std::mem::take(&mut self.held) {
             let open: Vec<_> = batch.changes.extract_if(.., |change| piece.holds(change)).collect();
             if !open.is_empty() {
-                self.held.push(Batch {
-                    shape: batch.shape.clone(),
-                    place: batch.place.clone(),
-                    changes: open,
-                });
+                let (shape, place) = (batch.shape.clone(), batch.place.clone());
+                self.held.push(Batch { shape, place, changes: open });
             }
             work.extend((!batch.changes.is_empty()).then_some(Work::Changes(batch)));
         }
@@ -185,28 +178,32 @@ impl Gather {
         work
     }
 
-    /// The source gives nothing of a new lineage before that is saved, and this comes first.
+    /// Records where a new lineage starts. That happens before any of its rows is written, since
+    /// the source gives none until a checkpoint has saved the lineage.
     async fn follow_lineage(&mut self, log: LogReach) -> Result<(), Fault> {
         if log.lineage > 0 && self.lineage != Some(log.lineage) {
-            self.first_transaction =
-                self.lineages.record(log.lineage, log.transaction, self.lineage.is_some()).await?;
+            self.first_transaction = self
+                .sink
+                .lineages
+                .record(log.lineage, log.transaction, self.lineage.is_some())
+                .await?;
             self.has_old_lineages = true;
-            self.written = self.archive.checkpoint().await?;
+            self.written = self.sink.archive.checkpoint().await?;
             if self.written.is_none() {
                 self.advance(Some(clock::commit_ts(log.lineage, 0, tick::FLOOR)? - 1)).await?;
             }
         }
         self.lineage = Some(log.lineage);
         if log.transaction < self.first_transaction {
-            return Err(StorageError::Rewound(self.archive.store.location("")).into());
+            return Err(StorageError::Rewound(self.sink.archive.store.location("")).into());
         }
         Ok(())
     }
 
     /// Moves `metadata`, but never back.
-    async fn advance(&mut self, checkpoint: Option<u64>) -> Result<(), StorageError> {
+    async fn advance(&mut self, checkpoint: Option<u64>) -> Result<(), Fault> {
         if let Some(checkpoint) = checkpoint.filter(|_| checkpoint > self.written) {
-            self.archive.set_checkpoint(checkpoint).await?;
+            self.sink.archive.set_checkpoint(checkpoint).await?;
             self.written = Some(checkpoint);
         }
         Ok(())
@@ -221,7 +218,7 @@ impl Gather {
 }
 
 /// The commit timestamp below which a slice and those before it have everything.
-fn checkpoint(slice: &Slice, log: LogReach) -> Result<Option<u64>, StorageError> {
+fn checkpoint(slice: &Slice, log: LogReach) -> Result<Option<u64>, Fault> {
     let is_whole = (slice.settled || slice.caught_up) && !log.continues;
     let next = log.rereading.unwrap_or(log.transaction + u64::from(is_whole));
     let next = clock::commit_ts(log.lineage, next, tick::FLOOR)?;
@@ -259,7 +256,7 @@ impl Batching for Gather {
         let taken = self.finished + self.notes.len() as u64;
         let fetched_for = (!slice.work.is_empty()).then(|| taken - 1);
         let is_late =
-            self.held_since.elapsed() >= Duration::from_millis(self.archive.settings.flush_ms);
+            self.held_since.elapsed() >= Duration::from_millis(self.sink.archive.settings.flush_ms);
         if fetched_for.is_some() || is_late || self.held_weight >= weight {
             let before = self.held_weight;
             slice.work.extend(self.release());
@@ -307,7 +304,7 @@ impl Batching for Gather {
         let Some(lineage @ 1..) = self.lineage else { return Ok(()) };
         self.advance(self.positioned).await?;
         if self.positioned.is_some() && std::mem::take(&mut self.has_old_lineages) {
-            self.lineages.forget_before(lineage).await?;
+            self.sink.lineages.forget_before(lineage).await?;
         }
         Ok(())
     }

@@ -4,7 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{StorageError, clock};
+use super::clock;
 use crate::model::Fault;
 use crate::store::{Store, StoreError, versioned};
 
@@ -21,7 +21,7 @@ impl Lineages {
         Self(state.child("lineages"))
     }
 
-    pub async fn has_any(&self) -> Result<bool, StorageError> {
+    pub async fn has_any(&self) -> Result<bool, Fault> {
         Ok(!self.0.list("").await?.is_empty())
     }
 
@@ -46,10 +46,10 @@ impl Lineages {
 
     /// The commit timestamp of a tick of the lineage's copies.
     pub async fn commit_ts(&self, lineage: u32, tick: u64) -> Result<u64, Fault> {
-        Ok(clock::commit_ts(lineage, self.start(lineage).await?, tick)?)
+        clock::commit_ts(lineage, self.start(lineage).await?, tick)
     }
 
-    pub async fn forget_before(&self, lineage: u32) -> Result<(), StorageError> {
+    pub async fn forget_before(&self, lineage: u32) -> Result<(), Fault> {
         for object in self.0.list("").await?.iter().filter(|object| object.name < name(lineage)) {
             self.0.delete(&object.name).await?;
         }

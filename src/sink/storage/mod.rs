@@ -27,17 +27,17 @@ pub use writer::{Rows, Writer};
 
 use crate::beam::{AsyncParDo, Exchange, FlatMap, Flatten, PCollection, ParDo, PerEpoch};
 use crate::mapping::{Mapper, Mapping};
-use crate::model::Batch;
+use crate::model::{Batch, Fault};
 use crate::sink::guarded::repair::Signal;
 use crate::sink::{Batching, Outcomes, Sink, WaitingRows};
 use crate::source::TargetView;
 use crate::store::Store;
 use gather::{Gather, SharedPiece};
 use lineages::Lineages;
-use view::Schemas;
 use write::{DateCopies, WriteFiles};
 
 /// The target's side of a job that writes TiCDC's layout.
+#[derive(Clone)]
 pub struct StorageSink {
     archive: Archive,
     lineages: Lineages,
@@ -51,11 +51,11 @@ impl StorageSink {
         archive: Archive,
         state: &Store,
         mapping: Arc<Mapping>,
-    ) -> Result<Self, StorageError> {
+    ) -> Result<Self, Fault> {
         let lineages = Lineages::new(state);
         // Two jobs' timestamps have nothing in common.
         if archive.checkpoint().await?.is_some() && !lineages.has_any().await? {
-            return Err(StorageError::Taken(archive.store.location("")));
+            return Err(StorageError::Taken(archive.store.location("")).into());
         }
         Ok(Self { archive, lineages, mapping, piece: SharedPiece::default() })
     }
@@ -67,10 +67,7 @@ impl Sink for StorageSink {
             .apply("exchange", Exchange::by(write::writer_of))
             .apply("map", ParDo::new(Mapper::new(self.mapping.clone())));
         let written = (mapped.mapped)
-            .apply(
-                "date copies",
-                AsyncParDo::new(DateCopies::new(self.lineages.clone(), self.archive.clone())),
-            )
+            .apply("date copies", AsyncParDo::new(DateCopies::new(self.clone())))
             .apply("gather", PerEpoch)
             .apply("split and write", AsyncParDo::new(WriteFiles::new(self.archive.clone())));
         Outcomes {
@@ -85,15 +82,10 @@ impl Sink for StorageSink {
     }
 
     fn view(&self, _: WaitingRows) -> Arc<dyn TargetView> {
-        Arc::new(Schemas {
-            archive: self.archive.clone(),
-            lineages: self.lineages.clone(),
-            mapping: self.mapping.clone(),
-            piece: self.piece.clone(),
-        })
+        Arc::new(self.clone())
     }
 
     fn batching(&self) -> Option<Box<dyn Batching>> {
-        Some(Box::new(Gather::new(self.archive.clone(), self.lineages.clone(), self.piece.clone())))
+        Some(Box::new(Gather::new(self.clone())))
     }
 }

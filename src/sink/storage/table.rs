@@ -57,7 +57,7 @@ impl Plan {
             (None, _) => is_update,
         };
         let shape = &self.projection.shape;
-        let doubt = match () {
+        let obstacle = match () {
             _ if !is_update => None,
             _ if old.is_none() && shape.engine != Engine::Postgres => Some("it lacks its old row"),
             _ if raw != Raw::None || removes => None,
@@ -67,9 +67,9 @@ impl Plan {
             }
             _ => None,
         };
-        if let Some(doubt) = doubt {
+        if let Some(obstacle) = obstacle {
             let message =
-                format!("the update cannot be split, as its keys cannot be compared: {doubt}");
+                format!("the update cannot be split, as its keys cannot be compared: {obstacle}");
             return Err(Refusal::new(Reason::MissingKey, message));
         }
         let spell = |cells, only_key| self.spell(cells, only_key, change, place, encoding);

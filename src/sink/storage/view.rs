@@ -7,23 +7,14 @@ use async_trait::async_trait;
 
 use super::check::UNLOGGED_REMEDY;
 use super::clock::{self, tick};
-use super::gather::SharedPiece;
-use super::lineages::Lineages;
 use super::table::Plan;
-use super::{Archive, StorageError};
+use super::{StorageError, StorageSink};
+use crate::format::sql;
 use crate::format::ticdc::{Ddl, SchemaFile, Table};
-use crate::mapping::Mapping;
 use crate::model::{Fault, Row, Shape, Version};
 use crate::source::{HeldRows, Occasion, Placement, SchemaChange, TableEvents};
 
-pub struct Schemas {
-    pub archive: Archive,
-    pub lineages: Lineages,
-    pub mapping: Arc<Mapping>,
-    pub piece: SharedPiece,
-}
-
-impl Schemas {
+impl StorageSink {
     /// `None` if none of its rows will be written, as they are skipped or severe.
     fn table(&self, shape: &Arc<Shape>) -> Option<Table> {
         let plan = Plan::new(self.mapping.project(shape).ok()??).ok()?;
@@ -31,14 +22,14 @@ impl Schemas {
     }
 }
 
-impl Placement for Schemas {
+impl Placement for StorageSink {
     fn recipe(&self, table: &Arc<Shape>) -> BTreeSet<u64> {
         self.mapping.recipe(table)
     }
 }
 
 #[async_trait]
-impl HeldRows for Schemas {
+impl HeldRows for StorageSink {
     /// The source asks this to mend a cascade, which must have been added since the job started.
     async fn rows_where(
         &self,
@@ -54,7 +45,7 @@ impl HeldRows for Schemas {
 }
 
 #[async_trait]
-impl TableEvents for Schemas {
+impl TableEvents for StorageSink {
     /// A consumer empties the table, for a `TRUNCATE` or before the table is copied again.
     async fn raise_floor(&self, shape: &Arc<Shape>, floor: &Version) -> Result<(), Fault> {
         let Some(table) = self.table(shape) else { return Ok(()) };
@@ -88,10 +79,10 @@ impl TableEvents for Schemas {
             Occasion::FirstRun | Occasion::LaterRun => (String::new(), Ddl::NONE),
         };
         let version = clock::commit_ts(version.lineage, transaction, tick)?;
-        Ok(self.archive.define(SchemaFile { table, version, query, ddl }).await?)
+        self.archive.define(SchemaFile { table, version, query, ddl }).await
     }
 }
 
 fn statement(verb: &str, table: &Table) -> String {
-    format!("{verb} TABLE `{}`", table.name.replace('`', "``"))
+    format!("{verb} TABLE {}", sql::quote(&table.name))
 }

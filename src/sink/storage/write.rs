@@ -1,10 +1,7 @@
 //! The steps that turn an epoch's changes into data files.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-    time::Instant,
-};
+use std::collections::{BTreeMap, HashMap};
+use std::{sync::Arc, time::Instant};
 
 use futures::future::{BoxFuture, FutureExt};
 use tokio::sync::{Mutex, OnceCell};
@@ -12,10 +9,9 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::clock::{self, tick};
 use super::gather::ROW_BITS;
-use super::lineages::Lineages;
 use super::split::{self, Raw};
 use super::table::Plan;
-use super::{Archive, Rows, StorageError, Writer};
+use super::{Archive, Rows, StorageError, StorageSink, Writer};
 use crate::beam::{self, AsyncDoFn, BoxError, Epoch, Output, WorkerContext};
 use crate::dead_letter::{Letter, Tally};
 use crate::format::ticdc::Edit;
@@ -41,22 +37,22 @@ pub struct Dated {
 
 #[derive(Clone)]
 pub struct DateCopies {
-    lineages: Lineages,
-    archive: Archive,
+    sink: StorageSink,
     is_shared: Arc<OnceCell<()>>,
 }
 
 impl DateCopies {
-    pub fn new(lineages: Lineages, archive: Archive) -> Self {
-        Self { lineages, archive, is_shared: Arc::default() }
+    pub fn new(sink: StorageSink) -> Self {
+        Self { sink, is_shared: Arc::default() }
     }
 
     /// Process 0 writes a lineage and `metadata` before any row. A process that lacks either would
     /// misdate its rows, or write them where no consumer looks.
-    async fn check_is_shared(&self) -> Result<(), StorageError> {
-        let is_shared =
-            self.lineages.has_any().await? && self.archive.checkpoint().await?.is_some();
-        is_shared.then_some(()).ok_or(StorageError::Unshared)
+    async fn check_is_shared(&self) -> Result<(), Fault> {
+        if self.sink.lineages.has_any().await? && self.sink.archive.checkpoint().await?.is_some() {
+            return Ok(());
+        }
+        Err(StorageError::Unshared.into())
     }
 }
 
@@ -76,9 +72,9 @@ impl AsyncDoFn for DateCopies {
         );
         let own = self.clone();
         async move {
-            own.is_shared.get_or_try_init(|| own.check_is_shared()).await.map_err(Fault::from)?;
+            own.is_shared.get_or_try_init(|| own.check_is_shared()).await?;
             for (&lineage, commit_ts) in &mut copies {
-                *commit_ts = own.lineages.commit_ts(lineage, tick::COPY).await?;
+                *commit_ts = own.sink.lineages.commit_ts(lineage, tick::COPY).await?;
             }
             Ok(Output::from_iter([Dated { mapped, copies }]))
         }
@@ -125,13 +121,13 @@ impl WriteFiles {
         &self,
         elements: Vec<Dated>,
         out: &mut WriteOutputs,
-    ) -> Result<(Vec<Rows>, Tally), StorageError> {
+    ) -> Result<(Vec<Rows>, Tally), Fault> {
         let (raw, encoding) = (self.raw(), &self.archive.encoding);
         let mut groups: HashMap<(Arc<Shape>, bool), Group> = HashMap::new();
         for Dated { mapped, copies } in elements {
-            let (shape, place) = (mapped.batch().shape.clone(), mapped.batch().place.clone());
             let (projection, mut open) = (mapped.projection().clone(), None);
-            for (change, removes) in mapped.into_changes() {
+            let (Batch { shape, place, changes }, removals) = mapped.into_batch();
+            for (change, removes) in changes.into_iter().zip(removals) {
                 let are_copied = change.version.is_copy();
                 if open.as_ref().is_none_or(|(known, _)| *known != are_copied) {
                     let new = || Group {
@@ -139,10 +135,8 @@ impl WriteFiles {
                         edits: Vec::new(),
                         counted: HashMap::new(),
                     };
-                    open = Some((
-                        are_copied,
-                        groups.entry((shape.clone(), are_copied)).or_insert_with(new),
-                    ));
+                    let group = groups.entry((shape.clone(), are_copied)).or_insert_with(new);
+                    open = Some((are_copied, group));
                 }
                 let Some((_, group)) = &mut open else { continue };
                 let plan = group.plan.as_ref().map_err(Refusal::clone);
@@ -159,12 +153,8 @@ impl WriteFiles {
                     (edit, _) => {
                         let undated =
                             Refusal::new(Reason::Refused, "it has no place in this source's log");
-                        out.severe.emit(Letter::of(
-                            &shape,
-                            &place,
-                            &change,
-                            edit.err().unwrap_or(undated),
-                        ));
+                        let refusal = edit.err().unwrap_or(undated);
+                        out.severe.emit(Letter::of(&shape, &place, &change, refusal));
                     }
                 }
             }
@@ -196,10 +186,7 @@ impl WriteFiles {
 }
 
 /// A change's commit timestamp, and its place among the changes that have the same.
-fn date(
-    version: &Version,
-    copies: &BTreeMap<u32, u64>,
-) -> Result<Option<(u64, u64)>, StorageError> {
+fn date(version: &Version, copies: &BTreeMap<u32, u64>) -> Result<Option<(u64, u64)>, Fault> {
     let Position::Log(point) = version.position else { return Ok(None) };
     let (transaction, tick, row) = match point {
         LogPoint::Copied | LogPoint::Recopied => {
@@ -235,11 +222,11 @@ impl AsyncDoFn for WriteFiles {
         let (mut out, writer) = (WriteOutputs::default(), self.writer.clone());
         let prepared = self.prepare(epoch.elements, &mut out);
         async move {
-            let (all, mut tally) = prepared.map_err(Fault::from)?;
+            let (all, mut tally) = prepared?;
             let (began, tables) =
                 (Instant::now(), all.iter().map(|rows| rows.table.name.clone()).collect());
             let rows = all.iter().map(|rows| rows.edits.len() as u64).sum();
-            writer.lock().await.write(all).await.map_err(Fault::from)?;
+            writer.lock().await.write(all).await?;
             let commit = (rows > 0).then(|| (Timestamp::now(), began.elapsed()));
             tally.commits = u64::from(rows > 0);
             out.success.emit(Success { tally, commit, rows, tables });

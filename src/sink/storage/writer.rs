@@ -4,10 +4,10 @@ use std::{collections::HashMap, sync::Arc};
 
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::{Archive, StorageError};
+use super::Archive;
 use crate::format::ticdc::layout::{self, Sequence};
 use crate::format::ticdc::{Edit, Table};
-use crate::model::Timestamp;
+use crate::model::{Fault, Timestamp};
 
 const WRITES_AT_ONCE: usize = 16;
 /// Past this many, a writer forgets its sequences and goes on under a new name.
@@ -38,7 +38,7 @@ impl Writer {
     }
 
     /// Returns once the rows are durable and indexed. After an error the writer must not be used.
-    pub async fn write(&mut self, all: Vec<Rows>) -> Result<(), StorageError> {
+    pub async fn write(&mut self, all: Vec<Rows>) -> Result<(), Fault> {
         if self.newest.len() > MOST_SEQUENCES {
             *self = Self::new(self.archive.clone());
         }
@@ -56,11 +56,7 @@ impl Writer {
         self.write_all(indexes.into_iter().collect(), true).await
     }
 
-    async fn write_all(
-        &self,
-        files: Vec<(String, Vec<u8>)>,
-        replaces: bool,
-    ) -> Result<(), StorageError> {
+    async fn write_all(&self, files: Vec<(String, Vec<u8>)>, replaces: bool) -> Result<(), Fault> {
         let write = |(name, bytes): (String, Vec<u8>)| {
             let store = self.archive.store.clone();
             async move {
@@ -80,7 +76,7 @@ async fn render(
     archive: Archive,
     dispatcher: u64,
     rows: Rows,
-) -> Result<Vec<(Sequence, Vec<u8>)>, StorageError> {
+) -> Result<Vec<(Sequence, Vec<u8>)>, Fault> {
     let Archive { settings, encoding, .. } = &archive;
     let (table, dispatcher) = (&*rows.table, format!("{dispatcher}{}", u8::from(rows.are_copied)));
     let (mut names, mut files) = (archive.schemas(table).await?, Vec::new());
@@ -102,12 +98,8 @@ async fn render(
             Sequence::new(folder, &dispatcher, settings.file_index_digits, settings.protocol);
         let mut open = None;
         for (commit_ts, edit) in own {
-            encoding.write(
-                table,
-                edit,
-                *commit_ts,
-                open.get_or_insert_with(|| encoding.header(table)),
-            );
+            let file = open.get_or_insert_with(|| encoding.header(table));
+            encoding.write(table, edit, *commit_ts, file);
             let full = open.take_if(|file| file.len() >= settings.file_bytes);
             files.extend(full.map(|file| (sequence.clone(), file)));
         }

@@ -6,11 +6,12 @@ use futures::FutureExt;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::Settings;
 use super::listener::Listener;
 use super::position::FileId;
 use super::pubsub::Receipt;
-use super::{DatastreamError, Settings};
-use crate::model::Timestamp;
+use crate::model::{Fault, Timestamp};
+use crate::source::files::{FilesError, require_folder};
 use crate::store::{Object, Store, StoreError};
 
 /// The least time between two listings. After a slow one it is ten times as long as that took.
@@ -63,7 +64,7 @@ pub struct Finder {
 }
 
 /// Gives the files, and how long it took to list them.
-type Listing = AbortOnDropHandle<(Result<Vec<Object>, DatastreamError>, Duration)>;
+type Listing = AbortOnDropHandle<(Result<Vec<Object>, Fault>, Duration)>;
 
 struct Lister {
     store: Store,
@@ -77,8 +78,8 @@ struct Lister {
 }
 
 /// The folder that the settings name, unless they have only a subscription.
-pub async fn input(settings: &Settings, base: &Path) -> Result<Option<Store>, DatastreamError> {
-    let wrong = |text| Err(DatastreamError::Setting(text));
+pub async fn input(settings: &Settings, base: &Path) -> Result<Option<Store>, Fault> {
+    let wrong = |text| Err(FilesError::Setting(text).into());
     match (&*settings.path, &settings.subscription) {
         ("", None) => wrong("the source has no `path`; give the folder that Datastream writes to"),
         ("", Some(_)) => Ok(None),
@@ -90,7 +91,7 @@ pub async fn input(settings: &Settings, base: &Path) -> Result<Option<Store>, Da
 }
 
 /// The files that hold anything, oldest first, which is about the order of their changes.
-pub async fn list(store: &Store, settings: &Settings) -> Result<Vec<Object>, DatastreamError> {
+pub async fn list(store: &Store, settings: &Settings) -> Result<Vec<Object>, Fault> {
     let mut objects = Vec::new();
     for object in store.list("").await? {
         let is_due = object.size > 0 && Some(object.modified) >= settings.start_time;
@@ -103,16 +104,12 @@ pub async fn list(store: &Store, settings: &Settings) -> Result<Vec<Object>, Dat
 }
 
 impl Finder {
-    pub async fn start(
-        settings: &Settings,
-        base: &Path,
-        follow: bool,
-    ) -> Result<Self, DatastreamError> {
+    pub async fn start(settings: &Settings, base: &Path, follow: bool) -> Result<Self, Fault> {
         let store = input(settings, base).await?;
-        if let Some(store) = store.as_ref().filter(|store| !store.exists() && !follow) {
-            return Err(DatastreamError::NoFolder(store.location("")));
+        if !follow {
+            store.iter().try_for_each(require_folder)?;
         }
-        // A listing shows a batch run all there is; the notifications keep for a later run.
+        // A batch run finds every file by listing, and leaves the notifications for a later run.
         let name = settings.subscription.as_ref().filter(|_| follow || store.is_none());
         let listener = match name {
             Some(name) => Some(Listener::start(name, store.clone(), settings.clone()).await?),
@@ -136,7 +133,7 @@ impl Finder {
     }
 
     /// What has been found meanwhile. It does not wait. `held` notifications are unacknowledged.
-    pub fn poll(&mut self, held: usize) -> Result<Option<Found>, DatastreamError> {
+    pub fn poll(&mut self, held: usize) -> Result<Option<Found>, Fault> {
         if let Some(listener) = &mut self.listener
             && let Some(found) = listener.poll(held)?
         {
@@ -183,7 +180,7 @@ impl Finder {
 }
 
 impl Lister {
-    fn poll(&mut self) -> Result<Option<Found>, DatastreamError> {
+    fn poll(&mut self) -> Result<Option<Found>, Fault> {
         if self.due.take_if(|due| *due <= Instant::now()).is_some() {
             let (store, settings) = (self.store.clone(), self.settings.clone());
             let started = Instant::now();

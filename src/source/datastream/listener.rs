@@ -8,10 +8,10 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::Settings;
 use super::finder::{File, Found};
 use super::pubsub::{Delivery, MOST_HELD, Notification, Subscription};
-use super::{DatastreamError, Settings};
-use crate::model::Timestamp;
+use crate::model::{Fault, Timestamp};
 use crate::store::{Object, Store};
 
 /// How many notified objects are looked up at once.
@@ -20,7 +20,7 @@ const LOOKUPS: usize = 128;
 const CLOSING: Duration = Duration::from_secs(10);
 
 pub struct Listener {
-    found: mpsc::Receiver<Result<Found, DatastreamError>>,
+    found: mpsc::Receiver<Result<Found, Fault>>,
     reached_at: watch::Receiver<Option<Instant>>,
     last_heard: Instant,
     shutdown: ShutdownToken,
@@ -33,7 +33,7 @@ impl Listener {
         name: &str,
         within: Option<Store>,
         settings: Settings,
-    ) -> Result<Self, DatastreamError> {
+    ) -> Result<Self, Fault> {
         let subscription = Subscription::open(name).await?;
         let ((deliveries, shutdown), (sender, found)) =
             (subscription.subscribe(), mpsc::channel(1_024));
@@ -51,7 +51,7 @@ impl Listener {
     }
 
     /// The next file, if one has been notified. It does not wait. `held` messages are unacknowledged.
-    pub fn poll(&mut self, held: usize) -> Result<Option<Found>, DatastreamError> {
+    pub fn poll(&mut self, held: usize) -> Result<Option<Found>, Fault> {
         let found = self.found.try_recv().ok();
         // Silence counts only while messages can arrive.
         if found.is_some() || self.silence().is_none() || held > usize::from(MOST_HELD / 2) {
@@ -75,8 +75,8 @@ async fn listen(
     deliveries: impl Stream<Item = Delivery>,
     within: Option<Store>,
     settings: &Settings,
-    sender: &mpsc::Sender<Result<Found, DatastreamError>>,
-) -> Result<(), DatastreamError> {
+    sender: &mpsc::Sender<Result<Found, Fault>>,
+) -> Result<(), Fault> {
     let (mut batches, mut buckets) = (pin!(deliveries.ready_chunks(LOOKUPS)), HashMap::new());
     while let Some(batch) = batches.next().await {
         let mut wanted = Vec::new();

@@ -21,7 +21,6 @@ use std::{collections::VecDeque, time::Duration};
 use async_trait::async_trait;
 use tokio::time::Instant;
 
-pub use error::DatastreamError;
 pub use pattern::Pattern;
 pub use settings::Settings;
 pub use survey::survey;
@@ -204,7 +203,7 @@ impl Resume for Files {
 
     async fn saved(&mut self) -> Result<(), Fault> {
         self.positioned_receipts.drain(..).for_each(Receipt::ack);
-        Ok(self.position.tidy().await?)
+        self.position.tidy().await
     }
 
     fn progress(&self) -> Progress {

@@ -3,7 +3,8 @@
 use globset::{GlobBuilder, GlobMatcher};
 use serde::Deserialize;
 
-use super::DatastreamError;
+use super::error::DatastreamError;
+use crate::model::Fault;
 
 /// A glob for names within `source.path`. Only `**` crosses a `/`.
 #[derive(Clone, Debug, Deserialize)]
@@ -18,22 +19,16 @@ impl TryFrom<String> for Pattern {
     }
 }
 
-impl PartialEq for Pattern {
-    fn eq(&self, other: &Self) -> bool {
-        self.0.glob() == other.0.glob()
-    }
-}
-
 impl Pattern {
-    /// A pattern that matches only a file's folder may or may not mean the file, and either guess
-    /// would be silent.
-    pub(super) fn selects(&self, name: &str) -> Result<bool, DatastreamError> {
+    /// A pattern that matches only a file's folder is an error: the user may or may not mean the
+    /// file, and a wrong guess would go unnoticed.
+    pub(super) fn selects(&self, name: &str) -> Result<bool, Fault> {
         if self.0.is_match(name) {
             return Ok(true);
         }
         let mut folders = name.match_indices('/').map(|(end, _)| &name[..end]);
         match folders.find(|folder| self.0.is_match(folder)) {
-            Some(folder) => Err(DatastreamError::MatchesFolder(folder.into())),
+            Some(folder) => Err(DatastreamError::MatchesFolder(folder.into()).into()),
             None => Ok(false),
         }
     }

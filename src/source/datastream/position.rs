@@ -9,8 +9,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::DatastreamError;
-use crate::model::Timestamp;
+use crate::model::{Fault, Timestamp};
+use crate::source::files::{bad_position, read_position};
 use crate::store::{Generation, Object, Store};
 
 const FORMAT: u32 = 1;
@@ -87,15 +87,10 @@ impl Position {
         head: Option<serde_json::Value>,
         store: Store,
         generation: u64,
-    ) -> Result<Self, DatastreamError> {
+    ) -> Result<Self, Fault> {
         let head = match head {
             None => Head { format: FORMAT, ..Head::default() },
-            Some(head) if head["format"].as_u64() > Some(FORMAT.into()) => {
-                return Err(DatastreamError::Position("a newer Spanferry wrote it".into()));
-            }
-            Some(head) => serde_json::from_value(head).map_err(|error| {
-                DatastreamError::Position(format!("it is not a Datastream source's ({error})"))
-            })?,
+            Some(head) => read_position(&head, "Datastream", FORMAT)?,
         };
         let mut stored = Vec::new();
         for Segment { name, files } in &head.segments {
@@ -107,7 +102,7 @@ impl Position {
                 }
                 _ => {
                     let cause = format!("{} is missing or damaged", store.location(name));
-                    return Err(DatastreamError::Position(cause));
+                    return Err(bad_position(cause));
                 }
             }
         }
@@ -158,15 +153,14 @@ impl Position {
     }
 
     /// The position for a checkpoint. The segments that it names are durable.
-    pub async fn head(&mut self) -> Result<serde_json::Value, DatastreamError> {
+    pub async fn head(&mut self) -> Result<serde_json::Value, Fault> {
         if self.head.recent.len() > MOST_RECENT {
             self.write_segment().await?;
         }
-        serde_json::to_value(&self.head)
-            .map_err(|error| DatastreamError::Position(error.to_string()))
+        serde_json::to_value(&self.head).map_err(bad_position)
     }
 
-    async fn write_segment(&mut self) -> Result<(), DatastreamError> {
+    async fn write_segment(&mut self) -> Result<(), Fault> {
         let (mut kept, mut files) = (&self.head.segments[..], self.head.recent.len());
         while let [earlier @ .., last] = kept
             && last.files < 2 * files
@@ -188,7 +182,7 @@ impl Position {
     }
 
     /// Removes the segments that the head, now saved, no longer needs. Those of a later run stay.
-    pub async fn tidy(&mut self) -> Result<(), DatastreamError> {
+    pub async fn tidy(&mut self) -> Result<(), Fault> {
         if self.has_litter {
             for object in self.store.list(SEGMENT_PREFIX).await? {
                 let generation = object.name.split('-').nth(1).and_then(|text| text.parse().ok());

@@ -14,7 +14,9 @@ use google_cloud_pubsub::{
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::DatastreamError;
+use super::error::DatastreamError;
+use crate::model::{ErrorClass, Fault};
+use crate::source::files::FilesError;
 use crate::store::{Generation, emulator_url};
 
 /// If the job is killed, its messages are delivered again after this long.
@@ -32,7 +34,7 @@ const RECONNECTION: Duration = Duration::from_secs(60);
 pub type Receipt = Handler;
 
 /// A message. It has no notification unless it is about a new file.
-pub type Delivery = Result<(Option<Notification>, Receipt), DatastreamError>;
+pub type Delivery = Result<(Option<Notification>, Receipt), Fault>;
 
 /// A new object.
 pub struct Notification {
@@ -56,7 +58,7 @@ enum Admin {
 
 impl Subscription {
     /// Makes no call.
-    pub async fn open(name: &str) -> Result<Self, DatastreamError> {
+    pub async fn open(name: &str) -> Result<Self, Fault> {
         let is_plain = |part: &str| {
             part.starts_with(|first: char| first.is_ascii_alphanumeric())
                 && part
@@ -67,7 +69,7 @@ impl Subscription {
         if !matches!(parts[..], ["projects", project, "subscriptions", id] if is_plain(project) && is_plain(id))
         {
             let wanted = "`source.subscription` must be projects/PROJECT/subscriptions/NAME";
-            return Err(DatastreamError::Setting(wanted));
+            return Err(FilesError::Setting(wanted).into());
         }
         // Google's client does not read this variable itself.
         let (subscriber, admin) = match emulator_url("PUBSUB_EMULATOR_HOST") {
@@ -89,7 +91,7 @@ impl Subscription {
     }
 
     /// Shows that the subscription exists and may be read, without taking a message.
-    pub async fn probe(&self) -> Result<(), DatastreamError> {
+    pub async fn probe(&self) -> Result<(), Fault> {
         let call = async {
             match &self.admin {
                 Admin::Google(admin) => {
@@ -106,10 +108,10 @@ impl Subscription {
             Ok(true) => Ok(()),
             Ok(false) => Err(refused(&self.name, "it is missing, or may not be read")),
             Err(error) if is_refusal(&error) => Err(refused(&self.name, error)),
-            Err(error) => Err(DatastreamError::Unavailable {
-                name: self.name.clone(),
-                cause: error.to_string(),
-            }),
+            Err(error) => {
+                let (name, cause) = (self.name.clone(), error.to_string());
+                Err(DatastreamError::Unavailable { name, cause }.into())
+            }
         }
     }
 
@@ -140,7 +142,9 @@ impl Subscription {
         let mut connected_by = Instant::now();
         loop {
             let began = Instant::now();
-            if let Err(error @ DatastreamError::Unavailable { .. }) = self.probe().await {
+            if let Err(error) = self.probe().await
+                && error.class() == ErrorClass::Unavailable
+            {
                 tracing::warn!("{error}; trying again");
                 connected_by = Instant::now() + RECONNECTION;
             }
@@ -150,8 +154,8 @@ impl Subscription {
     }
 }
 
-fn refused(name: &str, cause: impl Display) -> DatastreamError {
-    DatastreamError::Subscription { name: name.into(), cause: cause.to_string() }
+fn refused(name: &str, cause: impl Display) -> Fault {
+    DatastreamError::Subscription { name: name.into(), cause: cause.to_string() }.into()
 }
 
 /// Whether waiting would not help.

@@ -35,13 +35,14 @@ pub enum Reach {
     Nowhere,
 }
 
+#[derive(Default)]
 pub struct Reader {
     stream: Option<Arc<str>>,
-    /// What it reads is only looked at.
+    /// It reads for `check`, which only looks at the records.
     is_sample: bool,
     plans: Plans,
     files: VecDeque<Queued>,
-    /// The first file's.
+    /// Cuts the first file into chunks.
     cutter: Option<Cutter>,
     pieces: VecDeque<Piece>,
     /// The next piece to fetch: its file's place in the queue, and its offset.
@@ -76,18 +77,7 @@ impl Queued {
 
 impl Reader {
     pub fn new(stream: Option<&str>) -> Self {
-        Self {
-            stream: stream.map(Into::into),
-            is_sample: false,
-            plans: Plans::default(),
-            files: VecDeque::new(),
-            cutter: None,
-            pieces: VecDeque::new(),
-            ahead: (0, 0),
-            bytes_ahead: 0,
-            fed: 0,
-            marked: 0,
-        }
+        Self { stream: stream.map(Into::into), ..Self::default() }
     }
 
     pub fn for_sample(stream: Option<&str>) -> Self {

@@ -2,30 +2,26 @@
 
 use serde::{Deserialize, Deserializer, de::Error};
 
-use super::{DatastreamError, Pattern};
-use crate::model::Timestamp;
+use super::Pattern;
+use crate::model::{Fault, Timestamp};
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Settings {
     /// The folder or `gs://bucket/prefix` that Datastream writes to. Without it, every object
     /// that the subscription tells of is read.
-    #[serde(default)]
     pub path: String,
     /// Only the files whose names within `path` match this are read.
-    #[serde(default)]
     pub pattern: Option<Pattern>,
     /// `projects/P/subscriptions/S`, which tells of the bucket's new objects.
-    #[serde(default)]
     pub subscription: Option<String>,
     /// A listing passes over files that were last written before this.
-    #[serde(default, deserialize_with = "start_time")]
+    #[serde(deserialize_with = "start_time")]
     pub start_time: Option<Timestamp>,
     /// Replaces the `stream_name` of every event.
-    #[serde(default)]
     pub stream_name: Option<String>,
     /// When the source's log started anew, in seconds since 1970.
-    #[serde(default, deserialize_with = "restarts")]
+    #[serde(deserialize_with = "restarts")]
     pub restarts: Vec<i64>,
     /// The job's own folders. Notifications of objects in them are ignored.
     #[serde(skip)]
@@ -34,7 +30,7 @@ pub struct Settings {
 
 impl Settings {
     /// Whether the file of this name within `path` is input.
-    pub(super) fn selects(&self, name: &str) -> Result<bool, DatastreamError> {
+    pub(super) fn selects(&self, name: &str) -> Result<bool, Fault> {
         self.pattern.as_ref().map_or(Ok(true), |pattern| pattern.selects(name))
     }
 }

@@ -6,8 +6,9 @@ use tokio::time::Instant;
 
 use super::pubsub::Subscription;
 use super::reader::Reader;
-use super::{DatastreamError, Settings, finder};
-use crate::model::Finding;
+use super::{Settings, finder};
+use crate::model::{Fault, Finding};
+use crate::source::files::require_folder;
 use crate::source::{Survey, Work};
 
 const MOST_FILES: usize = 500;
@@ -18,43 +19,28 @@ const PATIENCE: Duration = Duration::from_secs(30);
 /// Tries the folder and the subscription, and samples the newest file of each table.
 pub async fn survey(settings: &Settings, base: &Path) -> Survey {
     let mut survey = Survey::default();
-    let problem = |place: &str, error: DatastreamError, remedy: &str| Finding {
-        is_problem: true,
-        place: place.into(),
-        cause: error.to_string(),
-        remedy: remedy.into(),
-    };
     if let Err(error) = sample(settings, base, &mut survey).await {
         let remedy = "Give the folder that Datastream writes to, and let the job list and read it.";
-        survey.findings.push(problem("source.path", error, remedy));
+        survey.findings.push(Finding::problem("source.path", error, remedy));
     }
     if let Some(name) = &settings.subscription
         && let Err(error) = async { Subscription::open(name).await?.probe().await }.await
     {
         let remedy = "Give a subscription to the bucket's OBJECT_FINALIZE notifications.";
-        survey.findings.push(problem("source.subscription", error, remedy));
+        survey.findings.push(Finding::problem("source.subscription", error, remedy));
     }
     survey
 }
 
-async fn sample(
-    settings: &Settings,
-    base: &Path,
-    survey: &mut Survey,
-) -> Result<(), DatastreamError> {
+async fn sample(settings: &Settings, base: &Path, survey: &mut Survey) -> Result<(), Fault> {
     let Some(store) = finder::input(settings, base).await? else { return Ok(()) };
-    if !store.exists() {
-        return Err(DatastreamError::NoFolder(store.location("")));
-    }
+    require_folder(&store)?;
     let store = store.impatient();
     let files = finder::list(&store, settings).await?;
     if files.is_empty() {
-        survey.findings.push(Finding {
-            is_problem: false,
-            place: "source.path".into(),
-            cause: format!("{} has no files to read yet", store.location("")),
-            remedy: "Start the stream, or check `path`, `pattern` and `start_time`.".into(),
-        });
+        let cause = format!("{} has no files to read yet", store.location(""));
+        let remedy = "Start the stream, or check `path`, `pattern` and `start_time`.";
+        survey.findings.push(Finding::warning("source.path", cause, remedy));
     }
     let mut tables = HashSet::new();
     let newest = files.into_iter().rev().filter(|file| tables.insert(table(&file.name)));

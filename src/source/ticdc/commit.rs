@@ -102,13 +102,9 @@ impl Commit {
                 Ok(mut record) => {
                     // Another part of the transaction may have given the old key to another row.
                     if self.is_cut && old_key(&record).is_some() {
-                        let (row, before) = (record.before.take().unwrap_or_default(), None);
-                        add_record(
-                            draft,
-                            Record { op: Op::Delete, row, before, ..record.clone() },
-                            &format!("{place} (old key)").into(),
-                            number,
-                        );
+                        let row = record.before.take().unwrap_or_default();
+                        let delete = Record { op: Op::Delete, row, ..record.clone() };
+                        add_record(draft, delete, &format!("{place} (old key)").into(), number);
                     }
                     add_record(draft, record, &place, number);
                 }
@@ -118,7 +114,8 @@ impl Commit {
 }
 
 /// A delete whose key is written again becomes a copy of that write, so that it counts as
-/// superseded and no cascade starts from it. Likewise an update keeps from deleting its old key.
+/// superseded and no cascade starts from it. Likewise, an update whose old key is written again
+/// loses its old row, so that it does not delete that key.
 fn join_halves(items: &mut [Item]) {
     let records = || items.iter().filter_map(|item| item.content.as_ref().ok());
     if items.len() == 1

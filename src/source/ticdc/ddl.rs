@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::TicdcError;
 use super::commit::SCHEMA_CHANGE;
 use super::effect::Effect;
+use super::error::unlisted_rows;
 use super::listing::Definition;
 use crate::model::{Change, Fault, Op, Version};
 use crate::source::{Draft, StaleRows, TargetView};
@@ -18,7 +18,7 @@ pub struct Barrier {
 }
 
 impl Barrier {
-    pub fn new(definition: Arc<Definition>, effect: Effect) -> Result<Self, TicdcError> {
+    pub fn new(definition: Arc<Definition>, effect: Effect) -> Result<Self, Fault> {
         let Definition { file, table, .. } = &*definition;
         let stale = match effect {
             Effect::None => None,
@@ -30,7 +30,7 @@ impl Barrier {
                     "" => "a new definition without its statement".to_owned(),
                     query => format!("`{query}`"),
                 };
-                return Err(TicdcError::unlisted_rows(table, statement, file.version, remedy));
+                return Err(unlisted_rows(table, statement, file.version, remedy));
             }
         };
         Ok(Self { definition, stale, deleted: 0 })
@@ -52,11 +52,8 @@ impl Barrier {
         let (key_shape, place) = (table.shape(&table.key()).into(), path.as_str().into());
         for key in keys {
             self.deleted += 1;
-            draft.add(
-                &key_shape,
-                &place,
-                [Change::new(Op::Delete, stale.floor.clone(), key, self.deleted)],
-            );
+            let delete = Change::new(Op::Delete, stale.floor.clone(), key, self.deleted);
+            draft.add(&key_shape, &place, [delete]);
         }
         self.stale = rest;
         Ok(self.stale.is_none())

@@ -15,7 +15,7 @@ use crate::source::Placement;
 pub enum Effect {
     None,
     Empties,
-    /// It may have changed rows. Each text ends the sentence of [`super::TicdcError::UnlistedRows`].
+    /// It may have changed rows. The text is the remedy for [`super::error::unlisted_rows`].
     Unlisted(String),
 }
 

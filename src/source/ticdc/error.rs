@@ -1,20 +1,10 @@
 //! What can keep TiCDC's files from being read.
 
 use crate::format::ticdc::{Protocol, Table};
-use crate::model::{Classify, ErrorClass};
-use crate::store::StoreError;
+use crate::model::{Classify, ErrorClass, Fault};
 
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Debug, thiserror::Error)]
 pub enum TicdcError {
-    #[error(transparent)]
-    Store(#[from] StoreError),
-    #[error(
-        "the input folder {0} does not exist; correct `source.path`, or run with --follow to wait \
-         for it"
-    )]
-    NoFolder(String),
-    #[error("{0}")]
-    Setting(&'static str),
     #[error("{0} names files of the other protocol; correct `source.protocol`")]
     OtherProtocol(String),
     #[error(
@@ -39,31 +29,22 @@ pub enum TicdcError {
          list; {remedy}, then add the version to `source.skip_ddl`"
     )]
     UnlistedRows { table: String, statement: String, version: u64, remedy: String },
-    #[error("the saved position cannot be read: {0}; restore the job's state, or `reset` the job")]
-    Position(String),
-}
-
-impl TicdcError {
-    pub(super) fn unlisted_rows(
-        table: &Table,
-        statement: String,
-        version: u64,
-        remedy: String,
-    ) -> Self {
-        let table = format!("{}.{}", table.database, table.name);
-        Self::UnlistedRows { table, statement, version, remedy }
-    }
 }
 
 impl Classify for TicdcError {
     fn class(&self) -> ErrorClass {
         match self {
-            Self::Store(error) => error.class(),
-            Self::NoFolder(_) | Self::Setting(_) | Self::OtherProtocol(_) => ErrorClass::Usage,
-            Self::NoCommitTs { .. } | Self::Unstated { .. } => ErrorClass::Usage,
-            Self::Incomplete { .. } | Self::UnlistedRows { .. } | Self::Position(_) => {
-                ErrorClass::Failed
-            }
+            Self::Incomplete { .. } | Self::UnlistedRows { .. } => ErrorClass::Failed,
+            _ => ErrorClass::Usage,
         }
     }
+}
+
+pub fn incomplete(file: &str, cause: &str) -> Fault {
+    TicdcError::Incomplete { file: file.into(), cause: cause.into() }.into()
+}
+
+pub fn unlisted_rows(table: &Table, statement: String, version: u64, remedy: String) -> Fault {
+    let table = format!("{}.{}", table.database, table.name);
+    TicdcError::UnlistedRows { table, statement, version, remedy }.into()
 }

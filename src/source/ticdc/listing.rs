@@ -3,19 +3,17 @@
 //! A bucket's lifecycle rule may remove old schema files, but later ones can only be judged against
 //! them. So each is copied into the job's state before any of its rows is read.
 
-use std::{
-    collections::{HashMap, HashSet},
-    ops::Range,
-    sync::Arc,
-};
+use std::collections::{HashMap, HashSet};
+use std::{ops::Range, sync::Arc};
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::TicdcError;
+use super::error::{TicdcError, incomplete};
 use crate::format::ticdc::layout::{self, SchemaName, Sequence};
 use crate::format::ticdc::{Encoding, Manifest, SchemaFile, Table};
+use crate::model::Fault;
 use crate::store::{Generation, Object, Store, StoreError};
 
 const CALLS_AT_ONCE: usize = 32;
@@ -87,7 +85,7 @@ impl Listing {
 
     /// Reads what has changed. The checkpoint comes first, so the listing has all that it covers.
     /// Unless `is_forced`, it gives `None` while the checkpoint stands still.
-    pub async fn refreshed(mut self, is_forced: bool) -> Result<Option<Self>, TicdcError> {
+    pub async fn refreshed(mut self, is_forced: bool) -> Result<Option<Self>, Fault> {
         let metadata = self.store.read_range(layout::METADATA, 0..LARGEST).await?;
         let invalid = || self.incomplete(layout::METADATA, "holds no `checkpoint-ts`");
         let checkpoint =
@@ -130,7 +128,7 @@ impl Listing {
             let (sequence, newest) = Sequence::from_index(&name, &bytes)
                 .ok_or_else(|| self.incomplete(&name, "does not name a data file"))?;
             if sequence.protocol != self.encoding.protocol {
-                return Err(TicdcError::OtherProtocol(self.store.location(&name)));
+                return Err(TicdcError::OtherProtocol(self.store.location(&name)).into());
             }
             let definition = match known.get(&name) {
                 Some(index) => Arc::clone(&index.definition),
@@ -142,7 +140,7 @@ impl Listing {
     }
 
     /// Reads new schema files and copies them, then reads the copies of those that have expired.
-    async fn add_schemas(&mut self, objects: Vec<Object>) -> Result<(), TicdcError> {
+    async fn add_schemas(&mut self, objects: Vec<Object>) -> Result<(), Fault> {
         let store = self.store.clone();
         let mut new = read_all(&store, objects).await?;
         self.parse_schemas(&store, &new)?;
@@ -166,12 +164,11 @@ impl Listing {
         Ok(())
     }
 
-    fn parse_schemas(&mut self, store: &Store, read: &[(Object, Bytes)]) -> Result<(), TicdcError> {
+    fn parse_schemas(&mut self, store: &Store, read: &[(Object, Bytes)]) -> Result<(), Fault> {
         for (Object { name: path, .. }, bytes) in read {
             let Some(name) = SchemaName::parse(path) else { continue };
-            let file = SchemaFile::parse(&name, bytes).map_err(|cause| TicdcError::Incomplete {
-                file: store.location(path),
-                cause: format!("is damaged: {cause}"),
+            let file = SchemaFile::parse(&name, bytes).map_err(|cause| {
+                incomplete(&store.location(path), &format!("is damaged: {cause}"))
             })?;
             let table = Arc::new(file.table.clone());
             let definition = Definition { path: path.clone(), name, file, table };
@@ -225,7 +222,7 @@ impl Listing {
         others.map(|(other, end)| start(other)..end).collect()
     }
 
-    async fn read_manifest(&mut self) -> Result<(), TicdcError> {
+    async fn read_manifest(&mut self) -> Result<(), Fault> {
         let found = self.store.read_range(Manifest::NAME, 0..LARGEST).await?;
         let Some((bytes, _)) = found else { return Ok(()) };
         let Manifest { csv, .. } = Manifest::parse(&bytes)
@@ -241,7 +238,7 @@ impl Listing {
         sequence: &Sequence,
         newest: u64,
         by_version: &HashMap<u64, Vec<&Arc<Definition>>>,
-    ) -> Result<Arc<Definition>, TicdcError> {
+    ) -> Result<Arc<Definition>, Fault> {
         let folder = &sequence.folder;
         let mut readings = Vec::new();
         for (at, _) in folder.match_indices('/') {
@@ -257,13 +254,11 @@ impl Listing {
         // Under `use-table-id-as-path` a partition's folder has an id of its own, and many tables
         // may share its version. Only its rows tell whose it is.
         if let Some(all) = readings.first() {
-            let found = self.store.read_range(&sequence.path(newest), 0..LARGEST).await?;
+            let path = sequence.path(newest);
+            let found = self.store.read_range(&path, 0..LARGEST).await?;
             let named = found.and_then(|(bytes, _)| self.encoding.table_named_in(&bytes));
             let (database, name) = named.ok_or_else(|| {
-                self.incomplete(
-                    &sequence.path(newest),
-                    "is missing, or has no row to name its table",
-                )
+                self.incomplete(&path, "is missing, or has no row to name its table")
             })?;
             for definition in all.iter() {
                 if definition.table.database == database && definition.table.name == name {
@@ -274,8 +269,8 @@ impl Listing {
         Err(self.incomplete(folder, "has no schema file"))
     }
 
-    fn incomplete(&self, name: &str, cause: &str) -> TicdcError {
-        TicdcError::Incomplete { file: self.store.location(name), cause: cause.into() }
+    fn incomplete(&self, name: &str, cause: &str) -> Fault {
+        incomplete(&self.store.location(name), cause)
     }
 }
 

@@ -1,17 +1,14 @@
 //! Merges the records of all streams in commit order.
 
-use std::{
-    cmp::Reverse,
-    collections::{BTreeMap, BTreeSet, BinaryHeap},
-    sync::Arc,
-};
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
+use std::{cmp::Reverse, sync::Arc};
 
 use tokio::sync::Semaphore;
 
-use super::TicdcError;
 use super::listing::Listing;
 use super::stream::{Access, Cursor, Item, Stream};
 use crate::format::ticdc::{Encoding, Table};
+use crate::model::Fault;
 use crate::store::Store;
 
 /// The streams share about this many bytes of buffers.
@@ -70,7 +67,7 @@ impl Merge {
     }
 
     /// The lowest commit timestamp of any stream's next record. It is cancel-safe.
-    pub async fn peek(&mut self) -> Result<Option<u64>, TicdcError> {
+    pub async fn peek(&mut self) -> Result<Option<u64>, Fault> {
         while let Some(&number) = self.unread.last() {
             let stream = &mut self.streams[number].1;
             match stream.peek(&self.access).await? {

@@ -16,21 +16,18 @@ mod statement;
 mod stream;
 mod survey;
 
-use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
-    sync::Arc,
-    time::Duration,
-};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
-pub use error::TicdcError;
 pub use settings::Settings;
 pub use survey::survey;
 
+use super::files::{bad_position, read_position, require_folder};
 use super::{Context, Draft, Feedback, Progress, Resume, Slice, Source};
 use crate::format::ticdc::layout::{LOGICAL_BITS, METADATA};
 use crate::model::Fault;
@@ -38,6 +35,7 @@ use crate::store::{Store, StoreError};
 use commit::Commits;
 use ddl::Barrier;
 use effect::{Effect, History};
+use error::{TicdcError, incomplete, unlisted_rows};
 use listing::{Definition, Listing};
 use merge::Merge;
 use stream::Cursor;
@@ -78,8 +76,8 @@ struct Step {
 pub async fn open(settings: &Settings, context: Context) -> Result<Box<dyn Source>, Fault> {
     let (encoding, store) =
         (settings.encoding()?, Store::open(&settings.path, &context.base).await?);
-    if !store.exists() && !context.follow {
-        return Err(TicdcError::NoFolder(store.location("")).into());
+    if !context.follow {
+        require_folder(&store)?;
     }
     let copies = context.state.child(SCHEMA_COPIES);
     let mut position = match &context.position {
@@ -90,12 +88,7 @@ pub async fn open(settings: &Settings, context: Context) -> Result<Box<dyn Sourc
             }
             Position { path: settings.path.clone(), ..Position::default() }
         }
-        Some(saved) if saved["format"].as_u64() > Some(FORMAT.into()) => {
-            return Err(TicdcError::Position("a newer Spanferry wrote it".into()).into());
-        }
-        Some(saved) => Position::deserialize(saved).map_err(|error| {
-            TicdcError::Position(format!("it is not a TiCDC source's ({error})"))
-        })?,
+        Some(saved) => read_position(saved, "TiCDC", FORMAT)?,
     };
     if position.path != settings.path {
         // Another changefeed's files have the same names, and the guard drops what comes twice.
@@ -135,7 +128,7 @@ struct Changefeed {
     context: Context,
     store: Store,
     listing: Listing,
-    refresh: Option<AbortOnDropHandle<Result<Option<Listing>, TicdcError>>>,
+    refresh: Option<AbortOnDropHandle<Result<Option<Listing>, Fault>>>,
     is_listed: bool,
     next_poll: Instant,
     /// What is incomplete, and since when.
@@ -166,7 +159,7 @@ impl Changefeed {
     }
 
     /// Looks for new files, once all that was known has been given out.
-    async fn poll(&mut self, deadline: Instant) -> Result<(), TicdcError> {
+    async fn poll(&mut self, deadline: Instant) -> Result<(), Fault> {
         let is_wanted = !self.is_listed || (self.is_drained && self.context.follow);
         if is_wanted && self.refresh.is_none() && self.next_poll <= Instant::now() {
             let refresh = tokio::spawn(self.listing.clone().refreshed(!self.is_listed));
@@ -193,13 +186,13 @@ impl Changefeed {
     }
 
     /// A batch run must not succeed when there are data files but it can read none.
-    fn with_checkpoint(&self, listing: Option<Listing>) -> Result<Option<Listing>, TicdcError> {
+    fn with_checkpoint(&self, listing: Option<Listing>) -> Result<Option<Listing>, Fault> {
         match &listing {
             Some(Listing { checkpoint: None, indexes, .. })
                 if !indexes.is_empty() && !self.context.follow =>
             {
-                let cause = "is missing, though there are data files; check `source.path`".into();
-                Err(TicdcError::Incomplete { file: self.store.location(METADATA), cause })
+                let cause = "is missing, though there are data files; check `source.path`";
+                Err(incomplete(&self.store.location(METADATA), cause))
             }
             _ => Ok(listing),
         }
@@ -221,8 +214,12 @@ impl Changefeed {
         {
             return Ok(());
         }
-        if self.barrier.is_some() {
-            return self.advance_barrier(draft).await;
+        if let Some(barrier) = &mut self.barrier {
+            if barrier.advance(&*self.context.target, draft).await? {
+                self.step.statements.push(barrier.definition.path.clone());
+                (self.barrier, self.reloads_schema) = (None, true);
+            }
+            return Ok(());
         }
         let checkpoint = self.listing.checkpoint.unwrap_or(0);
         let statement = self.statements.front().map(|definition| definition.file.version);
@@ -259,8 +256,8 @@ impl Changefeed {
             // A schema change waits until all earlier rows have finished.
             _ if !draft.slice.work.is_empty() || !self.unfinished.is_empty() => {}
             (Some((table, version)), _) => {
-                let (statement, remedy) = ("a return to earlier columns".into(), REDEFINE.into());
-                return Err(TicdcError::unlisted_rows(&table, statement, version, remedy).into());
+                let statement = "a return to earlier columns".into();
+                return Err(unlisted_rows(&table, statement, version, REDEFINE.into()));
             }
             (None, Some(definition)) => {
                 let effect = match self.settings.skip_ddl.contains(&definition.file.version) {
@@ -273,15 +270,6 @@ impl Changefeed {
                 self.barrier = Some(Barrier::new(Arc::clone(definition), effect)?);
                 self.statements.pop_front();
             }
-        }
-        Ok(())
-    }
-
-    async fn advance_barrier(&mut self, draft: &mut Draft) -> Result<(), Fault> {
-        let Some(barrier) = &mut self.barrier else { return Ok(()) };
-        if barrier.advance(&*self.context.target, draft).await? {
-            self.step.statements.push(barrier.definition.path.clone());
-            (self.barrier, self.reloads_schema) = (None, true);
         }
         Ok(())
     }
@@ -359,8 +347,7 @@ impl Resume for Changefeed {
     }
 
     async fn position(&mut self) -> Result<serde_json::Value, Fault> {
-        Ok(serde_json::to_value(&self.position)
-            .map_err(|error| TicdcError::Position(error.to_string()))?)
+        serde_json::to_value(&self.position).map_err(bad_position)
     }
 
     fn progress(&self) -> Progress {

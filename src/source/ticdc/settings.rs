@@ -2,8 +2,8 @@
 
 use serde::Deserialize;
 
-use super::TicdcError;
 use crate::format::ticdc::{BinaryEncoding, CsvOptions, Encoding, Protocol, Unstated, Zone};
+use crate::source::files::FilesError;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -44,7 +44,7 @@ fn default_wait() -> u64 {
 }
 
 impl Settings {
-    pub(super) fn encoding(&self) -> Result<Encoding, TicdcError> {
+    pub(super) fn encoding(&self) -> Result<Encoding, FilesError> {
         let (stated, usual) = (self.csv.clone(), CsvOptions::default());
         let unstated = Unstated {
             time_zone: self.time_zone.is_none(),
@@ -61,7 +61,7 @@ impl Settings {
             output_old_value: stated.output_old_value,
             output_field_header: stated.output_field_header,
         };
-        csv.validate().map_err(TicdcError::Setting)?;
+        csv.validate().map_err(FilesError::Setting)?;
         let (protocol, time_zone) = (self.protocol, self.time_zone.unwrap_or_default());
         Ok(Encoding { protocol, csv, time_zone, unstated, ..Encoding::default() })
     }

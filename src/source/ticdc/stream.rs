@@ -12,10 +12,11 @@ use tokio::sync::Semaphore;
 use tokio_util::task::AbortOnDropHandle;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::TicdcError;
+use super::error::{TicdcError, incomplete};
 use super::listing::{Index, Listing};
 use crate::format::ticdc::{Encoding, Record, RecordError, RecordReader};
 use crate::format::{Content, LARGEST_RECORD};
+use crate::model::Fault;
 use crate::store::{Generation, Store, StoreError};
 
 /// Where a stream goes on. Format 1 stored only the first two fields, as an array.
@@ -184,7 +185,7 @@ impl Stream {
     }
 
     /// The commit timestamp of the next record, if the index names any. It is cancel-safe.
-    pub async fn peek(&mut self, access: &Access) -> Result<Option<u64>, TicdcError> {
+    pub async fn peek(&mut self, access: &Access) -> Result<Option<u64>, Fault> {
         while self.head.is_none() && self.has_files() {
             self.read_ahead(access);
             let step = match self.decode(access) {
@@ -201,12 +202,9 @@ impl Stream {
     }
 
     /// Decodes the next record, or moves to the next file. Gives false if it needs more bytes.
-    fn decode(&mut self, access: &Access) -> Result<bool, TicdcError> {
+    fn decode(&mut self, access: &Access) -> Result<bool, Fault> {
         let Some(file) = &mut self.file else { return Ok(false) };
-        let incomplete = |cause: &str| TicdcError::Incomplete {
-            file: file.place.to_string(),
-            cause: cause.into(),
-        };
+        let incomplete = |cause| incomplete(&file.place, cause);
         let Some(size) = access.encoding.record_size(&file.buffer) else {
             return match file.is_read {
                 false if file.buffer.len() > LARGEST_RECORD => {
@@ -245,11 +243,11 @@ impl Stream {
                 Err(RecordError::Unstated { .. }) if number < self.cursor.record => None,
                 Err(RecordError::Unstated { key, cause }) => {
                     let file = file.place.to_string();
-                    return Err(TicdcError::Unstated { file, record: number, key, cause });
+                    return Err(TicdcError::Unstated { file, record: number, key, cause }.into());
                 }
                 Err(RecordError::NoCommitTs) => {
-                    let protocol = access.encoding.protocol;
-                    return Err(TicdcError::NoCommitTs { file: file.place.to_string(), protocol });
+                    let (file, protocol) = (file.place.to_string(), access.encoding.protocol);
+                    return Err(TicdcError::NoCommitTs { file, protocol }.into());
                 }
             };
             let content = content.filter(|_| number >= self.cursor.record);
@@ -259,13 +257,12 @@ impl Stream {
         Ok(true)
     }
 
-    async fn fill(&mut self, access: &Access) -> Result<(), TicdcError> {
+    async fn fill(&mut self, access: &Access) -> Result<(), Fault> {
         let Some(piece) = &mut self.ahead else { return Ok(()) };
         let (found, size) = ((&mut piece.task).await, piece.size);
         self.ahead = None;
         let place = || access.store.location(&self.index.sequence.path(self.cursor.file));
-        let incomplete =
-            |cause: &str| TicdcError::Incomplete { file: place(), cause: cause.into() };
+        let incomplete = |cause| incomplete(&place(), cause);
         let (bytes, generation) = found
             .map_err(StoreError::from)??
             .ok_or_else(|| incomplete("is missing, though its index names it"))?;

@@ -2,12 +2,13 @@
 
 use std::{collections::BTreeMap, path::Path, sync::Arc};
 
+use super::Settings;
 use super::commit::Commits;
 use super::listing::Listing;
 use super::merge::Merge;
 use super::stream::Cursor;
-use super::{Settings, TicdcError};
-use crate::model::{Finding, Op};
+use crate::model::{Fault, Finding, Op};
+use crate::source::files::require_folder;
 use crate::source::{Draft, Survey};
 use crate::store::Store;
 
@@ -17,31 +18,23 @@ const SAMPLE_RECORDS: usize = 100;
 pub async fn survey(settings: &Settings, base: &Path) -> Survey {
     let mut survey = Survey::default();
     if let Err(error) = look(settings, base, &mut survey).await {
-        survey.findings.push(Finding {
-            is_problem: true,
-            place: "source".into(),
-            cause: error.to_string(),
-            remedy: "Give the folder and the options of the changefeed's sink.".into(),
-        });
+        let remedy = "Give the folder and the options of the changefeed's sink.";
+        survey.findings.push(Finding::problem("source", error, remedy));
     }
     survey
 }
 
-async fn look(settings: &Settings, base: &Path, survey: &mut Survey) -> Result<(), TicdcError> {
+async fn look(settings: &Settings, base: &Path, survey: &mut Survey) -> Result<(), Fault> {
     let (encoding, store) =
         (settings.encoding()?, Store::open(&settings.path, base).await?.impatient());
-    if !store.exists() {
-        return Err(TicdcError::NoFolder(store.location("")));
-    }
+    require_folder(&store)?;
     let listing = Listing::new(store.clone(), None, encoding.clone());
     let Some(mut listing) = listing.refreshed(true).await? else { return Ok(()) };
     if listing.checkpoint.is_none() {
-        survey.findings.push(Finding {
-            is_problem: false,
-            place: "source.path".into(),
-            cause: format!("there is no {} yet, so no row can be read", store.location("metadata")),
-            remedy: "Start the changefeed, or check `path`.".into(),
-        });
+        let cause =
+            format!("there is no {} yet, so no row can be read", store.location("metadata"));
+        let remedy = "Start the changefeed, or check `path`.";
+        survey.findings.push(Finding::warning("source.path", cause, remedy));
     }
     let by_name: BTreeMap<_, _> = std::mem::take(&mut listing.indexes).into_iter().collect();
     let newest: BTreeMap<_, _> =

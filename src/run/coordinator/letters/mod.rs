@@ -31,11 +31,8 @@ impl Coordinator {
     pub(super) async fn take_up_letters(&mut self) -> Result<(), Fault> {
         let mut files = Vec::new();
         let folder = &self.parts.letters;
-        for file in futures::future::try_join_all(Tag::ALL.map(|tag| folder.list(tag)))
-            .await?
-            .into_iter()
-            .flatten()
-        {
+        let listed = futures::future::try_join_all(Tag::ALL.map(|tag| folder.list(tag))).await?;
+        for file in listed.into_iter().flatten() {
             match (self.checkpoint.head.standing(&file), file.tag) {
                 (Standing::Void, _) => self.checkpoint.head.retired.push(file.name),
                 (Standing::Live | Standing::Orphan, Tag::Retry)
@@ -48,7 +45,7 @@ impl Coordinator {
         self.reopen(files, &Filter::default(), Treatment::Replay, Signal::default()).await
     }
 
-    /// Treats the letters that there are now.
+    /// Replays or discards the existing letters that `filter` chooses, and waits for the result.
     pub(super) async fn treat(
         &mut self,
         filter: &Filter,
