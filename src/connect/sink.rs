@@ -12,6 +12,7 @@ use crate::schema::cache::SchemaCache;
 use crate::sink::Sink;
 use crate::sink::guarded::{self, TableSink};
 use crate::sink::storage::{self, Archive, StorageError, StorageSink};
+use crate::store::Store;
 
 /// The sink of a target that has tables. `processes` share the rate limit.
 pub fn with_tables(
@@ -44,6 +45,17 @@ pub async fn without_tables(
     }
     let archive = Archive::open(settings, &file.base).await?;
     Ok(Some(Arc::new(StorageSink::over(archive, &state(file).await?, mapping.clone()).await?)))
+}
+
+/// The same sink, only to be drawn: it asks neither the source nor the archive.
+pub fn to_draw(
+    file: &PipelineFile,
+    mapping: &Arc<Mapping>,
+) -> Result<Option<Arc<dyn Sink>>, Fault> {
+    let TargetSettings::Storage(settings) = &file.target else { return Ok(None) };
+    let unused = Store::local(&file.base);
+    let archive = Archive::over(unused.clone(), settings)?;
+    Ok(Some(Arc::new(StorageSink::unchecked(archive, &unused, mapping.clone()))))
 }
 
 /// What keeps the sink from taking this source.

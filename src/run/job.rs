@@ -116,6 +116,7 @@ impl Job {
         }
         let opening = async {
             let parts = self.open(options.processes).await?;
+            self.file.restrict_earlier_files();
             if let Some(catalog) = parts.sink.catalog().filter(|_| options.mode != Mode::Requests) {
                 live::refuse_untold_keys(&self.file, &catalog.current().schema).await?;
             }

@@ -51,7 +51,6 @@ impl Parts {
         file: &PipelineFile,
         mapping: &Mapping,
     ) -> Result<Self, Fault> {
-        file.restrict_earlier_files();
         let own = file.clone();
         Ok(Self {
             file: file.clone(),

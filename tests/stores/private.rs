@@ -8,7 +8,7 @@ use std::process::Command;
 use spanferry::internal::format::ticdc::layout;
 use spanferry::internal::sink::storage::Archive;
 
-use crate::support::{Project, wait_for};
+use crate::support::{Project, free_port, wait_for};
 
 const PIPELINE: &str = "name = 'shop'\nsource = { kind = 'datastream', path = 'input' }\n\
     target = { kind = 'embedded', path = 'out/db/shop.db', schema = 'schema.sql' }\n\
@@ -56,6 +56,26 @@ fn a_job_writes_private_files_under_any_umask_and_closes_its_older_ones() {
     open_up(&project.path("out"));
     project.run(&["run", "shop.toml"]).expect(3);
     assert_eq!(open_to_others(&project.path("out")), ["db", "dlq", "mine.txt", "out", "state"]);
+}
+
+#[test]
+fn explain_asks_no_source_and_changes_no_mode() {
+    let project = Project::new();
+    let url = format!("mysql://user@127.0.0.1:{}/shop", free_port());
+    let storage = format!(
+        "name = 'shop'\nsource = {{ kind = 'mysql', url = '{url}' }}\n\
+         target = {{ kind = 'storage', path = 'out/feed', protocol = 'csv' }}\n\
+         dead_letters.path = 'out/dlq'\nstate.path = 'out/state'"
+    );
+    project.write("out/feed/metadata", layout::metadata(1));
+    project.write("out/dlq/severe/old.jsonl", "");
+    open_up(&project.path("out"));
+    let before = open_to_others(&project.path("out"));
+    for text in [PIPELINE, storage.as_str()] {
+        project.write("shop.toml", text);
+        project.run(&["explain", "shop.toml"]).expect(0);
+        assert_eq!(open_to_others(&project.path("out")), before);
+    }
 }
 
 #[tokio::test]

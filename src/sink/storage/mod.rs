@@ -46,18 +46,23 @@ pub struct StorageSink {
 }
 
 impl StorageSink {
-    /// `state` is the job's.
+    /// `state` is the job's. Nothing is read.
+    pub fn unchecked(archive: Archive, state: &Store, mapping: Arc<Mapping>) -> Self {
+        Self { archive, lineages: Lineages::new(state), mapping, piece: SharedPiece::default() }
+    }
+
+    /// The same, but it refuses another job's archive.
     pub async fn over(
         archive: Archive,
         state: &Store,
         mapping: Arc<Mapping>,
     ) -> Result<Self, Fault> {
-        let lineages = Lineages::new(state);
+        let sink = Self::unchecked(archive, state, mapping);
         // Two jobs' timestamps have nothing in common.
-        if archive.checkpoint().await?.is_some() && !lineages.has_any().await? {
-            return Err(StorageError::Taken(archive.store.location("")).into());
+        if sink.archive.checkpoint().await?.is_some() && !sink.lineages.has_any().await? {
+            return Err(StorageError::Taken(sink.archive.store.location("")).into());
         }
-        Ok(Self { archive, lineages, mapping, piece: SharedPiece::default() })
+        Ok(sink)
     }
 }
 
