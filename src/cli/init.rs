@@ -103,9 +103,8 @@ const MAPPING: &str = r#"# drop_tables = ["audit_*"]  # their changes are kept u
 # column_rules = { note = ["truncate"] }"#;
 
 pub async fn run(args: Args) -> Result<Exit, Fault> {
-    if args.target == Target::Storage && args.source == Source::Datastream {
-        let message = "the storage target needs changes in order, and Datastream's files have \
-            none; choose another --source or --target";
+    if args.target == Target::Storage && !matches!(args.source, Source::Mysql | Source::Postgres) {
+        let message = "the storage target needs a live source; choose another --source or --target";
         return Err(CommandError::Arguments(message).into());
     }
     let name = job_name_like(&args.name);

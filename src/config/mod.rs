@@ -180,10 +180,8 @@ impl PipelineFile {
             let (key, cause) = cause.split_once(' ').unwrap_or(("target", cause));
             reader.refuse(key, &format!("it {cause}"), remedy);
         }
-        if let (SourceSettings::Datastream(_), TargetSettings::Storage(_)) =
-            (&self.source, &self.target)
-        {
-            let cause = "`storage` needs changes in order, and Datastream's files have none";
+        if self.source.live().is_none() && self.target.folder().is_some() {
+            let cause = "`storage` needs a live source, `mysql` or `postgres`";
             reader.refuse("target.kind", cause, "choose another source or target");
         }
         let Some(input) = self.source.path() else { return };

@@ -52,7 +52,7 @@ fn every_file_of_init_is_valid_with_its_examples_too() {
     for source in ["datastream", "ticdc", "mysql", "postgres"] {
         for target in ["spanner", "embedded", "storage"] {
             let done = project.run(&["init", "-", "--source", source, "--target", target]);
-            if (source, target) == ("datastream", "storage") {
+            if matches!((source, target), ("datastream" | "ticdc", "storage")) {
                 done.expect(2);
                 continue;
             }
@@ -61,6 +61,18 @@ fn every_file_of_init_is_valid_with_its_examples_too() {
                 PipelineFile::parse(&text, Path::new("."), &|_| Some("x".into())).unwrap();
             }
         }
+    }
+}
+
+#[test]
+fn a_storage_target_takes_no_source_of_files() {
+    for source in ["kind = 'datastream'", "kind = 'ticdc', protocol = 'csv'"] {
+        let text = format!(
+            "name = 'a'\nsource = {{ {source}, path = 'input' }}\n\
+             target = {{ kind = 'storage', path = 'feed', protocol = 'csv' }}"
+        );
+        let error = PipelineFile::parse(&text, Path::new("."), &|_| None).err().unwrap();
+        assert!(error.to_string().contains("needs a live source"), "{error}");
     }
 }
 
