@@ -8,8 +8,11 @@ use serde_json::{Value as Json, json};
 use spanferry::internal::db::embedded;
 use spanferry::internal::format::ticdc::{Ddl, Edit, SchemaFile, layout};
 use spanferry::internal::mapping::Mapping;
-use spanferry::internal::model::{Batch, Change, Engine, Fault, Feed, Op, Shape, Version};
+use spanferry::internal::model::{
+    Batch, Change, Engine, ErrorClass, Fault, Feed, Op, Shape, Version,
+};
 use spanferry::internal::run::{Parts, StorageSink, execute};
+use spanferry::internal::sink::Sink;
 use spanferry::internal::sink::storage::{Archive, Rows, Settings, Writer, clock};
 use spanferry::internal::source::{
     Context, Feedback, LogReach, Occasion, Progress, Resume, SchemaChange, Slice, Source,
@@ -467,4 +470,21 @@ async fn files_roll_by_size_and_each_has_its_header() {
         [(true, 3), (true, 3), (true, 2), (false, 1)]
     );
     assert!(texts[3].ends_with("_000003.csv\n"));
+}
+
+#[tokio::test]
+async fn no_slice_and_no_checkpoint_follows_a_slice_that_was_given_up() {
+    let project = Project::new();
+    let [feed, state] = ["feed", "a-state"].map(|name| Store::local(&project.path(name)));
+    let archive = Archive::over(feed, &settings("")).unwrap();
+    let mut batching = StorageSink::unchecked(archive, &state, Arc::default()).batching().unwrap();
+    let slice = |transaction| Slice {
+        log: Some(LogReach { lineage: 0, transaction, continues: false, rereading: None }),
+        ..Slice::default()
+    };
+    batching.regroup(slice(1), 1).await.unwrap();
+    // This transaction has no commit timestamp.
+    batching.regroup(slice(u64::MAX), 1).await.unwrap_err();
+    assert_eq!(batching.regroup(slice(2), 1).await.unwrap_err().class(), ErrorClass::Failed);
+    assert!(!batching.at_boundary());
 }

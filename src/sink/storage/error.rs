@@ -28,6 +28,11 @@ pub enum StorageError {
     Rewound(String),
     #[error("the source does not suit a storage target: {0}")]
     Unsuitable(String),
+    #[error(
+        "an outage of `target.path` or `state.path` kept changes from being written; run the job \
+         again to resume from the checkpoint"
+    )]
+    Interrupted,
 }
 
 impl Classify for StorageError {

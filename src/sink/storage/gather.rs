@@ -230,8 +230,11 @@ impl Batching for Gather {
     async fn regroup(&mut self, mut slice: Slice, weight: usize) -> Result<Slice, Fault> {
         let log =
             slice.log.ok_or(StorageError::Setting("a storage target needs one live source"))?;
-        // The source has moved past this slice, so if it is given up no position may be saved.
-        self.is_broken = true;
+        // The source has moved past this slice, so if it is given up no position may be saved,
+        // and no later slice may follow it.
+        if std::mem::replace(&mut self.is_broken, true) {
+            return Err(StorageError::Interrupted.into());
+        }
         self.follow_lineage(log).await?;
         let (checkpoint, mut batches) = (checkpoint(&slice, log)?, Vec::new());
         if !slice.work.is_empty() {
