@@ -1,5 +1,5 @@
-//! Saves checkpoints: new files first, then the head, and only then is anything removed or
-//! acknowledged.
+//! Saves checkpoints: the target's record first, then new files, then the head, and only then is
+//! anything removed or acknowledged.
 
 use std::time::Duration;
 
