@@ -167,10 +167,8 @@ impl EventSender {
             _ => Change::OVERHEAD,
         };
         let permits = size.min(BUFFERED_BYTES) as u32;
-        match self.room.clone().acquire_many_owned(permits).await {
-            Ok(permit) => self.events.send((event, permit)).is_ok(),
-            Err(_) => false,
-        }
+        let Ok(permit) = self.room.clone().acquire_many_owned(permits).await else { return false };
+        self.events.send((event, permit)).is_ok()
     }
 }
 

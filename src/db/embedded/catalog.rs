@@ -50,13 +50,10 @@ impl Definitions {
     }
 
     /// The foreign keys that point at a table, each with its own table.
-    pub fn references_to<'a>(
-        &'a self,
-        parent: &'a Table,
-    ) -> impl Iterator<Item = (&'a Table, &'a ForeignKey)> {
+    pub fn references_to(&self, parent: &Table) -> Vec<(&Table, &ForeignKey)> {
         let all =
             self.tables().flat_map(|child| child.foreign_keys.iter().map(move |key| (child, key)));
-        all.filter(|(_, key)| key.parent == parent.name)
+        all.filter(|(_, key)| key.parent == parent.name).collect()
     }
 
     pub fn schema(&self) -> Schema {
@@ -71,13 +68,8 @@ fn back(table: &mut Table, columns: &[usize], unique: bool) {
     let by_key = if unique { key == columns } else { key.starts_with(columns) };
     if !by_key && !table.indexes.iter().any(|index| index.name == name) {
         let columns = columns.to_vec();
-        table.indexes.push(Index {
-            name,
-            columns,
-            storing: Vec::new(),
-            unique,
-            null_filtered: true,
-        });
+        let index = Index { name, columns, storing: Vec::new(), unique, null_filtered: true };
+        table.indexes.push(index);
     }
 }
 

@@ -85,9 +85,8 @@ pub fn store(value: Value<'_>) -> Stored<'_> {
         Value::Text(text) => ValueRef::Text(text.as_bytes()),
         Value::Bytes(bytes) => ValueRef::Blob(bytes),
         Value::Decimal(digits) => {
-            return text(
-                Numeric::parse(digits).map_or(digits.to_owned(), |exact| exact.to_string()),
-            );
+            let exact = Numeric::parse(digits);
+            return text(exact.map_or(digits.to_owned(), |exact| exact.to_string()));
         }
         Value::Json(document) => {
             let normal = serde_json::from_str(document).map(|Normal(json)| json.to_string());

@@ -15,7 +15,7 @@ use crate::db::target::RefusalCode::{
 use crate::db::target::{MAX_KEY_BYTES, TargetError};
 use crate::model::{ForeignKey, Index, Mutation, OnDelete, Row, RowView, Table, Timestamp, Value};
 
-type Checked = Result<(), TargetError>;
+pub type Checked = Result<(), TargetError>;
 
 pub fn refused(code: RefusalCode, message: String) -> TargetError {
     TargetError::Refused { code, message }
@@ -78,7 +78,7 @@ impl<'a> Commit<'a> {
             definition,
             key: definition.table.key_columns(),
             generated: definition.generation_order().unwrap_or_default(),
-            references: self.catalog.references_to(&definition.table).collect(),
+            references: self.catalog.references_to(&definition.table),
         })
     }
 
@@ -186,23 +186,16 @@ impl<'a> Commit<'a> {
                 Ok(_) => continue,
                 Err(why) => format!("cannot be evaluated ({why})"),
             };
-            let message = format!(
-                "Check constraint `{}`.`{}` {verdict} for key ({})",
-                table.name,
-                check.name,
-                key.view()
-            );
+            let (table, check, key) = (&table.name, &check.name, key.view());
+            let message = format!("Check constraint `{table}`.`{check}` {verdict} for key ({key})");
             return Err(refused(OutOfRange, message));
         }
         self.snapshot.rows(table).put(key.view(), &cells)
     }
 
     pub fn check_parent(&self, table: &Table, key: RowView<'_>) -> Checked {
-        let Some(interleave) =
-            table.interleave.as_ref().filter(|inside| inside.on_delete.is_some())
-        else {
-            return Ok(());
-        };
+        let enforced = table.interleave.as_ref().filter(|inside| inside.on_delete.is_some());
+        let Some(interleave) = enforced else { return Ok(()) };
         let parent = self.catalog.parent(&interleave.parent);
         let parent_key = key.split_at(parent.key.len()).0;
         if !self.snapshot.rows(parent).has(1, &parent.key_columns(), parent_key)? {
@@ -261,18 +254,14 @@ impl<'a> Commit<'a> {
     ) -> Result<Vec<(&'a Table, Row)>, TargetError> {
         let table = &from.definition.table;
         let mut reached = Vec::new();
-        let Some(old) = self.snapshot.rows(table).get(key)? else {
-            return Ok(reached);
-        };
+        let Some(old) = self.snapshot.rows(table).get(key)? else { return Ok(reached) };
         self.snapshot.rows(table).remove(key)?;
         self.defer_checks(from, Some(&old), None);
         for child in self.catalog.tables() {
             let inside = child.interleave.as_ref().filter(|inside| inside.parent == table.name);
             let Some(on_delete) = inside.and_then(|inside| inside.on_delete) else { continue };
-            let keys = self
-                .snapshot
-                .rows(child)
-                .keys_where(&child.key_columns()[..from.key.len()], key)?;
+            let inherited = &child.key_columns()[..from.key.len()];
+            let keys = self.snapshot.rows(child).keys_where(inherited, key)?;
             if on_delete == OnDelete::NoAction && !keys.is_empty() {
                 let message =
                     format!("Row [{key}] of table {} still has rows in {}", table.name, child.name);

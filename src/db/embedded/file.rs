@@ -99,10 +99,9 @@ impl File {
             Access::Read => "BEGIN",
             Access::Write => "BEGIN IMMEDIATE",
         })?;
-        let (clock, sequence, revision): (i64, i64, i64) = self
-            .sqlite
-            .prepare_cached("SELECT clock, sequence, revision FROM __state")?
-            .query_row([], |row| row.try_into())?;
+        let state = "SELECT clock, sequence, revision FROM __state";
+        let (clock, sequence, revision): (i64, i64, i64) =
+            self.sqlite.prepare_cached(state)?.query_row([], |row| row.try_into())?;
         if revision != self.revision {
             let (declared, altered) = remembered(&self.sqlite)?;
             self.catalog = declare(&[declared, altered].concat())?;

@@ -1,7 +1,7 @@
 //! Brings the stored tables from one catalog to another, keeping their rows.
 
 use super::catalog::Definitions;
-use super::commit::Commit;
+use super::commit::{Checked, Commit};
 use super::file::Snapshot;
 use super::types::is_resized;
 use crate::db::target::TargetError;
@@ -26,7 +26,7 @@ pub struct Migration<'a> {
 
 impl Migration<'_> {
     /// A refusal is [`TargetError::Refused`] or [`TargetError::Settings`]; the caller rolls back.
-    pub fn run(&self) -> Result<(), TargetError> {
+    pub fn run(&self) -> Checked {
         for gone in self.old.tables().filter(|table| self.new.find(&table.name).is_none()) {
             self.check_loss(gone, None, &format!("DROP TABLE {}", gone.name))?;
             self.snapshot.rows(gone).drop_table()?;
@@ -49,12 +49,7 @@ impl Migration<'_> {
         Commit::new(self.snapshot, self.new, Timestamp::now())
     }
 
-    fn check_loss(
-        &self,
-        table: &Table,
-        column: Option<usize>,
-        drop: &str,
-    ) -> Result<(), TargetError> {
+    fn check_loss(&self, table: &Table, column: Option<usize>, drop: &str) -> Checked {
         if self.drops == Drops::Implied && self.snapshot.rows(table).holds_data(column)? {
             return Err(TargetError::Settings(format!(
                 "it would lose data. If that is meant, restore the file and append `{drop};` to it"
@@ -63,7 +58,7 @@ impl Migration<'_> {
         Ok(())
     }
 
-    fn rebuild(&self, old: &Table, new: &Table) -> Result<(), TargetError> {
+    fn rebuild(&self, old: &Table, new: &Table) -> Checked {
         let (mut kept, mut given) = (Vec::new(), Vec::new());
         let mut retyped = false;
         for (at, column) in old.columns.iter().enumerate() {
@@ -103,7 +98,7 @@ impl Migration<'_> {
         self.snapshot.rows(&aside).drop_table()
     }
 
-    fn check_relations(&self, table: &Table) -> Result<(), TargetError> {
+    fn check_relations(&self, table: &Table) -> Checked {
         let mut commit = self.commit();
         let (of, key) = (commit.destination(&table.name)?, table.key_columns());
         self.each_page(table, &mut |page| {
@@ -115,11 +110,7 @@ impl Migration<'_> {
         })
     }
 
-    fn each_page(
-        &self,
-        table: &Table,
-        visit: &mut dyn FnMut(&[Row]) -> Result<(), TargetError>,
-    ) -> Result<(), TargetError> {
+    fn each_page(&self, table: &Table, visit: &mut dyn FnMut(&[Row]) -> Checked) -> Checked {
         let (rows, mut after) = (self.snapshot.rows(table), None);
         loop {
             let page = rows.scan(&rows.all_columns(), after.as_ref().map(Row::view), PAGE_ROWS)?;

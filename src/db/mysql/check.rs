@@ -88,11 +88,8 @@ pub async fn settings(server: &Server) -> Result<Vec<Finding>, Fault> {
     // MariaDB shows its replication only with one more privilege.
     let has_replicated = value("gtid_slave_pos").is_some_and(|position| !position.is_empty());
     if replica_status(server).await.map_or(has_replicated, |channels| !channels.is_empty()) {
-        let name = if value("log_replica_updates").is_some() {
-            "log_replica_updates"
-        } else {
-            "log_slave_updates"
-        };
+        let is_new = value("log_replica_updates").is_some();
+        let name = if is_new { "log_replica_updates" } else { "log_slave_updates" };
         needs.push((name, "ON", restart(name)));
     }
     let unmet = needs.into_iter().filter(|(name, needed, _)| value(name) != Some(needed));

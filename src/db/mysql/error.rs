@@ -29,21 +29,20 @@ pub fn fault(place: &SecretUrl, error: Error) -> Fault {
         Error::Server(error) => {
             let (code, message) = (error.code, error.message);
             let said = format!("{place}: {message} (error {code})");
+            let advise = |remedy: &str| LiveError::Failed(format!("{said}. {remedy}"));
             match code {
                 _ if PASSING.contains(&code) => LiveError::Unavailable(said),
                 _ if LOGIN_REFUSED.contains(&code) => {
-                    LiveError::Failed(format!("{said}. Check the user and password in `url`"))
+                    advise("Check the user and password in `url`")
                 }
-                _ if message.contains("SLAVE MONITOR") => LiveError::Failed(format!(
-                    "{said}. Run `GRANT SLAVE MONITOR ON *.* TO` this user"
-                )),
+                _ if message.contains("SLAVE MONITOR") => {
+                    advise("Run `GRANT SLAVE MONITOR ON *.* TO` this user")
+                }
                 _ if PRIVILEGE_MISSING.contains(&code) => {
-                    LiveError::Failed(format!("{said}. Run `{GRANT}` this user"))
+                    advise(&format!("Run `{GRANT}` this user"))
                 }
-                UNKNOWN_DATABASE => LiveError::Failed(format!("{said}. Check the end of `url`")),
-                NEEDS_TLS => LiveError::Failed(format!(
-                    "{said}. Remove `mode = \"disable\"` from [source.tls]"
-                )),
+                UNKNOWN_DATABASE => advise("Check the end of `url`"),
+                NEEDS_TLS => advise("Remove `mode = \"disable\"` from [source.tls]"),
                 LOG_UNREADABLE => LiveError::LogLost(said),
                 _ => LiveError::Failed(said),
             }

@@ -90,17 +90,14 @@ impl Gtids {
 
     pub fn includes(&self, other: &Self) -> bool {
         let has_range = |origin, &(first, last): &(u64, u64)| {
-            self.sets
-                .get(origin)
-                .is_some_and(|held| held.iter().any(|held| held.0 <= first && last <= held.1))
+            let mut held = self.sets.get(origin).into_iter().flatten();
+            held.any(|held| held.0 <= first && last <= held.1)
         };
         let has_reached = |(domain, (_, number)): (&u32, &(u32, u64))| {
             self.domains.get(domain).is_some_and(|(_, held)| held >= number)
         };
-        other
-            .sets
-            .iter()
-            .all(|(origin, ranges)| ranges.iter().all(|range| has_range(origin, range)))
+        let mut sets = other.sets.iter();
+        sets.all(|(origin, ranges)| ranges.iter().all(|range| has_range(origin, range)))
             && other.domains.iter().all(has_reached)
     }
 

@@ -113,16 +113,14 @@ impl Influences {
                     changes.columns.iter().any(|it| it.to_lowercase() == name.to_lowercase())
                 };
                 let touches = key.columns.iter().any(is_watched);
+                let referred: &[String] = if touches { &key.parent_columns } else { &[] };
                 let above = Changes {
                     deletes: match key.on_delete {
                         Action::NoAction => false,
                         Action::Cascade => changes.deletes,
                         _ => touches,
                     },
-                    columns: if_acts(
-                        key.on_update,
-                        if touches { &key.parent_columns } else { &[] },
-                    ),
+                    columns: if_acts(key.on_update, referred),
                 };
                 let matters = above.deletes || !above.columns.is_empty();
                 if matters && seen.insert((key.parent.clone(), above.clone())) {
@@ -168,9 +166,8 @@ impl Influence {
         self.parent.shard.clone_from(&child.shard);
         for (name, &at) in key.parent_columns.iter().zip(&key.columns) {
             if self.parent.position(name).is_none() {
-                self.parent
-                    .columns
-                    .push(Column { name: name.clone(), ..child.columns[at].clone() });
+                let column = Column { name: name.clone(), ..child.columns[at].clone() };
+                self.parent.columns.push(column);
             }
         }
         self.dependents.extend(reached.iter().cloned());

@@ -98,12 +98,8 @@ impl MySql {
             ..child.columns[own].clone()
         };
         let columns = key.columns.iter().zip(&key.parent_columns).map(column).collect();
-        Ok(Table {
-            name: key.parent.clone(),
-            sql_name: parent.to_string(),
-            columns,
-            ..Table::default()
-        })
+        let (name, sql_name) = (key.parent.clone(), parent.to_string());
+        Ok(Table { name, sql_name, columns, ..Table::default() })
     }
 
     /// The transactions that a read on the log's server would show.
@@ -235,10 +231,9 @@ impl Rows for MySql {
 
     async fn read_all(&self, table: &Table, chunks: mpsc::Sender<Vec<Row>>) -> Result<(), Fault> {
         let columns: Vec<_> = table.columns.iter().collect();
-        let mut conn = self.reader().connect().await?;
+        let (mut conn, sql) = (self.reader().connect().await?, select::all(table));
         let mut rows =
-            RowStream::of(self.reader(), &self.charsets, &mut conn, select::all(table), &columns)
-                .await?;
+            RowStream::of(self.reader(), &self.charsets, &mut conn, sql, &columns).await?;
         let (mut chunk, mut size) = (Vec::new(), 0);
         loop {
             let row = rows.next().await?;

@@ -102,9 +102,8 @@ fn push(sent: &Sent, form: &Form, cells: &mut Cells) {
             // ZEROFILL pads a number on its way to a client.
             let padding =
                 bytes.windows(2).take_while(|pair| pair[0] == b'0' && pair[1] != b'.').count();
-            cells.row.push(
-                std::str::from_utf8(&bytes[padding..]).map_or(Value::Bytes(bytes), Value::Decimal),
-            );
+            let digits = std::str::from_utf8(&bytes[padding..]);
+            cells.row.push(digits.map_or(Value::Bytes(bytes), Value::Decimal));
         }
         (Sent::Bytes(bytes), _) => match String::from_utf8_lossy(bytes).parse::<Ipv6Addr>() {
             Ok(address) => cells.row.push(Value::Text(&address.to_string())),

@@ -286,13 +286,8 @@ impl FoundTable {
             let is_logged = self.leaves.iter().all(|leaf| self.is_identified_by(leaf, index));
             let columns =
                 BTreeSet::from_iter(index.numbers.iter().filter_map(|&it| self.position(it)));
-            (
-                !columns.iter().eq(placing),
-                !is_logged,
-                !index.primary,
-                !index.immediate,
-                index.numbers.len(),
-            )
+            let is_placing = columns.iter().eq(placing);
+            (!is_placing, !is_logged, !index.primary, !index.immediate, index.numbers.len())
         });
         best.map(|(position, _)| position)
     }
@@ -314,10 +309,8 @@ impl FoundTable {
             ("is unlogged or foreign", format!("ALTER TABLE {} SET LOGGED", leaf.sql_name))
         } else if let Some(key) = key.filter(|key| !key.immediate) {
             // Such a key may name two rows in the middle of a transaction.
-            (
-                "has a deferrable key",
-                format!("Replace {} by a key that is not deferrable", key.name),
-            )
+            let remedy = format!("Replace {} by a key that is not deferrable", key.name);
+            ("has a deferrable key", remedy)
         } else if key.is_some_and(|key| self.columns_of(key).any(|column| column.generated)) {
             ("has a generated column in its key", "Give it a key of plain columns".to_owned())
         } else if placing.iter().any(|column| column.generated) {

@@ -74,18 +74,15 @@ impl Postgres {
             found.push(Finding::problem(format!("schema {schema}"), "it does not exist", remedy));
         }
         if server.keeps_without_limit {
-            found.push(Finding::warning(
-                "max_slot_wal_keep_size",
-                "it sets no limit, so the source's disk fills while the job is stopped",
-                "ALTER SYSTEM SET max_slot_wal_keep_size = '100GB', or what the disk can spare",
-            ));
+            let cause = "it sets no limit, so the source's disk fills while the job is stopped";
+            let remedy =
+                "ALTER SYSTEM SET max_slot_wal_keep_size = '100GB', or what the disk can spare";
+            found.push(Finding::warning("max_slot_wal_keep_size", cause, remedy));
         }
         if server.any_standby_is_synchronous {
-            found.push(Finding::warning(
-                "synchronous_standby_names",
-                "its `*` may pick this job as a standby that commits wait for",
-                "List the standbys by name",
-            ));
+            let cause = "its `*` may pick this job as a standby that commits wait for";
+            let remedy = "List the standbys by name";
+            found.push(Finding::warning("synchronous_standby_names", cause, remedy));
         }
         found.extend(self.replication_finding().await?);
         found.extend(self.slot_finding(&server).await?);

@@ -83,7 +83,7 @@ pub async fn follow(
         is_over: false,
         tables: known.map(|known| (known.revision.oid, known)).collect(),
         followed: HashMap::new(),
-        encoding: stream.encoding(),
+        encoding: stream.connection.encoding.clone(),
         catalog: CatalogWatch::new(source, &catalog.tables),
         visibility: Visibility::default(),
         position: from,

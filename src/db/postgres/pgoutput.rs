@@ -82,9 +82,8 @@ pub fn parse(mut from: &[u8]) -> Result<Message<'_>, PostgresError> {
         b'D' => change(Op::Delete, from)?,
         b'T' => {
             let (count, _options) = (from.try_get_u32()?, from.try_get_u8()?);
-            Message::Truncate {
-                relations: (0..count).map(|_| from.try_get_u32()).collect::<Result<_, _>>()?,
-            }
+            let relations = (0..count).map(|_| from.try_get_u32()).collect::<Result<_, _>>()?;
+            Message::Truncate { relations }
         }
         b'Y' | b'O' => Message::Remark,
         tag => return Err(unknown("message", tag)),

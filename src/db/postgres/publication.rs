@@ -94,11 +94,10 @@ impl Postgres {
                 let is_partitioned = |table: &Arc<Table>| Revision::of(table).partitioned;
                 if !found.all_actions || (!found.via_root && tables.iter().any(is_partitioned)) {
                     let all = "publish = 'insert, update, delete, truncate'";
-                    gap.problems.push(Finding::problem(
-                        &place,
-                        "it leaves out some kinds of change, or publishes partitions one by one",
-                        format!("ALTER PUBLICATION {name} SET ({all}, {options})"),
-                    ));
+                    let cause =
+                        "it leaves out some kinds of change, or publishes partitions one by one";
+                    let remedy = format!("ALTER PUBLICATION {name} SET ({all}, {options})");
+                    gap.problems.push(Finding::problem(&place, cause, remedy));
                 } else if !is_complete {
                     gap.statements.push(format!("ALTER PUBLICATION {name} ADD TABLE {wanted}"));
                 }

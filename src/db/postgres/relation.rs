@@ -77,9 +77,7 @@ impl Followed {
         let logged: Vec<_> =
             logged.map(|it| (encoding.decode_lossy(it.name), it.type_oid)).collect();
         let cell = |(column, stored): (&String, &Stored)| {
-            logged
-                .iter()
-                .position(|(name, type_oid)| name == column && *type_oid == stored.type_oid)
+            logged.iter().position(|(name, oid)| name == column && *oid == stored.type_oid)
         };
         let cells: Vec<_> = shape.columns.iter().zip(&revision.columns).map(cell).collect();
         let mut columns = table.columns.iter().zip(&cells);

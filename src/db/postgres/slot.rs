@@ -82,19 +82,15 @@ impl Postgres {
                 return Ok(position);
             }
             Some(Slot { fits: false, .. }) => {
-                return Err(PostgresError::Unfit {
-                    cause: format!("slot {name} is for another database or plugin"),
-                    remedy: "Name another as `slot` in [source]".into(),
-                });
+                let cause = format!("slot {name} is for another database or plugin");
+                let remedy = "Name another as `slot` in [source]".into();
+                return Err(PostgresError::Unfit { cause, remedy });
             }
             _ if !self.slot.is_own => {
-                return Err(PostgresError::Unfit {
-                    cause: format!("slot {name} is missing or lost"),
-                    remedy: format!(
-                        "Drop it if it is there, and run: {}",
-                        self.create_slot_statement()
-                    ),
-                });
+                let cause = format!("slot {name} is missing or lost");
+                let remedy =
+                    format!("Drop it if it is there, and run: {}", self.create_slot_statement());
+                return Err(PostgresError::Unfit { cause, remedy });
             }
             Some(_) => self.drop_slot().await?,
             None => {}

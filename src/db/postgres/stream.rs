@@ -1,7 +1,6 @@
 //! The replication connection. It answers the server however long the job is held back, and
 //! confirms nothing but saved positions.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes};
@@ -9,7 +8,6 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, MissedTickBehavior};
 
 use super::continuity::{Identity, Replay};
-use super::encoding::Encoding;
 use super::error::PostgresError;
 use super::position::{Origin, Position};
 use super::wire::Connection;
@@ -31,7 +29,7 @@ pub enum Received {
 }
 
 pub struct Stream {
-    connection: Connection,
+    pub connection: Connection,
     pub origin: Origin,
     /// Set if it starts before the position, to prove the log.
     pub replay: Option<Replay>,
@@ -50,11 +48,9 @@ impl Stream {
             // A slot has one reader. This copy of it ends with the connection.
             let original = sql::literal(&slot);
             slot = format!("spanferry_bystander_{:016x}", fastrand::u64(..));
-            connection
-                .query(&format!(
-                    "SELECT pg_copy_logical_replication_slot({original}, '{slot}', true)"
-                ))
-                .await?;
+            let copy =
+                format!("SELECT pg_copy_logical_replication_slot({original}, '{slot}', true)");
+            connection.query(&copy).await?;
         }
         let command = format!(
             "START_REPLICATION SLOT {} LOGICAL {} (proto_version '1', publication_names {})",
@@ -70,10 +66,6 @@ impl Stream {
             origin: Origin { floor: from.origin.map_or(0, |it| it.floor), ..identity.origin },
             replay: Replay::of(*from, confirmed).filter(|_| is_restarted),
         })
-    }
-
-    pub fn encoding(&self) -> Arc<Encoding> {
-        self.connection.encoding.clone()
     }
 
     /// Passes on what arrives, until nobody listens.

@@ -170,9 +170,7 @@ impl Connection {
 
     /// The next message, if it has arrived whole.
     pub fn buffered(&mut self) -> Result<Option<(u8, Bytes)>, PostgresError> {
-        let Some(&[tag, ref size @ ..]) = self.received.first_chunk::<5>() else {
-            return Ok(None);
-        };
+        let Some(&[tag, ref size @ ..]) = self.received.first_chunk::<5>() else { return Ok(None) };
         let size = u32::from_be_bytes(*size) as usize;
         if !(4..=LARGEST_MESSAGE).contains(&size) {
             return Err(PostgresError::Protocol("a message of an impossible size".into()));
@@ -270,11 +268,7 @@ impl Drop for Connection {
 
 fn server_error(mut fields: &[u8], encoding: &Encoding) -> Result<ServerError, PostgresError> {
     let mut error = ServerError::default();
-    loop {
-        let field = match fields.try_get_u8()? {
-            0 => return Ok(error),
-            field => field,
-        };
+    while let field @ 1.. = fields.try_get_u8()? {
         let text = encoding.decode_lossy(take_name(&mut fields)?);
         match field {
             b'C' => error.code = text,
@@ -282,6 +276,7 @@ fn server_error(mut fields: &[u8], encoding: &Encoding) -> Result<ServerError, P
             _ => {}
         }
     }
+    Ok(error)
 }
 
 /// Takes text that ends in a zero byte off the front of a message.

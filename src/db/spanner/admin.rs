@@ -88,7 +88,7 @@ impl<'a> Admin<'a> {
         body: Option<&Json>,
     ) -> Result<Json, TargetError> {
         let Client { service, database, .. } = self.client;
-        let url = service.rest_url(resource);
+        let url = format!("{}/v1/{resource}", service.rest_url);
         let headers =
             service.authorization().await.map_err(|status| classify(&status, database))?;
         let mut request = self.http.request(method, &url).headers(headers);

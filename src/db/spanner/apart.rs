@@ -6,6 +6,7 @@
 //! then proves that it still holds the shadow rows by reading them again: from then on, any newer
 //! writer either waits for its data commit or aborts it.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -53,15 +54,11 @@ impl Apart {
 
     /// DDL for the named schemas that these statements use and the shadow database lacks.
     async fn missing_schemas(&self, statements: &[String]) -> Result<Vec<String>, TargetError> {
-        let mut wanted: Vec<String> = statements
-            .iter()
-            .filter_map(|sql| Some(first_table(sql).split_once('.')?.0.to_owned()))
-            .collect();
+        let schema_of = |sql: &String| Some(first_table(sql).split_once('.')?.0.to_owned());
+        let mut wanted: BTreeSet<String> = statements.iter().filter_map(schema_of).collect();
         if wanted.is_empty() {
-            return Ok(wanted);
+            return Ok(Vec::new());
         }
-        wanted.sort();
-        wanted.dedup();
         let known = schema::named_schemas(&self.shadow.client).await?;
         let dialect = schema::dialect(&self.shadow.client).await?;
         wanted.retain(|name| !known.iter().any(|known| known.eq_ignore_ascii_case(name)));

@@ -12,7 +12,7 @@ use super::proto::read_request::LockHint;
 use super::proto::transaction_options::read_only::TimestampBound;
 use super::proto::transaction_options::{Mode, ReadOnly, ReadWrite};
 use super::proto::transaction_selector::Selector;
-use super::proto::{self, request_options};
+use super::proto::{self, ExecuteSqlRequest, ReadRequest, request_options};
 use super::request::Request;
 use super::results::Results;
 use super::service::{Call, Service};
@@ -200,34 +200,25 @@ impl Session {
         within: Within,
     ) -> (Results, Result<(), TargetError>) {
         let Request { is_query, mut body, types } = request;
-        let session = self.name.clone();
-        let transaction = Some(proto::TransactionSelector { selector: Some(within.selector) });
-        let request_options = self.client.request_options(within.read_write);
+        let Within { selector, read_write, deadline } = within;
+        let (session, database) = (self.name.clone(), &self.client.database);
+        let transaction = Some(proto::TransactionSelector { selector: Some(selector) });
+        let request_options = self.client.request_options(read_write);
         let method = if is_query {
-            let head = proto::ExecuteSqlRequest {
-                session,
-                transaction,
-                request_options,
-                ..Default::default()
-            };
+            let head =
+                ExecuteSqlRequest { session, transaction, request_options, ..Default::default() };
             body.extend(head.encode_to_vec());
             "/google.spanner.v1.Spanner/ExecuteStreamingSql"
         } else {
             let mut head =
-                proto::ReadRequest { session, transaction, request_options, ..Default::default() };
-            if within.read_write && self.client.locks_exclusively {
+                ReadRequest { session, transaction, request_options, ..Default::default() };
+            if read_write && self.client.locks_exclusively {
                 head.set_lock_hint(LockHint::Exclusive);
             }
             body.extend(head.encode_to_vec());
             "/google.spanner.v1.Spanner/StreamingRead"
         };
-        let call = Call {
-            method,
-            database: &self.client.database,
-            to_leader: within.read_write,
-            deadline: within.deadline,
-            request: body,
-        };
+        let call = Call { method, database, to_leader: read_write, deadline, request: body };
         let mut results = Results::new(types);
         let ended = self.client.service.call(call, &mut |message| results.receive(message)).await;
         let ended = ended.and_then(|()| results.end()).map_err(|status| self.failed(&status));

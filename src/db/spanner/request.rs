@@ -99,11 +99,8 @@ impl<'a> Piece<'a> {
         let request =
             ExecuteSqlRequest { sql, param_types: parameters.types, ..Default::default() };
         let body = [request.encode_to_vec(), parameters.encoded].concat();
-        Request {
-            is_query: true,
-            body,
-            types: selected.map(|column| column.kind.clone()).collect(),
-        }
+        let types = selected.map(|column| column.kind.clone()).collect();
+        Request { is_query: true, body, types }
     }
 }
 

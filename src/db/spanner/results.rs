@@ -84,9 +84,7 @@ impl Results {
 
     fn joined(&mut self, value: &[u8]) -> Result<prost_types::Value, Status> {
         let next = prost_types::Value::decode(value).map_err(malformed)?;
-        let Some(mut start) = self.chunk.take() else {
-            return Ok(next);
-        };
+        let Some(mut start) = self.chunk.take() else { return Ok(next) };
         match join(&mut start, next) {
             None => Ok(start),
             Some(_) => Err(malformed("the chunks of a value do not match")),

@@ -216,10 +216,8 @@ impl InformationSchema {
                     // On the emulator, nothing else shows a `WHERE … IS NOT NULL`.
                     drops_nulls |=
                         table.columns[column].nullable && part.text("is_nullable") == "NO";
-                    key.push(KeyPart {
-                        column,
-                        descending: part.text("column_ordering") == "DESC",
-                    });
+                    let descending = part.text("column_ordering") == "DESC";
+                    key.push(KeyPart { column, descending });
                 }
             }
             if record.text("index_type") == "PRIMARY_KEY" {

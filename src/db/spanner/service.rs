@@ -29,7 +29,8 @@ pub struct Service {
     preferred: AtomicUsize,
     /// `None` for an emulator.
     credentials: Option<Credentials>,
-    rest_url: String,
+    /// Where the admin API is.
+    pub rest_url: String,
 }
 
 /// One gRPC call.
@@ -88,16 +89,9 @@ impl Service {
         self.credentials.is_none()
     }
 
-    /// The admin API's URL for a resource.
-    pub fn rest_url(&self, resource: &str) -> String {
-        format!("{}/v1/{resource}", self.rest_url)
-    }
-
     /// The headers that prove who calls.
     pub async fn authorization(&self) -> Result<HeaderMap, Status> {
-        let Some(credentials) = &self.credentials else {
-            return Ok(HeaderMap::new());
-        };
+        let Some(credentials) = &self.credentials else { return Ok(HeaderMap::new()) };
         match credentials.headers(http::Extensions::new()).await {
             Ok(CacheableResource::New { data, .. }) => Ok(data),
             Ok(CacheableResource::NotModified) => Err(Status::unavailable("no access token came")),

@@ -52,11 +52,8 @@ impl Settings {
     /// Refuses what is wrong on its face, without a call.
     pub fn validate(&self) -> Result<(), TargetError> {
         let refuse = |message: String| Err(TargetError::Settings(message));
-        let databases = [
-            ("database", Some(&self.database)),
-            ("shadow_database", self.shadow_database.as_ref()),
-        ];
-        for (key, path) in databases {
+        let shadow = self.shadow_database.as_ref();
+        for (key, path) in [("database", Some(&self.database)), ("shadow_database", shadow)] {
             if let Some(path) = path.filter(|path| !is_database_path(path)) {
                 return refuse(format!(
                     "target.{key} is {path:?}; write it as \

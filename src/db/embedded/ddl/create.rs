@@ -72,11 +72,7 @@ impl Declarations {
         Ok(())
     }
 
-    pub(super) fn interleave(
-        &self,
-        child: &Table,
-        cursor: &mut Cursor<'_>,
-    ) -> Result<Interleave, DdlError> {
+    fn interleave(&self, child: &Table, cursor: &mut Cursor<'_>) -> Result<Interleave, DdlError> {
         let enforced = cursor.eat("PARENT");
         let parent = &self.definitions[self.existing(cursor)?].table;
         let described = |table: &Table, part: &KeyPart| {
@@ -114,10 +110,8 @@ impl Declarations {
             Some(&name).filter(|name| is_free(name)).ok_or_else(|| taken(cursor, &name))?.clone()
         } else {
             let kind = if cursor.sees("CHECK") { "CK" } else { "FK" };
-            (1..)
-                .map(|count| format!("{kind}_{}_{count}", table.name))
-                .find(is_free)
-                .unwrap_or_default()
+            let mut names = (1..).map(|count| format!("{kind}_{}_{count}", table.name));
+            names.find(is_free).unwrap_or_default()
         };
         if cursor.eat("CHECK") {
             let (condition, expression) = expression::parse(cursor)?;
@@ -227,8 +221,7 @@ pub fn skip_options(cursor: &mut Cursor<'_>) -> Applied {
 
 /// A column's name, type and formula.
 pub fn column(cursor: &mut Cursor<'_>) -> Result<(Column, Option<Expression>), DdlError> {
-    let name = cursor.name()?;
-    typed_column(name, cursor)
+    typed_column(cursor.name()?, cursor)
 }
 
 pub fn typed_column(

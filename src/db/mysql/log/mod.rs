@@ -91,12 +91,12 @@ pub async fn follow(
     let effects = Effects::new(server, &home, catalog, &influences);
     let mut reader =
         Reader::new(effects, charsets, flavor, gtids.clone(), position, Trail::new(identity));
-    let mut watchdog = Watchdog::new();
+    let mut watchdog = Watchdog::new(server);
     loop {
         let ending = match stream.next().await {
             Ok(sent) => {
                 if code::HEARTBEATS.contains(&sent.header().event_type_raw()) {
-                    watchdog.heartbeat(server, &reader.gtids, sent.header().log_pos()).await?;
+                    watchdog.heartbeat(&reader.gtids, sent.header().log_pos()).await?;
                 }
                 reader.read(&sent, &mut out).await?;
                 None
@@ -132,10 +132,9 @@ async fn open_memory_tables(server: &Server, catalog: &Catalog) -> Result<(), Fa
         WHERE table_schema = DATABASE() AND engine = 'MEMORY'";
     for [table] in server.table(listing).await? {
         if catalog.table(&table).is_some() {
+            let read = format!("SELECT 1 FROM {} LIMIT 1", quote(&table));
             // If it is gone, the log says so.
-            unless_refused(
-                server.query(&format!("SELECT 1 FROM {} LIMIT 1", quote(&table))).await,
-            )?;
+            unless_refused(server.query(&read).await)?;
         }
     }
     Ok(())

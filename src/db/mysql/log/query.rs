@@ -85,8 +85,6 @@ impl<'a> Query<'a> {
             Cow::Borrowed(text) => text,
             Cow::Owned(text) => charset.decode(&self.sql, &mut room).unwrap_or(text),
         };
-        text.chars()
-            .map(|it| if it.is_ascii() { it } else { char::REPLACEMENT_CHARACTER })
-            .collect()
+        text.replace(|it: char| !it.is_ascii(), "\u{fffd}").into()
     }
 }

@@ -47,6 +47,8 @@ pub struct Write {
 
 /// `current` is the database that it ran in.
 pub fn classify(sql: &str, current: &str, dialect: Dialect) -> Statement {
+    const DROPS_DATABASE: [&str; 4] =
+        ["DROP DATABASE", "DROP SCHEMA", "CREATE OR REPLACE DATABASE", "CREATE OR REPLACE SCHEMA"];
     if sql == "BEGIN" {
         return Statement::Begin;
     }
@@ -72,12 +74,7 @@ pub fn classify(sql: &str, current: &str, dialect: Dialect) -> Statement {
         Some(Statement::XaRollback(xid(rest)))
     } else if rest.take_any(&["TRUNCATE TABLE", "TRUNCATE"]) {
         rest.table(current).map(Statement::Truncate)
-    } else if rest.take_any(&[
-        "DROP DATABASE",
-        "DROP SCHEMA",
-        "CREATE OR REPLACE DATABASE",
-        "CREATE OR REPLACE SCHEMA",
-    ]) {
+    } else if rest.take_any(&DROPS_DATABASE) {
         rest.take("IF EXISTS");
         rest.name().map(|name| Statement::DropDatabase(name.to_owned()))
     } else if let Some(alter) = alter::parse(all, current) {

@@ -86,9 +86,8 @@ pub async fn layout(
     let mut columns = Vec::new();
     for column in described {
         if column.name.is_empty() {
-            return Err(
-                unreadable("without column names; set `binlog_row_metadata` to FULL").into()
-            );
+            let cause = "without column names; set `binlog_row_metadata` to FULL";
+            return Err(unreadable(cause).into());
         }
         let known = table.position(column.name).map(|at| &table.columns[at]);
         let declared = known.map_or("", |known| &known.declared);

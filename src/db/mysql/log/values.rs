@@ -13,56 +13,25 @@ use crate::db::mysql::charset::Charset;
 use crate::db::mysql::types::{Cells, Clock};
 use crate::model::{Value, uuid_text};
 
-/// How one column is packed.
+/// How one column is packed. A value with a `width` follows a count that is so many bytes wide.
+///
+/// `Padded` is a `BINARY(length)`: like `String`, but logged without its trailing zeros.
 pub enum Packing {
-    Integer {
-        bytes: usize,
-        unsigned: bool,
-    },
+    Integer { bytes: usize, unsigned: bool },
     Year,
-    Bits {
-        bytes: usize,
-        is_one_bit: bool,
-    },
-    Decimal {
-        precision: usize,
-        scale: usize,
-    },
+    Bits { bytes: usize, is_one_bit: bool },
+    Decimal { precision: usize, scale: usize },
     Float,
     Double,
     Date,
-    Time {
-        digits: usize,
-    },
-    DateTime {
-        digits: usize,
-    },
-    Timestamp {
-        digits: usize,
-    },
-    /// After a count that is `width` bytes wide.
-    String {
-        width: usize,
-        charset: Arc<Charset>,
-        is_json: bool,
-    },
-    /// A `BINARY(length)`: like `String`, but logged without its trailing zeros.
-    Padded {
-        width: usize,
-        length: usize,
-        meaning: Meaning,
-    },
-    Enum {
-        bytes: usize,
-        labels: Vec<Label>,
-    },
-    Set {
-        bytes: usize,
-        labels: Vec<Label>,
-    },
-    Json {
-        width: usize,
-    },
+    Time { digits: usize },
+    DateTime { digits: usize },
+    Timestamp { digits: usize },
+    String { width: usize, charset: Arc<Charset>, is_json: bool },
+    Padded { width: usize, length: usize, meaning: Meaning },
+    Enum { bytes: usize, labels: Vec<Label> },
+    Set { bytes: usize, labels: Vec<Label> },
+    Json { width: usize },
 }
 
 /// The real type of a column that MariaDB logs as `BINARY`.

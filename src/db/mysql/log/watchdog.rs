@@ -12,35 +12,32 @@ use crate::model::Fault;
 
 const LOOK_EVERY: Duration = Duration::from_secs(5);
 
-pub struct Watchdog {
+pub struct Watchdog<'a> {
+    server: &'a Server,
     looked: Instant,
     /// The GTIDs read and the heartbeat's offset, if the last check found the server's position to
     /// differ from the reader's. The same finding twice in a row is an error.
     suspect: Option<(Gtids, u32)>,
 }
 
-impl Watchdog {
-    pub fn new() -> Self {
-        Self { looked: Instant::now(), suspect: None }
+impl<'a> Watchdog<'a> {
+    pub fn new(server: &'a Server) -> Self {
+        Self { server, looked: Instant::now(), suspect: None }
     }
 
     /// Checks the server's position, if that is due. `offset` is the heartbeat's: while it rises,
     /// the server is still skipping transactions that were read before.
-    pub async fn heartbeat(
-        &mut self,
-        server: &Server,
-        read: &Gtids,
-        offset: u32,
-    ) -> Result<(), Fault> {
+    pub async fn heartbeat(&mut self, read: &Gtids, offset: u32) -> Result<(), Fault> {
         if self.looked.elapsed() < LOOK_EVERY {
             return Ok(());
         }
-        let (flavor, head) = (server.flavor().await?, server.head().await?);
+        let (flavor, head) = (self.server.flavor().await?, self.server.head().await?);
         // MySQL may send a transaction before it adds it to `gtid_executed`.
         let agrees = read.includes(&head) && (flavor == Flavor::MySql || head.includes(read));
         let suspect = (!agrees).then(|| (read.clone(), offset));
         if suspect.is_some() && suspect == self.suspect {
-            let message = format!("{} is at `{head}`, but its log ends at `{read}`", server.url);
+            let url = &self.server.url;
+            let message = format!("{url} is at `{head}`, but its log ends at `{read}`");
             return Err(LiveError::Unavailable(message).into());
         }
         (self.looked, self.suspect) = (Instant::now(), suspect);

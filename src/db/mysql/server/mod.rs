@@ -121,9 +121,8 @@ impl Server {
 
     async fn in_time(&self, is_pooled: bool) -> Result<Conn, Fault> {
         let url = &self.url;
-        let error = match tokio::time::timeout(CONNECT_WITHIN, login::guarded(self.open(is_pooled)))
-            .await
-        {
+        let opening = login::guarded(self.open(is_pooled));
+        let error = match tokio::time::timeout(CONNECT_WITHIN, opening).await {
             Ok(Some(Ok(conn))) => return Ok(conn),
             Ok(Some(Err(error))) => match tls::refusal(&error) {
                 Some(refusal) => LiveError::Failed(format!("{url}: {refusal}")),

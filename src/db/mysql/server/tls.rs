@@ -34,12 +34,11 @@ pub fn options(mode: Mode, host: &str, tls: &Tls, base: &Path) -> Result<SslOpts
     let checks_chain = mode >= Mode::VerifyCa || tls.ca.is_some();
     let skips_name = checks_chain && mode != Mode::VerifyFull;
     let name = tls.server_name.as_deref().unwrap_or(host.trim_matches(['[', ']']));
+    let name = if skips_name { ANY_NAME } else { name };
     let mut options = SslOpts::default()
         .with_danger_accept_invalid_certs(!checks_chain)
         .with_danger_skip_domain_validation(skips_name)
-        .with_danger_tls_hostname_override(Some(
-            if skips_name { ANY_NAME } else { name }.to_owned(),
-        ));
+        .with_danger_tls_hostname_override(Some(name.to_owned()));
     if let Some(ca) = &tls.ca {
         options = options.with_root_certs(vec![file(ca)?.into()]).with_disable_built_in_roots(true);
     } else if checks_chain {
