@@ -36,27 +36,18 @@ pub async fn run(args: Args) -> Result<Exit, Fault> {
     let Args { dry_run, allow_schema_differences, timeout, quiet_for: quiet, .. } = args;
     // A signal must not leave the source frozen.
     let (stop, mut signals) = (CancellationToken::new(), terminal::Signals::new());
-    let options = Options {
-        dry_run,
-        allow_schema_differences,
-        timeout,
-        quiet,
-        stop: stop.clone(),
-        progress: progress_bar(),
-    };
+    let (stopping, progress) = (stop.clone(), progress_bar());
+    let options = Options { dry_run, allow_schema_differences, timeout, quiet, stop, progress };
     tokio::spawn(async move {
         signals.next().await;
-        stop.cancel();
+        stopping.cancel();
     });
     let outcome = cutover(&file, &options).await?;
     if args.json {
         terminal::print_json(&outcome);
     } else {
         outcome.tables.iter().for_each(print_table);
-        outcome
-            .sequences
-            .iter()
-            .for_each(|statement| terminal::print(format_args!("{statement};")));
+        outcome.sequences.iter().for_each(|sql| terminal::print(format_args!("{sql};")));
     }
     if let Some(obstacle) = &outcome.obstacle {
         terminal::tell(format_args!("Not cut over: {obstacle}. The migration goes on."));

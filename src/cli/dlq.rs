@@ -82,12 +82,8 @@ impl Choice {
                 (true, false) => true,
             };
         let tags = possible.iter().copied().filter(is_named).collect();
-        Filter {
-            tags,
-            reasons: self.reason.clone(),
-            tables: self.table.clone(),
-            ids: self.id.clone(),
-        }
+        let (reasons, tables, ids) = (self.reason.clone(), self.table.clone(), self.id.clone());
+        Filter { tags, reasons, tables, ids }
     }
 }
 

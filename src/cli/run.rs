@@ -74,20 +74,16 @@ async fn run_in_cluster(
         format!("{} {} {settings:?}", file.text, connect::mapping(&file).await?.fingerprint());
     let entering =
         supervisor::enter(args.hosts.clone(), process, &fingerprint, options.stop.clone());
-    let (job, options) =
-        (Job::new(file), options.cluster(entering.await?, process, args.hosts.len()));
+    let dataflow = options.dataflow.cluster(entering.await?);
+    let options = RunOptions { dataflow, process, processes: args.hosts.len(), ..options };
+    let job = Job::new(file);
     match progress::shown(options.status.subscribe(), job.run(&options)).await {
-        Err(fault)
-            if matches!(
-                fault.downcast_ref(),
-                Some(JobError::Dataflow { kind: ErrorKind::PeerLost, .. })
-            ) =>
-        {
+        Err(fault) if is_peer_lost(&fault) => {
             tracing::warn!("{fault}");
             // Starting again would take the job back from the run that has replaced this one.
             let own = options.status.borrow().generation;
             if own > 0
-                && let Some(saved) = options.stop.run_until_cancelled(run::status(job.file())).await
+                && let Some(saved) = options.stop.run_until_cancelled(run::status(&job.file)).await
                 && saved?.generation > own
             {
                 return Err(JobError::Fenced.into());
@@ -97,10 +93,14 @@ async fn run_in_cluster(
         Err(fault) => Err(fault),
         Ok(ledger) => {
             // Only process 0 keeps the ledger.
-            let ledger = if process == 0 { ledger } else { run::status(job.file()).await?.ledger };
+            let ledger = if process == 0 { ledger } else { run::status(&job.file).await?.ledger };
             Ok(summary::conclude(&ledger, &args.pipeline, args.json.then_some(&ledger)))
         }
     }
+}
+
+fn is_peer_lost(fault: &Fault) -> bool {
+    matches!(fault.downcast_ref(), Some(JobError::Dataflow { kind: ErrorKind::PeerLost, .. }))
 }
 
 /// Runs the job with its progress in view, and ends with its summary.

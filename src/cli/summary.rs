@@ -35,14 +35,8 @@ fn describe(ledger: &Ledger, pipeline: &str) -> String {
         let LetterCount { tag, reason, .. } = groups[0];
         let count = HumanCount(groups.iter().map(|group| group.count).sum());
         let tables: Vec<_> = groups.iter().map(|group| table_name(&group.table)).collect();
-        let _ = write!(
-            text,
-            "\n{count} {} {} in {}\n    {}",
-            tag.name(),
-            reason.code(),
-            tables.join(", "),
-            reason.remedy()
-        );
+        let (tag, code, remedy) = (tag.name(), reason.code(), reason.remedy());
+        let _ = write!(text, "\n{count} {tag} {code} in {}\n    {remedy}", tables.join(", "));
     }
     let has = |tag| ledger.letters.iter().any(|group| group.tag == tag);
     let next = if has(Tag::Severe) {
@@ -93,9 +87,7 @@ pub fn copy_progress(table: &TableProgress) -> String {
         let _ = write!(text, " of about {}", HumanCount(rows));
     }
     text.push_str(" rows");
-    if let Some(left) =
-        table.eta_seconds.and_then(|seconds| std::time::Duration::try_from_secs_f64(seconds).ok())
-    {
+    if let Some(Ok(left)) = table.eta_seconds.map(std::time::Duration::try_from_secs_f64) {
         let _ = write!(text, ", {} left", HumanDuration(left));
     }
     if let Some(error) = &table.error {

@@ -15,6 +15,9 @@ use super::{PipelineError, Problem, nearest};
 const MAX_PROBLEMS: usize = 50;
 const REFERENCE: &str = "see docs/pipeline-file.md";
 
+/// Gives the value of each `${NAME}`.
+type Env<'a> = &'a dyn Fn(&str) -> Option<String>;
+
 #[derive(Default)]
 pub struct Reader<'a> {
     text: &'a str,
@@ -29,7 +32,7 @@ pub struct Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(text: &'a str, env: &dyn Fn(&str) -> Option<String>) -> Result<Self, PipelineError> {
+    pub fn new(text: &'a str, env: Env<'_>) -> Result<Self, PipelineError> {
         let mut reader = Self { text, ..Self::default() };
         match DeTable::parse(text) {
             Ok(root) => {
@@ -46,12 +49,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn visit_table(
-        &mut self,
-        path: &str,
-        table: &mut DeTable<'a>,
-        env: &dyn Fn(&str) -> Option<String>,
-    ) {
+    fn visit_table(&mut self, path: &str, table: &mut DeTable<'a>, env: Env<'_>) {
         for (key, value) in table.iter_mut() {
             let path = format!("{path}.{}", key.get_ref());
             let path = path.trim_start_matches('.');
@@ -60,12 +58,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn visit(
-        &mut self,
-        path: &str,
-        value: &mut Spanned<DeValue<'a>>,
-        env: &dyn Fn(&str) -> Option<String>,
-    ) {
+    fn visit(&mut self, path: &str, value: &mut Spanned<DeValue<'a>>, env: Env<'_>) {
         let at = Some(value.span().start);
         match value.get_mut() {
             DeValue::Table(table) => self.visit_table(path, table, env),

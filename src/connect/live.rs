@@ -106,7 +106,8 @@ pub async fn untold_keys(
         for table in driver.catalog().await?.tables.iter().filter(|table| !table.key.is_empty()) {
             findings.extend(partly_unique_key(table, mapping, target));
             let Some(remedy) = driver.to_log_old_rows(table) else { continue };
-            let projection = mapping.project(&Arc::new(table.shape())).ok().flatten();
+            let shape = Arc::new(table.shape());
+            let projection = mapping.project(&shape).ok().flatten();
             let Some(plan) = projection.and_then(|it| Plan::new(&it, target).ok()) else {
                 continue;
             };
@@ -119,7 +120,6 @@ pub async fn untold_keys(
                      table would be copied again after each change",
                     column.projected.name
                 );
-                let shape = Arc::new(table.shape());
                 let sources = mapping.key_sources(target, &shape).unwrap_or_default();
                 let is_unique = |index: &Index| {
                     let columns = BTreeSet::from_iter(index.parts.iter().map(|part| part.column));
@@ -155,10 +155,8 @@ fn partly_unique_key(table: &Table, mapping: &Mapping, target: &Schema) -> Optio
 pub async fn refuse_undecided(file: &PipelineFile) -> Result<(), Fault> {
     for (_, driver) in any_drivers(file)? {
         if let Some(table) = patiently(|| driver.undecided()).await?.first() {
-            return Err(LiveError::Settings(format!(
-                "the other tables are up to date, but not {table}"
-            ))
-            .into());
+            let message = format!("the other tables are up to date, but not {table}");
+            return Err(LiveError::Settings(message).into());
         }
     }
     Ok(())

@@ -1,16 +1,17 @@
 //! What a submitted pipeline may do, and whether it can run.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use super::error::ControlError;
-use super::registry::Jobs;
+use super::registry::{self, Jobs};
 use super::secrets::{Secrets, passwords};
+use super::token;
 use crate::config::{PipelineError, PipelineFile};
 use crate::model::Finding;
 use crate::ops::check;
-use crate::store::Boundary;
+use crate::store::{Boundary, Place};
 
 /// What submitted pipelines are read with.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -45,20 +46,14 @@ impl Environment {
     fn strays(&self, file: &PipelineFile) -> Vec<Finding> {
         let stray = |(key, place): (String, _)| {
             let (cause, remedy) = self.boundary.admit(place).err()?.split_once("; ").unzip();
-            Some(Finding::problem(
-                &key,
-                cause.unwrap_or("it is refused"),
-                remedy.unwrap_or_default(),
-            ))
+            let cause = cause.unwrap_or("it is refused");
+            Some(Finding::problem(&key, cause, remedy.unwrap_or_default()))
         };
         let mut strays: Vec<_> = file.places().into_iter().filter_map(stray).collect();
         if file.source.live().is_none() && file.source.path().is_none() {
             let cause = "without it, a notification could name any object";
-            strays.push(Finding::problem(
-                "source.path",
-                cause,
-                "give the folder that Datastream writes to",
-            ));
+            let remedy = "give the folder that Datastream writes to";
+            strays.push(Finding::problem("source.path", cause, remedy));
         }
         strays
     }
@@ -72,31 +67,23 @@ impl Environment {
     pub(super) fn read(&self, text: &str) -> Result<PipelineFile, ControlError> {
         let file = self.parse(text).map_err(|error| {
             let mut findings = check::unreadable(error);
-            for finding in
-                findings.iter_mut().filter(|finding| finding.cause.contains("is not set"))
-            {
-                finding.remedy =
-                    "Set it for the server, and name it in `serve --allow-env`.".into();
+            let remedy = "Set it for the server, and name it in `serve --allow-env`.";
+            for finding in findings.iter_mut().filter(|it| it.cause.contains("is not set")) {
+                finding.remedy = remedy.into();
             }
             ControlError::Refused(findings)
         })?;
         let written: toml::Table = text.trim_start_matches('\u{feff}').parse().unwrap_or_default();
         let mut problems = Vec::new();
         if written.get("name").and_then(toml::Value::as_str) != Some(&file.name) {
-            problems.push(Finding::problem(
-                "name",
-                "it reads a variable",
-                "Write the name itself.",
-            ));
+            let remedy = "Write the name itself.";
+            problems.push(Finding::problem("name", "it reads a variable", remedy));
         }
         if file.cutover.freeze.is_some() || file.cutover.unfreeze.is_some() {
+            let cause = "a submitted pipeline cannot run commands";
             let remedy =
                 "Leave the section out here, and keep it in the file that you give to `cutover`.";
-            problems.push(Finding::problem(
-                "cutover",
-                "a submitted pipeline cannot run commands",
-                remedy,
-            ));
+            problems.push(Finding::problem("cutover", cause, remedy));
         }
         for (key, value) in &written {
             visit(key, value, &mut |key, text| problems.extend(unfit(key, text)));
@@ -104,11 +91,8 @@ impl Environment {
         problems.extend(self.strays(&file));
         if file.target.endpoint().is_some_and(|endpoint| !is_googles(endpoint)) {
             let cause = "the server's credentials would go to a host that is not Google's";
-            problems.push(Finding::problem(
-                "target.endpoint",
-                cause,
-                "Use a host under googleapis.com.",
-            ));
+            let remedy = "Use a host under googleapis.com.";
+            problems.push(Finding::problem("target.endpoint", cause, remedy));
         }
         refuse_if_any(problems).map(|()| file)
     }
@@ -138,6 +122,27 @@ impl Environment {
             };
         refuse_if_any(others.filter_map(clash).collect())
     }
+}
+
+/// Where submitted jobs may read and write: the current folder and `others`, without what is the
+/// server's own.
+pub fn boundary(base: &Path, others: &[String], state: &str) -> Result<Boundary, ControlError> {
+    let place = |location: &str| {
+        Place::of(location, base).ok_or_else(|| {
+            ControlError::Usage(format!("{location} is no plain path or gs://bucket/prefix"))
+        })
+    };
+    let mut allowed = others.iter().map(|other| place(other)).collect::<Result<Vec<_>, _>>()?;
+    // A service manager starts a program in the root folder unless it is told otherwise.
+    allowed.extend(Place::local(base).filter(|_| base.parent().is_some()));
+
+    let mut registry = place(state)?;
+    if allowed.iter().any(|allowed| registry.holds(allowed)) {
+        registry = place(&format!("{}/{}", state.trim_end_matches('/'), registry::NAME))?;
+    }
+    let own = token::folders().into_iter().chain(["/proc".into()]);
+    let reserved = own.filter_map(|path| Place::local(&base.join(path))).chain([registry]);
+    Ok(Boundary { allowed, reserved: reserved.collect() })
 }
 
 pub(super) fn refuse_if_any(findings: Vec<Finding>) -> Result<(), ControlError> {

@@ -8,7 +8,7 @@ use serde_json::{Value as Json, json};
 
 use super::admission::refuse_if_any;
 use super::error::ControlError;
-use super::registry::{self, Entry, Wanted};
+use super::registry::{self, Edit, Entry, Wanted};
 use super::runner::{Run, Runner};
 use crate::config::PipelineFile;
 use crate::ops::check::check;
@@ -102,11 +102,9 @@ impl Jobs {
         let runner = self.runner()?;
         let file = runner.environment.read(pipeline)?;
         let created = |jobs: &registry::Jobs| {
-            let name = &file.name;
-            if jobs.contains_key(name) {
-                return Err(ControlError::Conflict(format!(
-                    "job {name} exists; update or remove it"
-                )));
+            if jobs.contains_key(&file.name) {
+                let message = format!("job {} exists; update or remove it", file.name);
+                return Err(ControlError::Conflict(message));
             }
             Ok(Entry { pipeline: pipeline.to_owned(), state: Wanted::Running, error: None })
         };
@@ -125,10 +123,9 @@ impl Jobs {
         updated(&runner.registry.view().jobs)?;
         let file = runner.environment.read(pipeline)?;
         if file.name != name {
-            return Err(ControlError::Usage(format!(
-                "the pipeline names job {}, not {name}; keep the name",
-                file.name
-            )));
+            let message =
+                format!("the pipeline names job {}, not {name}; keep the name", file.name);
+            return Err(ControlError::Usage(message));
         }
         store(runner, &file, &updated).await
     }
@@ -151,11 +148,7 @@ impl Jobs {
         self.edit_and_settle(name, &change).await
     }
 
-    async fn edit_and_settle(
-        &self,
-        name: &str,
-        change: &(dyn Fn(&mut registry::Jobs) -> Result<(), ControlError> + Sync),
-    ) -> Result<(), ControlError> {
+    async fn edit_and_settle(&self, name: &str, change: Edit<'_>) -> Result<(), ControlError> {
         let runner = self.runner()?;
         runner.registry.edit(change).await?;
         let is_running = |entry: &Entry| entry.state == Wanted::Running;

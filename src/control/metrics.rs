@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use super::jobs::Shown;
-use crate::run::Status;
-use crate::run::metrics::Metrics;
+use crate::run::status::{Metrics, Status};
 
 /// A metric's name without `spanferry_`, its type and its help.
 type Family = (&'static str, &'static str, &'static str);
@@ -76,11 +75,8 @@ impl Samples<'_> {
             }
         }
         for group in &ledger.letters {
-            let labels = [
-                ("table", &*group.table),
-                ("tag", group.tag.name()),
-                ("reason", group.reason.code()),
-            ];
+            let (tag, reason) = (group.tag.name(), group.reason.code());
+            let labels = [("table", &*group.table), ("tag", tag), ("reason", reason)];
             self.add(LETTERS, &labels, group.count as f64);
         }
     }

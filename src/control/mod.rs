@@ -3,7 +3,6 @@
 mod access;
 mod admission;
 mod client;
-mod confinement;
 mod error;
 mod jobs;
 mod metrics;
@@ -16,9 +15,8 @@ mod token;
 mod worker;
 
 pub use self::access::Listener;
-pub use self::admission::Environment;
+pub use self::admission::{Environment, boundary};
 pub use self::client::Client;
-pub use self::confinement::boundary;
 pub use self::error::ControlError;
 pub use self::registry::{Entry, Registry, Role, Wanted};
 pub use self::routes::show_job;

@@ -22,6 +22,7 @@ const FORMAT: u32 = 1;
 const BETWEEN_LOOKS: Duration = Duration::from_secs(1);
 
 pub type Jobs = BTreeMap<String, Entry>;
+pub type Edit<'a> = &'a (dyn Fn(&mut Jobs) -> Result<(), ControlError> + Sync);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
@@ -172,22 +173,18 @@ impl Registry {
 
     /// Refuses an edit that another server must make.
     pub fn check_leads(&self) -> Result<(), ControlError> {
-        match self.view() {
-            view if view.leads() => Ok(()),
-            View { role: Role::Standby { leader }, .. } => Err(ControlError::Unavailable(format!(
-                "this server stands by; send changes to the one on {leader}"
-            ))),
-            _ => Err(ControlError::Unavailable(
-                "this server does not hold the lease; try again".into(),
-            )),
-        }
+        let why = match self.view() {
+            view if view.leads() => return Ok(()),
+            View { role: Role::Standby { leader }, .. } => {
+                format!("this server stands by; send changes to the one on {leader}")
+            }
+            _ => "this server does not hold the lease; try again".into(),
+        };
+        Err(ControlError::Unavailable(why))
     }
 
     /// If `change` or the write fails, nothing changes.
-    pub async fn edit(
-        &self,
-        change: &(dyn Fn(&mut Jobs) -> Result<(), ControlError> + Sync),
-    ) -> Result<(), ControlError> {
+    pub async fn edit(&self, change: Edit<'_>) -> Result<(), ControlError> {
         let mut known = self.known.lock().await;
         self.check_leads()?;
         let mut jobs = Jobs::clone(&self.view().jobs);

@@ -45,6 +45,7 @@ struct Api {
 
 type App = State<Arc<Api>>;
 type Name = Path<String>;
+type Selected = Query<Selection>;
 
 /// Shows the job that this process runs, for as long as the process lasts.
 pub fn show_job(listener: Listener, file: PipelineFile) {
@@ -85,11 +86,9 @@ async fn guard(State(app): App, request: Request, next: Next) -> Response {
 
 impl Api {
     fn reply(&self, success: StatusCode, result: Result<Json, ControlError>) -> Response {
+        let no_store = [(header::CACHE_CONTROL, "no-store")];
         let error = match result {
-            Ok(body) => {
-                return (success, [(header::CACHE_CONTROL, "no-store")], axum::Json(body))
-                    .into_response();
-            }
+            Ok(body) => return (success, no_store, axum::Json(body)).into_response(),
             Err(error) => error,
         };
         let mut body = json!({"error": error.to_string()});
@@ -182,11 +181,7 @@ impl Selection {
     }
 }
 
-async fn letters(
-    State(app): App,
-    Path(name): Name,
-    Query(selection): Query<Selection>,
-) -> Response {
+async fn letters(State(app): App, Path(name): Name, Query(selection): Selected) -> Response {
     let read = async {
         let (limit, mut found) = (selection.limit.unwrap_or(20).clamp(1, MAX_LETTERS), Vec::new());
         browse::letters(&app.jobs.file(&name)?, &selection.filter(), |letter| {
@@ -202,13 +197,12 @@ async fn letters(
     app.reply(StatusCode::OK, read.await)
 }
 
-async fn replay(State(app): App, Path(name): Name, Query(selection): Query<Selection>) -> Response {
+async fn replay(State(app): App, Path(name): Name, Query(selection): Selected) -> Response {
     let replayed = async {
         // With no run to hand the work to, it would be done inside the server.
         if !app.jobs.show(&name).await?.status.is_ok_and(|status| status.running) {
-            return Err(ControlError::Conflict(format!(
-                "job {name} is not running; resume it first"
-            )));
+            let message = format!("job {name} is not running; resume it first");
+            return Err(ControlError::Conflict(message));
         }
         Ok(Job::new(app.jobs.file(&name)?).replay_matching(selection.filter()).await?)
     }

@@ -56,11 +56,8 @@ impl RowChange {
         // Transaction 0 would be a copied row, which leaves no shadow.
         let version = Version::logged(0, version.saturating_add(1).min(i64::MAX as u64), 0);
         let row = Row::of(cells.into_iter().map(|(_, value)| value));
-        Self {
-            shape: Arc::new(shape),
-            place: MADE.into(),
-            change: Change::new(op, version, row, 0),
-        }
+        let change = Change::new(op, version, row, 0);
+        Self { shape: Arc::new(shape), place: MADE.into(), change }
     }
 
     /// Its table.
@@ -123,12 +120,8 @@ impl RowChange {
             *made += 1;
             (change.version.lineage, change.record, place) = (lineage, *made, worker.clone());
         }
-        match batches
-            .iter_mut()
-            .rev()
-            .take(16)
-            .find(|batch| batch.place == place && batch.shape == shape)
-        {
+        let mut recent = batches.iter_mut().rev().take(16);
+        match recent.find(|batch| batch.place == place && batch.shape == shape) {
             Some(batch) => batch.changes.push(change),
             None => batches.push(Batch { shape, place, changes: vec![change] }),
         }

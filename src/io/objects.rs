@@ -33,13 +33,8 @@ impl<T: Element> Source for Objects<T> {
         let cutting = tokio::task::spawn_blocking(move || {
             for object in objects.into_iter().take_while(|_| !sender.is_closed()) {
                 let location = store.location(&object.name);
-                let mut pieces = Pieces {
-                    store: &store,
-                    object,
-                    offset: 0,
-                    unread: Bytes::new(),
-                    failure: None,
-                };
+                let unread = Bytes::new();
+                let mut pieces = Pieces { store: &store, object, offset: 0, unread, failure: None };
                 let mut emit = |element, bytes| sender.blocking_send((element, bytes)).is_ok();
                 let mut content = BufReader::new(&mut pieces);
                 if content.fill_buf().is_ok_and(|start| start.starts_with(b"\x1F\x8B")) {
@@ -128,9 +123,8 @@ struct Pieces<'a> {
 impl Pieces<'_> {
     fn fetch(&self) -> Result<Bytes, BoxError> {
         let (Object { name, size, generation, .. }, start) = (&self.object, self.offset);
-        match Handle::current()
-            .block_on(self.store.read_range(name, start..(start + PIECE).min(*size)))?
-        {
+        let reading = self.store.read_range(name, start..(start + PIECE).min(*size));
+        match Handle::current().block_on(reading)? {
             Some((bytes, found)) if found == *generation && !bytes.is_empty() => Ok(bytes),
             _ => {
                 Err(format!("{} changed while it was being read", self.store.location(name)).into())

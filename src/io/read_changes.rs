@@ -147,11 +147,8 @@ impl beam::Source for Slices {
                 }
             };
             if !slice.work.is_empty() {
-                let tasks = slice
-                    .work
-                    .into_iter()
-                    .map(|work| Assignment { task: Task::Source(work), reloads: 0 });
-                out.emit_all(tasks.collect(), slice.weight).await;
+                let assign = |work| Assignment { task: Task::Source(work), reloads: 0 };
+                out.emit_all(slice.work.into_iter().map(assign).collect(), slice.weight).await;
                 out.advance_to(out.time() + 1).await;
             } else if slice.caught_up && finished == out.time() && !self.follow {
                 return Ok(feed.source.close().await?);

@@ -182,10 +182,8 @@ fn read_lines<T: Element>(pipeline: &Pipeline, pattern: String, parse: Parse<T>)
             Vec::from_iter(lines.filter_map(|(line, number)| {
                 let line = line.strip_suffix(b"\n").unwrap_or(line);
                 let line = line.strip_suffix(b"\r").unwrap_or(line);
-                let line = line
-                    .strip_prefix("\u{FEFF}".as_bytes())
-                    .filter(|_| number == 1)
-                    .unwrap_or(line);
+                let unmarked = line.strip_prefix("\u{FEFF}".as_bytes());
+                let line = unmarked.filter(|_| number == 1).unwrap_or(line);
                 Some(parse(line)?.map_err(|message| Unreadable::new(&file, number, message, line)))
             }))
         }

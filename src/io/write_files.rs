@@ -181,14 +181,9 @@ impl Source for RefuseOldParts {
 
     async fn run(self, _: SourceOutput<()>) -> Result<(), BoxError> {
         let store = self.0.store().await?;
-        match store.list(PREFIX).await?.first() {
-            None => Ok(()),
-            Some(old) => Err(format!(
-                "{} is from an earlier run; remove its parts, or write to another folder",
-                store.location(&old.name)
-            )
-            .into()),
-        }
+        let Some(old) = store.list(PREFIX).await?.into_iter().next() else { return Ok(()) };
+        let remedy = "remove its parts, or write to another folder";
+        Err(format!("{} is from an earlier run; {remedy}", store.location(&old.name)).into())
     }
 }
 

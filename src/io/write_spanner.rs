@@ -91,17 +91,12 @@ impl PTransform<PCollection<RowChange>> for WriteSpanner {
         let the_end = Count::globally().expand(Create::<()>::of([]).expand(pipeline));
         let last_pass =
             Signal { settled: Settled::Wholly, thorough: true, patient: true, spill: true };
-        let outcomes = self
-            .0
-            .wire(batching.expand(changes), Map::new(move |_: u64| last_pass).expand(the_end));
+        let batches = batching.expand(changes);
+        let outcomes = self.0.wire(batches, Map::new(move |_: u64| last_pass).expand(the_end));
 
         let committed = |success: Success| {
-            let total = success.tally.total();
-            Committed {
-                applied: total.applied,
-                superseded: total.superseded,
-                at: success.commit.map(|(at, _)| at),
-            }
+            let (total, at) = (success.tally.total(), success.commit.map(|(at, _)| at));
+            Committed { applied: total.applied, superseded: total.superseded, at }
         };
         Written {
             success: Map::new(committed).expand(outcomes.success),

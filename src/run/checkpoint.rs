@@ -27,7 +27,7 @@ use super::error::JobError;
 use crate::config::PipelineFile;
 use crate::connect;
 pub use crate::connect::Identity;
-use crate::dead_letter::{LetterFile, Owner, Tally};
+use crate::dead_letter::{LetterFile, Owner, Stamp, Tally};
 use crate::model::{Fault, Tag, Timestamp};
 use crate::source::Progress;
 use crate::store::{Generation, Store, StoreError, versioned};
@@ -126,22 +126,16 @@ impl Head {
         if self.retired.contains(&file.name) {
             return Standing::Void;
         }
-        match file.stamp() {
-            None if file.tag == Tag::Skipped => Standing::Foreign,
-            None => Standing::Template,
-            Some(stamp) if stamp.owner.job != self.identity.name => Standing::Foreign,
-            Some(stamp) if stamp.owner.id != self.id => Standing::Orphan,
+        let Some(Stamp { owner, epoch }) = file.stamp() else {
+            return if file.tag == Tag::Skipped { Standing::Foreign } else { Standing::Template };
+        };
+        match self.covered.get(&owner.generation) {
+            _ if owner.job != self.identity.name => Standing::Foreign,
+            _ if owner.id != self.id => Standing::Orphan,
             // A later run has taken over, and only its own checkpoint can judge its files.
-            Some(stamp) if stamp.owner.generation > self.generation => Standing::Foreign,
-            Some(stamp)
-                if self
-                    .covered
-                    .get(&stamp.owner.generation)
-                    .is_some_and(|&last| stamp.epoch <= last) =>
-            {
-                Standing::Live
-            }
-            Some(_) => Standing::Void,
+            _ if owner.generation > self.generation => Standing::Foreign,
+            Some(&last) if epoch <= last => Standing::Live,
+            _ => Standing::Void,
         }
     }
 
@@ -153,15 +147,14 @@ impl Head {
             ("source", &stored.source, &given.source),
             ("target", &stored.target, &given.target),
         ];
-        match pairs.into_iter().find(|(_, stored, given)| stored != given) {
-            Some((what, stored, given)) => Err(JobError::OtherJob {
-                location: state.location(NAME),
-                what,
-                stored: stored.clone(),
-                given: given.clone(),
-            }),
-            None => Ok(()),
+        for (what, stored, given) in pairs {
+            if stored != given {
+                let (location, stored, given) =
+                    (state.location(NAME), stored.clone(), given.clone());
+                return Err(JobError::OtherJob { location, what, stored, given });
+            }
         }
+        Ok(())
     }
 }
 

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use futures::future::{BoxFuture, FutureExt};
+use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use crate::beam::{AsyncDoFn, BoxError, Epoch, Output, WorkerContext};
+use crate::beam::{AsyncDoFn, BoxError, Element, Epoch, Output, WorkerContext};
 use crate::dead_letter::{Folder, Letter, LetterFile, Owner, Stamp, Tally};
 use crate::model::Tag;
 use crate::sink::guarded::committer::Success;
@@ -40,14 +40,42 @@ impl Filer {
         let owner = self.owner.wait_for(Option::is_some).await?.as_deref().cloned();
         Ok(Stamp { owner: owner.unwrap_or_default(), epoch })
     }
+
+    /// Files letters under their tags.
+    pub fn letters(mut self, epoch: Epoch<Letter>) -> Writing {
+        Box::pin(async move {
+            let (stamp, mut filed) = (self.stamp(epoch.time).await?, Vec::new());
+            for (tag, letters) in files(&epoch.elements) {
+                let part = format!("w{}n{}", self.worker, filed.len());
+                let file = self.folder.write(&stamp, &part, tag, &letters).await?;
+                filed.push(Filed { file, letters: letters.into_iter().collect() });
+            }
+            Ok(filed.into_iter().collect())
+        })
+    }
+
+    /// Files a line for each commit under `success/`. It gives nothing, but its epoch is not
+    /// reported until the lines are durable.
+    pub fn audit(mut self, epoch: Epoch<Success>) -> Writing {
+        Box::pin(async move {
+            let lines: String = epoch.elements.iter().filter_map(audit_line).collect();
+            if !lines.is_empty() {
+                let (stamp, part) = (self.stamp(epoch.time).await?, format!("w{}", self.worker));
+                self.folder.write_lines(&stamp, &part, "success", lines.into()).await?;
+            }
+            Ok(Output::default())
+        })
+    }
 }
 
-/// Files letters under their tags.
-#[derive(Clone)]
-pub struct FileLetters(pub Filer);
+type Writing = BoxFuture<'static, Result<Output<Filed>, BoxError>>;
 
-impl AsyncDoFn for FileLetters {
-    type Input = Epoch<Letter>;
+/// Files each epoch with one of the [`Filer`]'s methods.
+#[derive(Clone)]
+pub struct FileEpochs<T>(pub Filer, pub fn(Filer, Epoch<T>) -> Writing);
+
+impl<T: Element> AsyncDoFn for FileEpochs<T> {
+    type Input = Epoch<T>;
     type Outputs = Output<Filed>;
 
     fn setup(&mut self, worker: &WorkerContext) -> Result<(), BoxError> {
@@ -59,21 +87,8 @@ impl AsyncDoFn for FileLetters {
         WRITES_AT_ONCE
     }
 
-    fn process(
-        &mut self,
-        epoch: Epoch<Letter>,
-    ) -> BoxFuture<'static, Result<Output<Filed>, BoxError>> {
-        let mut filer = self.0.clone();
-        async move {
-            let (stamp, mut filed) = (filer.stamp(epoch.time).await?, Vec::new());
-            for (tag, letters) in files(&epoch.elements) {
-                let part = format!("w{}n{}", filer.worker, filed.len());
-                let file = filer.folder.write(&stamp, &part, tag, &letters).await?;
-                filed.push(Filed { file, letters: letters.into_iter().collect() });
-            }
-            Ok(filed.into_iter().collect())
-        }
-        .boxed()
+    fn process(&mut self, epoch: Epoch<T>) -> Writing {
+        (self.1)(self.0.clone(), epoch)
     }
 }
 
@@ -93,44 +108,6 @@ fn files(letters: &[Letter]) -> Vec<(Tag, Vec<&Letter>)> {
         }
     }
     files
-}
-
-/// Files a line for each commit under `success/`.
-#[derive(Clone)]
-pub struct FileAudit(pub Filer);
-
-impl AsyncDoFn for FileAudit {
-    type Input = Epoch<Success>;
-    type Outputs = Output<Filed>;
-
-    fn setup(&mut self, worker: &WorkerContext) -> Result<(), BoxError> {
-        self.0.worker = worker.index();
-        Ok(())
-    }
-
-    fn concurrency(&self) -> usize {
-        WRITES_AT_ONCE
-    }
-
-    /// It gives nothing, but its epoch is not reported until the lines are durable.
-    fn process(
-        &mut self,
-        epoch: Epoch<Success>,
-    ) -> BoxFuture<'static, Result<Output<Filed>, BoxError>> {
-        let mut filer = self.0.clone();
-        async move {
-            let lines: String = epoch.elements.iter().filter_map(audit_line).collect();
-            if !lines.is_empty() {
-                let stamp = filer.stamp(epoch.time).await?;
-                filer
-                    .folder
-                    .write_lines(&stamp, &format!("w{}", filer.worker), "success", lines.into())
-                    .await?;
-            }
-            Ok(Output::default())
-        }
-        .boxed()
-    }
 }
 
 fn audit_line(success: &Success) -> Option<String> {

@@ -10,8 +10,7 @@ use tokio::time::Instant;
 
 use super::checkpoint::Head;
 use super::error::JobError;
-use super::metrics::Metrics;
-use super::status::Status;
+use super::status::{Metrics, Status};
 use crate::model::{Fault, Timestamp};
 use crate::source::Progress;
 use crate::store::{Generation, Store, StoreError, versioned};

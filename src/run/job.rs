@@ -14,7 +14,6 @@ use super::wiring;
 use crate::beam::{self, DoFn, Graph, Output, Pipeline, Read};
 use crate::config::PipelineFile;
 use crate::connect::{self, live};
-use crate::db::target::Target;
 use crate::mapping::step::{Event, Step};
 use crate::model::Fault;
 use crate::sink::guarded::claims::Claims;
@@ -22,7 +21,7 @@ use crate::sink::guarded::claims::Claims;
 /// A migration, as a pipeline file describes it.
 #[derive(Clone)]
 pub struct Job {
-    file: PipelineFile,
+    pub(crate) file: PipelineFile,
     steps: Vec<Step>,
 }
 
@@ -68,16 +67,6 @@ impl RunOptions {
     pub fn workers(mut self, workers: usize) -> Self {
         self.workers = workers;
         self
-    }
-
-    /// Runs as one of `processes` that share the job.
-    pub(crate) fn cluster(
-        self,
-        cluster: beam::ClusterOptions,
-        process: usize,
-        processes: usize,
-    ) -> Self {
-        Self { dataflow: self.dataflow.cluster(cluster), process, processes, ..self }
     }
 
     /// Makes a run with these options, or with a clone of them, finish its epochs and return.
@@ -132,10 +121,6 @@ impl Job {
         Ok(ledger)
     }
 
-    pub(crate) fn file(&self) -> &PipelineFile {
-        &self.file
-    }
-
     #[doc(hidden)]
     pub async fn open(&self, processes: usize) -> Result<Parts, Fault> {
         let (file, mapping) = (&self.file, connect::mapping(&self.file).await?);
@@ -152,14 +137,6 @@ impl Job {
         let sink = Arc::new(connect::sink::with_tables(file, mapping.clone(), catalog, processes));
         let parts = Parts::around(sink, file, &mapping).await?;
         Ok(Parts { steps: self.steps.clone(), claims, binder, ..parts })
-    }
-
-    /// Its parts, with this target in place of its own.
-    #[doc(hidden)]
-    pub async fn open_on(&self, target: Arc<dyn Target>, processes: usize) -> Result<Parts, Fault> {
-        let mut job = self.clone();
-        job.file.stand_ins.target = Some(target);
-        job.open(processes).await
     }
 }
 

@@ -10,7 +10,6 @@ mod filing;
 mod heartbeat;
 pub mod job;
 mod messages;
-pub mod metrics;
 pub mod parts;
 pub mod read;
 pub mod requests;

@@ -60,10 +60,8 @@ impl AsyncDoFn for Fetch {
         FETCHES_AT_ONCE
     }
 
-    fn process(
-        &mut self,
-        Assignment { task, reloads }: Assignment,
-    ) -> BoxFuture<'static, Result<FetchOutputs, BoxError>> {
+    fn process(&mut self, work: Assignment) -> BoxFuture<'static, Result<FetchOutputs, BoxError>> {
+        let Assignment { task, reloads } = work;
         if reloads > self.reloaded.map_or(0, |(known, _)| known) {
             self.reloaded = Some((reloads, Instant::now()));
         }
@@ -76,9 +74,7 @@ impl AsyncDoFn for Fetch {
             if let Task::Source(Work::Fetch(wanted)) = &task {
                 let fetched =
                     fetcher.ok_or("this source has nothing to fetch with")?.fetch(wanted).await?;
-                out.tasks.extend(
-                    fetched.batches.into_iter().map(|batch| Task::Source(Work::Changes(batch))),
-                );
+                out.tasks.extend(fetched.batches.into_iter().map(Work::Changes).map(Task::Source));
                 out.notes.emit(fetched.note);
             } else {
                 out.tasks.emit(task);

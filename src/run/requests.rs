@@ -28,12 +28,6 @@ pub enum Request {
     Seal,
 }
 
-impl Request {
-    pub fn needs_source(&self) -> bool {
-        matches!(self, Self::Source(_) | Self::CatchUp(_))
-    }
-}
-
 #[derive(Serialize, Deserialize)]
 struct Refusal {
     message: String,

@@ -1,12 +1,12 @@
 //! What a job has done and is doing, for people and for programs.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize, Serializer};
 
 use super::checkpoint::{Head, Share};
 use super::heartbeat::Beat;
-use super::metrics::Metrics;
 use crate::dead_letter::{Counts, Tally};
 use crate::model::{Fault, Reason, Tag, Timestamp};
 use crate::source::Progress;
@@ -89,21 +89,43 @@ impl Ledger {
             skipped: counts.letters(Tag::Skipped),
         };
         let letters = tally.tables.iter().flat_map(|(table, counts)| {
-            counts.groups().map(|(tag, reason, count)| LetterCount {
-                tag,
-                reason,
-                table: table.clone(),
-                count,
-            })
+            let group =
+                |(tag, reason, count)| LetterCount { tag, reason, table: table.clone(), count };
+            counts.groups().map(group)
         });
         let mut letters: Vec<_> = letters.collect();
         letters.sort_by_key(|group| (group.tag, group.reason));
         let tables = tally.tables.iter().map(|(table, counts)| (table.clone(), totals(counts)));
-        Self {
-            totals: totals(&tally.total()),
-            commits: tally.commits,
-            tables: tables.collect(),
-            letters,
+        let (totals, tables) = (totals(&tally.total()), tables.collect());
+        Self { totals, commits: tally.commits, tables, letters }
+    }
+}
+
+/// How a run is going. Counts start with the run.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Metrics {
+    /// For each of [`Metrics::COMMIT_BOUNDS`], the commits that took at most that many seconds.
+    pub commits_within: [u64; 10],
+    pub commits: u64,
+    pub commit_seconds: f64,
+    pub budget_bytes: u64,
+    pub budget_used_bytes: u64,
+    /// How long the oldest change that waits in memory has waited.
+    pub oldest_retry_seconds: Option<f64>,
+    /// The counters of users' steps, on process 0.
+    pub counters: BTreeMap<String, u64>,
+}
+
+impl Metrics {
+    pub const COMMIT_BOUNDS: [f64; 10] = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0];
+
+    pub fn add_commit(&mut self, took: Duration) {
+        let seconds = took.as_secs_f64();
+        self.commits += 1;
+        self.commit_seconds += seconds;
+        for (count, bound) in self.commits_within.iter_mut().zip(Self::COMMIT_BOUNDS) {
+            *count += u64::from(seconds <= bound);
         }
     }
 }
@@ -157,9 +179,6 @@ impl Status {
     }
 }
 
-fn as_text<S: serde::Serializer>(
-    time: &Option<Timestamp>,
-    serializer: S,
-) -> Result<S::Ok, S::Error> {
+fn as_text<S: Serializer>(time: &Option<Timestamp>, serializer: S) -> Result<S::Ok, S::Error> {
     time.map(|time| time.to_string()).serialize(serializer)
 }

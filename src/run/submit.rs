@@ -33,14 +33,14 @@ impl Job {
     }
 
     pub(crate) async fn replay_matching(&self, filter: Filter) -> Result<Status, Fault> {
-        let mapping = connect::mapping(self.file()).await?.fingerprint();
+        let mapping = connect::mapping(&self.file).await?.fingerprint();
         self.submit(Request::Replay { filter, mapping }).await
     }
 
     async fn submit(&self, request: Request) -> Result<Status, Fault> {
-        let state = connect::state(self.file()).await?;
+        let state = connect::state(&self.file).await?;
         if let Some(head) = Head::read(&state).await? {
-            head.check_identity(&connect::identity(self.file()), &state)?;
+            head.check_identity(&connect::identity(&self.file), &state)?;
         }
         let inbox = Inbox(state.clone());
         let (name, mut pulse) = (inbox.post(&request).await?, Pulse::default());

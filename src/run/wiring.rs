@@ -11,16 +11,15 @@ use std::sync::Arc;
 
 use tokio::sync::{mpsc, watch};
 
-use super::filing::{FileAudit, FileLetters, Filed, Filer};
+use super::filing::{FileEpochs, Filed, Filer};
 use super::messages::{Input, Report, Route};
 use super::parts::Parts;
-use super::read::{Assignment, Decode, Fetch};
+use super::read::{Decode, Fetch};
 use crate::beam::{
     AsyncParDo, Epoch, Exchange, Flatten, Map, PCollection, ParDo, PerEpoch, Reshuffle,
 };
 use crate::connect;
-use crate::dead_letter::{Letter, Owner, Tally};
-use crate::model::Batch;
+use crate::dead_letter::{Letter, Owner};
 use crate::sink::Outcomes;
 use crate::sink::guarded::committer::Success;
 
@@ -33,40 +32,9 @@ pub fn wire(
 ) {
     let source = input.apply("route", ParDo::new(Route::default()));
 
-    let Decoded { batches, mut letters, notes, read } = decode(source.assignments, parts);
-
-    let Outcomes { success, retry, spilled, severe, skipped } =
-        parts.sink.wire(batches, source.signals);
-
-    letters.extend([source.letters, spilled, severe, skipped]);
-    let filed = file(letters, &success, source.owners, parts);
-
-    let durable = [
-        source.begun.apply("begun", Map::new(|()| Report::Begun)),
-        notes.apply("notes", Map::new(Report::Note)),
-        read.apply("read", Map::new(move |read| Report::Read(process, read))),
-        success.apply("success", Map::new(move |success| Report::Success(process, success))),
-        retry.apply("retry", Map::new(Report::Repaired)),
-        filed.apply("files", Map::new(Report::Filed)),
-    ];
-    (input.pipeline().apply("reports", Flatten::of(durable)))
-        .apply("to worker 0", Exchange::by(|_: &Report| 0))
-        .apply("durable", PerEpoch)
-        .apply("checkpoint", Map::new(move |epoch| _ = reports.send(epoch)));
-}
-
-struct Decoded {
-    batches: PCollection<Batch>,
-    letters: Vec<PCollection<Letter>>,
-    /// What each fetch tells its source.
-    notes: PCollection<Vec<u8>>,
-    read: PCollection<Tally>,
-}
-
-/// From a source's work to the changes that the sink gets.
-fn decode(work: PCollection<Assignment>, parts: &Parts) -> Decoded {
     let fetch = Fetch::new(parts.fetcher.clone(), parts.sink.catalog());
-    let fetched = work.apply("share", Reshuffle).apply("fetch", AsyncParDo::new(fetch));
+    let fetched =
+        source.assignments.apply("share", Reshuffle).apply("fetch", AsyncParDo::new(fetch));
     let decode = Decode::new(connect::restarts(&parts.file), parts.is_ordered);
     let decoded = fetched.tasks.apply("decode", ParDo::new(decode));
     let (mut batches, mut letters) = (decoded.batches, vec![decoded.letters]);
@@ -80,7 +48,25 @@ fn decode(work: PCollection<Assignment>, parts: &Parts) -> Decoded {
         letters.push(claimed.severe);
         batches = claimed.batches;
     }
-    Decoded { batches, letters, notes: fetched.notes, read: decoded.read }
+
+    let Outcomes { success, retry, spilled, severe, skipped } =
+        parts.sink.wire(batches, source.signals);
+
+    letters.extend([source.letters, spilled, severe, skipped]);
+    let filed = file(letters, &success, source.owners, parts);
+
+    let durable = [
+        source.begun.apply("begun", Map::new(|()| Report::Begun)),
+        fetched.notes.apply("notes", Map::new(Report::Note)),
+        decoded.read.apply("read", Map::new(move |read| Report::Read(process, read))),
+        success.apply("success", Map::new(move |success| Report::Success(process, success))),
+        retry.apply("retry", Map::new(Report::Repaired)),
+        filed.apply("files", Map::new(Report::Filed)),
+    ];
+    (input.pipeline().apply("reports", Flatten::of(durable)))
+        .apply("to worker 0", Exchange::by(|_: &Report| 0))
+        .apply("durable", PerEpoch)
+        .apply("checkpoint", Map::new(move |epoch| _ = reports.send(epoch)));
 }
 
 /// Writes each epoch's letters, and its commits if the job keeps a record of them.
@@ -98,11 +84,11 @@ fn file(
 
     let (pipeline, filer) = (success.pipeline(), Filer::new(parts.letters.clone(), owner));
     let letters = pipeline.apply("letters", Flatten::of(letters)).apply("by epoch", PerEpoch);
-    let mut filed =
-        vec![letters.apply("file letters", AsyncParDo::new(FileLetters(filer.clone())))];
+    let filing = FileEpochs(filer.clone(), Filer::letters);
+    let mut filed = vec![letters.apply("file letters", AsyncParDo::new(filing))];
     if parts.file.dead_letters.success {
         let commits = success.apply("by epoch", PerEpoch);
-        filed.push(commits.apply("file success", AsyncParDo::new(FileAudit(filer))));
+        filed.push(commits.apply("file success", AsyncParDo::new(FileEpochs(filer, Filer::audit))));
     }
     pipeline.apply("filed", Flatten::of(filed))
 }

@@ -65,7 +65,7 @@ fn logged(transaction: u64) -> Version {
 }
 
 async fn run(rig: &Rig, work: Vec<Work>) -> Ledger {
-    let mut parts = rig.job().open_on(rig.target.clone(), 1).await.unwrap();
+    let mut parts = rig.job_on(rig.target.clone()).open(1).await.unwrap();
     parts.is_ordered = true;
     parts.open_source =
         Box::new(move |_| std::future::ready(Ok(Box::new(Script(work.clone())) as _)).boxed());

@@ -34,12 +34,15 @@ impl Rig {
         Self { project, target: embedded::in_memory(ddl).unwrap(), file }
     }
 
-    pub fn job(&self) -> Job {
-        Job::new(self.file.clone())
+    /// The job, with this target in place of its own.
+    pub fn job_on(&self, target: Arc<dyn Target>) -> Job {
+        let mut file = self.file.clone();
+        file.stand_ins.target = Some(target);
+        Job::new(file)
     }
 
     pub async fn run(&self) -> Ledger {
-        let parts = self.job().open_on(self.target.clone(), 1).await.unwrap();
+        let parts = self.job_on(self.target.clone()).open(1).await.unwrap();
         execute(parts, &RunOptions::default().workers(2)).await.unwrap()
     }
 

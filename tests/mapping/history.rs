@@ -104,9 +104,10 @@ impl History {
     pub fn run(&mut self, events: &[&Event]) -> Vec<String> {
         self.deliver(events);
         let text = pipeline(EMBEDDED, &self.mapping);
-        let job = Job::new(PipelineFile::parse(&text, self.project.folder(), &|_| None).unwrap());
+        let mut file = PipelineFile::parse(&text, self.project.folder(), &|_| None).unwrap();
+        file.stand_ins.target = Some(self.target.clone());
         let ledger = block_on(async {
-            let mut parts = job.open_on(self.target.clone(), 1).await.unwrap();
+            let mut parts = Job::new(file).open(1).await.unwrap();
             parts.between_saves = Duration::ZERO;
             execute(parts, &RunOptions::default().workers(2)).await.unwrap()
         });

@@ -54,8 +54,9 @@ async fn consume(
     target: &Arc<dyn Target>,
 ) -> Result<Ledger, Fault> {
     let text = pipeline(source);
-    let job = Job::new(PipelineFile::parse(&text, project.folder(), &|_| None).unwrap());
-    execute(job.open_on(target.clone(), 1).await?, &RunOptions::default().workers(2)).await
+    let mut file = PipelineFile::parse(&text, project.folder(), &|_| None).unwrap();
+    file.stand_ins.target = Some(target.clone());
+    execute(Job::new(file).open(1).await?, &RunOptions::default().workers(2)).await
 }
 
 async fn rows(target: &Arc<dyn Target>, table: &str) -> Vec<String> {

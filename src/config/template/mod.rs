@@ -160,11 +160,9 @@ impl Writer<'_> {
     fn target(&mut self) -> Result<(), TemplateError> {
         let parameters = self.parameters;
         let database = |instance: &str, database: &str| {
-            let project = parameters.get("projectId");
-            let path = quote(&format!(
-                "projects/{}/instances/{instance}/databases/{database}",
-                project.unwrap_or_default()
-            ));
+            let project = parameters.get("projectId").unwrap_or_default();
+            let path =
+                quote(&format!("projects/{project}/instances/{instance}/databases/{database}"));
             path.replacen("projects//", "projects/${GOOGLE_CLOUD_PROJECT}/", 1)
         };
         if parameters.get("projectId").is_none() {
@@ -180,10 +178,8 @@ impl Writer<'_> {
             }
             [None, None] => {}
             _ => {
-                return Err(TemplateError::invalid(
-                    shadow[0],
-                    format!("goes with `{}`", shadow[1]),
-                ));
+                let cause = format!("goes with `{}`", shadow[1]);
+                return Err(TemplateError::invalid(shadow[0], cause));
             }
         }
         if let Some(prefix) = parameters.get("shadowTablePrefix") {
@@ -238,11 +234,8 @@ impl Writer<'_> {
             );
         }
         let letters = given.unwrap_or("dlq").trim_end_matches('/');
-        self.line(format!(
-            "\n[dead_letters]\npath = {}  # deadLetterQueueDirectory",
-            quote(letters)
-        ));
-        let state = quote(&format!("{letters}/state"));
+        let (path, state) = (quote(letters), quote(&format!("{letters}/state")));
+        self.line(format!("\n[dead_letters]\npath = {path}  # deadLetterQueueDirectory"));
         self.line(format!("\n[state]\npath = {state}  # the checkpoint"));
     }
 

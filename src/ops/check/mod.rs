@@ -178,7 +178,7 @@ async fn probe_binding(file: &PipelineFile) -> Result<(), Fault> {
         return Ok(());
     }
     let head = Head::read_or_new(file).await?;
-    Binder::open(file).await?.admit(&head).await.map(drop)
+    Binder::open(file).await?.admit(&head).await
 }
 
 /// Tries a folder that the job will write to, and leaves nothing in it.

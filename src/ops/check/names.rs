@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Findings;
 use crate::config::nearest;
 use crate::mapping::{Mapping, Settings, TableSettings};
-use crate::model::{Finding, Schema, Shape};
+use crate::model::{Finding, Schema, Shape, Table};
 
 /// The choice that `name` may be a misspelling of.
 fn likely_meant<'a>(name: &str, choices: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
@@ -42,12 +42,8 @@ pub fn against_source(
     };
     for (name, table) in &settings.tables {
         let place = format!("mapping.tables.{name}");
-        let columns: Vec<&str> = shapes
-            .iter()
-            .filter(|shape| is_named(shape, name))
-            .flat_map(|shape| &shape.columns)
-            .map(String::as_str)
-            .collect();
+        let named = shapes.iter().filter(|shape| is_named(shape, name));
+        let columns: Vec<_> = named.flat_map(|shape| &shape.columns).map(String::as_str).collect();
         if columns.is_empty() {
             let remedy = suggest(name, shapes.iter().map(|shape| shape.table.as_str()));
             add(&place, "no table of this name was seen in the source", remedy);
@@ -90,13 +86,12 @@ pub fn cascades(settings: &Settings, mapping: &Mapping, schema: &Schema, finding
         let (cause, remedy) = match mapping.find_table(name, schema).or_else(|| schema.table(name))
         {
             None => (format!("the target has no table for `{name}`"), missing(name, schema)),
-            Some(table) if table.interleave.is_none() && table.foreign_keys.is_empty() => (
-                format!(
-                    "`{}` has no parent in the target, so its rows cannot follow one",
-                    table.name
-                ),
-                "Interleave it, or give it a foreign key.".to_owned(),
-            ),
+            Some(Table { name, interleave: None, foreign_keys, .. }) if foreign_keys.is_empty() => {
+                (
+                    format!("`{name}` has no parent in the target, so its rows cannot follow one"),
+                    "Interleave it, or give it a foreign key.".to_owned(),
+                )
+            }
             Some(_) => continue,
         };
         findings.problem("mapping.unlogged_cascades", cause, remedy);

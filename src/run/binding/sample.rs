@@ -266,12 +266,11 @@ impl Reader<'_> {
 
     async fn seen(self, table: &Table, keys: &[Row]) -> Result<Vec<Seen>, TargetError> {
         let versions = self.versions(table, keys).await?;
-        let seen = |key: Row| Seen {
-            table: table.name.clone(),
-            version: versions.get(&key).copied(),
-            key: Some(key),
-        };
-        Ok(keys.iter().cloned().map(seen).collect())
+        let seen = keys.iter().map(|key| {
+            let version = versions.get(key).copied();
+            Seen { table: table.name.clone(), key: Some(key.clone()), version }
+        });
+        Ok(seen.collect())
     }
 
     async fn present(self, table: &Table, keys: &[Row]) -> Result<HashSet<Row>, TargetError> {

@@ -87,7 +87,8 @@ impl Coordinator {
         {
             return Ok(Err(fault));
         }
-        if (request.needs_source() || self.asks_source(&request))
+        let needs_source = matches!(request, Request::Source(_) | Request::CatchUp(_));
+        if (needs_source || self.asks_source(&request))
             && self.feed.is_none()
             && let Err(fault) = self.open_source().await
         {

@@ -293,10 +293,8 @@ impl Target for RecordedTarget {
     }
 
     fn begin(&self) -> Box<dyn Transaction> {
-        Box::new(RecordedTransaction {
-            transaction: self.0.target.begin(),
-            recorder: self.0.clone(),
-        })
+        let transaction = self.0.target.begin();
+        Box::new(RecordedTransaction { transaction, recorder: self.0.clone() })
     }
 
     async fn read(&self, lookup: Lookup<'_>) -> Result<Vec<Row>, TargetError> {

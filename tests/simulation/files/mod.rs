@@ -75,16 +75,17 @@ impl World {
 
     fn run(&mut self, life: &Arc<Life>) -> impl Future<Output = Result<Ledger, Fault>> + use<> {
         let store = Store::over(Arc::new(FaultyStore(self.disk.clone(), life.clone())));
-        let (inner, trial, job) = (self.rig.target.clone(), self.trial, self.rig.job());
+        let (inner, trial) = (self.rig.target.clone(), self.trial);
         let target = Arc::new(FaultyTarget {
             inner,
             life: life.clone(),
             hides_shadows: trial == Trial::NoGuard,
             most_transactions: 4,
         });
+        let job = self.rig.job_on(target);
         let (workers, budget) = (self.random.usize(1..=4), 8_000 << self.random.u8(..8));
         async move {
-            let mut parts = job.open_on(target, 1).await?;
+            let mut parts = job.open(1).await?;
             (parts.state, parts.letters) = (store.child("state"), Folder(store.child("dlq")));
             (parts.budget, parts.between_saves) = (budget, Duration::ZERO);
             if trial == Trial::EarlyCheckpoint {

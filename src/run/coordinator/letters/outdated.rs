@@ -166,10 +166,6 @@ fn mentions(line: Line, shape: &Arc<Shape>, key: &[usize], change: Change) -> Ve
     };
     let mention =
         |(step, row)| Mention { line, shape: shape.clone(), version: version.clone(), step, row };
-    moved_from
-        .map(|row| (Step::MovedOut, row))
-        .into_iter()
-        .chain([(step, row)])
-        .map(mention)
-        .collect()
+    let moved_out = moved_from.map(|row| (Step::MovedOut, row));
+    moved_out.into_iter().chain([(step, row)]).map(mention).collect()
 }
