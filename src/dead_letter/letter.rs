@@ -159,9 +159,8 @@ impl Letter {
         };
         out.extend_from_slice(b"{\"message\":");
         // JSON holds line ends only between its tokens.
-        out.extend(
-            event.iter().map(|&byte| if matches!(byte, b'\n' | b'\r') { b' ' } else { byte }),
-        );
+        let flatten = |&byte: &u8| if matches!(byte, b'\n' | b'\r') { b' ' } else { byte };
+        out.extend(event.iter().map(flatten));
         let text = raw.and_then(|raw| std::str::from_utf8(raw).ok());
         let rest = AfterMessage {
             error_message: &self.refusal.message,
@@ -198,10 +197,8 @@ impl Letter {
         if let Some(format) = line.format.filter(|&format| format > FORMAT) {
             return Err(LetterError { origin: origin(), format });
         }
-        let raw = line
-            .raw
-            .map(String::into_bytes)
-            .or_else(|| BASE64_STANDARD.decode(line.raw_base64?).ok());
+        let raw = line.raw.map(String::into_bytes);
+        let raw = raw.or_else(|| BASE64_STANDARD.decode(line.raw_base64?).ok());
         let content = raw.map_or_else(|| Content::Event(line.message.get().into()), Content::Raw);
         let message = match line.error_message {
             Some(serde_json::Value::String(text)) => text,
@@ -235,6 +232,35 @@ impl From<Undecodable> for Letter {
     fn from(input: Undecodable) -> Self {
         let origin = format!("{}#{}", input.place, input.record);
         Self::undecodable(origin, input.message, input.raw.into())
+    }
+}
+
+/// Which letters a command is about. A letter matches if it has one of the tags, and one of each
+/// other list that is not empty.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Filter {
+    pub tags: Vec<Tag>,
+    pub reasons: Vec<Reason>,
+    /// The source's tables, in any case.
+    pub tables: Vec<String>,
+    /// Whole ids, or their first characters.
+    pub ids: Vec<String>,
+}
+
+impl Filter {
+    /// Every letter of these tags.
+    pub fn of(tags: &[Tag]) -> Self {
+        Self { tags: tags.to_vec(), ..Self::default() }
+    }
+
+    pub fn matches(&self, letter: &Letter) -> bool {
+        fn allows<T>(wanted: &[T], matches: impl Fn(&T) -> bool) -> bool {
+            wanted.is_empty() || wanted.iter().any(matches)
+        }
+        self.tags.contains(&letter.tag)
+            && allows(&self.reasons, |reason| *reason == letter.refusal.reason)
+            && allows(&self.tables, |table| table.eq_ignore_ascii_case(&letter.table))
+            && allows(&self.ids, |id| letter.id.starts_with(id))
     }
 }
 

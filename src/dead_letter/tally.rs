@@ -90,11 +90,8 @@ impl Tally {
     /// Counts every letter of these tags as discarded, and says how many there were.
     pub fn discard_all(&mut self, tags: &[Tag]) -> u64 {
         let discard = |counts: &mut Counts| {
-            let letters: u64 = tags
-                .iter()
-                .filter_map(|tag| counts.letters.remove(tag))
-                .flat_map(BTreeMap::into_values)
-                .sum();
+            let removed = tags.iter().filter_map(|tag| counts.letters.remove(tag));
+            let letters: u64 = removed.flat_map(BTreeMap::into_values).sum();
             if letters > 0 {
                 *counts.group(Tag::Skipped, Reason::Discarded) += letters;
             }

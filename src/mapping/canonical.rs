@@ -56,9 +56,8 @@ fn json(text: &str, dialect: Dialect, depth: usize, out: &mut String) -> Option<
         }
         b'[' => {
             out.push('[');
-            for (index, value) in
-                serde_json::from_str::<Vec<&RawValue>>(text).ok()?.iter().enumerate()
-            {
+            let elements: Vec<&RawValue> = serde_json::from_str(text).ok()?;
+            for (index, value) in elements.iter().enumerate() {
                 out.push_str(if index == 0 { "" } else { "," });
                 json(value.get(), dialect, depth + 1, out)?;
             }

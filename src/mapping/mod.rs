@@ -98,10 +98,8 @@ impl Mapping {
     pub fn find_table<'a>(&self, source_table: &str, target: &'a Schema) -> Option<&'a Table> {
         let (schema, table) = source_table.split_once('.').unwrap_or(("", source_table));
         let route = self.route(schema, table).ok()??;
-        route
-            .named_table
-            .and_then(|name| target.table(&name))
-            .or_else(|| target.table(&route.table))
+        let named = route.named_table.and_then(|name| target.table(&name));
+        named.or_else(|| target.table(&route.table))
     }
 
     /// Pairs of a child and its parent in the target, where the session file says that the source
@@ -178,13 +176,11 @@ impl Mapping {
         let column = |name: &str, known_as: &str, source| {
             let given = own.and_then(|own| own.column_rules.get(known_as));
             let given = given.map_or(&[][..], Vec::as_slice);
+            let lists_it = |names: &[String]| names.iter().any(|name| name == known_as);
             let is_time = shape.engine == Engine::MySql
-                && route
-                    .session
-                    .is_some_and(|session| session.times.iter().any(|it| it == known_as));
+                && route.session.is_some_and(|it| lists_it(&it.times));
             let rules = if is_time { rules.with(&[Rule::TimeMicros]) } else { rules };
-            let is_text =
-                route.session.is_some_and(|session| session.texts.iter().any(|it| it == known_as));
+            let is_text = route.session.is_some_and(|it| lists_it(&it.texts));
             let [rules, key_rules] = [rules.with(given), rules.lossless().with(given)]
                 .map(|rules| if is_text { rules.for_text() } else { rules });
             Projected { name: spanner_name(name), source, rules, key_rules }

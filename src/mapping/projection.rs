@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::{Expression, Rules};
-use crate::format::avro::spelling;
 use crate::format::datastream::is_made_up;
 use crate::model::{
     Change, Engine, Op, Reason, Refusal, Row, RowBuilder, Schema, Shape, Value, VersionKind,
+    uuid_text,
 };
 
 /// The mapping of one shape. It does not depend on the target's schema.
@@ -223,9 +223,8 @@ impl Projected {
             }
             _ => change.origin(place),
         };
-        let mut key = String::new();
-        spelling::uuid(&xxhash_rust::xxh3::xxh3_128(identity.as_bytes()).to_be_bytes(), &mut key);
-        out.push(Value::Text(&key));
+        let hash = xxhash_rust::xxh3::xxh3_128(identity.as_bytes());
+        out.push(Value::Text(&uuid_text(&hash.to_be_bytes())));
         Ok(())
     }
 }

@@ -78,13 +78,6 @@ impl RowArena {
     }
 }
 
-impl From<Box<[u8]>> for Packed {
-    #[inline]
-    fn from(bytes: Box<[u8]>) -> Self {
-        Self::Own(bytes)
-    }
-}
-
 impl Default for Packed {
     #[inline]
     fn default() -> Self {

@@ -44,7 +44,7 @@ impl Row {
     pub fn of<'a>(values: impl IntoIterator<Item = Value<'a>>) -> Self {
         let mut builder = RowBuilder::default();
         values.into_iter().for_each(|value| builder.push(value));
-        Self(builder.0.into_boxed_slice().into())
+        Self(Packed::Own(builder.0.into_boxed_slice()))
     }
 
     /// All of its values.
@@ -96,7 +96,7 @@ impl<'a> RowView<'a> {
     /// An owned copy.
     #[inline]
     pub fn to_row(self) -> Row {
-        Row(Box::<[u8]>::from(self.0).into())
+        Row(Packed::Own(self.0.into()))
     }
 
     /// Whether it has no values.
@@ -253,10 +253,8 @@ impl RowList {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = RowView<'_>> {
-        let mut start = 0;
-        self.ends
-            .iter()
-            .map(move |&end| self.packed.between(std::mem::replace(&mut start, end)..end))
+        let (mut start, ends) = (0, self.ends.iter());
+        ends.map(move |&end| self.packed.between(std::mem::replace(&mut start, end)..end))
     }
 }
 

@@ -72,10 +72,8 @@ impl Timestamp {
         if nanos < NANOS_A_SECOND {
             return Self { seconds, nanos };
         }
-        Self {
-            seconds: seconds.saturating_add((nanos / NANOS_A_SECOND) as i64),
-            nanos: nanos % NANOS_A_SECOND,
-        }
+        let seconds = seconds.saturating_add((nanos / NANOS_A_SECOND) as i64);
+        Self { seconds, nanos: nanos % NANOS_A_SECOND }
     }
 
     /// From microseconds since 1970.

@@ -87,7 +87,6 @@ pub struct Tables {
 
 impl Tables {
     pub fn new(whole: Schema, guarding: &Guarding, asked_at: Instant) -> Self {
-        use VersionKind::{Log, MySql, Oracle, Postgres};
         let data = whole.tables().iter().filter(|table| !shadow::is_own(&guarding.prefix, table));
         let schema = Arc::new(Schema::new(whole.dialect, data.cloned().collect()));
         let mut relations = Relations::of(&schema, &guarding.unlogged_cascades);
@@ -101,13 +100,13 @@ impl Tables {
         }
         let (shadows, guarding) = (BTreeMap::new(), guarding.clone());
         let mut tables = Self { schema, relations, whole, shadows, guarding, asked_at };
-        for kind in [MySql, Postgres, Oracle, Log] {
+        for kind in shadow::KINDS {
             let resolved = tables.designs(kind).map(|found| {
                 let (design, existing) = found.ok()?;
                 design.resolve(existing?, &tables.guarding.restarts)
             });
             if let Some(mut of_tables) = resolved.collect::<Option<Vec<_>>>() {
-                let floors = of_tables.pop_if(|_| kind == Log);
+                let floors = of_tables.pop_if(|_| kind == VersionKind::Log);
                 tables.shadows.insert(kind, Shadows { of_tables, floors });
             }
         }

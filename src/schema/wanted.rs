@@ -47,10 +47,8 @@ pub fn script(
         let is_wanted =
             |held: &Column| columns.iter().any(|it| it.name.eq_ignore_ascii_case(&held.name));
         let is_taken =
-            |held: &&model::Table| shadow::is_shaped(held) && !held.columns.iter().all(is_wanted);
-        if name.eq_ignore_ascii_case(shadow::RECORDS)
-            || target.table(name).filter(is_taken).is_some()
-        {
+            |held: &model::Table| shadow::is_shaped(held) && !held.columns.iter().all(is_wanted);
+        if name.eq_ignore_ascii_case(shadow::RECORDS) || target.table(name).is_some_and(is_taken) {
             return Err(SchemaError::from(NameError::Taken(name.clone())).into());
         }
     }

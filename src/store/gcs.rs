@@ -18,7 +18,7 @@ use google_cloud_storage::{
 };
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::{Backend, Condition, Generation, Object, StoreError};
+use super::{Backend, Condition, Contents, Generation, Object, Result, StoreError};
 use crate::model::Timestamp;
 
 /// A call that is silent for this long is given up, and made again.
@@ -42,7 +42,7 @@ pub fn emulator_url(variable: &str) -> Option<String> {
 }
 
 impl Bucket {
-    pub async fn connect(name: &str, emulator: Option<String>) -> Result<Self, StoreError> {
+    pub async fn connect(name: &str, emulator: Option<String>) -> Result<Self> {
         let refused = |error: &dyn std::fmt::Display| StoreError::Denied {
             location: format!("gs://{name}"),
             cause: error.to_string(),
@@ -92,11 +92,7 @@ impl Bucket {
         }
     }
 
-    async fn download(
-        &self,
-        name: &str,
-        range: Option<Range<u64>>,
-    ) -> Result<(Bytes, Generation), Error> {
+    async fn download(&self, name: &str, range: Option<Range<u64>>) -> Result<Contents, Error> {
         let range = range.map_or(ReadRange::all(), |range| {
             ReadRange::segment(range.start, range.end - range.start)
         });
@@ -122,7 +118,7 @@ impl Backend for Bucket {
         true
     }
 
-    async fn list(&self, prefix: &str) -> Result<Vec<Object>, StoreError> {
+    async fn list(&self, prefix: &str) -> Result<Vec<Object>> {
         let (mut objects, mut token) = (Vec::new(), String::new());
         loop {
             let request = self.control.list_objects().set_parent(&self.resource);
@@ -143,11 +139,7 @@ impl Backend for Bucket {
         }
     }
 
-    async fn read(
-        &self,
-        name: &str,
-        range: Option<Range<u64>>,
-    ) -> Result<Option<(Bytes, Generation)>, StoreError> {
+    async fn read(&self, name: &str, range: Option<Range<u64>>) -> Result<Option<Contents>> {
         match self.download(name, range).await {
             Ok(found) => Ok(Some(found)),
             Err(error) if status(&error) == Some(404) => Ok(None),
@@ -160,12 +152,7 @@ impl Backend for Bucket {
         }
     }
 
-    async fn write(
-        &self,
-        name: &str,
-        bytes: Bytes,
-        condition: Condition,
-    ) -> Result<Generation, StoreError> {
+    async fn write(&self, name: &str, bytes: Bytes, condition: Condition) -> Result<Generation> {
         let limit = PATIENCE + Duration::from_secs((bytes.len() / SLOWEST_UPLOAD) as u64);
         let request = self.data.write_object(&self.resource, name, bytes);
         let request = match condition {
@@ -177,7 +164,7 @@ impl Backend for Bucket {
         object.map(|object| Generation(object.generation)).map_err(|error| self.error(name, &error))
     }
 
-    async fn delete(&self, name: &str) -> Result<(), StoreError> {
+    async fn delete(&self, name: &str) -> Result<()> {
         let request = self.control.delete_object().set_bucket(&self.resource).set_object(name);
         match within(PATIENCE, request.send()).await {
             Err(error) if status(&error) != Some(404) => Err(self.error(name, &error)),
@@ -240,9 +227,8 @@ impl google_cloud_storage::stub::StorageControl for JsonControl {
             object
         });
         let token = page["nextPageToken"].as_str().unwrap_or_default();
-        Ok(Response::from(
-            ListObjectsResponse::new().set_objects(objects).set_next_page_token(token),
-        ))
+        let page = ListObjectsResponse::new().set_objects(objects).set_next_page_token(token);
+        Ok(Response::from(page))
     }
 
     async fn delete_object(

@@ -18,7 +18,9 @@ use async_trait::async_trait;
 use bytes::Bytes;
 
 use super::private::{FILE_MODE, create_folder, parent};
-use super::{Backend, Boundary, Condition, Generation, Object, Place, StoreError};
+use super::{
+    Backend, Boundary, Condition, Contents, Generation, Object, Place, Result, StoreError,
+};
 use crate::model::Timestamp;
 
 /// Starts the name of a file that is still being written.
@@ -43,7 +45,7 @@ impl Folder {
         Self { root, has_written: AtomicBool::new(false), boundary }
     }
 
-    fn path(&self, name: &str) -> Result<PathBuf, StoreError> {
+    fn path(&self, name: &str) -> Result<PathBuf> {
         let mut path = self.root.clone();
         for part in name.split('/').filter(|part| !part.is_empty()).map(file_name) {
             if part == ".." || part.as_bytes().contains(&b'/') {
@@ -59,7 +61,7 @@ impl Folder {
         &self,
         name: &str,
         work: impl FnOnce(PathBuf) -> io::Result<T> + Send + 'static,
-    ) -> Result<T, StoreError> {
+    ) -> Result<T> {
         let (path, boundary) = (self.path(name)?, self.boundary);
         let confined = move || confine(boundary, &path).and_then(|()| work(path));
         let result = tokio::task::spawn_blocking(confined).await;
@@ -96,7 +98,7 @@ impl Backend for Folder {
         }
     }
 
-    async fn list(&self, prefix: &str) -> Result<Vec<Object>, StoreError> {
+    async fn list(&self, prefix: &str) -> Result<Vec<Object>> {
         let (folder, start) = prefix.split_at(prefix.rfind('/').map_or(0, |at| at + 1));
         let (name, start) = (folder.to_owned(), start.to_owned());
         let (may_delete, boundary) = (self.has_written.load(Ordering::Relaxed), self.boundary);
@@ -109,11 +111,7 @@ impl Backend for Folder {
         .await
     }
 
-    async fn read(
-        &self,
-        name: &str,
-        range: Option<Range<u64>>,
-    ) -> Result<Option<(Bytes, Generation)>, StoreError> {
+    async fn read(&self, name: &str, range: Option<Range<u64>>) -> Result<Option<Contents>> {
         // Allocated here, since the allocator would keep a heap for such buffers on each thread of
         // the blocking pool.
         let wanted = range.as_ref().map_or(0, |range| range.end.saturating_sub(range.start));
@@ -135,12 +133,7 @@ impl Backend for Folder {
         .await
     }
 
-    async fn write(
-        &self,
-        name: &str,
-        bytes: Bytes,
-        condition: Condition,
-    ) -> Result<Generation, StoreError> {
+    async fn write(&self, name: &str, bytes: Bytes, condition: Condition) -> Result<Generation> {
         self.has_written.store(true, Ordering::Relaxed);
         let written = self.blocking(name, move |path| {
             let mut attempts = 0;
@@ -157,7 +150,7 @@ impl Backend for Folder {
         written.await?.ok_or_else(|| StoreError::Conflict { location: self.location(name) })
     }
 
-    async fn delete(&self, name: &str) -> Result<(), StoreError> {
+    async fn delete(&self, name: &str) -> Result<()> {
         let root = self.root.clone();
         self.blocking(name, move |path| {
             present(fs::remove_file(&path))?;

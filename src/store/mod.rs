@@ -22,6 +22,11 @@ pub use text::read_text;
 use crate::model::Timestamp;
 use crate::retry::Backoff;
 
+type Result<T, E = StoreError> = std::result::Result<T, E>;
+
+/// What was read of an object, and the generation that it is from.
+pub type Contents = (Bytes, Generation);
+
 /// Tells one content of an object from the next. Only equality means anything.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Generation(pub i64);
@@ -51,24 +56,15 @@ pub trait Backend: Send + Sync {
     fn location(&self, name: &str) -> String;
 
     /// Every object whose name starts with `prefix`, in any order.
-    async fn list(&self, prefix: &str) -> Result<Vec<Object>, StoreError>;
+    async fn list(&self, prefix: &str) -> Result<Vec<Object>>;
 
     /// An object, or as much of `range` as it has.
-    async fn read(
-        &self,
-        name: &str,
-        range: Option<Range<u64>>,
-    ) -> Result<Option<(Bytes, Generation)>, StoreError>;
+    async fn read(&self, name: &str, range: Option<Range<u64>>) -> Result<Option<Contents>>;
 
     /// Replaces an object atomically and durably.
-    async fn write(
-        &self,
-        name: &str,
-        bytes: Bytes,
-        condition: Condition,
-    ) -> Result<Generation, StoreError>;
+    async fn write(&self, name: &str, bytes: Bytes, condition: Condition) -> Result<Generation>;
 
-    async fn delete(&self, name: &str) -> Result<(), StoreError>;
+    async fn delete(&self, name: &str) -> Result<()>;
 
     fn is_bucket(&self) -> bool {
         false
@@ -91,7 +87,7 @@ pub struct Store {
 
 impl Store {
     /// Opens `gs://bucket/prefix`, or a path that starts at `base`. It creates nothing.
-    pub async fn open(location: &str, base: &Path) -> Result<Self, StoreError> {
+    pub async fn open(location: &str, base: &Path) -> Result<Self> {
         if let Some(boundary) = Boundary::enforced().filter(|_| location.starts_with("gs://")) {
             boundary.check(Place::of(location, base), location)?;
         }
@@ -99,7 +95,7 @@ impl Store {
     }
 
     /// A local folder asks the boundary itself, at each call.
-    async fn open_unchecked(location: &str, base: &Path) -> Result<Self, StoreError> {
+    async fn open_unchecked(location: &str, base: &Path) -> Result<Self> {
         let invalid = |cause| StoreError::Invalid { location: location.to_owned(), cause };
         match location.split_once("://") {
             Some(("gs", path)) => {
@@ -117,7 +113,7 @@ impl Store {
     }
 
     /// A whole bucket. With an emulator's URL it uses no credentials and talks to no other host.
-    pub async fn bucket(name: &str, emulator: Option<String>) -> Result<Self, StoreError> {
+    pub async fn bucket(name: &str, emulator: Option<String>) -> Result<Self> {
         Ok(Self::over(Arc::new(gcs::Bucket::connect(name, emulator).await?)))
     }
 
@@ -165,7 +161,7 @@ impl Store {
     }
 
     /// The objects whose names start with `prefix`, at any depth, sorted by name.
-    pub async fn list(&self, prefix: &str) -> Result<Vec<Object>, StoreError> {
+    pub async fn list(&self, prefix: &str) -> Result<Vec<Object>> {
         let prefix = self.full(prefix);
         let mut objects = self.persist(|| self.backend.list(&prefix)).await?;
         // Consoles and Datastream mark folders with empty objects.
@@ -178,34 +174,30 @@ impl Store {
     }
 
     /// The object of exactly this name, as a listing shows it.
-    pub async fn find(&self, name: &str) -> Result<Option<Object>, StoreError> {
+    pub async fn find(&self, name: &str) -> Result<Option<Object>> {
         Ok(self.list(name).await?.into_iter().find(|object| object.name == name))
     }
 
     /// A whole object, if there is one.
-    pub async fn read(&self, name: &str) -> Result<Option<(Bytes, Generation)>, StoreError> {
+    pub async fn read(&self, name: &str) -> Result<Option<Contents>> {
         let name = self.full(name);
         self.persist(|| self.backend.read(&name, None)).await
     }
 
     /// As much of `range`, which must not be empty, as the object has.
-    pub async fn read_range(
-        &self,
-        name: &str,
-        range: Range<u64>,
-    ) -> Result<Option<(Bytes, Generation)>, StoreError> {
+    pub async fn read_range(&self, name: &str, range: Range<u64>) -> Result<Option<Contents>> {
         let name = self.full(name);
         self.persist(|| self.backend.read(&name, Some(range.clone()))).await
     }
 
     /// Creates or replaces an object, atomically and durably.
-    pub async fn write(&self, name: &str, bytes: Bytes) -> Result<(), StoreError> {
+    pub async fn write(&self, name: &str, bytes: Bytes) -> Result<()> {
         let name = self.full(name);
         self.persist(|| self.backend.write(&name, bytes.clone(), Condition::Always)).await.map(drop)
     }
 
     /// Removes an object. One that is missing is fine.
-    pub async fn delete(&self, name: &str) -> Result<(), StoreError> {
+    pub async fn delete(&self, name: &str) -> Result<()> {
         let name = self.full(name);
         self.persist(|| self.backend.delete(&name)).await
     }
@@ -217,7 +209,7 @@ impl Store {
         name: &str,
         bytes: Bytes,
         expected: Option<Generation>,
-    ) -> Result<Generation, StoreError> {
+    ) -> Result<Generation> {
         let condition = expected.map_or(Condition::Absent, Condition::Matches);
         let (full_name, mut attempts) = (self.full(name), 0);
         let result = self
@@ -241,9 +233,9 @@ impl Store {
         format!("{}{name}", self.prefix)
     }
 
-    async fn persist<T, F>(&self, mut attempt: impl FnMut() -> F) -> Result<T, StoreError>
+    async fn persist<T, F>(&self, mut attempt: impl FnMut() -> F) -> Result<T>
     where
-        F: Future<Output = Result<T, StoreError>>,
+        F: Future<Output = Result<T>>,
     {
         let mut backoff = Backoff::default();
         loop {

@@ -64,9 +64,7 @@ impl<'a> Input<'a> {
 
     #[inline]
     pub fn take(&mut self, size: usize) -> Result<&'a [u8], AvroError> {
-        let (taken, rest) = self.0.split_at_checked(size).ok_or(Cut)?;
-        self.0 = rest;
-        Ok(taken)
+        self.0.split_off(..size).ok_or(Cut)
     }
 
     #[inline]
@@ -116,12 +114,9 @@ fn is_ascii(bytes: &[u8]) -> bool {
     let Some(last) = bytes.last_chunk() else {
         return bytes.iter().fold(0, |all, byte| all | byte) < 0x80;
     };
-    let words = bytes
-        .as_chunks()
-        .0
-        .iter()
-        .fold(u64::from_ne_bytes(*last), |all, word| all | u64::from_ne_bytes(*word));
-    words & u64::from_ne_bytes([0x80; 8]) == 0
+    let words = bytes.as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word));
+    let all = words.fold(u64::from_ne_bytes(*last), |all, word| all | word);
+    all & u64::from_ne_bytes([0x80; 8]) == 0
 }
 
 #[cfg(test)]

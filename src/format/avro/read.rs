@@ -6,6 +6,8 @@ use super::{Input, Shortcut, spelling};
 use crate::format::{DEEPEST_NESTING, LARGEST_RECORD, json};
 use crate::model::{Date, RowBuilder, Timestamp, Value};
 
+type Result<T, E = AvroError> = std::result::Result<T, E>;
+
 const TOO_LARGE: AvroError = Invalid("a value grows past 256 MiB");
 
 /// Reads the values of one block.
@@ -25,13 +27,13 @@ impl<'a> Reader<'a> {
     }
 
     /// The block must end where its last record does.
-    pub fn finish(self) -> Result<(), AvroError> {
+    pub fn finish(self) -> Result<()> {
         if self.input.0.is_empty() { Ok(()) } else { Err(Invalid("bytes follow its last record")) }
     }
 
     /// The node of the next value: for a union, the branch that the input names.
     #[inline(always)]
-    pub fn resolve(&mut self, id: NodeId) -> Result<&'a Node, AvroError> {
+    pub fn resolve(&mut self, id: NodeId) -> Result<&'a Node> {
         match &self.schema.nodes[id] {
             Node::Union(branches) => match branches.get(self.input.length()?) {
                 Some(&branch) => Ok(&self.schema.nodes[branch]),
@@ -42,7 +44,7 @@ impl<'a> Reader<'a> {
     }
 
     #[inline(always)]
-    pub fn skip(&mut self, id: NodeId) -> Result<(), AvroError> {
+    pub fn skip(&mut self, id: NodeId) -> Result<()> {
         let node = self.resolve(id)?;
         match node {
             Node::Null => Ok(()),
@@ -57,7 +59,7 @@ impl<'a> Reader<'a> {
     }
 
     #[inline(never)]
-    fn skip_nested(&mut self, node: &'a Node) -> Result<(), AvroError> {
+    fn skip_nested(&mut self, node: &'a Node) -> Result<()> {
         match node {
             Node::Array(item) => self.each_item(&mut |reader| reader.skip(*item)),
             Node::Map(value) => self.each_item(&mut |reader| {
@@ -72,7 +74,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Appends the next value to `row`.
-    pub fn push(&mut self, id: NodeId, row: &mut RowBuilder) -> Result<(), AvroError> {
+    pub fn push(&mut self, id: NodeId, row: &mut RowBuilder) -> Result<()> {
         let node = self.resolve(id)?;
         self.push_resolved(node, row)
     }
@@ -97,7 +99,7 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    pub fn push_resolved(&mut self, node: &'a Node, row: &mut RowBuilder) -> Result<(), AvroError> {
+    pub fn push_resolved(&mut self, node: &'a Node, row: &mut RowBuilder) -> Result<()> {
         match node {
             Node::Null => row.push(Value::Null),
             Node::Boolean => match self.input.fixed()? {
@@ -130,7 +132,7 @@ impl<'a> Reader<'a> {
     }
 
     #[inline(never)]
-    fn push_nested(&mut self, node: &'a Node, row: &mut RowBuilder) -> Result<(), AvroError> {
+    fn push_nested(&mut self, node: &'a Node, row: &mut RowBuilder) -> Result<()> {
         match node {
             Node::Array(item) => {
                 let mut elements = RowBuilder::default();
@@ -162,11 +164,7 @@ impl<'a> Reader<'a> {
         within_limit(row.size())
     }
 
-    fn push_array_level(
-        &mut self,
-        fields: &'a [Field],
-        row: &mut RowBuilder,
-    ) -> Result<(), AvroError> {
+    fn push_array_level(&mut self, fields: &'a [Field], row: &mut RowBuilder) -> Result<()> {
         let mut values = RowBuilder::default();
         self.each_field(fields, &mut |reader, _, field| reader.push(field.node, &mut values))?;
         let told = || values.view().iter().filter(|value| !value.is_null());
@@ -180,7 +178,7 @@ impl<'a> Reader<'a> {
     }
 
     /// A map or a record as a JSON object.
-    fn push_object(&mut self, node: &'a Node, row: &mut RowBuilder) -> Result<(), AvroError> {
+    fn push_object(&mut self, node: &'a Node, row: &mut RowBuilder) -> Result<()> {
         let (mut object, mut value) = (vec![b'{'], RowBuilder::default());
         let mut member = |reader: &mut Self, name: &str, id| {
             value.clear();
@@ -209,7 +207,7 @@ impl<'a> Reader<'a> {
         &mut self,
         fields: &[Field],
         positions: &[usize],
-    ) -> Result<Option<[i64; Compound::MOST_PARTS]>, AvroError> {
+    ) -> Result<Option<[i64; Compound::MOST_PARTS]>> {
         let mut parts = [0; Compound::MOST_PARTS];
         for (field, &position) in fields.iter().zip(positions) {
             let Node::Integer(_) = self.resolve(field.node)? else { return Ok(None) };
@@ -219,7 +217,7 @@ impl<'a> Reader<'a> {
     }
 
     #[inline(always)]
-    fn integer(&mut self, meaning: Integer, value: i64) -> Result<Value<'_>, AvroError> {
+    fn integer(&mut self, meaning: Integer, value: i64) -> Result<Value<'_>> {
         let duration = |nanos: i128| move |out: &mut String| spelling::duration([0; 3], nanos, out);
         Ok(match (meaning, spelling::infinity(value)) {
             (Integer::Plain, _) => Value::Int(value),
@@ -239,7 +237,7 @@ impl<'a> Reader<'a> {
         })
     }
 
-    fn binary(&mut self, meaning: Binary, bytes: &'a [u8]) -> Result<Value<'_>, AvroError> {
+    fn binary(&mut self, meaning: Binary, bytes: &'a [u8]) -> Result<Value<'_>> {
         self.text.clear();
         let mut input = Input(bytes);
         match meaning {
@@ -301,10 +299,7 @@ impl<'a> Reader<'a> {
     }
 
     #[inline(always)]
-    fn each_item(
-        &mut self,
-        visit: &mut impl FnMut(&mut Self) -> Result<(), AvroError>,
-    ) -> Result<(), AvroError> {
+    fn each_item(&mut self, visit: &mut impl FnMut(&mut Self) -> Result<()>) -> Result<()> {
         self.nested(|reader| {
             while let count @ 1.. = reader.input.items()? {
                 reader.burn(count as usize)?;
@@ -317,8 +312,8 @@ impl<'a> Reader<'a> {
     fn each_field(
         &mut self,
         fields: &'a [Field],
-        visit: &mut dyn FnMut(&mut Self, usize, &'a Field) -> Result<(), AvroError>,
-    ) -> Result<(), AvroError> {
+        visit: &mut dyn FnMut(&mut Self, usize, &'a Field) -> Result<()>,
+    ) -> Result<()> {
         self.burn(fields.len())?;
         self.nested(|reader| {
             fields.iter().enumerate().try_for_each(|(index, field)| visit(reader, index, field))
@@ -326,10 +321,7 @@ impl<'a> Reader<'a> {
     }
 
     #[inline(always)]
-    fn nested(
-        &mut self,
-        read: impl FnOnce(&mut Self) -> Result<(), AvroError>,
-    ) -> Result<(), AvroError> {
+    fn nested(&mut self, read: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         if self.depth == DEEPEST_NESTING {
             return Err(Invalid("it nests more than 128 levels deep"));
         }
@@ -339,13 +331,13 @@ impl<'a> Reader<'a> {
         result
     }
 
-    fn burn(&mut self, values: usize) -> Result<(), AvroError> {
+    fn burn(&mut self, values: usize) -> Result<()> {
         let left = self.fuel.checked_sub(values);
         self.fuel = left.ok_or(Invalid("it claims far more values than it has bytes"))?;
         Ok(())
     }
 }
 
-fn within_limit(size: usize) -> Result<(), AvroError> {
+fn within_limit(size: usize) -> Result<()> {
     if size > 2 * LARGEST_RECORD { Err(TOO_LARGE) } else { Ok(()) }
 }

@@ -6,6 +6,7 @@ use std::fmt::Write;
 use apache_avro::{BigDecimal, Decimal};
 
 use super::AvroError;
+use crate::model::uuid_text;
 
 pub const MICROS_A_DAY: i64 = 86_400_000_000;
 const NANOS_A_SECOND: i128 = 1_000_000_000;
@@ -128,7 +129,5 @@ fn time(nanos: i128, out: &mut String) {
 
 /// In lower case, with hyphens.
 pub fn uuid(bytes: &[u8], out: &mut String) {
-    for (index, byte) in bytes.iter().enumerate() {
-        let _ = write!(out, "{}{byte:02x}", if matches!(index, 4 | 6 | 8 | 10) { "-" } else { "" });
-    }
+    out.push_str(&uuid_text(bytes));
 }

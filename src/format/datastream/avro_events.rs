@@ -9,6 +9,7 @@ use foldhash::HashMap;
 
 use super::Collector;
 use super::assembler::{Assembler, Lists};
+use super::blocks::corrupt;
 use super::envelope::{Envelope, Role, Scalar};
 use crate::format::Block;
 use crate::format::avro::{AvroError, Field, Integer, Node, NodeId, Reader, Schema, Shortcut};
@@ -121,11 +122,8 @@ impl Plan {
             records += 1;
             let part = reader.input.since(start);
             if part.len() >= size || number == block.records {
-                parts.push(Block {
-                    records,
-                    offset: block.offset,
-                    bytes: block.bytes.slice_ref(part),
-                });
+                let bytes = block.bytes.slice_ref(part);
+                parts.push(Block { records, offset: block.offset, bytes });
                 (start, records) = (reader.input, 0);
             }
         }
@@ -145,11 +143,7 @@ impl Plan {
             // trusted either.
             if let Err(cause) = self.decode_block(block, first, &mut recent, assembler, out) {
                 out.forget_from(first);
-                let Block { records, offset, bytes } = block;
-                let message = format!(
-                    "the Avro block of {records} records at byte {offset} is corrupt: {cause}"
-                );
-                out.refuse(first, message, bytes);
+                out.refuse(first, corrupt(block.records, block.offset, cause), &block.bytes);
             }
             first += block.records;
         }
@@ -209,11 +203,10 @@ impl Plan {
                     Step::Enter => _ = self.enter(reader, id, "source_metadata")?,
                     Step::Payload(first) => {
                         let count = self.enter(reader, id, "payload")?.len();
-                        reader.push_all(&self.shortcuts[first..first + count], row).map_err(
-                            |(index, cause)| {
-                                format!("column `{}`: {cause}", self.columns[first + index])
-                            },
-                        )?;
+                        let pushed = reader.push_all(&self.shortcuts[first..first + count], row);
+                        pushed.map_err(|(index, cause)| {
+                            format!("column `{}`: {cause}", self.columns[first + index])
+                        })?;
                     }
                 }
                 at = start.0.len() - reader.input.0.len();

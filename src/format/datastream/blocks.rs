@@ -86,9 +86,7 @@ impl Blocks {
             }
             Ok(bytes) => self.queue(Block { records: records as u64, offset, bytes }).err()?,
         };
-        let message =
-            format!("the Avro block of {records} records at byte {offset} is corrupt: {cause}");
-        Some(Content::damaged(message, &whole))
+        Some(Content::damaged(corrupt(records as u64, offset, cause), &whole))
     }
 
     fn queue(&mut self, block: Block) -> Result<(), String> {
@@ -100,4 +98,8 @@ impl Blocks {
         self.parts = parts.map_err(|cause| cause.to_string())?.into();
         Ok(())
     }
+}
+
+pub fn corrupt(records: u64, offset: u64, cause: impl std::fmt::Display) -> String {
+    format!("the Avro block of {records} records at byte {offset} is corrupt: {cause}")
 }

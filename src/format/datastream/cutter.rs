@@ -95,18 +95,9 @@ struct Draft {
 impl Cutter {
     /// It passes over the records before `resume_at`, which is 1 or some [`Cut::next_record`].
     pub fn new(place: Arc<str>, stream: Option<Arc<str>>, resume_at: u64) -> Self {
-        let (input, draft) = (Unpacker::default(), Draft::default());
-        Self {
-            place,
-            stream,
-            input,
-            form: Form::Unknown,
-            proof: Proof::Due,
-            resume_at,
-            record: 1,
-            draft,
-            damage: None,
-        }
+        let (input, draft, damage) = Default::default();
+        let (form, proof) = (Form::Unknown, Proof::Due);
+        Self { place, stream, input, form, proof, resume_at, record: 1, draft, damage }
     }
 
     /// For a sample that is never applied, which is not worth reading a large file to its end.

@@ -199,8 +199,7 @@ impl Column {
 
     /// Its type as MySQL declares it, such as `decimal(10,2)`.
     pub fn declaration(&self) -> String {
-        let sizes: Vec<&str> =
-            self.precision.iter().chain(&self.scale).map(|size| &**size).collect();
+        let sizes: Vec<_> = self.precision.iter().chain(&self.scale).map(String::as_str).collect();
         let sizes = if sizes.is_empty() { String::new() } else { format!("({})", sizes.join(",")) };
         let bare = self.bare_type();
         format!("{bare}{sizes}{}", &self.type_name[bare.len()..]).to_lowercase()

@@ -118,8 +118,7 @@ impl Event {
 impl fmt::Debug for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?} of {} ", self.op(), self.table())?;
-        f.debug_map()
-            .entries(self.columns().filter_map(|name| Some((name, self.get(name)?))))
-            .finish()
+        let values = self.columns().filter_map(|name| Some((name, self.get(name)?)));
+        f.debug_map().entries(values).finish()
     }
 }

@@ -109,9 +109,7 @@ fn results(batch: &Arc<Batch>, events: Vec<Event>) -> Result<Results, BoxError> 
         // An old row that the step skips was never written, so there is no old key to delete.
         let old =
             old.filter(|old| old.refusal.as_ref().is_none_or(|no| no.reason != Reason::Filtered));
-        if let Some(refusal) =
-            [Some(&new), old.as_ref()].into_iter().find_map(|event| event?.refusal.clone())
-        {
+        if let Some(refusal) = new.refusal.clone().or_else(|| old.as_ref()?.refusal.clone()) {
             return Err(refusal);
         }
         let keeps_old_row =

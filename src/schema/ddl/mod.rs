@@ -6,15 +6,14 @@
 mod constraints;
 mod design;
 mod names;
-mod notes;
 mod types;
 
 use std::collections::BTreeSet;
+use std::fmt;
 use std::sync::Arc;
 
 use serde::Serialize;
 
-pub use notes::{Note, Notes};
 pub use types::{fits_numeric, key_type, spanner_type};
 
 use crate::db::driver::{Object, Table};
@@ -99,6 +98,35 @@ pub struct Script {
     /// In an order that Spanner accepts.
     pub statements: Vec<Statement>,
     pub notes: Notes,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Note {
+    pub message: String,
+    /// The source's tables, columns or other objects that it is true of.
+    pub places: Vec<String>,
+}
+
+/// What the DDL leaves out or changes, grouped by cause.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[serde(transparent)]
+pub struct Notes(pub Vec<Note>);
+
+impl Notes {
+    pub fn add(&mut self, message: impl AsRef<str>, place: impl fmt::Display) {
+        let (message, place) = (message.as_ref(), place.to_string());
+        match self.0.iter_mut().find(|note| note.message == message) {
+            Some(note) => note.places.push(place),
+            None => self.0.push(Note { message: message.to_owned(), places: vec![place] }),
+        }
+    }
+}
+
+impl fmt::Display for Note {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)?;
+        self.places.iter().try_for_each(|place| write!(f, "\n    {place}"))
+    }
 }
 
 /// The DDL for these tables. Of several that share a target table, the first defines it.

@@ -14,7 +14,7 @@ pub const RECORDS: &str = "spanferry_jobs";
 const LONGEST: usize = 128;
 /// The PostgreSQL dialect cuts names here.
 const LONGEST_IN_POSTGRESQL: usize = 63;
-const KINDS: [VersionKind; 4] =
+pub const KINDS: [VersionKind; 4] =
     [VersionKind::MySql, VersionKind::Postgres, VersionKind::Oracle, VersionKind::Log];
 
 #[derive(Debug, thiserror::Error)]
@@ -114,13 +114,10 @@ pub fn place(prefix: &str, whole: &Schema, table: &str) -> Result<String, NameEr
         (Some(held), _) if !has_version(&stems(held)) => Ok(spare),
         (Some(held), _) if !is_shaped(held) => Err(NameError::Mixed(usual)),
         (Some(_), None) => Ok(usual),
-        (Some(_), Some((other, for_other))) => Err(NameError::Contested {
-            shadow: usual,
-            one: table.to_owned(),
-            other,
-            for_one: spare,
-            for_other,
-        }),
+        (Some(_), Some((other, for_other))) => {
+            let one = table.to_owned();
+            Err(NameError::Contested { shadow: usual, one, other, for_one: spare, for_other })
+        }
     }
 }
 

@@ -145,9 +145,8 @@ impl Gather {
         for ((lineage, transaction, row), change) in changes {
             piece.enter(lineage, transaction);
             if piece.tick >= tick::SCHEMA {
-                return Err(
-                    StorageError::OutOfTimestamps("a transaction is larger than 31 GiB").into()
-                );
+                let cause = "a transaction is larger than 31 GiB";
+                return Err(StorageError::OutOfTimestamps(cause).into());
             }
             change.version = Version::logged(lineage, transaction, piece.tick << ROW_BITS | row);
             piece.bytes +=
@@ -182,11 +181,8 @@ impl Gather {
     /// the source gives none until a checkpoint has saved the lineage.
     async fn follow_lineage(&mut self, log: LogReach) -> Result<(), Fault> {
         if log.lineage > 0 && self.lineage != Some(log.lineage) {
-            self.first_transaction = self
-                .sink
-                .lineages
-                .record(log.lineage, log.transaction, self.lineage.is_some())
-                .await?;
+            let (lineages, is_new) = (&self.sink.lineages, self.lineage.is_some());
+            self.first_transaction = lineages.record(log.lineage, log.transaction, is_new).await?;
             self.has_old_lineages = true;
             self.written = self.sink.archive.checkpoint().await?;
             if self.written.is_none() {

@@ -87,11 +87,8 @@ pub fn net(edits: Vec<Edit>, keys: &Keys, raw: Raw) -> Net {
             }
             _ => {
                 let Edit { before, after, is_partial } = net;
-                deletes.extend(before.map(|row| Edit {
-                    before: Some(row),
-                    after: None,
-                    is_partial,
-                }));
+                let delete = |row| Edit { before: Some(row), after: None, is_partial };
+                deletes.extend(before.map(delete));
                 inserts.extend(after.map(|row| Edit { after: Some(row), ..Edit::default() }));
             }
         }

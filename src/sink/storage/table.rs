@@ -108,9 +108,6 @@ impl Plan {
 
 /// The mapping puts an `x` before a leading underscore, which only Spanner needs.
 fn own_name<'a>(mapped: &'a str, source: &'a str) -> &'a str {
-    if source.starts_with('_') && mapped.strip_prefix('x') == Some(source) {
-        source
-    } else {
-        mapped
-    }
+    let is_prefixed = source.starts_with('_') && mapped.strip_prefix('x') == Some(source);
+    if is_prefixed { source } else { mapped }
 }

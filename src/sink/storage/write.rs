@@ -66,10 +66,9 @@ impl AsyncDoFn for DateCopies {
 
     fn process(&mut self, mapped: Mapped) -> BoxFuture<'static, Result<Output<Dated>, BoxError>> {
         let versions = mapped.batch().changes.iter().map(|change| &change.version);
+        let copied = versions.filter(|version| version.is_copy());
         let mut copies = BTreeMap::new();
-        copies.extend(
-            versions.filter(|version| version.is_copy()).map(|version| (version.lineage, 0)),
-        );
+        copies.extend(copied.map(|version| (version.lineage, 0)));
         let own = self.clone();
         async move {
             own.is_shared.get_or_try_init(|| own.check_is_shared()).await?;

@@ -88,12 +88,8 @@ async fn render(
             edits.split_at(edits.partition_point(|(at, _)| next.is_none_or(|next| *at < next)));
         edits = rest;
 
-        let folder = layout::data_folder(
-            &table.folder(),
-            version,
-            settings.date_separator,
-            Timestamp::now(),
-        );
+        let now = Timestamp::now();
+        let folder = layout::data_folder(&table.folder(), version, settings.date_separator, now);
         let sequence =
             Sequence::new(folder, &dispatcher, settings.file_index_digits, settings.protocol);
         let mut open = None;

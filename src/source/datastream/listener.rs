@@ -96,10 +96,8 @@ async fn listen(
             };
             let holds_it =
                 |folder: &String| url.starts_with(&format!("{}/", folder.trim_end_matches('/')));
-            match url
-                .strip_prefix(&store.location(""))
-                .filter(|_| !settings.own_folders.iter().any(holds_it))
-            {
+            let is_own = settings.own_folders.iter().any(holds_it);
+            match url.strip_prefix(&store.location("")).filter(|_| !is_own) {
                 Some(name) if settings.selects(name)? => {
                     wanted.push((store, name.to_owned(), generation, receipt));
                 }

@@ -9,7 +9,6 @@ mod backlog;
 mod error;
 mod finder;
 mod listener;
-mod pattern;
 mod position;
 mod pubsub;
 mod reader;
@@ -21,8 +20,7 @@ use std::{collections::VecDeque, time::Duration};
 use async_trait::async_trait;
 use tokio::time::Instant;
 
-pub use pattern::Pattern;
-pub use settings::Settings;
+pub use settings::{Pattern, Settings};
 pub use survey::survey;
 
 use super::{Context, Feedback, Progress, Resume, Slice, Source, Work};

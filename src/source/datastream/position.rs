@@ -126,11 +126,9 @@ impl Position {
 
     /// The files that are partly read.
     pub fn begun(&self) -> Vec<Object> {
-        let object = |&Begun { ref name, size, generation, .. }| Object {
-            name: name.clone(),
-            size,
-            generation,
-            modified: Timestamp::now(),
+        let object = |&Begun { ref name, size, generation, .. }| {
+            let (name, modified) = (name.clone(), Timestamp::now());
+            Object { name, size, generation, modified }
         };
         self.head.begun.values().map(object).collect()
     }

@@ -59,11 +59,10 @@ enum Admin {
 impl Subscription {
     /// Makes no call.
     pub async fn open(name: &str) -> Result<Self, Fault> {
+        let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.~+%:".contains(&byte);
         let is_plain = |part: &str| {
             part.starts_with(|first: char| first.is_ascii_alphanumeric())
-                && part
-                    .bytes()
-                    .all(|byte| byte.is_ascii_alphanumeric() || b"-_.~+%:".contains(&byte))
+                && part.bytes().all(is_allowed)
         };
         let parts: Vec<_> = name.split('/').collect();
         if !matches!(parts[..], ["projects", project, "subscriptions", id] if is_plain(project) && is_plain(id))

@@ -1,8 +1,9 @@
 //! The `[source]` section for `kind = "datastream"`.
 
+use globset::{GlobBuilder, GlobMatcher};
 use serde::{Deserialize, Deserializer, de::Error};
 
-use super::Pattern;
+use super::error::DatastreamError;
 use crate::model::{Fault, Timestamp};
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -28,10 +29,32 @@ pub struct Settings {
     pub own_folders: Vec<String>,
 }
 
+/// A glob for names within `source.path`. Only `**` crosses a `/`.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Pattern(GlobMatcher);
+
+impl TryFrom<String> for Pattern {
+    type Error = globset::Error;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        Ok(Self(GlobBuilder::new(&text).literal_separator(true).build()?.compile_matcher()))
+    }
+}
+
 impl Settings {
-    /// Whether the file of this name within `path` is input.
+    /// Whether the file of this name within `path` is input. A pattern that matches only its folder
+    /// is an error: the user may or may not mean the file, and a wrong guess would go unnoticed.
     pub(super) fn selects(&self, name: &str) -> Result<bool, Fault> {
-        self.pattern.as_ref().map_or(Ok(true), |pattern| pattern.selects(name))
+        let Some(Pattern(glob)) = &self.pattern else { return Ok(true) };
+        if glob.is_match(name) {
+            return Ok(true);
+        }
+        let mut folders = name.match_indices('/').map(|(end, _)| &name[..end]);
+        match folders.find(|folder| glob.is_match(folder)) {
+            Some(folder) => Err(DatastreamError::MatchesFolder(folder.into()).into()),
+            None => Ok(false),
+        }
     }
 }
 

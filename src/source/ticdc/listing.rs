@@ -119,9 +119,7 @@ impl Listing {
         }
         let read = read_all(&self.store, indexes).await?;
         let mut by_version: HashMap<u64, Vec<&Arc<Definition>>> = HashMap::new();
-        for definition in
-            self.schemas.values().filter(|definition| !definition.table.name.is_empty())
-        {
+        for definition in self.schemas.values().filter(|it| !it.table.name.is_empty()) {
             by_version.entry(definition.name.version).or_default().push(definition);
         }
         for (Object { name, generation, .. }, bytes) in read {

@@ -33,15 +33,9 @@ pub struct Merge {
 impl Merge {
     pub fn new(store: Store, encoding: Encoding, cursors: BTreeMap<String, Cursor>) -> Self {
         let (encoding, reads) = (Arc::new(encoding), Arc::new(Semaphore::new(READS_AT_ONCE)));
-        Self {
-            access: Access { store, encoding, reads, piece: BUFFERED },
-            streams: Vec::new(),
-            ready: BinaryHeap::new(),
-            unread: Vec::new(),
-            moved: BTreeSet::new(),
-            confirmed: BTreeMap::new(),
-            cursors,
-        }
+        let access = Access { store, encoding, reads, piece: BUFFERED };
+        let (streams, ready, unread, moved, confirmed) = Default::default();
+        Self { access, streams, ready, unread, moved, confirmed, cursors }
     }
 
     /// Takes up new indexes and new files. Every move must have been collected.

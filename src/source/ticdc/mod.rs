@@ -92,10 +92,8 @@ pub async fn open(settings: &Settings, context: Context) -> Result<Box<dyn Sourc
     };
     if position.path != settings.path {
         // Another changefeed's files have the same names, and the guard drops what comes twice.
-        tracing::warn!(
-            "`source.path` has changed, so {} is read from its start",
-            store.location("")
-        );
+        let folder = store.location("");
+        tracing::warn!("`source.path` has changed, so {folder} is read from its start");
         position.streams.clear();
     }
     (position.format, position.path) = (FORMAT, settings.path.clone());
@@ -199,10 +197,8 @@ impl Changefeed {
     }
 
     fn without_metadata(&self) -> String {
-        format!(
-            "there is no {} yet, so no row is read; check `source.path`",
-            self.store.location(METADATA)
-        )
+        let metadata = self.store.location(METADATA);
+        format!("there is no {metadata} yet, so no row is read; check `source.path`")
     }
 
     async fn fill(&mut self, draft: &mut Draft) -> Result<(), Fault> {

@@ -263,19 +263,15 @@ impl Stream {
         self.ahead = None;
         let place = || access.store.location(&self.index.sequence.path(self.cursor.file));
         let incomplete = |cause| incomplete(&place(), cause);
-        let (bytes, generation) = found
-            .map_err(StoreError::from)??
-            .ok_or_else(|| incomplete("is missing, though its index names it"))?;
+        let missing = || incomplete("is missing, though its index names it");
+        let (bytes, generation) = found.map_err(StoreError::from)??.ok_or_else(missing)?;
         let file = self.file.get_or_insert_with(|| File {
             // A letter's id comes from its place, and must differ from those of the earlier file.
             place: match self.cursor.is_rewritten {
                 true => format!("{}@{}", place(), generation.0).into(),
                 false => place().into(),
             },
-            reader: RecordReader::new(
-                Arc::clone(&access.encoding),
-                Arc::clone(&self.index.definition.table),
-            ),
+            reader: RecordReader::new(access.encoding.clone(), self.index.definition.table.clone()),
             buffer: BytesMut::new(),
             generation,
             offset: 0,
