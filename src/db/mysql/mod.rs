@@ -90,7 +90,7 @@ impl MySql {
     /// The columns that a foreign key refers to, as a table.
     async fn parents(&self, child: &Table, key: &ForeignKey) -> Result<Table, Fault> {
         let is_migrated = self.settings.selection()?.has(&key.parent)
-            && self.server.table("SHOW TABLES").await?.contains(&[key.parent.clone()]);
+            && self.server.table("SHOW TABLES").await?.iter().any(|[name]| *name == key.parent);
         let home = Home::of(&self.server).await?;
         let parent = if is_migrated { home.table(&key.parent) } else { home.parent(&key.parent) };
         let column = |(&own, name): (&usize, &String)| Column {
