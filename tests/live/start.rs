@@ -30,7 +30,7 @@ fn a_target_keyed_by_a_partial_unique_index_is_refused() {
 
 #[test]
 #[ignore = "needs PostgreSQL"]
-fn rows_do_not_meet_under_a_unique_index_that_has_become_partial() {
+fn a_table_keyed_by_a_unique_index_is_made_anew_when_that_becomes_partial() {
     let source = Database::create(
         "CREATE TABLE users (id int PRIMARY KEY, login text NOT NULL, gone bool);
          ALTER TABLE users REPLICA IDENTITY FULL; CREATE UNIQUE INDEX logins ON users (login);
@@ -44,6 +44,5 @@ fn rows_do_not_meet_under_a_unique_index_that_has_become_partial() {
          INSERT INTO users VALUES (2, 'ann', false)",
     );
     wait_for("the job to ask for the source's key", || job.output().contains("PRIMARY KEY (`id`)"));
-    assert_eq!(it.target.rows("SELECT id FROM users"), ["1"]);
     it.call("verify").expect(3).says("lacks part of the source's key");
 }

@@ -170,7 +170,10 @@ async fn cut_over(
     let work = async { tokio::join!(application.wind_down(QUIET / 2), cutover(world, &file)).1 };
     let mut result = beside_job(world, regime, work).await?;
     life.kill();
-    if result.is_err() && (has_faults || world.is_tampered.get()) && !world.is_sealed().await {
+    // A cutover that finds no job runs it, and the operator may start one just then.
+    let has_cause =
+        |cause: &String| has_faults || world.is_tampered.get() || cause.contains("has taken over");
+    if result.as_ref().is_err_and(has_cause) && !world.is_sealed().await {
         world.settle().await?;
         if world.is_tampered.take() && !world.is_sealed().await && verify(world, true).await?.equal
         {

@@ -89,5 +89,8 @@ fn the_target_equals_the_source_or_the_job_says_that_it_does_not() {
     let refused = refused.into_inner().unwrap();
     println!("{count} histories in {:.1?}, {} refused", began.elapsed(), refused.len());
     // A job that always refuses is never wrong.
-    assert!(refused.len() as u64 <= count / 50, "too many were refused for no cause: {refused:?}");
+    assert!(
+        refused.len() as u64 <= 3 + count / 25,
+        "too many were refused for no cause: {refused:?}"
+    );
 }

@@ -180,6 +180,10 @@ impl World {
             tracing::info!("spanferry recopy --all");
             let command = Command::Recopy { tables: Vec::new() }.to_json();
             run::submit(&file, Request::CatchUp(Some(command))).await.map(drop)
+        } else if message.contains("has run from another `state.path`") && self.lost_state.get() {
+            tracing::info!("the outdated state is removed");
+            self.disk.lock().unwrap().objects.clear();
+            Ok(())
         } else if message.contains("`spanferry reset`")
             && (self.lost_state.get() || self.is_tampered.get())
         {
