@@ -28,7 +28,7 @@ pub enum BindingError {
     NoShadow(String),
     #[error(
         "the job `{0}` has run from another `state.path` since, so this one is out of date. Use \
-         that one; if it is another job, give it its own `name`"
+         that one, or remove this one if that is lost. If it is another job, give it its own `name`"
     )]
     OtherState(String),
     #[error(
