@@ -1,6 +1,9 @@
 //! Every integration test, in one binary. Those that need a server are ignored by plain
 //! `cargo test`; `tests/run` starts the servers and runs them too.
 
+#[cfg(feature = "jemalloc")]
+#[path = "../src/allocator.rs"]
+mod allocator;
 mod beam;
 mod cluster;
 mod control;

@@ -58,6 +58,8 @@ pub async fn play(seed: u64, folder: &Path) -> Result<(), Failure> {
     if random.u8(..6) == 0 {
         let work = async { tokio::join!(application.work(Mix::Rows), verify(world, false)).1 };
         if !beside_job(world, Some(CALM), work).await??.equal {
+            // It may be right, and then the job's own success is wrong.
+            world.settle().await?;
             return Err(Failure::Refused("verify mistakes changes for differences".into()));
         }
     }
@@ -182,7 +184,9 @@ async fn cut_over(
         result = cutover(world, &world.calm_file()).await;
     }
     match result {
-        Err(obstacle) if !world.is_sealed().await => Err(refused("cutover", obstacle)),
+        Err(obstacle) if !world.is_sealed().await => {
+            world.settle().await.and(Err(refused("cutover", obstacle)))
+        }
         _ => oracle::require_equal(world, "the cutover succeeded").await,
     }
 }

@@ -31,6 +31,11 @@ pub async fn difference(world: &World) -> Option<String> {
         };
         let columns = table.definition.columns.iter().map(|column| held.position(&column.name));
         let Some(columns) = columns.collect::<Option<Vec<_>>>() else {
+            // A run answers for rows. Only a cutover promises the columns of an empty table too.
+            let held = world.target.scan(held, &held.key_columns(), None, 1).await.unwrap();
+            if table.rows.is_empty() && held.is_empty() && !world.is_sealed().await {
+                continue;
+            }
             return Some(format!("the target lacks a column of {name}"));
         };
         let mut extra = world.target.scan(held, &columns, None, 1_000_000).await.unwrap();
