@@ -1,4 +1,4 @@
-//! What a live source needs to know of the mapping.
+//! What a job needs to know of the mapping, to tell whether the target's rows still fit it.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{ColumnSource, Mapping};
-use crate::model::{Schema, Shape};
+use crate::model::{Schema, Shape, Table};
 
 impl Mapping {
     /// The table's columns that the target's key is made from; `None` if it has no such table.
@@ -17,6 +17,18 @@ impl Mapping {
             projection.columns.iter().filter(|it| held.is_in_key(&it.name)).collect();
         let is_read = |column: &usize| parts.iter().any(|part| part.source.reads(*column));
         Some((0..table.columns.len()).filter(is_read).collect())
+    }
+
+    /// For `table` or `schema.table`, digests of what its settings make the target's key from, and
+    /// of its filter. They are stored, so they must not change between releases.
+    pub fn key_and_filter(&self, source_table: &str, target: &Table) -> (u64, u64) {
+        let bare = source_table.split_once('.').map_or(source_table, |(_, table)| table);
+        let own = self.tables.get(source_table).or_else(|| self.tables.get(bare));
+        let own = own.map(|own| own.settings.clone()).unwrap_or_default();
+        let computed = own.computed.iter().filter(|(column, _)| target.is_in_key(column));
+        let renamed = own.rename_columns.iter().filter(|(_, column)| target.is_in_key(column));
+        let key: String = computed.chain(renamed).map(|(a, b)| format!("{a}\0{b}\0")).collect();
+        (xxh3_64(key.as_bytes()), xxh3_64(own.filter.unwrap_or_default().as_bytes()))
     }
 
     /// A digest of the table's filter and of each of its columns, with their destination. The digests

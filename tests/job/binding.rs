@@ -363,6 +363,21 @@ fn a_table_that_is_sent_elsewhere_is_refused_until_its_files_are_read_again() {
 }
 
 #[test]
+fn another_key_or_filter_is_refused_while_the_table_has_the_old_rows() {
+    for (mapping, part) in [("computed.id = 'id + 10'", "key"), ("filter = 'id > 1'", "filter")] {
+        let project = with_memos("");
+        call(&project, "run").expect(0);
+        set_mapping(&project, &format!("tables.notes.{mapping}"));
+        for command in ["run", "reset --yes"] {
+            call(&project, command).expect(2).says(&format!("another {part}"));
+        }
+        call(&project, "reset --keep-rows").expect(0);
+        call(&project, "run").expect(0);
+        assert_eq!(rows(&project, "notes"), ["1|a", "2|b"]);
+    }
+}
+
+#[test]
 fn a_table_whose_changes_are_all_letters_may_be_sent_elsewhere() {
     let ddl =
         format!("{}{}", NOTES.replace("STRING(3)", "STRING(1)"), NOTES.replace("notes", "memos"));
@@ -394,7 +409,7 @@ fn a_table_that_is_no_longer_dropped_needs_its_skipped_changes() {
 /// Two jobs, `east` and `west`, whose folders each have a row with the key 1.
 fn two_sources(ddl: &str, mappings: [&str; 2]) -> Project {
     let project = project(ddl, "");
-    for ((name, position), mapping) in [("east", 1), ("west", 2)].into_iter().zip(mappings) {
+    for ((name, position), mapping) in [("east", 2), ("west", 1)].into_iter().zip(mappings) {
         deliver(&project, NOTE, [(position, format!("1|{}", &name[..1]))]);
         std::fs::rename(project.path("input"), project.path(name)).unwrap();
         let file = PIPELINE.replace("'shop'", &format!("'{name}'"));

@@ -74,6 +74,32 @@ fn rows_that_no_record_explains_are_neither_kept_nor_deleted_unasked() {
 
 #[test]
 #[ignore = "needs PostgreSQL and the Spanner emulator"]
+fn a_job_for_one_shard_verifies_only_its_own_rows() {
+    let ddl = "CREATE TABLE notes (shard STRING(9) NOT NULL, id INT64 NOT NULL, n INT64) \
+        PRIMARY KEY (shard, id)";
+    let (it, west) = (
+        Migration::between(Database::create(NOTES), Spanner::create(ddl)),
+        Database::create(NOTES),
+    );
+    for (name, source) in [("east", &it.source), ("west", &west)] {
+        let own = format!("url = '{}'", it.source.url("postgres"));
+        let shards =
+            format!("shards = [{{ name = '{name}', url = '{}' }}]", source.url("postgres"));
+        let file = edit(&it, &own, &shards).replace("'shop'", &format!("'{name}'"));
+        let file = file.replace("'state'", &format!("'{name}'"));
+        it.project
+            .write(&format!("{name}.toml"), format!("{file}\n[mapping]\nshard_column = 'shard'"));
+        it.project.run(&["run", &format!("{name}.toml")]).expect(0);
+    }
+    it.project.run(&["verify", "east.toml"]).expect(0);
+    west.execute("DELETE FROM notes WHERE id = 1");
+    it.project.run(&["run", "west.toml"]).expect(0);
+    it.project.run(&["cutover", "west.toml"]).expect(0);
+    assert_eq!(it.target.rows(ALL), ["1|0", "2|0", "2|0"]);
+}
+
+#[test]
+#[ignore = "needs PostgreSQL and the Spanner emulator"]
 fn shards_share_a_table_when_told_to_and_delete_none_of_each_others_rows() {
     let it = Migration::new(&format!("{NOTES}; CREATE TABLE tags (id int PRIMARY KEY)"));
     it.run();

@@ -7,7 +7,7 @@ use serde_json::{Value as Json, json};
 use spanferry::internal::db::embedded;
 use spanferry::internal::db::target::Target;
 use spanferry::internal::model::Timestamp;
-use spanferry::internal::run::execute;
+use spanferry::internal::run::{Reset, execute};
 use spanferry::job::{Job, PipelineFile, RunOptions};
 
 use super::job::{EMBEDDED, pipeline};
@@ -94,6 +94,18 @@ impl History {
         self.mapping = mapping.into();
     }
 
+    /// What `reset --keep-rows` does.
+    pub fn keep_rows(&self) {
+        block_on(async { Reset::plan(&self.file(), true).await?.carry_out().await }).unwrap();
+    }
+
+    fn file(&self) -> PipelineFile {
+        let text = pipeline(EMBEDDED, &self.mapping);
+        let mut file = PipelineFile::parse(&text, self.project.folder(), &|_| None).unwrap();
+        file.stand_ins.target = Some(self.target.clone());
+        file
+    }
+
     pub fn deliver(&mut self, events: &[&Event]) {
         self.files += 1;
         let lines: String = events.iter().map(|event| format!("{}\n", event.0)).collect();
@@ -103,9 +115,7 @@ impl History {
     /// Delivers one file and runs. Gives the letters that remain, as `1 retry key_waits notes`.
     pub fn run(&mut self, events: &[&Event]) -> Vec<String> {
         self.deliver(events);
-        let text = pipeline(EMBEDDED, &self.mapping);
-        let mut file = PipelineFile::parse(&text, self.project.folder(), &|_| None).unwrap();
-        file.stand_ins.target = Some(self.target.clone());
+        let file = self.file();
         let ledger = block_on(async {
             let mut parts = Job::new(file).open(1).await.unwrap();
             parts.between_saves = Duration::ZERO;

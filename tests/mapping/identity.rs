@@ -183,6 +183,7 @@ fn only_a_shadow_that_needs_a_key_history_gains_one() {
     assert_eq!(history.rows("shadow_notes"), ["a|1735689601|bin.000001|100"]);
 
     history.set(LOWERED);
+    history.keep_rows();
     assert_eq!(history.run(&[&cased("UPDATE-INSERT", 2, "a")]), NONE);
     // The digest outlives a release, so this is its golden form.
     let stored = r#"a|1735689602|bin.000001|200|{"owner":[3,16629034431890738719]}"#;

@@ -192,3 +192,28 @@ fn a_delete_takes_no_child_that_the_session_file_says_the_source_keeps() {
         assert_eq!(history.rows("notes"), NONE);
     }
 }
+
+/// The label's move ties all five changes into one commit, which has no old child to write back.
+#[test]
+fn a_new_child_outlasts_the_delete_of_the_row_whose_value_its_parent_takes_over() {
+    let ddl = "CREATE TABLE owners (id INT64 NOT NULL, code STRING(9)) PRIMARY KEY (id);
+        CREATE UNIQUE INDEX codes ON owners (code);
+        CREATE TABLE pets (id INT64 NOT NULL, owner INT64, code STRING(9),
+            FOREIGN KEY (owner) REFERENCES owners (id) ON DELETE CASCADE,
+            FOREIGN KEY (code) REFERENCES owners (code) ON DELETE CASCADE) PRIMARY KEY (id);
+        CREATE TABLE labels (id INT64 NOT NULL, pet INT64,
+            FOREIGN KEY (pet) REFERENCES pets (id)) PRIMARY KEY (id);";
+    let event =
+        |kind, lsn: u32, table, row| logged(kind, lsn.into(), row).of(table, &["id"]).at_lsn(lsn);
+    let owner = |kind, lsn, id: i64| event(kind, lsn, "owners", json!({"id": id, "code": "e"}));
+    let pet =
+        |kind, lsn, id: i64| event(kind, lsn, "pets", json!({"id": id, "owner": id, "code": "e"}));
+    let label = |kind, lsn, pet: i64| event(kind, lsn, "labels", json!({"id": 1, "pet": pet}));
+    let mut history = History::new(ddl, "");
+    history.run(&[&owner("INSERT", 1, 4), &pet("INSERT", 2, 4), &label("INSERT", 3, 4)]);
+    let (old_pet, old_owner) = (pet("DELETE", 4, 4), owner("DELETE", 5, 4));
+    let (new_owner, new_pet) = (owner("INSERT", 6, 5), pet("INSERT", 7, 5));
+    let moved = label("UPDATE", 8, 5);
+    assert_eq!(history.run(&[&old_pet, &old_owner, &new_owner, &new_pet, &moved]), NONE);
+    assert_eq!([history.rows("pets"), history.rows("labels")], [["5|5|e"], ["1|5"]]);
+}

@@ -45,6 +45,8 @@ pub struct Pair {
     pub shadow: Option<model::Table>,
     /// One for each source table in each shard. They write the same columns.
     pub members: Vec<Member>,
+    /// Another job writes the table too, so rows of other shards are not this one's to compare.
+    pub is_shared: bool,
     /// What [`Pair::dropped_in`] gave when the command began.
     pub dropped: u64,
     /// The target's keys have proved not to lead to the source's rows, or pages to leave rows out.
@@ -98,6 +100,13 @@ impl Member {
     /// Whether a row may move to another key of the target, and leave the old one there unnoticed.
     pub fn may_strand_rows(&self) -> bool {
         !self.is_placed_by_key() && self.driver.to_log_old_rows(&self.table).is_some()
+    }
+
+    /// Whether the key of this row of the target names no other shard.
+    fn has_shard_of(&self, row: &Row) -> bool {
+        !self.plan.key().iter().zip(row.iter()).any(|(column, value)| {
+            matches!((&column.projected.source, value), (ColumnSource::Shard(id), Value::Text(held)) if id != held)
+        })
     }
 
     /// Where each column of the source's key stands in a row of the target.
@@ -232,14 +241,11 @@ impl Pair {
     /// The rows of the source that a row of the target may have come from.
     pub fn origins_of<'a>(&'a self, row: &'a Row) -> impl Iterator<Item = Origin> {
         self.members.iter().enumerate().filter_map(move |(index, member)| {
-            let mut key = member.plan.key().iter().zip(row.iter());
-            let is_of_other_shard = key.any(|(column, value)| {
-                matches!((&column.projected.source, value), (ColumnSource::Shard(id), Value::Text(held)) if id != held)
-            });
-            let places = member.key_in_target().filter(|_| !is_of_other_shard)?;
+            let places = member.key_in_target().filter(|_| member.has_shard_of(row))?;
             let mut key = RowBuilder::default();
             for at in places {
-                let value = source_value(member.shape(), &member.plan.columns[at], row.view().get(at))?;
+                let value =
+                    source_value(member.shape(), &member.plan.columns[at], row.view().get(at))?;
                 key.extend(value.view());
             }
             Some(Origin { member: index, key: key.finish() })
@@ -360,13 +366,27 @@ impl Pair {
         Ok(())
     }
 
+    /// `columns` begin with the key. It gives fewer than `limit` rows only at the table's end.
     pub async fn scan_target(
         &self,
         columns: &[usize],
         after: Option<&Row>,
         limit: usize,
     ) -> Result<Vec<Row>, Fault> {
-        patiently(|| self.target.scan(&self.table, columns, after.map(Row::view), limit)).await
+        let (mut own, mut after) = (Vec::new(), after.cloned());
+        let is_own =
+            |row: &Row| !self.is_shared || self.members.iter().any(|it| it.has_shard_of(row));
+        while own.len() < limit {
+            let from = after.as_ref().map(Row::view);
+            let rows = patiently(|| self.target.scan(&self.table, columns, from, limit)).await?;
+            after = rows.get(limit - 1).map(|row| self.key_of(row).to_row());
+            own.extend(rows.into_iter().filter(is_own));
+            if after.is_none() {
+                break;
+            }
+        }
+        own.truncate(limit);
+        Ok(own)
     }
 
     /// The rows that convert, and the others with their causes.

@@ -6,10 +6,12 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use tokio::time::Instant;
+
 use super::compare::{Candidate, Unequal, keys_of, look_up, trace};
 use super::pair::Pair;
 use super::report::{Kind, Mismatch};
-use super::sides::Sides;
+use super::sides::{Sides, pause};
 use crate::mapping::canonical::digest;
 use crate::model::Fault;
 
@@ -50,6 +52,14 @@ pub async fn recheck(
         };
         let is_due = is_followed && unequal.iter().any(held_still);
         found.is_unsettled = is_due && !sides.await_settled(pair).await?;
+        // A delete may wait for a keyless table of children, which is copied again only after a rest.
+        let began = Instant::now();
+        while is_due
+            && round == ROUNDS
+            && sides.totals(pair).await?.retry > 0
+            && !sides.unsettled().await?.is_empty()
+            && pause(began).await
+        {}
         // A change that waits for another is given the remaining rounds.
         let is_final = is_due
             && !found.is_unsettled

@@ -17,6 +17,7 @@ use crate::model::{Fault, Finding, Schema};
 use crate::retry::patiently;
 use crate::run::{Ledger, Request, Status, Totals, submit};
 use crate::schema::shadow;
+use crate::sink::guarded::record::{self, Record};
 use crate::source::live::{self as source, AcceptedSchema, Saved};
 use crate::store::Store;
 
@@ -66,6 +67,12 @@ impl Sides {
             shards.push(Shard { name: settings.shard, catalog: driver.catalog().await?, driver });
         }
         let shadow_prefix = connect::guarding(file, &mapping, &schema)?.prefix;
+        let mut others = Vec::new();
+        if shards.iter().any(|shard| shard.name.is_some()) {
+            let catalog = connect::catalog(file, &mapping, target.clone()).await?;
+            let records = patiently(|| record::read(&catalog)).await?.unwrap_or_default();
+            others.extend(records.into_values().filter(|record| record.name != file.name));
+        }
         let state = connect::state(file).await?;
         let ledger = Status::read(&state).await?.ledger;
         let mut sides = Self {
@@ -80,7 +87,7 @@ impl Sides {
             catching_up: Default::default(),
             file: file.clone(),
         };
-        let pair = |(name, members)| (name, sides.pair(members, &shadow_prefix, &ledger));
+        let pair = |(name, members)| (name, sides.pair(members, &shadow_prefix, &ledger, &others));
         sides.pairs = sides.members().into_iter().map(pair).collect();
         for shard in &sides.shards {
             for Finding { place, cause, remedy, .. } in shard.driver.undecided().await? {
@@ -122,6 +129,7 @@ impl Sides {
         members: Vec<Result<Member, String>>,
         shadow_prefix: &str,
         ledger: &Ledger,
+        others: &[Record],
     ) -> Result<Arc<Pair>, String> {
         let members = members.into_iter().collect::<Result<Vec<_>, _>>()?;
         let first = &members[0];
@@ -135,6 +143,7 @@ impl Sides {
             schema: self.schema.clone(),
             mapping: self.mapping.clone(),
             shadow: shadow::find(shadow_prefix, &self.schema, &table.name).cloned(),
+            is_shared: others.iter().any(|other| other.tables.contains(&table.name)),
             table,
             members,
             dropped: 0,

@@ -28,7 +28,7 @@ type Measure = (Aggregate, usize);
 
 /// The figures of both sides; `None` if there are none that must agree, or they never held still.
 pub async fn compare(sides: &Sides, pair: &Pair) -> Result<Option<Vec<Total>>, Fault> {
-    if pair.members.iter().any(|member| member.plan.projection.has_filter()) {
+    if pair.is_shared || pair.members.iter().any(|member| member.plan.projection.has_filter()) {
         return Ok(None);
     }
     let (mut readings, mut sums) = (Vec::new(), sides.target_has_sql);

@@ -68,11 +68,22 @@ impl Binder {
 
     /// Removes the records of another job, which stops it if it still runs. Its rows stay.
     pub async fn forget(&self, name: &str) -> Result<(), Fault> {
-        let head = Head::read_or_new(&self.file).await?;
-        let (mut records, mut edit) = (self.records().await?.unwrap_or_default(), Edit::default());
-        records.retain(|job, record| record.name == name && *job != head.key());
+        let (own, mut edit) = (Head::read_or_new(&self.file).await?.key(), Edit::default());
+        let all = self.records().await?.unwrap_or_default().into_iter();
+        let (records, others): (Records, Records) =
+            all.partition(|(job, record)| record.name == name && *job != own);
         if records.is_empty() {
             return Err(BindingError::NoSuchJob(name.to_owned()).into());
+        }
+        // Positions in another source's log would outrank this job's at random. A live source
+        // outranks them by its lineage.
+        if !self.is_live() && self.catalog.guarding.create {
+            let known = self.catalog.current();
+            let foreign = records.values().filter(|record| !self.has_same_source(record));
+            let is_unused = |table: &&String| others.values().all(|it| !it.tables.contains(*table));
+            let tables = foreign.flat_map(|record| &record.tables).filter(is_unused);
+            let shadows: Vec<_> = tables.filter_map(|it| known.shadow_of(it).cloned()).collect();
+            self.catalog.drop_tables(&shadows).await?;
         }
         for job in records.keys() {
             edit.remove(&self.catalog, job).await?;

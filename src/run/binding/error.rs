@@ -71,6 +71,12 @@ pub enum BindingError {
     )]
     Rerouted { table: String, from: String, to: String },
     #[error(
+        "the mapping gives `{table}` another {part} than the changes that were read so far had. Undo \
+         that, or empty its table in the target and run `spanferry reset`. If its rows are right as \
+         they are, `spanferry reset --keep-rows` goes on"
+    )]
+    Remapped { table: String, part: &'static str },
+    #[error(
         "the mapping keeps `{table}` now, but its earlier changes were skipped, so the target lacks \
          them. Apply them with `spanferry dlq replay --tag skipped --table {name}`, or read all input \
          again with `spanferry reset`"

@@ -104,6 +104,9 @@ impl Reset {
                      That is right only if the new place has the changes of the same database."
                 ));
             }
+            if !self.keeps_rows {
+                plan.binder.refuse_remapped_rows(&plan.survey.routes).await?;
+            }
             plan.find_stale(head, self.keeps_rows).await?;
         }
         Ok(plan)

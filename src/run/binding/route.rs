@@ -1,7 +1,8 @@
 //! Remembers where the changes of each table in a job's files went.
 //!
 //! Files are read once. If the mapping later sends a table elsewhere, the new table gets only the
-//! changes that are still to come, so the job refuses.
+//! changes that are still to come. Under another key or filter, those changes miss the rows that are
+//! there. So the job refuses.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -24,6 +25,8 @@ pub struct Route {
     target: Option<String>,
     /// Its latest changes went to none.
     is_dropped: bool,
+    /// See [`Mapping::key_and_filter`](crate::mapping::Mapping::key_and_filter).
+    key_and_filter: Option<(u64, u64)>,
 }
 
 impl Content for Route {
@@ -46,8 +49,14 @@ impl Binder {
 
     /// The route that the mapping gives now.
     fn route(&self, source: &str, table: &str) -> Route {
-        let target = self.target_of(source);
-        Route { table: table.to_owned(), is_dropped: target.is_none(), target }
+        let known = self.catalog.current();
+        let target = self.mapping.find_table(source, &known.schema);
+        Route {
+            table: table.to_owned(),
+            target: target.map(|it| it.name.clone()),
+            is_dropped: target.is_none(),
+            key_and_filter: target.map(|it| self.mapping.key_and_filter(source, it)),
+        }
     }
 
     /// The target's tables that the job has had changes for.
@@ -75,8 +84,12 @@ impl Binder {
             if has_arrived(head, route) {
                 self.refuse_move(source, route)?;
             }
-            let has_skipped = counts.groups().any(|(_, reason, _)| reason == Reason::DroppedTable);
-            if route.is_dropped && has_skipped && self.target_of(source).is_some() {
+            let has = |wanted| counts.groups().any(|(_, reason, _)| reason == wanted);
+            if (has_arrived(head, route) || has(Reason::Filtered)) && self.changed(source, route).1
+            {
+                return Err(BindingError::Remapped { table: source.clone(), part: "filter" });
+            }
+            if route.is_dropped && has(Reason::DroppedTable) && self.target_of(source).is_some() {
                 let (table, name) = (source.clone(), route.table.clone());
                 return Err(BindingError::NoLongerDropped { table, name });
             }
@@ -89,8 +102,34 @@ impl Binder {
             Some((from, to)) if !from.eq_ignore_ascii_case(&to) => {
                 Err(BindingError::Rerouted { table: source.to_owned(), from, to })
             }
+            _ if self.changed(source, route).0 => {
+                Err(BindingError::Remapped { table: source.to_owned(), part: "key" })
+            }
             _ => Ok(()),
         }
+    }
+
+    /// Whether the mapping gives the same table of the target another key, and another filter.
+    fn changed(&self, source: &str, old: &Route) -> (bool, bool) {
+        let now = self.route(source, &old.table);
+        let both = old.key_and_filter.zip(now.key_and_filter).filter(|_| old.target == now.target);
+        both.map_or((false, false), |(old, now)| (old.0 != now.0, old.1 != now.1))
+    }
+
+    /// Reading the files again removes no row that an earlier key or filter has left.
+    pub(super) async fn refuse_remapped_rows(&self, routes: &Routes) -> Result<(), Fault> {
+        let known = self.catalog.current();
+        for (source, route) in routes {
+            let (has_other_key, has_other_filter) = self.changed(source, route);
+            if let Some(table) = route.target.as_ref().and_then(|name| known.schema.table(name))
+                && (has_other_key || has_other_filter)
+                && self.has_rows(table).await?
+            {
+                let part = if has_other_key { "key" } else { "filter" };
+                return Err(BindingError::Remapped { table: source.clone(), part }.into());
+            }
+        }
+        Ok(())
     }
 
     /// Stores routes as the mapping gives them now: all of them, or else those that have moved
@@ -121,6 +160,7 @@ impl Binder {
         if let Some(stored) = &stored {
             self.refuse_move(&source, stored)?;
             route.target = route.target.or(stored.target.clone());
+            route.key_and_filter = route.key_and_filter.or(stored.key_and_filter);
         }
         if stored.as_ref() != Some(&route) {
             edit.put(job, &source, &route);

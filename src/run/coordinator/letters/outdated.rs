@@ -113,10 +113,11 @@ impl Coordinator {
         open: &mut Open,
     ) -> Result<(), Fault> {
         let (mut reader, mut by_shape) = (flat::Reader::default(), HashMap::<_, Vec<_>>::new());
+        // The newer version of such a letter's key may be that of the other row.
+        let mut sharing = HashSet::new();
         for (line, letter) in letters.into_iter().enumerate() {
-            // The newer version of its key may be that of the other row.
             if matches!(letter.refusal.reason, Reason::KeysMeet | Reason::KeyWaits) {
-                continue;
+                sharing.insert((file, line));
             }
             let Ok((shape, change)) = letter.reopen(&mut reader) else { continue };
             if change.version.kind() == VersionKind::Log {
@@ -137,6 +138,7 @@ impl Coordinator {
                 mentions.into_iter().zip(target.newest(&shape, rows).await?)
             {
                 if matches!(&newest, Newest::Version(held) if held.compare(&mention.version).is_gt())
+                    && !sharing.contains(&mention.line)
                 {
                     continue;
                 }

@@ -55,8 +55,8 @@ impl Attempt<'_> {
     }
 }
 
-/// Upserts with parents first, then deletes with children first. If rows are written back, the
-/// deletes come first, then those rows, then the upserts.
+/// Upserts with parents first, then deletes with children first. If a delete goes ahead over
+/// children, the deletes come first, then the rows that are written back, then the upserts.
 pub(super) fn of_rows<'m>(
     tables: &'m Tables,
     slots: &'m [Slot<'_>],
@@ -94,7 +94,8 @@ pub(super) fn of_rows<'m>(
         columns,
         rows: rows.iter().map(Row::view).collect(),
     });
-    let place = if spared.is_empty() { mutations.len() } else { 0 };
+    // Even with nothing to write back: the cascade would take the children that this commit adds.
+    let place = if slots.iter().any(Slot::goes_over_children) { 0 } else { mutations.len() };
     mutations.splice(place..place, deletes.into_iter().map(delete).chain(written_back));
     mutations
 }

@@ -37,6 +37,11 @@ impl Slot<'_> {
             }
     }
 
+    /// Whether its delete goes ahead although children refer to a value of its row.
+    pub(super) fn goes_over_children(&self) -> bool {
+        !self.is_blocked() && self.extra.as_ref().is_some_and(|extra| extra.spares_children)
+    }
+
     /// Whether its delete must leave this link's children as they are.
     pub(super) fn spares(&self, link: &Link) -> bool {
         let only_moves = !link.to_key && self.only_moves_key();
@@ -62,12 +67,11 @@ impl Attempt<'_> {
 
     /// Reads the rows to write back, once it is known which slots go ahead.
     pub(super) async fn read_spared(&mut self) -> Result {
-        let going = || self.slots.iter().filter(|slot| !slot.is_blocked());
-        if !going().any(|slot| slot.extra.as_ref().is_some_and(|extra| extra.spares_children)) {
+        if !self.slots.iter().any(Slot::goes_over_children) {
             return Ok(());
         }
         let mut deleted = HashSet::new();
-        for slot in going() {
+        for slot in self.slots.iter().filter(|slot| !slot.is_blocked()) {
             deleted.extend(slot.removes_row().then(|| (slot.table, slot.changes.key().to_row())));
             deleted.extend(slot.removals().iter().map(|it| (it.table, it.key.clone())));
         }

@@ -197,12 +197,19 @@ impl HeldRows for TableView {
     ) -> Result<KeyPage, Fault> {
         let Some(view) = self.sole_view(table).await? else { return Ok(KeyPage::default()) };
         let Some(shadow) = view.shadow() else { return Ok(KeyPage::default()) };
-        let key = view.columns(&table.positions(&table.primary_key).unwrap_or_default())?;
-        let (rows, next) = self.page(&view, &key.positions(), after).await?;
+        // A key that cannot be traced to the source matters only if a row is left behind.
+        let key = view.columns(&table.positions(&table.primary_key).unwrap_or_default());
+        let columns = key.as_ref().map(|key| key.positions()).unwrap_or_default();
+        let (rows, next) = self.page(&view, &columns, after).await?;
         let held = self.versions(shadow, rows.iter().map(|(key, _)| key.view()).collect()).await?;
         let is_older = |key: &Row| held.get(key).is_none_or(|held| held.compare(floor).is_lt());
-        let older = rows.iter().filter(|(key, _)| is_older(key));
-        let keys = older.map(|(_, own)| key.restore(own.view())).collect::<Result<_, _>>()?;
+        let older: Vec<_> = rows.iter().filter(|(key, _)| is_older(key)).collect();
+        if older.is_empty() {
+            return Ok(KeyPage { keys: Vec::new(), next });
+        }
+        let key = key?;
+        let keys =
+            older.iter().map(|(_, own)| key.restore(own.view())).collect::<Result<_, _>>()?;
         Ok(KeyPage { keys, next })
     }
 
@@ -243,7 +250,10 @@ impl HeldRows for TableView {
         };
         let (writes, rejected) = Converter::default().convert(mapped, view.schema());
         for rejected in rejected {
-            if matches!(rejected.refusal.reason, Reason::Unconvertible | Reason::ValueTooLong) {
+            if matches!(
+                rejected.refusal.reason,
+                Reason::Unconvertible | Reason::ValueTooLong | Reason::KeysMeet
+            ) {
                 newest[rejected.change.record as usize] = Newest::Unfit;
             }
         }

@@ -97,7 +97,7 @@ fn untraceable(shape: &Shape, position: Option<usize>) -> LiveError {
     LiveError::Failed(format!(
         "rows of `{}` have changed without being logged, and cannot be found in the target, since \
          the mapping drops or changes `{column}`. Keep that column as it is, in a column of its own \
-         if need be",
+         if need be, or empty the target's table and run `spanferry reset`",
         shape.table
     ))
 }
