@@ -55,6 +55,9 @@ fn every_action_is_followed_through_every_level(server: &Server) {
              DELETE FROM a WHERE id = 5; INSERT INTO c VALUES (5, 6, 1, 5);
              SET foreign_key_checks = 0; DELETE FROM a WHERE id = 7; INSERT INTO a VALUES (7, 70)",
         );
+        job.converge(
+            "BEGIN; DELETE FROM tree WHERE id = 1; INSERT INTO tree VALUES (3, NULL); COMMIT",
+        );
     }
 }
 

@@ -153,10 +153,19 @@ impl Shard {
 
         // A parent need not be migrated itself.
         let is_in_path = self.db.cascades.passes_through(&logged.table);
-        let open_depth = is_in_path
+        let mut open_depth = is_in_path
             .then(|| self.rereads.open_cascade_depth(&self.db.cascades, &logged.table))
             .flatten();
         let mut requests = self.db.cascades.requests(logged, &changes, open_depth);
+        // In a table that refers to itself, one of these changes may open a cascade for the next.
+        if is_in_path && open_depth.is_none() && changes.len() > 1 {
+            let back =
+                requests.iter().filter(|it| self.db.cascades.leads(&it.table, &logged.table));
+            open_depth = back.filter_map(RereadRequest::cascade_depth).min();
+            if open_depth.is_some() {
+                requests = self.db.cascades.requests(logged, &changes, open_depth);
+            }
+        }
         self.plans.stale.extend(self.db.cascades.untraced(logged, &changes));
         match self.accepted.get(&logged.table).cloned() {
             // A table that has yet to be adopted will be copied then.
