@@ -13,7 +13,7 @@ pub struct Args {
     /// Removes them without asking
     #[arg(long, short)]
     yes: bool,
-    /// Removes only the record of this other job, which is over, from the target; its rows stay
+    /// Removes the record of this other job, which is over, and frees its tables; its rows stay
     #[arg(long, value_name = "JOB", conflicts_with = "json")]
     forget: Option<String>,
     /// Prints the list as one JSON object

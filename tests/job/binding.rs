@@ -374,6 +374,12 @@ fn another_key_or_filter_is_refused_while_the_table_has_the_old_rows() {
         call(&project, "reset --keep-rows").expect(0);
         call(&project, "run").expect(0);
         assert_eq!(rows(&project, "notes"), ["1|a", "2|b"]);
+
+        call(&project, "reset --yes").expect(0);
+        set_mapping(&project, "");
+        call(&project, "run").expect(2).says(&format!("another {part}"));
+        std::fs::remove_dir_all(project.path("state")).unwrap();
+        call(&project, "run").expect(2).says(&format!("another {part}"));
     }
 }
 

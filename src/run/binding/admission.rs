@@ -40,7 +40,10 @@ impl Binder {
                     destinations.iter().try_for_each(|to| self.check_claim(to, other, None))?;
                 }
             }
-            None if is_new => self.admit_files(records).await?,
+            None if is_new => {
+                self.admit_files(records).await?;
+                self.refuse_remapped_rows(own).await?;
+            }
             None if !own.is_empty() && !head.owes_copy => {
                 return Err(BindingError::OtherState(self.file.name.clone()).into());
             }

@@ -105,7 +105,7 @@ impl Reset {
                 ));
             }
             if !self.keeps_rows {
-                plan.binder.refuse_remapped_rows(&plan.survey.routes).await?;
+                plan.binder.refuse_remapped_rows(&plan.survey.own).await?;
             }
             plan.find_stale(head, self.keeps_rows).await?;
         }
@@ -193,9 +193,7 @@ impl TargetPlan {
             edit.remove(catalog, job).await?;
         }
         edit.put(&job, "", &record);
-        if head.position.is_some() {
-            binder.renew_routes(head, &self.survey.routes, true, &mut edit);
-        }
+        binder.renew_routes(head, &self.survey.routes, true, &mut edit);
         edit.commit(catalog).await?;
         checkpoint.head.mark = record.mark;
         checkpoint.save().await?;

@@ -117,9 +117,13 @@ impl Binder {
     }
 
     /// Reading the files again removes no row that an earlier key or filter has left.
-    pub(super) async fn refuse_remapped_rows(&self, routes: &Routes) -> Result<(), Fault> {
-        let known = self.catalog.current();
-        for (source, route) in routes {
+    /// `own` are the job's records, from this state or earlier ones.
+    pub(super) async fn refuse_remapped_rows(&self, own: &Records) -> Result<(), Fault> {
+        let (known, mut routes) = (self.catalog.current(), Routes::new());
+        for job in own.keys() {
+            routes.extend(record::list(&self.catalog, job).await?);
+        }
+        for (source, route) in &routes {
             let (has_other_key, has_other_filter) = self.changed(source, route);
             if let Some(table) = route.target.as_ref().and_then(|name| known.schema.table(name))
                 && (has_other_key || has_other_filter)
@@ -136,7 +140,8 @@ impl Binder {
     /// before any change arrived.
     pub(super) fn renew_routes(&self, head: &Head, routes: &Routes, all: bool, edit: &mut Edit) {
         for (source, old) in routes {
-            if all || (!has_arrived(head, old) && self.refuse_move(source, old).is_err()) {
+            let is_unused = !has_arrived(head, old) && !self.changed(source, old).1;
+            if all || (is_unused && self.refuse_move(source, old).is_err()) {
                 edit.put(&head.key(), source, &self.route(source, &old.table));
             }
         }

@@ -12,7 +12,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::reaches;
 use super::unordered::Question;
-use crate::model::{Op, Part, Reason, Refusal, Row, Uniqueness, Value, Version};
+use crate::model::{Op, Part, Reason, Refusal, Row, Uniqueness, Value, Version, VersionKind};
 use crate::schema::shadow::{Held, KeyHistory, SourceKey};
 use crate::sink::guarded::attempt::{Action, Slot};
 use crate::sink::guarded::entry::Entry;
@@ -72,8 +72,10 @@ pub(super) fn question<'a>(
     let may_mean_owner = own_end.is_none()
         && (newest.version().is_reread() || newest.change().op == Op::Delete)
         && changes.entries().all(|entry| entry.is_delete() || is_update(entry));
-    // The shadow's version is another row's delete, which is no reason to keep this row out.
+    // The shadow's version is another row's delete, which is no reason to keep this row out. But
+    // a file may bring an insert whose own delete came before the history began.
     let is_freed = owner.is_none()
+        && newest.version().kind() == VersionKind::Log
         && newest.change().op == Op::Insert
         && history.ended.len() < MOST_ENDED
         && history.ended.iter().any(|(key, end)| !key.may_be(own) && Some(end) == version);
