@@ -124,6 +124,8 @@ fn a_replica_serves_the_copy_and_then_takes_over(server: &Server) {
     job.wait_until_equal(&running);
     running.signal("TERM");
     running.wait();
+    // A copy that has not ended would start over after the failover.
+    job.run();
 
     job.source.sql("UPDATE t SET v = 20 WHERE id = 1");
     caught_up("40");
