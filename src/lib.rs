@@ -1,6 +1,8 @@
 //! Moves a live database into Google Cloud Spanner and accounts for every change.
 
 #![forbid(unsafe_code)]
+// Some modules export names that only `internal` passes on. CI lints with that feature.
+#![cfg_attr(not(feature = "internal"), allow(unused_imports))]
 
 #[warn(missing_docs)]
 pub mod beam;
