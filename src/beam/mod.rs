@@ -18,6 +18,7 @@ mod runner;
 #[doc(hidden)]
 pub mod simulation;
 mod source;
+mod splittable;
 mod state;
 mod testing;
 mod transforms;
@@ -42,6 +43,7 @@ pub use output::{Outlet, Output, Outputs};
 pub use pipeline::{Element, Key, PCollection, PTransform, Pipeline, Portable, Ports};
 pub use runner::PipelineResult;
 pub use source::{Read, Source, SourceOutput};
+pub use splittable::{ReadSplits, SplitOutput, SplitReader};
 pub use state::{KeyContext, StatefulDoFn, StatefulParDo};
 pub use testing::{TestPipeline, TestStream};
 pub use transforms::*;

@@ -119,12 +119,13 @@ impl Recipe {
         let unread = streams.into_iter().flatten().collect();
         let site = Site { name: "end", routed: false, outputs: 0, budget: 0, backlog };
         engine::install(scope, run, site, unread, &|worker: &WorkerContext| {
-            Ok(Box::new(End((worker.index() == 0).then(|| worker.run.clone()))))
+            let is_first = worker.index().is_multiple_of(worker.run.workers);
+            Ok(Box::new(End(is_first.then(|| worker.run.clone()))))
         });
     }
 }
 
-/// Drops what nothing reads. On worker 0 it tells the sources how far the pipeline has come.
+/// Drops what nothing reads. On a process's first worker it tells how far the pipeline has come.
 struct End(Option<Arc<Run>>);
 
 impl Operator for End {

@@ -85,6 +85,7 @@ pub struct SourceOutput<T> {
     waker: Waker,
     frontier: watch::Receiver<Frontier>,
     budget: usize,
+    peers: usize,
     counters: Counters,
 }
 
@@ -138,7 +139,7 @@ impl<T> SourceOutput<T> {
                 .is_some_and(|&(time, bytes)| time == mailbox.now && bytes >= much)
         };
         if is_much(&lock(&self.mailbox)) {
-            self.post(|mailbox| mailbox.now += 1);
+            self.post(|mailbox| mailbox.now += time::STEP);
         }
         while self.used_bytes() >= self.budget {
             let Some(&(oldest, _)) = lock(&self.mailbox).reserved.front() else { return };
@@ -183,6 +184,12 @@ impl<T> SourceOutput<T> {
             mailbox.release(*self.frontier.borrow());
         });
         tokio::task::coop::consume_budget().await;
+    }
+
+    /// What to count for a split of the usual size, so that each worker has about four in flight.
+    /// See [`ReadSplits`](super::ReadSplits).
+    pub fn split_weight(&self) -> usize {
+        (self.budget.min(u32::MAX as usize) / (4 * self.peers)).max(1)
     }
 
     /// The pipeline's counters in this process.
@@ -235,8 +242,9 @@ impl<T: Element> Reading<T> {
         let output = || SourceOutput {
             mailbox: mailbox.clone(),
             waker: worker.waker.clone(),
-            frontier: worker.run.frontier.subscribe(),
+            frontier: worker.frontier(),
             budget: worker.budget,
+            peers: worker.peers(),
             counters: worker.run.counters.clone(),
         };
         let (out, ending) = (output(), output());

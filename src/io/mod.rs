@@ -3,6 +3,7 @@
 mod change;
 mod letters;
 mod objects;
+mod ranges;
 mod read_changes;
 mod read_files;
 mod write_files;

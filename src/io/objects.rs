@@ -1,146 +1,110 @@
-//! Finds the files that a pattern names, and hands each to a blocking reader.
+//! Finds the files that a pattern names, and divides them into ranges.
 
-use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
-use bytes::{Buf, Bytes};
-use flate2::bufread::{GzDecoder, MultiGzDecoder};
-use globset::GlobBuilder;
-use tokio::runtime::Handle;
-use tokio::sync::mpsc;
+use globset::{GlobBuilder, GlobMatcher};
 
-use crate::beam::{BoxError, Element, Source, SourceOutput};
+use super::ranges::{FileRange, Framing, Layout, RANGE_BYTES};
+use crate::beam::{BoxError, Source, SourceOutput};
 use crate::store::{Object, Store};
 
-const PIECE: u64 = 4 << 20;
+/// The most files that count as one full range, so that small ones too are listed a few at a time.
+const FILES_A_RANGE: u64 = 64;
 
-/// Takes an element and its size, and says whether anyone still wants more.
-pub type Emit<'a, T> = dyn FnMut(T, usize) -> bool + 'a;
-
-/// Reads the matching files one after another, at time 0.
-pub struct Objects<T> {
+/// The files that a reader was asked for.
+#[derive(Clone)]
+pub struct Files {
     pub pattern: String,
-    /// Cuts a file, given its location and its content without gzip, into elements.
-    pub cut: fn(&str, &mut dyn BufRead, &mut Emit<'_, T>),
+    /// Whether every process can open them.
+    pub is_shared: bool,
 }
 
-impl<T: Element> Source for Objects<T> {
-    type Item = T;
+impl Files {
+    pub fn new(pattern: &str) -> Self {
+        Self { pattern: pattern.to_owned(), is_shared: pattern.starts_with("gs://") }
+    }
+}
 
-    async fn run(self, mut out: SourceOutput<T>) -> Result<(), BoxError> {
-        let (store, objects) = find(&self.pattern).await?;
-        let (sender, mut receiver) = mpsc::channel(2);
-        let cutting = tokio::task::spawn_blocking(move || {
-            for object in objects.into_iter().take_while(|_| !sender.is_closed()) {
-                let location = store.location(&object.name);
-                let unread = Bytes::new();
-                let mut pieces = Pieces { store: &store, object, offset: 0, unread, failure: None };
-                let mut emit = |element, bytes| sender.blocking_send((element, bytes)).is_ok();
-                let mut content = BufReader::new(&mut pieces);
-                if content.fill_buf().is_ok_and(|start| start.starts_with(b"\x1F\x8B")) {
-                    let (proven, flaw) = prove(content);
-                    (pieces.offset, pieces.unread) = (0, Bytes::new());
-                    let sound = MultiGzDecoder::new(BufReader::new(&mut pieces)).take(proven);
-                    (self.cut)(&location, &mut BufReader::new(sound.chain(flaw)), &mut emit);
-                } else {
-                    (self.cut)(&location, &mut content, &mut emit);
+/// Gives the ranges of the matching files, at time 0.
+pub struct ListRanges {
+    pub files: Files,
+    pub layout: Layout,
+}
+
+impl Source for ListRanges {
+    type Item = FileRange;
+
+    async fn run(self, mut out: SourceOutput<FileRange>) -> Result<(), BoxError> {
+        let pattern = Pattern::open(&self.files.pattern).await?;
+        let objects = pattern.list().await?;
+        if objects.is_empty() {
+            let pattern = &self.files.pattern;
+            return Err(
+                format!("no file matches `{pattern}`; give a file, a folder or a glob").into()
+            );
+        }
+        for object in objects {
+            let framing = Framing::of(&pattern.store, &object, self.layout).await?;
+            let mut start = 0;
+            loop {
+                out.room().await;
+                let range = FileRange::new(&pattern.folder, &object, framing.clone(), start);
+                start = range.end;
+                let bytes = (range.end - range.start).min(RANGE_BYTES);
+                let parts = (bytes * FILES_A_RANGE).div_ceil(RANGE_BYTES) as usize;
+                let weight = out.split_weight() / FILES_A_RANGE as usize * parts;
+                out.emit(range, weight.max(1)).await;
+                if start == object.size {
+                    break;
                 }
-                pieces.failure.map_or(Ok(()), Err)?;
             }
-            Ok(())
+        }
+        Ok(())
+    }
+}
+
+/// A file, a folder, or a glob. A file's own name goes before its reading as a glob.
+struct Pattern {
+    folder: String,
+    store: Store,
+    /// The pattern within the folder, and how much of that is literal.
+    rest: String,
+    literal: usize,
+}
+
+impl Pattern {
+    async fn open(pattern: &str) -> Result<Self, BoxError> {
+        let is_folder = Path::new(pattern).is_dir();
+        let glob_start = pattern.find(['*', '?', '[', '{']).filter(|_| !is_folder);
+        let fixed = &pattern[..glob_start.unwrap_or(pattern.len())];
+        let bucket = if pattern.starts_with("gs://") { "gs://".len() } else { 0 };
+        let (folder, rest) = match fixed[bucket..].rfind('/') {
+            _ if is_folder => (pattern, ""),
+            Some(slash) => pattern.split_at(bucket + slash + 1),
+            None if bucket > 0 => (pattern, ""),
+            None => (".", pattern),
+        };
+        let store = Store::open(folder, Path::new("")).await?;
+        let literal = rest.len() - (pattern.len() - fixed.len());
+        Ok(Self { folder: folder.to_owned(), store, rest: rest.to_owned(), literal })
+    }
+
+    async fn list(&self) -> Result<Vec<Object>, BoxError> {
+        let rest = &self.rest;
+        let mut objects = self.store.list(&rest[..self.literal]).await?;
+        if let Some(exact) = objects.iter().find(|object| object.name == *rest) {
+            return Ok(vec![exact.clone()]);
+        }
+        let within = if rest.is_empty() { String::new() } else { format!("{rest}/") };
+        let glob: GlobMatcher =
+            GlobBuilder::new(rest).literal_separator(true).build()?.compile_matcher();
+        // A folder that the pattern spells out is wanted even if it is hidden.
+        let is_hidden = |name: &str| {
+            name.strip_prefix(&within).unwrap_or(name).split('/').any(|part| part.starts_with('.'))
+        };
+        objects.retain(|Object { name, .. }| {
+            (name.starts_with(&within) || glob.is_match(name)) && !is_hidden(name)
         });
-        while let Some((element, bytes)) = receiver.recv().await {
-            out.emit(element, bytes).await;
-            out.room().await;
-        }
-        cutting.await?
-    }
-}
-
-/// How many bytes of a gzip file's content have checksums that match, and what follows them.
-fn prove(mut file: impl BufRead) -> (u64, End) {
-    let mut proven = 0;
-    while !file.fill_buf().is_ok_and(<[u8]>::is_empty) {
-        match io::copy(&mut GzDecoder::new(&mut file), &mut io::sink()) {
-            Ok(size) => proven += size,
-            Err(error) => return (proven, End(Some(error))),
-        }
-    }
-    (proven, End(None))
-}
-
-/// The end of a file's sound content, which is an error if more was to come.
-struct End(Option<io::Error>);
-
-impl Read for End {
-    fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
-        self.0.take().map_or(Ok(0), Err)
-    }
-}
-
-/// A pattern is a file, a folder, or a glob. A file's own name goes before its reading as a glob.
-async fn find(pattern: &str) -> Result<(Store, Vec<Object>), BoxError> {
-    let is_folder = Path::new(pattern).is_dir();
-    let glob_start = pattern.find(['*', '?', '[', '{']).filter(|_| !is_folder);
-    let fixed = &pattern[..glob_start.unwrap_or(pattern.len())];
-    let bucket = if pattern.starts_with("gs://") { "gs://".len() } else { 0 };
-    let (folder, rest) = match fixed[bucket..].rfind('/') {
-        _ if is_folder => (pattern, ""),
-        Some(slash) => pattern.split_at(bucket + slash + 1),
-        None if bucket > 0 => (pattern, ""),
-        None => (".", pattern),
-    };
-    let store = Store::open(folder, Path::new("")).await?;
-    let start = &rest[..rest.len() - (pattern.len() - fixed.len())];
-    let mut objects = store.list(start).await?;
-    if let Some(exact) = objects.iter().find(|object| object.name == rest) {
-        return Ok((store, vec![exact.clone()]));
-    }
-    let within = if rest.is_empty() { String::new() } else { format!("{rest}/") };
-    let glob = GlobBuilder::new(rest).literal_separator(true).build()?.compile_matcher();
-    // A folder that the pattern spells out is wanted even if it is hidden.
-    let is_hidden = |name: &str| {
-        name.strip_prefix(&within).unwrap_or(name).split('/').any(|part| part.starts_with('.'))
-    };
-    objects.retain(|Object { name, .. }| {
-        (name.starts_with(&within) || glob.is_match(name)) && !is_hidden(name)
-    });
-    if objects.is_empty() {
-        return Err(format!("no file matches `{pattern}`; give a file, a folder or a glob").into());
-    }
-    Ok((store, objects))
-}
-
-/// An object's bytes. A failure of the store is kept apart, so that it is not taken for damage.
-struct Pieces<'a> {
-    store: &'a Store,
-    object: Object,
-    offset: u64,
-    unread: Bytes,
-    failure: Option<BoxError>,
-}
-
-impl Pieces<'_> {
-    fn fetch(&self) -> Result<Bytes, BoxError> {
-        let (Object { name, size, generation, .. }, start) = (&self.object, self.offset);
-        let reading = self.store.read_range(name, start..(start + PIECE).min(*size));
-        match Handle::current().block_on(reading)? {
-            Some((bytes, found)) if found == *generation && !bytes.is_empty() => Ok(bytes),
-            _ => {
-                Err(format!("{} changed while it was being read", self.store.location(name)).into())
-            }
-        }
-    }
-}
-
-impl Read for Pieces<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.unread.is_empty() && self.offset < self.object.size {
-            self.unread = self
-                .fetch()
-                .map_err(|error| io::Error::other(self.failure.insert(error).to_string()))?;
-            self.offset += self.unread.len() as u64;
-        }
-        (&mut self.unread).reader().read(buffer)
+        Ok(objects)
     }
 }

@@ -2,14 +2,17 @@
 
 use std::io::{BufRead, Read as _};
 use std::marker::PhantomData;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::objects::{Emit, Objects};
+use super::objects::{Files, ListRanges};
+use super::ranges::{Cut, Emit, FileRange, Layout, RangeReader, Renumber};
 use crate::beam::{
-    Element, FlatMap, PCollection, PTransform, Partition, Pipeline, Portable, Read, Reshuffle,
+    AsyncParDo, Element, Exchange, FlatMap, PCollection, PTransform, Partition, Pipeline, Portable,
+    Read, ReadSplits, Reshuffle, WithinProcess,
 };
 use crate::format::LARGEST_RECORD;
 
@@ -50,10 +53,22 @@ impl Unreadable {
     }
 }
 
+macro_rules! file_options {
+    () => {
+        /// Says that every process of a cluster has these local files, on one disk and at one path,
+        /// so that each reads a share. Otherwise process 0 reads them. GCS is always shared.
+        #[must_use]
+        pub fn shared(mut self) -> Self {
+            self.0.is_shared = true;
+            self
+        }
+    };
+}
+
 /// Reads the lines of UTF-8 files, without their ends.
 ///
 /// The pattern is a file, a folder, or a glob such as `gs://bucket/logs/*.txt`; gzip is recognised.
-/// Process 0 reads the files, and all workers share the lines. Each line is delivered once in a run.
+/// The workers share the files, in ranges of 8 MiB unless they have gzip. Each line is delivered once.
 ///
 /// ```
 /// # use spanferry::{beam::*, job::io::*};
@@ -65,13 +80,15 @@ impl Unreadable {
 /// });
 /// # Ok::<(), BoxError>(())
 /// ```
-pub struct ReadText(String);
+pub struct ReadText(Files);
 
 impl ReadText {
     /// A transform that reads the files that `pattern` names. It is an error if there are none.
     pub fn from(pattern: &str) -> Self {
-        Self(pattern.to_owned())
+        Self(Files::new(pattern))
     }
+
+    file_options!();
 }
 
 impl PTransform<Pipeline> for ReadText {
@@ -96,13 +113,15 @@ impl PTransform<Pipeline> for ReadText {
 /// });
 /// # Ok::<(), BoxError>(())
 /// ```
-pub struct ReadJsonLines<T>(String, PhantomData<T>);
+pub struct ReadJsonLines<T>(Files, PhantomData<T>);
 
 impl<T> ReadJsonLines<T> {
     /// A transform that reads the files that `pattern` names. It is an error if there are none.
     pub fn from(pattern: &str) -> Self {
-        Self(pattern.to_owned(), PhantomData)
+        Self(Files::new(pattern), PhantomData)
     }
+
+    file_options!();
 }
 
 impl<T: Element + DeserializeOwned> PTransform<Pipeline> for ReadJsonLines<T> {
@@ -116,24 +135,24 @@ impl<T: Element + DeserializeOwned> PTransform<Pipeline> for ReadJsonLines<T> {
     }
 }
 
-/// Reads Avro container files, plain or with deflate or snappy, by their own schemas. One thread
-/// decodes them. Otherwise it is like [`ReadText`]; [`WriteAvro`](super::WriteAvro) has an example.
-pub struct ReadAvro<T>(String, PhantomData<T>);
+/// Reads Avro container files, plain or with deflate or snappy, by their own schemas. Otherwise it
+/// is like [`ReadText`]; [`WriteAvro`](super::WriteAvro) has an example.
+pub struct ReadAvro<T>(Files, PhantomData<T>);
 
 impl<T> ReadAvro<T> {
     /// A transform that reads the files that `pattern` names. It is an error if there are none.
     pub fn from(pattern: &str) -> Self {
-        Self(pattern.to_owned(), PhantomData)
+        Self(Files::new(pattern), PhantomData)
     }
+
+    file_options!();
 }
 
 impl<T: Portable> PTransform<Pipeline> for ReadAvro<T> {
     type Output = Records<T>;
 
     fn expand(self, pipeline: Pipeline) -> Records<T> {
-        let chunks = Read::from(Objects { pattern: self.0, cut: cut_avro::<T> }).expand(pipeline);
-        let records = FlatMap::new(|chunk: Vec<Result<T, Unreadable>>| chunk);
-        sort(records.expand(Reshuffle.expand(chunks)))
+        read(&pipeline, self.0, Layout::Avro, cut_avro::<T>, |records, _| records)
     }
 }
 
@@ -141,23 +160,25 @@ fn cut_avro<T: DeserializeOwned>(
     file: &str,
     content: &mut dyn BufRead,
     emit: &mut Emit<'_, Vec<Result<T, Unreadable>>>,
-) {
+) -> u64 {
     let values = match apache_avro::Reader::new(content) {
         Ok(values) => values,
         Err(error) => {
             emit(vec![Err(Unreadable::rest(file, 1, error))], 0);
-            return;
+            return 0;
         }
     };
     let mut records = values.zip(1..).map(|(value, record)| {
         let value = value.map_err(|error| Unreadable::rest(file, record, error))?;
         apache_avro::from_value(&value).map_err(|error| Unreadable::new(file, record, error, &[]))
     });
+    let mut count = 0;
     loop {
         let chunk = Vec::from_iter(records.by_ref().take(CHUNK_RECORDS));
+        count += chunk.len() as u64;
         // What a record holds on the heap is unknown, so a chunk counts as one of text.
         if chunk.is_empty() || !emit(chunk, CHUNK_BYTES) {
-            return;
+            return count;
         }
     }
 }
@@ -173,9 +194,8 @@ struct Lines {
 /// Gives nothing for a line that is no record.
 type Parse<T> = fn(&[u8]) -> Option<Result<T, String>>;
 
-fn read_lines<T: Element>(pipeline: &Pipeline, pattern: String, parse: Parse<T>) -> Records<T> {
-    let chunks = Read::from(Objects { pattern, cut: cut_lines }).expand(pipeline.clone());
-    let parse_all = move |chunk: Result<Lines, Unreadable>| match chunk {
+fn read_lines<T: Element>(pipeline: &Pipeline, files: Files, parse: Parse<T>) -> Records<T> {
+    let parse_all = move |chunk: Result<Lines, Unreadable>, starts_file: bool| match chunk {
         Err(unreadable) => vec![Err(unreadable)],
         Ok(Lines { file, first, text }) => {
             let lines = text.split_inclusive(|&byte| byte == b'\n').zip(first..);
@@ -183,19 +203,19 @@ fn read_lines<T: Element>(pipeline: &Pipeline, pattern: String, parse: Parse<T>)
                 let line = line.strip_suffix(b"\n").unwrap_or(line);
                 let line = line.strip_suffix(b"\r").unwrap_or(line);
                 let unmarked = line.strip_prefix("\u{FEFF}".as_bytes());
-                let line = unmarked.filter(|_| number == 1).unwrap_or(line);
+                let line = unmarked.filter(|_| starts_file && number == 1).unwrap_or(line);
                 Some(parse(line)?.map_err(|message| Unreadable::new(&file, number, message, line)))
             }))
         }
     };
-    sort(FlatMap::new(parse_all).expand(Reshuffle.expand(chunks)))
+    read(pipeline, files, Layout::Lines, cut_lines, parse_all)
 }
 
 fn cut_lines(
     file: &str,
     content: &mut dyn BufRead,
     emit: &mut Emit<'_, Result<Lines, Unreadable>>,
-) {
+) -> u64 {
     let (mut next, mut has_ended) = (1, false);
     while !has_ended {
         let (first, mut text, mut flaw) = (next, Vec::with_capacity(CHUNK_BYTES), None);
@@ -220,20 +240,40 @@ fn cut_lines(
             if flaw.is_some() {
                 text.truncate(start);
             }
-            next += 1;
+            next += u64::from(flaw.is_some() || text.len() > start);
         }
         text.shrink_to_fit();
         let (bytes, lines) =
             (text.len(), Lines { file: file.to_owned(), first, text: text.into() });
         has_ended |= !emit(Ok(lines), bytes) || flaw.is_some_and(|flaw| !emit(Err(flaw), 0));
     }
+    next - 1
 }
 
-fn sort<T: Element>(results: PCollection<Result<T, Unreadable>>) -> Records<T> {
-    let [good, bad] = Partition::by(|result: &Result<T, Unreadable>| usize::from(result.is_err()))
-        .expand(results);
+/// `cut` runs where a range is read, and `parse` on any worker. That is told whether its chunk is
+/// from a file's first range.
+fn read<C: Portable, T: Element>(
+    pipeline: &Pipeline,
+    files: Files,
+    layout: Layout,
+    cut: Cut<C>,
+    parse: impl Fn(C, bool) -> Vec<Result<T, Unreadable>> + Send + Sync + 'static,
+) -> Records<T> {
+    let (reader, is_shared) = (RangeReader::new(cut), files.is_shared);
+    let ranges = Read::from(ListRanges { files, layout }).expand(pipeline.clone());
+    let chunks = ReadSplits::new(reader.clone()).within_process(!is_shared).expand(ranges);
+    // One file may be all that there is, and may not be divisible.
+    let chunks = if is_shared { WithinProcess.expand(chunks) } else { Reshuffle.expand(chunks) };
+    let parse = FlatMap::new(move |(range, chunk): (Arc<FileRange>, C)| {
+        let records = parse(chunk, range.start == 0).into_iter();
+        records.map(move |record| record.map_err(|unreadable| (range.clone(), unreadable)))
+    });
+    let by_outcome = Partition::by(|result: &Result<T, _>| usize::from(result.is_err()));
+    let [good, bad] = by_outcome.expand(parse.expand(chunks));
+    let bad = FlatMap::new(Result::err).expand(bad);
+    let bad = Exchange::by(|_: &(Arc<FileRange>, Unreadable)| 0).expand(bad);
     Records {
         elements: FlatMap::new(Result::ok).expand(good),
-        unreadable: FlatMap::new(Result::err).expand(bad),
+        unreadable: AsyncParDo::new(Renumber::new(reader)).expand(bad),
     }
 }

@@ -5,6 +5,7 @@ mod examples;
 mod flow;
 mod grouping;
 mod io;
+mod splittable;
 
 use spanferry::beam::{Element, PCollection, Pipeline, TestPipeline, TestStream};
 

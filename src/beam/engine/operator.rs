@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use timely::scheduling::SyncActivator;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 
 use super::time::{Frontier, Time};
 use super::{BUNDLE_ELEMENTS, Bundle, Run};
@@ -99,6 +99,11 @@ impl WorkerContext {
     /// The number of this worker's process, from 0.
     pub fn process(&self) -> usize {
         self.index / self.run.workers
+    }
+
+    /// How far the whole pipeline has come.
+    pub(in crate::beam) fn frontier(&self) -> watch::Receiver<Frontier> {
+        self.run.frontier.subscribe()
     }
 
     /// The pipeline's counter of this name.

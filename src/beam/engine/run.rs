@@ -17,7 +17,7 @@ pub struct Run {
     pub budget: usize,
     /// Workers in each process.
     pub workers: usize,
-    /// The frontier of the whole pipeline, as worker 0 sees it.
+    /// The frontier of the whole pipeline, as this process's first worker sees it.
     pub frontier: watch::Sender<Frontier>,
     /// Wakes the worker, if that is a task and not a thread.
     pub task: Option<Arc<Notify>>,

@@ -8,6 +8,13 @@ pub type Time = u128;
 /// When the results of a whole bounded collection are emitted.
 pub const END: Time = Time::MAX;
 
+/// From one step of a source to its next. The times between are the step's parts, for its splits.
+pub const STEP: Time = 1 << 24;
+
+pub fn last_part(time: Time) -> Time {
+    time | (STEP - 1)
+}
+
 pub fn first_step(time: u64) -> Time {
     Time::from(time) << 64
 }

@@ -75,15 +75,18 @@ impl<T: Portable> PTransform<PCollection<T>> for Reshuffle {
     type Output = PCollection<T>;
 
     fn expand(self, input: PCollection<T>) -> PCollection<T> {
-        route(&input, |elements, post| {
-            let piece = elements.len().div_ceil(MAX_PIECES);
-            let mut elements = elements.into_iter();
-            while elements.len() > 0 {
-                *post.turn = (*post.turn + 1) % post.peers;
-                post.send(*post.turn, elements.by_ref().take(piece).collect())?;
-            }
-            Ok(())
-        })
+        route(&input, |elements, post| post.deal(elements, 0..post.peers))
+    }
+}
+
+/// Like [`Reshuffle`], but among the workers of the process that has the element.
+pub(crate) struct WithinProcess;
+
+impl<T: Portable> PTransform<PCollection<T>> for WithinProcess {
+    type Output = PCollection<T>;
+
+    fn expand(self, input: PCollection<T>) -> PCollection<T> {
+        route(&input, |elements, post| post.deal(elements, post.local.clone()))
     }
 }
 
@@ -127,6 +130,16 @@ pub(super) struct Post<'a> {
 }
 
 impl Post<'_> {
+    fn deal<T: Portable>(&mut self, elements: Vec<T>, workers: Range<usize>) -> Step {
+        let piece = elements.len().div_ceil(MAX_PIECES);
+        let mut elements = elements.into_iter();
+        while elements.len() > 0 {
+            *self.turn = (*self.turn + 1) % workers.len();
+            self.send(workers.start + *self.turn, elements.by_ref().take(piece).collect())?;
+        }
+        Ok(())
+    }
+
     pub fn send<T: Portable>(&mut self, worker: usize, elements: Vec<T>) -> Step {
         if !elements.is_empty() {
             let is_local = self.local.contains(&worker);

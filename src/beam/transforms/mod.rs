@@ -14,6 +14,7 @@ pub use async_par_do::{AsyncDoFn, AsyncParDo};
 pub use collect::{Collect, Collected};
 pub use create::Create;
 pub use elementwise::{Filter, FlatMap, Map, Partition};
+pub(crate) use exchange::WithinProcess;
 pub(super) use exchange::hash_of;
 pub use exchange::{Exchange, Reshuffle};
 pub use flatten::Flatten;
