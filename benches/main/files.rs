@@ -1,6 +1,7 @@
 //! The real binary, from Datastream's files into a target that discards.
 
 use std::fs;
+use std::io::Write;
 use std::ops::Range;
 use std::process::Command;
 
@@ -13,7 +14,7 @@ use crate::support::sample;
 
 /// A debug build only shows that the benchmark works.
 const SHRINK: u64 = if cfg!(debug_assertions) { 100 } else { 1 };
-const EVENTS: u64 = 1_000_000 / SHRINK;
+pub const EVENTS: u64 = 1_000_000 / SHRINK;
 const EVENTS_A_FILE: u64 = EVENTS / 10;
 /// Ten times the 512 MiB that a run must stay under.
 const LARGE_INPUT: u64 = (5 << 30) / SHRINK;
@@ -27,9 +28,13 @@ pub fn run() {
     let avro = Input::events(EVENTS, sample::avro, |number| number);
     let [one, two] = [1, 2].map(|workers| avro.migrate(workers));
     let json = Input::events(EVENTS, sample::json_lines, |number| number).migrate(2);
-    for (name, cost) in
-        [("Avro, 1 worker", &one), ("Avro, 2 workers", &two), ("JSON, 2 workers", &json)]
-    {
+    let gzip = Input::events(EVENTS, gzipped_json, |number| number).migrate(2);
+    for (name, cost) in [
+        ("Avro, 1 worker", &one),
+        ("Avro, 2 workers", &two),
+        ("JSON, 2 workers", &json),
+        ("gzipped JSON, 2 workers", &gzip),
+    ] {
         let [per_cpu, rate] = [cost.cpu_seconds, cost.seconds].map(|time| EVENTS as f64 / time);
         println!(
             "{name}: {per_cpu:.0} events a CPU second, {rate:.0} a second, {:.0} MiB",
@@ -37,6 +42,7 @@ pub fn run() {
         );
     }
     println!("JSON against Avro, by CPU: {:.2}x", two.cpu_seconds / json.cpu_seconds);
+    println!("gzipped JSON against Avro, by CPU: {:.2}x", two.cpu_seconds / gzip.cpu_seconds);
     println!("2 workers against 1: {:.2}x", one.seconds / two.seconds);
     let alone = on_one_core(|| avro.migrate(1));
     println!("2 workers on all cores against 1 on one core: {:.2}x", alone.seconds / two.seconds);
@@ -72,12 +78,33 @@ pub fn scaling() {
 }
 
 /// A folder of files, and the tables that they are for.
-struct Input {
+pub struct Input {
     folder: TempDir,
     ddl: String,
-    events: u64,
+    pub events: u64,
     /// The stand-in keeps no rows, so only the embedded target can refuse one.
     is_embedded: bool,
+}
+
+/// A pipeline file for an input, and its target.
+pub struct Job {
+    folder: TempDir,
+    pub stand_in: StandIn,
+}
+
+impl Job {
+    pub fn command(&self, workers: usize) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_spanferry"));
+        command.args(["run", "pipeline.toml", "--json", "--workers", &workers.to_string()]);
+        command.current_dir(&self.folder).envs(self.stand_in.environment());
+        command
+    }
+}
+
+fn gzipped_json(shape: &Shape, changes: &[Change]) -> Vec<u8> {
+    let mut file = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::default());
+    file.write_all(&sample::json_lines(shape, changes)).unwrap();
+    file.finish().unwrap()
 }
 
 fn event(number: u64, key: u64, note: &str, data: Value<'_>) -> Change {
@@ -149,7 +176,7 @@ impl Input {
         (input, copies * size)
     }
 
-    fn files(count: u64, write: Writer, events: u64) -> Self {
+    pub fn files(count: u64, write: Writer, events: u64) -> Self {
         let mut input = Self::new(1);
         (0..count).for_each(|file| {
             input.add(0, write, &plain(file * events..(file + 1) * events, |number| number))
@@ -183,7 +210,7 @@ impl Input {
         median(|| self.migrate_once(workers))
     }
 
-    fn migrate_once(&self, workers: usize) -> Cost {
+    pub fn job(&self) -> Job {
         let (job, stand_in) =
             (TempDir::new().unwrap(), StandIn::start(&self.ddl, Behaviour::default()));
         let target = match self.is_embedded {
@@ -194,9 +221,12 @@ impl Input {
         fs::write(job.path().join("pipeline.toml"), format!("name = 'bench'\n{source}\n{target}"))
             .unwrap();
         fs::write(job.path().join("schema.sql"), &self.ddl).unwrap();
-        let mut command = Command::new(env!("CARGO_BIN_EXE_spanferry"));
-        command.args(["run", "pipeline.toml", "--json", "--workers", &workers.to_string()]);
-        let cost = cost(command.current_dir(&job).envs(stand_in.environment()));
+        Job { folder: job, stand_in }
+    }
+
+    fn migrate_once(&self, workers: usize) -> Cost {
+        let job = self.job();
+        let cost = cost(&mut job.command(workers));
         let ledger: serde_json::Value = serde_json::from_str(&cost.stdout).unwrap();
         assert_eq!(
             (ledger["read"].as_u64(), ledger["severe"].as_u64()),

@@ -4,6 +4,7 @@
 #[path = "../../src/allocator.rs"]
 mod allocator;
 mod beam;
+mod cluster;
 mod files;
 mod latency;
 mod live;
@@ -15,10 +16,11 @@ mod spanner;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
-const BENCHMARKS: [(&str, fn()); 8] = [
+const BENCHMARKS: [(&str, fn()); 9] = [
     ("beam", beam::run),
     ("files", files::run),
     ("scaling", files::scaling),
+    ("cluster", cluster::run),
     ("spanner", spanner::run),
     ("mysql", mysql::run),
     ("latency", latency::run),

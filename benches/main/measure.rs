@@ -1,7 +1,7 @@
 //! What the benchmarks share: the cost of a run of the real binary, as Linux accounts for it.
 
 use std::fs;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 /// `/proc` counts processor time in hundredths of a second.
@@ -54,6 +54,25 @@ pub fn cost(command: &mut Command) -> Cost {
         peak_mib: peak_kib as f64 / 1_024.0,
         stdout: fs::read_to_string(stdout).unwrap(),
     }
+}
+
+/// What a process and its children have used.
+pub struct Usage {
+    pub cpu_seconds: f64,
+    /// From files, and not from sockets.
+    pub bytes_read: u64,
+}
+
+/// Waits for a child that must exit 0. No other may be waited for meanwhile.
+pub fn usage(mut child: Child) -> Usage {
+    let bytes_read = || {
+        let counts = fs::read_to_string("/proc/self/io").unwrap();
+        counts.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap()
+    };
+    let (ticks, bytes) = (children_ticks(), bytes_read());
+    assert!(child.wait().unwrap().success());
+    let cpu_seconds = (children_ticks() - ticks) as f64 / TICKS_A_SECOND;
+    Usage { cpu_seconds, bytes_read: bytes_read() - bytes }
 }
 
 /// Runs `work` on one core, with every thread and process that it starts.

@@ -86,8 +86,11 @@ pub async fn survey(file: &PipelineFile) -> Survey {
     }
 }
 
-/// Only a live source has one.
+/// For a source whose workers read for themselves.
 pub async fn fetcher(file: &PipelineFile) -> Result<Option<Arc<dyn Fetcher>>, Fault> {
+    if let SourceSettings::Datastream(settings) = &file.source {
+        return Ok(Some(datastream::fetcher(settings, &file.base)));
+    }
     file.source.live().map(|_| live::drivers(file).map(live_source::fetcher)).transpose()
 }
 

@@ -120,6 +120,7 @@ impl beam::Source for Slices {
             started: Timestamp::now(),
             follow: self.follow,
             workers: SHARES,
+            processes: 1,
             target: Arc::new(NoTarget),
         };
         let source = patiently(|| connect::source(self.file.clone(), context.clone())).await?;

@@ -172,6 +172,7 @@ impl Head {
 }
 
 /// The checkpoint, in the hands of the one run that may save it.
+#[derive(Clone)]
 pub struct Checkpoint {
     pub head: Head,
     /// As it was last saved.

@@ -165,7 +165,11 @@ pub fn graph(parts: Parts) -> Graph {
 }
 
 /// Runs the job that these parts make.
-pub async fn execute(parts: Parts, options: &RunOptions) -> Result<Ledger, Fault> {
+pub async fn execute(mut parts: Parts, options: &RunOptions) -> Result<Ledger, Fault> {
+    // Each process has the budget, but the other sinks gather a whole epoch in one of them.
+    if parts.sink.catalog().is_some() && !parts.file.target.is_ordered() {
+        parts.budget = parts.budget.saturating_mul(options.processes);
+    }
     let dataflow = options.dataflow.clone().workers(options.workers).budget(parts.budget);
     let (binder, file) = (parts.binder.clone(), parts.file.clone());
     let ran = build(parts, options).spawn(dataflow).await;

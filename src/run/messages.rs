@@ -5,11 +5,11 @@ use serde::{Deserialize, Serialize};
 use crate::beam::{self, BoxError, DoFn, WorkerContext};
 use crate::dead_letter::{Letter, Owner, Tally};
 use crate::run::filing::Filed;
-use crate::run::read::Assignment;
+use crate::run::read::{Assignment, Task};
 use crate::sink::guarded::outcome::Success;
 use crate::sink::guarded::record::Fence;
 use crate::sink::guarded::repair::{Repaired, Signal};
-use crate::source::Lapse;
+use crate::source::{Lapse, Work};
 
 #[derive(Clone, Debug)]
 pub enum Input {
@@ -40,6 +40,8 @@ beam::outputs! {
     pub struct RouteOutputs => Routes {
         owners: (u64, Owner, Option<Fence>),
         assignments: Assignment,
+        /// Those for a certain worker.
+        addressed: (usize, Assignment),
         letters: Letter,
         signals: Signal,
         begun: (),
@@ -65,7 +67,12 @@ impl DoFn for Route {
             Input::Owner(owner, fence) => {
                 out.owners.extend((0..self.workers).map(|at| (at, owner.clone(), fence.clone())))
             }
-            Input::Assignment(assignment) => out.assignments.emit(assignment),
+            Input::Assignment(assignment) => match assignment.task {
+                Task::Source(Work::FetchOn { worker, .. }) => {
+                    out.addressed.emit((worker, assignment))
+                }
+                _ => out.assignments.emit(assignment),
+            },
             Input::Letters(letters) => out.letters.extend(letters),
             Input::Signal(signal) => {
                 out.signals.emit(signal);

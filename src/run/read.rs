@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use crate::beam::{self, AsyncDoFn, BoxError, DoFn};
 use crate::dead_letter::{Letter, Tally};
-use crate::format::{Decoder, flat};
+use crate::format::{Chunk, Decoder, flat};
 use crate::model::{Batch, Reason, Refusal, Tag, VersionKind};
 use crate::schema::cache::SchemaCache;
 use crate::source::{Fetcher, Run, Work};
@@ -34,11 +34,13 @@ pub struct Assignment {
 beam::outputs! {
     pub struct FetchOutputs => Fetches {
         tasks: Task,
+        /// Each with the worker that is to decode it.
+        chunks: (usize, Chunk),
         notes: Vec<u8>,
     }
 }
 
-/// Does what a task needs from the network: a page of the source, or the target's new schema.
+/// Does what a task needs from the network: a part of the source, or the target's new schema.
 #[derive(Clone)]
 pub struct Fetch {
     fetcher: Option<Arc<dyn Fetcher>>,
@@ -71,10 +73,11 @@ impl AsyncDoFn for Fetch {
                 catalog.read_after(since).await?;
             }
             let mut out = FetchOutputs::default();
-            if let Task::Source(Work::Fetch(wanted)) = &task {
+            if let Task::Source(Work::Fetch(wanted) | Work::FetchOn { task: wanted, .. }) = &task {
                 let fetched =
                     fetcher.ok_or("this source has nothing to fetch with")?.fetch(wanted).await?;
                 out.tasks.extend(fetched.batches.into_iter().map(Work::Changes).map(Task::Source));
+                out.chunks.extend(fetched.chunks);
                 out.notes.emit(fetched.note);
             } else {
                 out.tasks.emit(task);
@@ -157,7 +160,9 @@ impl DoFn for Decode {
                 out.runs.emit(run);
                 Vec::new()
             }
-            Task::Source(Work::Fetch(_)) => return Err("a page reached decoding unfetched".into()),
+            Task::Source(Work::Fetch(_) | Work::FetchOn { .. }) => {
+                return Err("a task reached decoding unfetched".into());
+            }
             Task::Source(Work::Chunk(chunk)) => {
                 let decoded = self.decoder.decode(&chunk);
                 for letter in decoded.undecodable.into_iter().map(Letter::from) {

@@ -16,9 +16,9 @@ use tokio::sync::{SetOnce, mpsc};
 use super::filing::{FileEpochs, Filed, Filer};
 use super::messages::{Input, Report, Route};
 use super::parts::Parts;
-use super::read::{Decode, Fetch};
+use super::read::{Decode, Fetch, Task};
 use crate::beam::{
-    AsyncParDo, Epoch, Exchange, Flatten, Map, PCollection, ParDo, PerEpoch, Reshuffle,
+    AsyncParDo, Epoch, Exchange, Flatten, Map, PCollection, ParDo, PerEpoch, Portable, Reshuffle,
 };
 use crate::connect;
 use crate::dead_letter::{Letter, Owner};
@@ -26,6 +26,7 @@ use crate::model::Batch;
 use crate::sink::Outcomes;
 use crate::sink::guarded::outcome::Success;
 use crate::sink::guarded::record::Fence;
+use crate::source::Work;
 
 /// Wires every step between the coordinator's `input` and its `reports`, one for each epoch.
 pub fn wire(
@@ -38,10 +39,14 @@ pub fn wire(
     let owner = announce(source.owners, parts);
 
     let fetch = Fetch::new(parts.fetcher.clone(), parts.sink.catalog());
-    let fetched =
-        source.assignments.apply("share", Reshuffle).apply("fetch", AsyncParDo::new(fetch));
+    let assignments = [source.assignments.apply("share", Reshuffle), deliver(source.addressed)];
+    let fetched = (input.pipeline().apply("assignments", Flatten::of(assignments)))
+        .apply("fetch", AsyncParDo::new(fetch));
+    let chunks =
+        deliver(fetched.chunks).apply("chunks", Map::new(|it| Task::Source(Work::Chunk(it))));
+    let tasks = input.pipeline().apply("tasks", Flatten::of([fetched.tasks, chunks]));
     let decode = Decode::new(connect::restarts(&parts.file), parts.is_ordered);
-    let decoded = fetched.tasks.apply("decode", ParDo::new(decode));
+    let decoded = tasks.apply("decode", ParDo::new(decode));
     let (batches, mut letters) = edit(decoded.batches, parts);
     let Outcomes { mut success, retry, spilled, severe, skipped } =
         parts.sink.wire(batches, source.signals);
@@ -69,6 +74,13 @@ pub fn wire(
         .apply("to worker 0", Exchange::by(|_: &Report| 0))
         .apply("durable", PerEpoch)
         .apply("checkpoint", Map::new(move |epoch| _ = reports.send(epoch)));
+}
+
+/// Sends each element to the worker that it names.
+fn deliver<T: Portable>(addressed: PCollection<(usize, T)>) -> PCollection<T> {
+    addressed
+        .apply("to its worker", Exchange::by(|(worker, _): &(usize, T)| *worker as u64))
+        .apply("arrive", Map::new(|(_, element)| element))
 }
 
 /// Applies the user's steps and the claims to tables. It also gives their letters.

@@ -34,6 +34,12 @@ pub enum Work {
     Changes(Batch),
     /// Something for the source's [`Fetcher`] to read, such as a page of a table.
     Fetch(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// The same, for a fetcher that keeps something from one task to the next on this worker.
+    FetchOn {
+        worker: usize,
+        #[serde(with = "serde_bytes")]
+        task: Vec<u8>,
+    },
     /// Changes for the ordered sink. Their slice has only these, and one [`Work::Run`].
     Whole(Batch),
     Run(Run),
@@ -96,6 +102,8 @@ pub struct LogReach {
 #[derive(Debug, Default)]
 pub struct Fetched {
     pub batches: Vec<Batch>,
+    /// Each with the worker that is to decode it.
+    pub chunks: Vec<(usize, Chunk)>,
     /// Comes back in [`Feedback::Finished`]: where the page ended, say, or that its table failed.
     pub note: Vec<u8>,
 }
@@ -184,6 +192,7 @@ pub struct Context {
     pub follow: bool,
     /// Workers in all processes, to share a slice among.
     pub workers: usize,
+    pub processes: usize,
     /// The target, in the source's terms.
     pub target: Arc<dyn TargetView>,
 }
@@ -249,7 +258,7 @@ pub trait Resume: Send {
     fn progress(&self) -> Progress;
 }
 
-/// Carries out [`Work::Fetch`]. Every process has one. It waits out an outage by itself.
+/// Carries out [`Work::Fetch`] and [`Work::FetchOn`]. Every process has one. It waits out an outage by itself.
 #[async_trait]
 pub trait Fetcher: Send + Sync {
     async fn fetch(&self, task: &[u8]) -> Result<Fetched, Fault>;

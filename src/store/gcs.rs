@@ -132,7 +132,11 @@ impl Backend for Bucket {
     }
 
     async fn list(&self, prefix: &str) -> Result<Vec<Object>> {
-        let (mut objects, mut token) = (Vec::new(), String::new());
+        super::all_pages(self, prefix).await
+    }
+
+    async fn list_pages(&self, prefix: &str, pages: super::Pages) -> Result<()> {
+        let mut token = String::new();
         loop {
             let mut query = vec![("prefix", prefix), ("pageToken", &token)];
             query.retain(|(_, value)| !value.is_empty());
@@ -141,13 +145,14 @@ impl Backend for Bucket {
             let page = self.api.json(request, PATIENCE).await;
             let Listing::Page { items, next_page_token } =
                 page.map_err(|error| self.error(prefix, &error))?;
-            objects.extend(items.into_iter().map(|Item { name, size, generation, updated }| {
+            let objects = items.into_iter().map(|Item { name, size, generation, updated }| {
                 Object { name, size, generation: Generation(generation), modified: updated }
-            }));
+            });
+            pages(objects.collect());
             // A page may be empty and still not be the last.
             token = next_page_token;
             if token.is_empty() {
-                return Ok(objects);
+                return Ok(());
             }
         }
     }

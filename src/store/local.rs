@@ -19,12 +19,13 @@ use bytes::Bytes;
 
 use super::private::{FILE_MODE, create_folder, parent};
 use super::{
-    Backend, Boundary, Condition, Contents, Generation, Object, Place, Result, StoreError,
+    Backend, Boundary, Condition, Contents, Generation, Object, Pages, Place, Result, StoreError,
 };
 use crate::model::Timestamp;
 
 /// Starts the name of a file that is still being written.
 const DRAFT: &str = ".spanferry-draft-";
+const OBJECTS_A_PAGE: usize = 1_000;
 /// A draft of this age was left by a writer that died.
 const ABANDONED: Duration = Duration::from_secs(600);
 /// The most that is allocated for a read before the file's size is known.
@@ -99,14 +100,19 @@ impl Backend for Folder {
     }
 
     async fn list(&self, prefix: &str) -> Result<Vec<Object>> {
+        super::all_pages(self, prefix).await
+    }
+
+    async fn list_pages(&self, prefix: &str, pages: Pages) -> Result<()> {
         let (folder, start) = prefix.split_at(prefix.rfind('/').map_or(0, |at| at + 1));
         let (name, start) = (folder.to_owned(), start.to_owned());
         let (may_delete, boundary) = (self.has_written.load(Ordering::Relaxed), self.boundary);
         self.blocking(folder, move |path| {
             let mut walk =
-                Walk { objects: Vec::new(), ancestors: Vec::new(), may_delete, boundary };
+                Walk { objects: Vec::new(), pages, ancestors: Vec::new(), may_delete, boundary };
             walk.visit(&path, name, &start)?;
-            Ok(walk.objects)
+            (walk.pages)(walk.objects);
+            Ok(())
         })
         .await
     }
@@ -167,7 +173,9 @@ impl Backend for Folder {
 }
 
 struct Walk {
+    /// Those that `pages` has yet to get.
     objects: Vec<Object>,
+    pages: Pages,
     /// The device and inode of each folder above, so that a link to one of them is not followed.
     ancestors: Vec<(u64, u64)>,
     may_delete: bool,
@@ -192,6 +200,9 @@ impl Walk {
             let modified = Timestamp::new(metadata.mtime(), metadata.mtime_nsec() as u32);
             let (size, generation) = (metadata.len(), generation(&metadata));
             self.objects.push(Object { name, size, generation, modified });
+            if self.objects.len() == OBJECTS_A_PAGE {
+                (self.pages)(std::mem::take(&mut self.objects));
+            }
         } else if metadata.is_dir() && !self.ancestors.contains(&identity) {
             if !name.is_empty() && !name.ends_with('/') {
                 name.push('/');

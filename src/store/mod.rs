@@ -33,7 +33,7 @@ pub type Contents = (Bytes, Generation);
 pub struct Generation(pub i64);
 
 /// An object, as a listing shows it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Object {
     /// Relative to the store, with `/` between folders.
     pub name: String,
@@ -41,6 +41,9 @@ pub struct Object {
     pub generation: Generation,
     pub modified: Timestamp,
 }
+
+/// Takes a listing, part by part.
+pub type Pages = Arc<dyn Fn(Vec<Object>) + Send + Sync>;
 
 /// What must hold for a write to take place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,6 +61,11 @@ pub trait Backend: Send + Sync {
 
     /// Every object whose name starts with `prefix`, in any order.
     async fn list(&self, prefix: &str) -> Result<Vec<Object>>;
+
+    /// The same, without holding them all at once.
+    async fn list_pages(&self, prefix: &str, pages: Pages) -> Result<()> {
+        self.list(prefix).await.map(|all| pages(all))
+    }
 
     /// An object, or as much of `range` as it has.
     async fn read(&self, name: &str, range: Option<Range<u64>>) -> Result<Option<Contents>>;
@@ -165,13 +173,30 @@ impl Store {
     pub async fn list(&self, prefix: &str) -> Result<Vec<Object>> {
         let prefix = self.full(prefix);
         let mut objects = self.persist(|| self.backend.list(&prefix)).await?;
-        // Consoles and Datastream mark folders with empty objects.
-        objects.retain(|object| !object.name.ends_with('/') && object.name.starts_with(&prefix));
-        for object in &mut objects {
-            object.name.drain(..self.prefix.len());
-        }
+        self.make_relative(&prefix, &mut objects);
         objects.sort_unstable_by(|one, other| one.name.cmp(&other.name));
         Ok(objects)
+    }
+
+    /// Gives `take` every object, some at a time and in any order. After an outage it starts again.
+    pub async fn list_pages(
+        &self,
+        take: impl Fn(Vec<Object>) + Send + Sync + 'static,
+    ) -> Result<()> {
+        let store = self.clone();
+        let pages: Pages = Arc::new(move |mut page| {
+            store.make_relative(&store.prefix, &mut page);
+            take(page);
+        });
+        self.persist(|| self.backend.list_pages(&self.prefix, pages.clone())).await
+    }
+
+    fn make_relative(&self, prefix: &str, objects: &mut Vec<Object>) {
+        // Consoles and Datastream mark folders with empty objects.
+        objects.retain(|object| !object.name.ends_with('/') && object.name.starts_with(prefix));
+        for object in objects {
+            object.name.drain(..self.prefix.len());
+        }
     }
 
     /// The object of exactly this name, as a listing shows it.
@@ -249,6 +274,13 @@ impl Store {
             backoff.sleep().await;
         }
     }
+}
+
+/// [`Backend::list`], for a backend that has its own [`Backend::list_pages`].
+async fn all_pages(backend: &impl Backend, prefix: &str) -> Result<Vec<Object>> {
+    let (sender, pages) = std::sync::mpsc::channel();
+    backend.list_pages(prefix, Arc::new(move |page| _ = sender.send(page))).await?;
+    Ok(pages.try_iter().flatten().collect())
 }
 
 impl fmt::Debug for Store {

@@ -5,6 +5,7 @@ mod avro;
 pub mod bucket;
 mod flat;
 mod json;
+mod lanes;
 pub mod mutations;
 pub mod properties;
 mod saved;

@@ -32,6 +32,7 @@ pub fn context(project: &Project, position: Option<Json>, generation: u64) -> Co
         started: Timestamp::now(),
         follow: false,
         workers: 2,
+        processes: 1,
         target: Arc::new(EmptyTarget),
     }
 }
@@ -78,7 +79,7 @@ pub async fn drain(source: &mut dyn Source) -> (Decoded, Json) {
     (decode(work), position)
 }
 
-fn settings() -> Settings {
+pub fn settings() -> Settings {
     Settings { path: "input".into(), ..Settings::default() }
 }
 
@@ -86,7 +87,7 @@ async fn open(project: &Project, position: Option<Json>, generation: u64) -> Box
     datastream::open(&settings(), context(project, position, generation)).await.unwrap()
 }
 
-fn deliver(project: &Project, name: &str, ids: std::ops::Range<i64>, seconds: u64) {
+pub fn deliver(project: &Project, name: &str, ids: std::ops::Range<i64>, seconds: u64) {
     write_at(project, name, sample::json_lines(&notes(), &inserts(ids)), seconds);
 }
 
@@ -96,7 +97,7 @@ fn write_at(project: &Project, name: &str, contents: Vec<u8>, seconds: u64) {
     std::fs::File::open(path).unwrap().set_modified(time).unwrap();
 }
 
-fn sorted(mut rows: Vec<String>) -> Vec<String> {
+pub fn sorted(mut rows: Vec<String>) -> Vec<String> {
     rows.sort();
     rows
 }

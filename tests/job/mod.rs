@@ -7,4 +7,5 @@ mod ordered;
 mod protocol;
 pub mod rig;
 mod running;
+mod saving;
 mod shadow_names;

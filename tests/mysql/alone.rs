@@ -24,6 +24,7 @@ pub async fn open(
         started: Timestamp::now(),
         follow,
         workers: std::thread::available_parallelism().map_or(1, usize::from),
+        processes: 1,
         target: Arc::new(Empty),
     };
     live::open(settings, &|_| Ok(driver.clone()), context).await.unwrap()

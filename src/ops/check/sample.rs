@@ -35,7 +35,7 @@ impl Sample {
                         findings.problem(&*first.place, cause, remedy);
                     }
                 }
-                Work::Fetch(_) | Work::Whole(_) | Work::Run(_) => {}
+                Work::Fetch(_) | Work::FetchOn { .. } | Work::Whole(_) | Work::Run(_) => {}
             }
         }
         let (mut shapes, mut seen) = (survey.shapes, HashSet::new());

@@ -136,7 +136,7 @@ impl Coordinator {
     /// No checkpoint may count letters that only another machine's disk holds.
     async fn find_letters(&mut self, report: &Epoch<Report>) -> Result<(), Fault> {
         let store = &self.parts.letters.0;
-        for element in report.elements.iter().filter(|_| self.is_cluster) {
+        for element in report.elements.iter().filter(|_| self.processes > 1) {
             if let Report::Filed(filed) = element
                 && store.find(&filed.file.name).await?.is_none()
             {

@@ -95,7 +95,7 @@ struct Coordinator {
     mode: Mode,
     /// In all processes.
     workers: usize,
-    is_cluster: bool,
+    processes: usize,
     stop: CancellationToken,
     status: watch::Sender<Status>,
     reports: mpsc::UnboundedReceiver<Epoch<Report>>,
@@ -103,7 +103,7 @@ struct Coordinator {
     feed: Option<Feed>,
     /// Its head is as of the last report, and so runs ahead of what is saved.
     checkpoint: Checkpoint,
-    /// For a target that keeps a record of the job.
+    /// For a target that keeps a record of the job. A save that is under way has borrowed it.
     binding: Option<Binding>,
     /// The same, if the source is live.
     ordering: Option<ordering::Ordering>,
@@ -138,7 +138,7 @@ impl Coordinator {
             parts,
             mode,
             workers: workers * processes,
-            is_cluster: processes > 1,
+            processes,
             stop,
             status,
             reports,
@@ -233,6 +233,7 @@ impl Coordinator {
             started: Timestamp::now(),
             follow: self.mode == Mode::Follow,
             workers: self.workers,
+            processes: self.processes,
             target: self.parts.sink.view(self.retries.rows.clone()),
         };
         let opening = patiently(|| (self.parts.open_source)(context.clone()));

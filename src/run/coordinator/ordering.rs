@@ -345,6 +345,7 @@ impl Coordinator {
         shard: &ShardName,
         change: impl Fn(&mut Consistency),
     ) -> Result<(), Fault> {
+        self.finish_save().await?;
         self.checkpoint
             .amend(|head| change(head.consistency.entry(name(shard)).or_default()))
             .await?;

@@ -67,11 +67,12 @@ impl Coordinator {
 
     /// A replay needs a live source, since an unlogged cascade may have removed a letter's row.
     fn asks_source(&self, request: &Request) -> bool {
-        matches!(request, Request::Replay { .. }) && self.parts.fetcher.is_some()
+        matches!(request, Request::Replay { .. }) && self.parts.file.source.live().is_some()
     }
 
     /// The inner error is the request's own, and leaves the job running.
     async fn carry_out(&mut self, request: Request) -> Result<Result<(), Fault>, Fault> {
+        self.finish_save().await?;
         let head = &self.checkpoint.head;
         let may_write = match request {
             Request::Seal | Request::Lapse => false,

@@ -22,6 +22,14 @@ pub enum DatastreamError {
          run with `--follow`"
     )]
     Unproven(String),
+    #[error("the list of files to read is garbled: {0}; run one release everywhere")]
+    Garbled(String),
+}
+
+impl DatastreamError {
+    pub fn garbled(cause: impl std::fmt::Display) -> Self {
+        Self::Garbled(cause.to_string())
+    }
 }
 
 impl Classify for DatastreamError {
@@ -29,7 +37,7 @@ impl Classify for DatastreamError {
         match self {
             Self::MatchesFolder(_) | Self::Unproven(_) => ErrorClass::Usage,
             Self::Unavailable { .. } => ErrorClass::Unavailable,
-            Self::Subscription { .. } => ErrorClass::Failed,
+            Self::Subscription { .. } | Self::Garbled(_) => ErrorClass::Failed,
         }
     }
 }

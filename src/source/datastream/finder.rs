@@ -10,8 +10,9 @@ use super::Settings;
 use super::error::DatastreamError;
 use super::leases::Receipt;
 use super::listener::Listener;
+use super::listing::{Listing, Run};
 use super::position::FileId;
-use crate::model::{Fault, Timestamp};
+use crate::model::Fault;
 use crate::source::files::{FilesError, require_folder};
 use crate::store::{Object, Store, StoreError};
 
@@ -20,8 +21,6 @@ const LOCAL_INTERVAL: Duration = Duration::from_millis(200);
 const BUCKET_INTERVAL: Duration = Duration::from_secs(2);
 /// Beside a subscription, listing only catches what no notification told of.
 const NOTIFIED_INTERVAL: Duration = Duration::from_secs(600);
-/// A local file that changed more recently than this may still be being written.
-const FRESH_NANOS: i128 = 100_000_000;
 /// A subscription that is silent for this long is taken to rest. A listing that takes longer is stale.
 const SILENCE: Duration = Duration::from_secs(5);
 
@@ -50,8 +49,8 @@ impl File {
 }
 
 pub enum Found {
-    /// Every file, oldest first.
-    Listing(Store, Vec<Object>),
+    /// Every file.
+    Listing(Store, Vec<Run>),
     Notified {
         file: File,
         receipt: Receipt,
@@ -66,14 +65,14 @@ pub struct Finder {
 }
 
 /// Gives the files, and how long it took to list them.
-type Listing = AbortOnDropHandle<(Result<Vec<Object>, Fault>, Duration)>;
+type Task = AbortOnDropHandle<(Result<Listing, Fault>, Duration)>;
 
 struct Lister {
     store: Store,
     settings: Settings,
     /// `None` in a batch run, which lists again only if a file was replaced.
     interval: Option<Duration>,
-    running: Option<(Instant, Listing)>,
+    running: Option<(Instant, Task)>,
     due: Option<Instant>,
     /// The last listing is known to be incomplete, or there has been none.
     is_stale: bool,
@@ -90,19 +89,6 @@ pub async fn input(settings: &Settings, base: &Path) -> Result<Option<Store>, Fa
         }
         (path, _) => Ok(Some(Store::open(path, base).await?)),
     }
-}
-
-/// The files that hold anything, oldest first, which is about the order of their changes.
-pub async fn list(store: &Store, settings: &Settings) -> Result<Vec<Object>, Fault> {
-    let mut objects = Vec::new();
-    for object in store.list("").await? {
-        let is_due = object.size > 0 && Some(object.modified) >= settings.start_time;
-        if is_due && settings.selects(&object.name)? {
-            objects.push(object);
-        }
-    }
-    objects.sort_unstable_by(|a, b| (a.modified, &a.name).cmp(&(b.modified, &b.name)));
-    Ok(objects)
 }
 
 impl Finder {
@@ -204,25 +190,20 @@ impl Lister {
         if self.due.take_if(|due| *due <= Instant::now()).is_some() {
             let (store, settings) = (self.store.clone(), self.settings.clone());
             let started = Instant::now();
-            let task =
-                tokio::spawn(async move { (list(&store, &settings).await, started.elapsed()) });
+            let skips_fresh = self.interval.is_some() && !store.is_bucket();
+            let task = tokio::spawn(async move {
+                (Listing::of(&store, &settings, skips_fresh).await, started.elapsed())
+            });
             self.running = Some((started, AbortOnDropHandle::new(task)));
         }
         let Some((_, task)) = &mut self.running else { return Ok(None) };
         let Some(listed) = task.now_or_never() else { return Ok(None) };
         self.running = None;
-        let (files, took) = listed.map_err(StoreError::from)?;
-        let mut files = files?;
+        let (listing, took) = listed.map_err(StoreError::from)?;
+        let listing = listing?;
         self.due =
             self.interval.map(|least| Instant::now() + least.max(took.min(SILENCE * 6) * 10));
-        let listed = files.len();
-        if self.interval.is_some() && !self.store.is_bucket() {
-            let nanos =
-                |at: Timestamp| i128::from(at.seconds()) * 1_000_000_000 + i128::from(at.nanos());
-            let now = nanos(Timestamp::now());
-            files.retain(|file| !(0..FRESH_NANOS).contains(&(now - nanos(file.modified))));
-        }
-        self.is_stale = files.len() < listed;
-        Ok(Some(Found::Listing(self.store.clone(), files)))
+        self.is_stale = listing.is_partial;
+        Ok(Some(Found::Listing(self.store.clone(), listing.runs)))
     }
 }

@@ -3,15 +3,19 @@
 //! Files are found by listing or through notifications, read in pieces ahead of need, and cut into
 //! chunks for the workers. Each slice remembers how far it took each file. Only when the slice has
 //! finished does that enter the position, so a record is counted once wherever a run is killed.
+//! A job with few workers has one reader, here. A larger one has several, in `lanes`.
 //! A notification is acknowledged only once a saved position covers its whole file.
 
 mod backlog;
 mod error;
 mod finder;
+mod lanes;
 mod leases;
 mod listener;
+mod listing;
 mod position;
 mod pubsub;
+mod pull;
 mod reader;
 mod settings;
 mod survey;
@@ -22,6 +26,7 @@ use async_trait::async_trait;
 use tokio::time::Instant;
 
 pub use pubsub::{Subscription, Wait};
+pub use pull::fetcher;
 pub use settings::{Pattern, Settings};
 pub use survey::survey;
 
@@ -30,14 +35,13 @@ use crate::model::{Fault, Timestamp};
 use crate::store::{Object, Store};
 use backlog::Backlog;
 use finder::{File, Finder, Found};
+use lanes::Lanes;
 use leases::Receipt;
 use position::Position;
-use reader::{Mark, Reach, Reader};
+use reader::{Mark, Queued, Reach, Reader};
 
 /// How long one slice may take to gather.
 const GATHERING: Duration = Duration::from_millis(100);
-/// Chunks for each worker in a slice, so that the workers end close together.
-const CHUNKS_A_WORKER: usize = 2;
 
 /// Opens the source at its last position.
 pub async fn open(settings: &Settings, context: Context) -> Result<Box<dyn Source>, Fault> {
@@ -45,6 +49,7 @@ pub async fn open(settings: &Settings, context: Context) -> Result<Box<dyn Sourc
         finder: Finder::start(settings, &context.base, context.follow).await?,
         position: Position::load(context.position, context.state, context.generation).await?,
         reader: Reader::new(settings.stream_name.as_deref()),
+        lanes: Lanes::new(context.workers, context.processes),
         follow: context.follow,
         workers: context.workers.max(1),
         backlog: Backlog::default(),
@@ -56,7 +61,7 @@ pub async fn open(settings: &Settings, context: Context) -> Result<Box<dyn Sourc
     };
     // A partly read file that has been removed is in no listing, but must still get its letter.
     if let Some(folder) = files.finder.folder() {
-        files.claim(folder, files.position.begun());
+        files.claim(&folder, files.position.begun())?;
     }
     Ok(Box::new(files))
 }
@@ -65,10 +70,12 @@ struct Files {
     finder: Finder,
     position: Position,
     reader: Reader,
+    /// They take the place of `reader`.
+    lanes: Option<Lanes>,
     follow: bool,
     workers: usize,
     backlog: Backlog,
-    /// What each unfinished slice will add to the position.
+    /// What each unfinished slice will add to the position, unless its notes tell that.
     unfinished: VecDeque<Vec<Mark>>,
     /// Notifications whose files have finished since the position was last asked for.
     finished_receipts: Vec<Receipt>,
@@ -79,57 +86,81 @@ struct Files {
 }
 
 impl Files {
-    fn take_in(&mut self, found: Found) {
+    fn take_in(&mut self, found: Found) -> Result<(), Fault> {
         match found {
-            Found::Listing(store, mut objects) => {
+            Found::Listing(store, runs) => {
                 let is_first = !std::mem::replace(&mut self.has_listed, true);
-                objects.retain(|object| {
-                    let is_read = self.position.has_read(File::id(&store, object));
-                    if is_read && is_first {
-                        self.progress.done += object.size;
-                        *self.progress.total.get_or_insert(0) += object.size;
-                    }
-                    !is_read
-                });
-                self.claim(store, objects);
+                for run in runs {
+                    let mut objects = run.unpacked()?;
+                    objects.retain(|object| {
+                        let is_read = self.position.has_read(File::id(&store, object));
+                        if is_read && is_first {
+                            self.progress.done += object.size;
+                            *self.progress.total.get_or_insert(0) += object.size;
+                        }
+                        !is_read
+                    });
+                    self.claim(&store, objects)?;
+                }
             }
             Found::Notified { file, receipt, is_gone } => {
                 let id = file.id;
                 if self.position.has_read(id) || (is_gone && self.position.knows_name(id)) {
-                    return self.finished_receipts.push(receipt);
+                    self.finished_receipts.push(receipt);
+                } else {
+                    self.claim(&file.store, vec![file.object])?;
+                    self.backlog.hold(id, receipt);
                 }
-                self.claim(file.store, vec![file.object]);
-                self.backlog.hold(id, receipt);
             }
         }
+        Ok(())
     }
 
-    fn claim(&mut self, store: Store, objects: Vec<Object>) {
+    fn claim(&mut self, store: &Store, objects: Vec<Object>) -> Result<(), Fault> {
         if !objects.is_empty() {
-            *self.progress.total.get_or_insert(0) += self.backlog.add(store, objects);
-            self.refill();
+            *self.progress.total.get_or_insert(0) += self.backlog.add(store, objects)?;
         }
+        Ok(())
     }
 
-    /// Called after every change to the backlog or the reader, so an idle reader means no backlog.
-    fn refill(&mut self) {
-        while !self.reader.is_full()
-            && let Some(file) = self.backlog.pop()
-        {
-            let (resume_at, is_rewritten) =
-                (self.position.next_record(file.id), self.position.knows_name(file.id));
-            self.reader.queue(file, resume_at, is_rewritten);
+    /// The next slice, and what it will add to the position. If the readers are idle after this,
+    /// no file waits.
+    async fn gather(&mut self, weight: usize) -> Result<(Slice, Vec<Mark>), Fault> {
+        let (backlog, position) = (&mut self.backlog, &self.position);
+        let more = || {
+            Ok(backlog.pop()?.map(|file| Queued {
+                next_record: position.next_record(file.id),
+                is_rewritten: position.knows_name(file.id),
+                file,
+            }))
+        };
+        if let Some(lanes) = &mut self.lanes {
+            return Ok((lanes.pull(weight, more)?, Vec::new()));
+        }
+        let deadline = Instant::now() + GATHERING;
+        let gathered = self.reader.gather(weight, self.workers, deadline, more).await?;
+        if let Some(last) = gathered.chunks.last() {
+            self.progress.position = Some(last.place.to_string());
+        }
+        let work = gathered.chunks.into_iter().map(Work::Chunk).collect();
+        Ok((Slice { work, weight: gathered.weight, ..Slice::default() }, gathered.marks))
+    }
+
+    fn list_replaced_files(&mut self, marks: &[Mark]) {
+        if marks.iter().any(|mark| matches!(mark.reach, Reach::Nowhere)) {
+            self.finder.list_again();
         }
     }
 
     fn apply(&mut self, marks: Vec<Mark>) {
-        for Mark { file, reach, bytes, object } in marks {
+        for Mark { file, reach, bytes, object, .. } in marks {
             self.progress.done += bytes;
             match reach {
                 Reach::Record(next) => {
                     self.position.begin(file, object, next);
                     continue;
                 }
+                Reach::Unseen => continue,
                 Reach::End => self.position.finish(file),
                 Reach::Nowhere => self.position.abandon(file),
             }
@@ -141,26 +172,11 @@ impl Files {
 #[async_trait]
 impl Source for Files {
     async fn next(&mut self, weight: usize) -> Result<Slice, Fault> {
-        let deadline = Instant::now() + GATHERING;
         while let Some(found) = self.finder.poll()? {
-            self.take_in(found);
+            self.take_in(found)?;
         }
-        let (mut slice, mut marks) = (Slice::default(), Vec::new());
-        let share = weight / (self.workers * CHUNKS_A_WORKER);
-        while slice.weight < weight.max(1) && Instant::now() < deadline {
-            let wanted = share.min(weight - slice.weight);
-            let Some((cut, mark)) = self.reader.next(wanted, deadline).await? else { break };
-            self.refill();
-            if let Some(cut) = cut {
-                slice.weight += cut.weight;
-                self.progress.position = Some(cut.chunk.place.to_string());
-                slice.work.push(Work::Chunk(cut.chunk));
-            }
-            if let Reach::Nowhere = mark.reach {
-                self.finder.list_again();
-            }
-            marks.push(mark);
-        }
+        let (mut slice, mut marks) = self.gather(weight).await?;
+        self.list_replaced_files(&marks);
         if !slice.work.is_empty() {
             self.unfinished.push_back(marks);
             return Ok(slice);
@@ -169,7 +185,7 @@ impl Source for Files {
             Some(last) => last.append(&mut marks),
             None => self.apply(marks),
         }
-        if self.reader.is_idle() {
+        if self.lanes.as_ref().map_or(self.reader.is_idle(), Lanes::is_idle) {
             if self.unfinished.is_empty() {
                 self.finder.give_up_on_silence()?;
             }
@@ -181,8 +197,16 @@ impl Source for Files {
     }
 
     fn feedback(&mut self, feedback: Feedback) -> Result<(), Fault> {
-        if let Feedback::Finished(_) = feedback {
-            let marks = self.unfinished.pop_front().unwrap_or_default();
+        if let Feedback::Finished(notes) = feedback {
+            let mut marks = self.unfinished.pop_front().unwrap_or_default();
+            if let Some(lanes) = &mut self.lanes {
+                marks = lanes.finished(&notes)?;
+                self.list_replaced_files(&marks);
+                if let Some(Mark { object, .. }) = marks.last() {
+                    let location = self.finder.folder().map(|it| it.location(&object.name));
+                    self.progress.position = location.or_else(|| Some(object.name.clone()));
+                }
+            }
             self.apply(marks);
         }
         Ok(())
@@ -209,7 +233,7 @@ impl Resume for Files {
 
     fn progress(&self) -> Progress {
         let oldest = self.unfinished.iter().flatten().next().map(|mark| mark.object.modified);
-        let waiting = oldest.or(self.reader.oldest());
+        let waiting = oldest.or(self.lanes.as_ref().map_or(self.reader.oldest(), Lanes::oldest));
         let lag = waiting.map_or(0, |since| Timestamp::now().seconds() - since.seconds());
         Progress {
             lag_seconds: (!self.finder.is_cut_off()).then_some(lag.max(0) as f64),

@@ -72,8 +72,9 @@ struct Segment {
 
 pub struct Position {
     head: Head,
-    read: BTreeSet<FileId>,
-    /// The entries of the segments, in their order.
+    /// The same as the head's.
+    recent: BTreeSet<FileId>,
+    /// The entries of the segments, each segment's sorted.
     stored: Vec<FileId>,
     store: Store,
     generation: u64,
@@ -99,6 +100,8 @@ impl Position {
             match entries.map(<[u8]>::as_chunks) {
                 Some((entries, [])) if entries.len() == *files => {
                     stored.extend(entries.iter().map(|&entry| FileId(u128::from_be_bytes(entry))));
+                    let start = stored.len() - files;
+                    stored[start..].sort_unstable();
                 }
                 _ => {
                     let cause = format!("{} is missing or damaged", store.location(name));
@@ -106,18 +109,28 @@ impl Position {
                 }
             }
         }
-        let read = stored.iter().chain(&head.recent).copied().collect();
-        Ok(Self { head, read, stored, store, generation, segments_written: 0, has_litter: true })
+        let recent = head.recent.iter().copied().collect();
+        Ok(Self { head, recent, stored, store, generation, segments_written: 0, has_litter: true })
     }
 
     pub fn has_read(&self, file: FileId) -> bool {
-        self.read.contains(&file)
+        self.has_read_between(file, file)
     }
 
     /// Whether any content under this file's name was read.
     pub fn knows_name(&self, file: FileId) -> bool {
         let any = u128::from(u64::MAX);
-        self.read.range(FileId(file.0 & !any)..=FileId(file.0 | any)).next().is_some()
+        self.has_read_between(FileId(file.0 & !any), FileId(file.0 | any))
+    }
+
+    fn has_read_between(&self, first: FileId, last: FileId) -> bool {
+        let mut rest = &self.stored[..];
+        let is_stored = self.head.segments.iter().any(|segment| {
+            let entries;
+            (entries, rest) = rest.split_at(segment.files);
+            entries.get(entries.partition_point(|id| *id < first)).is_some_and(|id| *id <= last)
+        });
+        is_stored || self.recent.range(first..=last).next().is_some()
     }
 
     pub fn next_record(&self, file: FileId) -> u64 {
@@ -145,7 +158,8 @@ impl Position {
     pub fn finish(&mut self, file: FileId) {
         // Whatever had its name before is gone.
         self.head.begun.retain(|begun, _| begun.0 >> 64 != file.0 >> 64);
-        if self.read.insert(file) {
+        if !self.has_read(file) {
+            self.recent.insert(file);
             self.head.recent.push(file);
         }
     }
@@ -175,7 +189,10 @@ impl Position {
         self.has_litter |= !absorbed.is_empty();
         self.head.segments.truncate(kept.len());
         self.head.segments.push(Segment { name, files });
-        self.stored.append(&mut self.head.recent);
+        self.stored.extend(std::mem::take(&mut self.head.recent));
+        let start = self.stored.len() - files;
+        self.stored[start..].sort_unstable();
+        self.recent.clear();
         Ok(())
     }
 

@@ -3,6 +3,7 @@
 use std::{collections::VecDeque, sync::Arc};
 
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -10,29 +11,47 @@ use super::finder::File;
 use super::position::FileId;
 use crate::format::datastream::{Cut, Cutter, Plans, Step};
 use crate::format::{Chunk, Content};
-use crate::model::{Change, Timestamp};
+use crate::model::{Change, Fault, Timestamp};
 use crate::store::{Generation, Object, StoreError};
 
 pub const PIECE: u64 = 2 << 20;
 /// From a local folder, and from a bucket, whose answers take longer.
 const MOST_BYTES_AHEAD: [u64; 2] = [PIECE, 8 * PIECE];
 const MOST_PIECES_AHEAD: usize = 64;
+/// What a file weighs beside its changes, so that a slice of tiny ones stays within its memory.
+pub const FILE_WEIGHT: usize = 2 << 10;
+/// Chunks for each worker in a slice, so that the workers end close together.
+const CHUNKS_A_WORKER: usize = 2;
 
 /// How far a file was taken.
+#[derive(Serialize, Deserialize)]
 pub struct Mark {
     pub file: FileId,
     pub reach: Reach,
     /// The bytes of the file that were read since its last mark.
     pub bytes: u64,
+    /// The weight of the chunk that took it there.
+    pub weight: usize,
     pub object: Object,
 }
 
+#[derive(Serialize, Deserialize)]
 pub enum Reach {
     /// Up to this record.
     Record(u64),
     End,
     /// It was replaced while it was being read.
     Nowhere,
+    /// It is not as it was listed, but this machine's folder may be another than the lister's.
+    Unseen,
+}
+
+/// One reader's share of a slice.
+#[derive(Default)]
+pub struct Gathered {
+    pub chunks: Vec<Chunk>,
+    pub marks: Vec<Mark>,
+    pub weight: usize,
 }
 
 #[derive(Default)]
@@ -40,6 +59,8 @@ pub struct Reader {
     stream: Option<Arc<str>>,
     /// It reads for `check`, which only looks at the records.
     is_sample: bool,
+    /// See [`Reach::Unseen`].
+    is_away: bool,
     plans: Plans,
     files: VecDeque<Queued>,
     /// Cuts the first file into chunks.
@@ -53,10 +74,10 @@ pub struct Reader {
     marked: u64,
 }
 
-struct Queued {
-    file: File,
-    next_record: u64,
-    is_rewritten: bool,
+pub struct Queued {
+    pub file: File,
+    pub next_record: u64,
+    pub is_rewritten: bool,
 }
 
 struct Piece {
@@ -66,6 +87,10 @@ struct Piece {
 }
 
 impl Queued {
+    fn is_local(&self) -> bool {
+        !self.file.store.is_bucket()
+    }
+
     /// A file that is read a second time gets another name, so that its letters get other ids.
     fn place(&self) -> Arc<str> {
         match (self.file.location(), self.is_rewritten) {
@@ -84,13 +109,48 @@ impl Reader {
         Self { is_sample: true, ..Self::new(stream) }
     }
 
-    pub fn queue(&mut self, file: File, next_record: u64, is_rewritten: bool) {
-        self.files.push_back(Queued { file, next_record, is_rewritten });
+    pub fn away_from_lister(self) -> Self {
+        Self { is_away: true, ..self }
     }
 
-    /// Whether it has more files than it fetches ahead.
-    pub fn is_full(&self) -> bool {
-        self.files.len() > MOST_PIECES_AHEAD
+    pub fn queue(&mut self, file: Queued) {
+        self.files.push_back(file);
+    }
+
+    /// Chunks of about `weight` in all, for so many workers. `more` gives further files; if the
+    /// reader is idle after this, it has none.
+    pub async fn gather(
+        &mut self,
+        weight: usize,
+        workers: usize,
+        deadline: Instant,
+        mut more: impl FnMut() -> Result<Option<Queued>, Fault>,
+    ) -> Result<Gathered, Fault> {
+        let (mut all, share) = (Gathered::default(), weight / (workers.max(1) * CHUNKS_A_WORKER));
+        loop {
+            while self.files.len() <= MOST_PIECES_AHEAD
+                && let Some(file) = more()?
+            {
+                self.queue(file);
+            }
+            if all.weight >= weight.max(1) || (Instant::now() >= deadline && !all.marks.is_empty())
+            {
+                return Ok(all);
+            }
+            let is_unsure = self.is_away && self.files.front().is_some_and(Queued::is_local);
+            let (cut, mut mark) = match self.next(share.min(weight - all.weight), deadline).await {
+                Ok(Some(next)) => next,
+                Ok(None) => return Ok(all),
+                Err(_) if is_unsure => (None, self.mark(Reach::Unseen)),
+                Err(error) => return Err(error.into()),
+            };
+            if let Some(cut) = cut {
+                mark.weight = cut.weight;
+                all.weight += cut.weight + FILE_WEIGHT;
+                all.chunks.push(cut.chunk);
+            }
+            all.marks.push(mark);
+        }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -148,6 +208,9 @@ impl Reader {
                     self.fed += size;
                     cutter.feed(bytes, self.fed == queued.file.object.size);
                 }
+                _ if self.is_away && queued.is_local() => {
+                    return Ok(Some((None, self.mark(Reach::Unseen))));
+                }
                 Some(_) => return Ok(Some((None, self.mark(Reach::Nowhere)))),
                 None => {
                     let letter = vanished(queued);
@@ -178,7 +241,8 @@ impl Reader {
         let File { id, object, .. } = &self.files[0].file;
         let is_over = !matches!(reach, Reach::Record(_));
         let read = if is_over { object.size } else { self.fed };
-        let mark = Mark { file: *id, reach, bytes: read - self.marked, object: object.clone() };
+        let bytes = read - self.marked;
+        let mark = Mark { file: *id, reach, bytes, weight: 0, object: object.clone() };
         self.marked = read;
         if is_over {
             while let Some(piece) = self.pieces.pop_front_if(|piece| piece.file == mark.file) {

@@ -4,8 +4,9 @@ use std::{collections::HashSet, path::Path, time::Duration};
 
 use tokio::time::Instant;
 
+use super::listing::{Listing, age};
 use super::pubsub::Subscription;
-use super::reader::Reader;
+use super::reader::{Queued, Reader};
 use super::{Settings, finder};
 use crate::model::{Fault, Finding};
 use crate::source::files::require_folder;
@@ -41,7 +42,11 @@ async fn sample(settings: &Settings, base: &Path, survey: &mut Survey) -> Result
     let Some(store) = finder::input(settings, base).await? else { return Ok(()) };
     require_folder(&store)?;
     let store = store.impatient();
-    let files = finder::list(&store, settings).await?;
+    let mut files = Vec::new();
+    for run in Listing::of(&store, settings, false).await?.runs {
+        files.append(&mut run.unpacked()?);
+    }
+    files.sort_unstable_by(|one, other| age(one).cmp(&age(other)));
     if files.is_empty() {
         let cause = format!("{} has no files to read yet", store.location(""));
         let remedy = "Start the stream, or check `path`, `pattern` and `start_time`.";
@@ -51,7 +56,8 @@ async fn sample(settings: &Settings, base: &Path, survey: &mut Survey) -> Result
     let newest = files.into_iter().rev().filter(|file| tables.insert(table(&file.name)));
     for file in newest.take(MOST_FILES).collect::<Vec<_>>() {
         let mut reader = Reader::for_sample(settings.stream_name.as_deref());
-        reader.queue(finder::File::new(&store, file), 1, false);
+        let file = finder::File::new(&store, file);
+        reader.queue(Queued { file, next_record: 1, is_rewritten: false });
         if let Some((Some(cut), _)) = reader.next(SAMPLE_WEIGHT, Instant::now() + PATIENCE).await? {
             survey.sample.push(Work::Chunk(cut.chunk));
         }

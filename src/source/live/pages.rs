@@ -68,7 +68,7 @@ impl Fetcher for Pages {
             Ok(page) => page,
             Err(fault) => {
                 let note = encode::<PageNote>(&(id, Err(fault.to_string())))?;
-                return Ok(Fetched { batches: Vec::new(), note });
+                return Ok(Fetched { note, ..Fetched::default() });
             }
         };
         let last = page.rows.last().filter(|_| page.more);
@@ -79,7 +79,7 @@ impl Fetcher for Pages {
         };
         let batch = inserts(&table, page.rows, &version, &place);
         let batches = if batch.changes.is_empty() { Vec::new() } else { vec![batch] };
-        Ok(Fetched { batches, note: encode::<PageNote>(&(id, Ok(read)))? })
+        Ok(Fetched { batches, note: encode::<PageNote>(&(id, Ok(read)))?, ..Fetched::default() })
     }
 }
 

@@ -14,7 +14,7 @@ use futures::{FutureExt, StreamExt};
 use spanferry::internal::dead_letter::Folder;
 use spanferry::internal::model::{Fault, Tag};
 use spanferry::internal::run::execute;
-use spanferry::internal::source::{Feedback, Progress, Resume, Slice, Source};
+use spanferry::internal::source::{Context, Feedback, Progress, Resume, Slice, Source};
 use spanferry::internal::store::Store;
 use spanferry::job::{Ledger, RunOptions};
 
@@ -85,15 +85,19 @@ impl World {
         });
         let job = self.rig.job_on(target);
         let (workers, budget) = (self.random.usize(1..=4), 8_000 << self.random.u8(..8));
+        // As many readers as a cluster of so many processes has.
+        let processes = self.random.usize(1..=workers);
         async move {
             let mut parts = job.open(1).await?;
             (parts.state, parts.letters) = (store.child("state"), Folder(store.child("dlq")));
             (parts.budget, parts.between_saves) = (budget, Duration::ZERO);
+            let open = parts.open_source;
             if trial == Trial::EarlyCheckpoint {
-                let open = parts.open_source;
                 parts.open_source = Box::new(move |context| {
                     open(context).map(|source| Ok(Box::new(Hasty(source?)) as _)).boxed()
                 });
+            } else {
+                parts.open_source = Box::new(move |context| open(Context { processes, ..context }));
             }
             execute(parts, &RunOptions::default().workers(workers)).await
         }

@@ -54,6 +54,7 @@ impl Coordinator {
         self.send_signal(Signal { spill: filter.tags.contains(&Tag::Retry), ..Signal::default() })
             .await;
         self.drain().await?;
+        self.finish_save().await?;
         let mut files: Vec<LetterFile> = Vec::new();
         for &tag in &filter.tags {
             if tag == Tag::Retry {

@@ -46,6 +46,7 @@ type Open = HashMap<(Option<String>, String, Row), (Newest, Vec<Mention>)>;
 impl Coordinator {
     /// Nothing may be in flight.
     pub(in crate::run::coordinator) async fn supersede_outdated(&mut self) -> Result<(), Fault> {
+        self.finish_save().await?;
         let mut files = self.parts.letters.list(Tag::Severe).await?;
         files.retain(|file| self.checkpoint.head.standing(file) == Standing::Live);
         let (mut outdated, mut open) = (HashSet::new(), Open::new());

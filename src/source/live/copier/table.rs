@@ -157,7 +157,8 @@ impl Copying {
         let row_bytes = self.row_bytes.or(estimate.map(|bytes| bytes as usize));
         let row_bytes = row_bytes.unwrap_or(USUAL_ROW_BYTES);
         let row_weight = Change::OVERHEAD + 3 * row_bytes;
-        let share = draft.limit / db.context.workers.clamp(1, db.settings.connections());
+        let connections = db.settings.connections() * db.context.processes;
+        let share = draft.limit / db.context.workers.min(connections).max(1);
         let most = db.settings.page_rows.map_or(usize::MAX, |rows| rows.get());
         let most = most.min(self.stripe_page.unwrap_or(usize::MAX));
         let rows = (share / row_weight).min(most).min(throttle.page_rows()).max(1);
