@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use super::run::run_file;
+use super::summary::shell_word;
 use super::{Exit, terminal};
 use crate::model::Fault;
 use crate::ops::demo;
@@ -26,7 +27,7 @@ pub async fn run(args: Args) -> Result<Exit, Fault> {
     let exit = run_file(file.clone(), &pipeline, RunOptions::default(), args.json).await?;
     terminal::tell(format_args!("\n{}", demo::contents(&file).await?));
     if exit == Exit::Attention {
-        let [pipeline, late, input] = [pipeline, late, input].map(shell_word);
+        let [pipeline, late, input] = [pipeline, late, input].map(|it| shell_word(&it));
         terminal::tell(format_args!(
             "The sample has each outcome on purpose:
   applied      the newest change of each row above
@@ -44,9 +45,4 @@ Try next:
     }
     // Its letters are part of the show, so they are no reason for status 3.
     Ok(Exit::Done)
-}
-
-fn shell_word(word: String) -> String {
-    let is_plain = word.chars().all(|letter| letter.is_alphanumeric() || "-_./".contains(letter));
-    if is_plain { word } else { format!("'{}'", word.replace('\'', r"'\''")) }
 }

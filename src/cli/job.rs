@@ -84,6 +84,11 @@ pub async fn run(args: Args) -> Result<Exit, Fault> {
         Action::Remove { name } => terminal::tell(format_args!("Removed {name}.")),
         Action::List => print_table(reply["jobs"].as_array().map_or(&[], Vec::as_slice)),
         action => {
+            for finding in reply["findings"].as_array().into_iter().flatten() {
+                let [place, cause, remedy] =
+                    ["place", "cause", "remedy"].map(|key| printable(text(&finding[key])));
+                terminal::tell(format_args!("warning: {place}: {cause}\n  {remedy}"));
+            }
             print_table(std::slice::from_ref(&reply));
             if matches!(action, Action::Show { .. }) {
                 terminal::print(format_args!("\n{}", text(&reply["pipeline"]).trim_end()));
@@ -99,18 +104,25 @@ fn text(json: &Json) -> &str {
 
 fn print_table(jobs: &[Json]) {
     let width = jobs.iter().map(|job| text(&job["name"]).len()).fold("job".len(), usize::max);
-    let line = |name: &str, state: &str, counts: [String; 6]| {
+    let line = |name: &str, activity: &str, stage: &str, counts: [String; 6]| {
         let counts: String = counts.iter().map(|count| format!(" {count:>11}")).collect();
-        terminal::print(format_args!("{name:width$}  {state:8}{counts}"));
+        terminal::print(format_args!("{name:width$}  {activity:8}  {stage:12}{counts}"));
     };
     let names = Totals::default().named().map(|(name, _)| name);
-    line("job", "state", names.map(str::to_owned));
+    line("job", "activity", "stage", names.map(str::to_owned));
     for job in jobs {
         let count =
             |key| job["ledger"][key].as_u64().map_or("?".to_owned(), |count| count.to_string());
-        line(text(&job["name"]), text(&job["state"]), names.map(count));
-        for note in [&job["error"], &job["held"]].into_iter().filter_map(Json::as_str) {
+        let [activity, stage] = ["activity", "stage"].map(|key| job[key].as_str().unwrap_or("?"));
+        line(text(&job["name"]), activity, &stage.replace('_', " "), names.map(count));
+        let causes = job["waiting"].as_array().into_iter().flatten().map(|wait| &wait["cause"]);
+        let warnings = job["warnings"].as_array().into_iter().flatten();
+        let unread = job["stage"].is_null().then_some(&job["error"]);
+        for note in causes.chain(warnings).chain(unread).flat_map(|note| text(note).lines()) {
             terminal::print(format_args!("  {}", printable(note)));
+        }
+        if let Some(command) = job["next"]["command"].as_str() {
+            terminal::print(format_args!("  Next: `{command}` {}.", text(&job["next"]["purpose"])));
         }
     }
 }

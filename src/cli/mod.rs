@@ -2,6 +2,7 @@
 
 mod check;
 mod cleanup;
+mod completions;
 mod cutover;
 mod demo;
 mod dlq;
@@ -45,7 +46,7 @@ enum Command {
     Schema(schema::Args),
     /// Applies what the source holds, or follows it without end
     Run(run::Args),
-    /// Shows the ledger, lag and progress as of the last checkpoint
+    /// Shows the job's stage, what it waits for, its ledger and the next step
     Status(status::Args),
     /// Lists, shows, replays and discards dead letters
     Dlq(dlq::Args),
@@ -63,6 +64,8 @@ enum Command {
     Cleanup(cleanup::Args),
     /// Tests Google Cloud in an empty database, and prints a report
     Selftest(selftest::Args),
+    /// Prints a script that completes commands and options in a shell
+    Completions(completions::Args),
     /// Runs many jobs behind an HTTP API and a status page
     #[cfg(feature = "server")]
     Serve(serve::Args),
@@ -71,8 +74,8 @@ enum Command {
     Job(job::Args),
 }
 
-const EXIT_STATUSES: &str = "Exit status: 0 done; 3 done, but letters remain or rows differ; \
-    2 wrong usage or configuration; 1 any other failure.";
+const EXIT_STATUSES: &str = "Exit status: 0 done; 3 a person is needed, as letters remain, rows \
+    differ or the job is held up; 2 wrong usage or configuration; 1 any other failure.";
 
 /// How a command ended, short of an error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,7 +85,7 @@ enum Exit {
     Failed = 1,
     /// Wrong configuration that the command has reported itself.
     Usage = 2,
-    /// Letters remain, or rows differ.
+    /// Letters remain, rows differ, or the job is held up.
     Attention = 3,
 }
 
@@ -122,6 +125,7 @@ impl Command {
             Self::Reset(args) => reset::run(args).await,
             Self::Cleanup(args) => cleanup::run(args).await,
             Self::Selftest(args) => selftest::run(args).await,
+            Self::Completions(args) => Ok(completions::run(args)),
             #[cfg(feature = "server")]
             Self::Serve(args) => serve::run(args).await,
             #[cfg(feature = "server")]

@@ -7,6 +7,7 @@ use indicatif::{HumanCount, ProgressBar, ProgressStyle};
 use tokio::sync::watch;
 
 use super::summary::copy_progress;
+use crate::model::WaitKind;
 use crate::run::{Status, Totals};
 
 const BETWEEN_LINES: Duration = Duration::from_secs(10);
@@ -70,7 +71,11 @@ fn draw(bar: &ProgressBar, status: &Status) {
     let counts = totals.named().into_iter().filter(is_shown);
     let mut parts: Vec<_> =
         counts.map(|(name, count)| format!("{} {name}", HumanCount(count))).collect();
-    parts.extend(progress.lag_seconds.map(|lag| format!("{lag:.0} s behind")));
+    let lag = progress.lag_seconds.filter(|_| status.paused.is_none());
+    match progress.waits.iter().any(|wait| wait.kind == WaitKind::Source) {
+        true => parts.push("waiting for the source".into()),
+        false => parts.extend(lag.map(|lag| format!("{lag:.0} s behind"))),
+    }
     parts.extend(progress.copying.first().map(|it| format!("copying {}", copy_progress(it))));
     parts.extend(status.paused.as_ref().map(|_| "paused".to_owned()));
     bar.set_message(parts.join(", "));

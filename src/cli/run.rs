@@ -42,7 +42,8 @@ pub async fn run(args: Args) -> Result<Exit, Fault> {
     // In a cluster the supervisor listens, since it outlasts its children.
     #[cfg(feature = "server")]
     if let Some(address) = args.listen.as_ref().filter(|_| !supervisor::is_child()) {
-        crate::control::show_job(crate::control::Listener::bind(address).await?, file.clone());
+        let listener = crate::control::Listener::bind(address).await?;
+        crate::control::show_job(listener, file.clone(), summary::shell_word(&args.pipeline));
     }
     let mut options = RunOptions::default();
     if args.follow {

@@ -19,7 +19,8 @@ pub fn conclude(ledger: &Ledger, pipeline: &str, json: Option<&impl Serialize>) 
     if ledger.needs_attention() { Exit::Attention } else { Exit::Done }
 }
 
-fn describe(ledger: &Ledger, pipeline: &str) -> String {
+/// The counts by table, and the letters by reason.
+pub fn counts(ledger: &Ledger) -> String {
     let row = |name: &str, totals: &Totals| {
         let counts = totals.named().map(|(_, count)| HumanCount(count).to_string());
         [table_name(name)].into_iter().chain(counts).collect()
@@ -38,6 +39,10 @@ fn describe(ledger: &Ledger, pipeline: &str) -> String {
         let (tag, code, remedy) = (tag.name(), reason.code(), reason.remedy());
         let _ = write!(text, "\n{count} {tag} {code} in {}\n    {remedy}", tables.join(", "));
     }
+    text + if ledger.letters.is_empty() { "" } else { "\n" }
+}
+
+fn describe(ledger: &Ledger, pipeline: &str) -> String {
     let has = |tag| ledger.letters.iter().any(|group| group.tag == tag);
     let next = if has(Tag::Severe) {
         format!(
@@ -50,7 +55,7 @@ fn describe(ledger: &Ledger, pipeline: &str) -> String {
     } else {
         "Every change is accounted for, and none needs attention.".to_owned()
     };
-    format!("{text}{}\n{next}", if ledger.letters.is_empty() { "" } else { "\n" })
+    format!("{}\n{next}", counts(ledger))
 }
 
 /// The first column to the left, and the others to the right.
@@ -79,6 +84,12 @@ pub fn table_name(name: &str) -> String {
 
 pub fn printable(text: &str) -> String {
     text.chars().map(|letter| if letter.is_control() { '\u{fffd}' } else { letter }).collect()
+}
+
+/// A word that a shell reads back as it is.
+pub fn shell_word(word: &str) -> String {
+    let is_plain = word.chars().all(|letter| letter.is_alphanumeric() || "-_./:".contains(letter));
+    if is_plain { word.to_owned() } else { format!("'{}'", word.replace('\'', r"'\''")) }
 }
 
 pub fn copy_progress(table: &TableProgress) -> String {

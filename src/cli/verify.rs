@@ -50,16 +50,15 @@ pub async fn run(args: Args) -> Result<Exit, Fault> {
         terminal::print_json(&report);
     } else {
         report.tables.iter().for_each(print_table);
+        report
+            .not_compared
+            .iter()
+            .for_each(|it| terminal::print(format_args!("{it}: not compared")));
         let repaired =
             if repair { format!(", {} repaired", report.repaired) } else { String::new() };
-        let changing = match report.changing {
-            0 => String::new(),
-            rows => format!(" {rows} kept changing, and are left to `cutover`."),
-        };
-        terminal::print(format_args!(
-            "{} rows compared, {} differ{repaired}.{changing}",
-            report.rows, report.mismatches
-        ));
+        let (rows, mismatches, verdict) = (report.rows, report.mismatches, report.verdict());
+        terminal::print(format_args!("{rows} rows compared, {mismatches} differ{repaired}."));
+        terminal::print(verdict);
     }
     let [json, page] = verify::publish(&report, &folder).await?;
     terminal::tell(format_args!("The report is in {page} and {json}."));

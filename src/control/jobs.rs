@@ -11,24 +11,26 @@ use super::error::ControlError;
 use super::registry::{self, Edit, Entry, Wanted};
 use super::runner::{Run, Runner};
 use crate::config::PipelineFile;
-use crate::ops::check::check;
-use crate::run::{self, Status};
+use crate::model::{Finding, Timestamp, Wait, WaitKind};
+use crate::ops::check::check_for_start;
+use crate::run::state::{Facts, PIPELINE, Served, State};
 
 /// One job's unreachable store must not hold up the list of all.
 const STATUS_PATIENCE: Duration = Duration::from_secs(5);
 
 pub enum Jobs {
     Served(Arc<Runner>),
-    /// The one job of `run --listen`, which can only be looked at.
-    Own(Box<PipelineFile>),
+    /// The one job of `run --listen`, which can only be looked at, and its file's path.
+    Own(Box<PipelineFile>, String),
 }
 
 /// A job as it is now.
 pub struct Shown {
     pub name: String,
-    pub state: &'static str,
+    /// What the server does about it: the API's `state`.
+    pub process_state: &'static str,
     pub run: Run,
-    pub status: Result<Status, String>,
+    pub state: Result<State, String>,
     entry: Option<Entry>,
 }
 
@@ -40,7 +42,7 @@ impl Jobs {
     pub fn runner(&self) -> Result<&Runner, ControlError> {
         match self {
             Self::Served(runner) => Ok(runner),
-            Self::Own(_) => Err(ControlError::Forbidden(
+            Self::Own(..) => Err(ControlError::Forbidden(
                 "`run --listen` only shows its job; `serve` manages jobs",
             )),
         }
@@ -54,8 +56,8 @@ impl Jobs {
 
     pub fn file(&self, name: &str) -> Result<PipelineFile, ControlError> {
         match self {
-            Self::Own(file) if file.name == name => Ok(PipelineFile::clone(file)),
-            Self::Own(_) => Err(ControlError::NoJob(name.to_owned())),
+            Self::Own(file, _) if file.name == name => Ok(PipelineFile::clone(file)),
+            Self::Own(..) => Err(ControlError::NoJob(name.to_owned())),
             Self::Served(runner) => {
                 runner.environment.reread(&entry(&runner.registry.view().jobs, name)?.pipeline)
             }
@@ -64,7 +66,7 @@ impl Jobs {
 
     pub async fn list(&self) -> Vec<Shown> {
         let names: Vec<String> = match self {
-            Self::Own(file) => vec![file.name.clone()],
+            Self::Own(file, _) => vec![file.name.clone()],
             Self::Served(runner) => runner.registry.view().jobs.keys().cloned().collect(),
         };
         // One that is removed meanwhile is left out.
@@ -72,33 +74,39 @@ impl Jobs {
     }
 
     pub async fn show(&self, name: &str) -> Result<Shown, ControlError> {
-        let status = match self.file(name) {
-            Ok(file) => match tokio::time::timeout(STATUS_PATIENCE, run::status(&file)).await {
-                Ok(status) => status.map_err(|fault| fault.to_string()),
+        let facts = match self.file(name) {
+            Ok(file) => match tokio::time::timeout(STATUS_PATIENCE, Facts::read(&file)).await {
+                Ok(facts) => facts.map_err(|fault| fault.to_string()),
                 Err(_) => Err("its state.path does not answer".to_owned()),
             },
             Err(error @ ControlError::NoJob(_)) => return Err(error),
             Err(error) => Err(error.to_string()),
         };
-        let (entry, run) = match self {
-            Self::Own(_) => (None, None),
+        let (entry, run, pipeline) = match self {
+            Self::Own(_, path) => (None, None, path.as_str()),
             Self::Served(runner) => {
                 let run = runner.runs.borrow().get(name).cloned();
-                (Some(entry(&runner.registry.view().jobs, name)?.clone()), run)
+                (Some(entry(&runner.registry.view().jobs, name)?.clone()), run, PIPELINE)
             }
         };
-        let state = match (entry.as_ref().map(|entry| entry.state), &run) {
+        let process_state = match (entry.as_ref().map(|entry| entry.state), &run) {
             (Some(Wanted::Failed), _) => "failed",
             (Some(Wanted::Finished), _) => "finished",
             (Some(Wanted::Paused), None) => "paused",
             (_, Some(Run { setback: Some(_), .. })) => "retrying",
             _ => "running",
         };
-        Ok(Shown { name: name.to_owned(), state, run: run.unwrap_or_default(), status, entry })
+        let state = facts.map(|facts| {
+            let wait = |entry| why_no_run(entry, run.as_ref(), &facts);
+            let server = entry.as_ref().map(|it| Served { name: name.to_owned(), wait: wait(it) });
+            State::of(Facts { server, ..facts }, pipeline, Timestamp::now())
+        });
+        let (name, run) = (name.to_owned(), run.unwrap_or_default());
+        Ok(Shown { name, process_state, run, state, entry })
     }
 
-    /// Gives the new job's name.
-    pub async fn create(&self, pipeline: &str) -> Result<String, ControlError> {
+    /// Gives the new job's name, and what the check warns of.
+    pub async fn create(&self, pipeline: &str) -> Result<(String, Vec<Finding>), ControlError> {
         let runner = self.runner()?;
         let file = runner.environment.read(pipeline)?;
         let created = |jobs: &registry::Jobs| {
@@ -108,11 +116,11 @@ impl Jobs {
             }
             Ok(Entry { pipeline: pipeline.to_owned(), state: Wanted::Running, error: None })
         };
-        store(runner, &file, &created).await?;
-        Ok(file.name)
+        let warnings = store(runner, &file, &created).await?;
+        Ok((file.name, warnings))
     }
 
-    pub async fn update(&self, name: &str, pipeline: &str) -> Result<(), ControlError> {
+    pub async fn update(&self, name: &str, pipeline: &str) -> Result<Vec<Finding>, ControlError> {
         let runner = self.runner()?;
         let updated = |jobs: &registry::Jobs| match entry(jobs, name)? {
             old if old.state == Wanted::Running || runner.runs.borrow().contains_key(name) => {
@@ -164,7 +172,7 @@ async fn store(
     runner: &Runner,
     file: &PipelineFile,
     entry: &(dyn Fn(&registry::Jobs) -> Result<Entry, ControlError> + Sync),
-) -> Result<(), ControlError> {
+) -> Result<Vec<Finding>, ControlError> {
     let change = |jobs: &mut registry::Jobs| {
         let entry = entry(jobs)?;
         runner.environment.check_places(file, jobs)?;
@@ -173,34 +181,70 @@ async fn store(
     };
     runner.registry.check_leads()?;
     change(&mut registry::Jobs::clone(&runner.registry.view().jobs))?;
-    refuse_if_any(check(file).await)?;
-    runner.registry.edit(&change).await
+    let findings = check_for_start(file).await;
+    refuse_if_any(findings.clone())?;
+    runner.registry.edit(&change).await.map(|()| findings)
+}
+
+/// What the server knows of a job that has no run, and its stored state cannot tell.
+fn why_no_run(entry: &Entry, run: Option<&Run>, facts: &Facts) -> Option<Wait> {
+    if facts.way_back.is_some() {
+        return None;
+    }
+    match (entry.state, run) {
+        (Wanted::Failed, _) => Some(WaitKind::Failed.because(entry.error.as_deref().unwrap_or(""))),
+        (Wanted::Paused, None) => Some(WaitKind::Resume.because("it was paused on its server")),
+        (_, Some(Run { setback: Some(why), since, .. })) => {
+            let cause = format!("the server is about to start it again: {why}");
+            Some(Wait { since: *since, ..WaitKind::Restart.because(cause) })
+        }
+        // A heartbeat from before the process started is the last one's.
+        (_, Some(Run { since, .. }))
+            if since.is_none() || facts.status.heard_at.is_none_or(|at| Some(at) < *since) =>
+        {
+            let cause = "its process is starting. If that lasts, the server's log says what it \
+                cannot reach";
+            Some(Wait { since: *since, ..WaitKind::Start.because(cause) })
+        }
+        _ => None,
+    }
 }
 
 impl Shown {
     pub fn to_json(&self, jobs: &Jobs) -> Json {
         let failure = self.entry.as_ref().and_then(|entry| entry.error.as_ref());
-        let error = failure.or(self.run.setback.as_ref()).or(self.status.as_ref().err());
-        let status = self.status.as_ref().ok();
+        let error = failure.or(self.run.setback.as_ref()).or(self.state.as_ref().err());
+        let state = self.state.as_ref().ok();
+        let status = state.map(|state| &state.status);
         let letters = status.iter().flat_map(|status| &status.ledger.letters);
         let remedies: serde_json::Map<_, _> = letters
             .map(|group| (group.reason.code().to_owned(), group.reason.remedy().into()))
             .collect();
+        let waiting = state.map_or(&[][..], |state| &state.waiting);
         let mut shown = json!({
             "name": self.name,
-            "state": self.state,
+            "state": self.process_state,
+            "stage": state.map(|state| state.stage),
+            "activity": state.map(|state| state.activity),
+            "waiting": waiting,
+            "warnings": state.map_or(&[][..], |state| &state.warnings),
+            "needs_attention": state.is_none_or(|state| state.needs_attention),
+            "age_seconds": state.and_then(|state| state.age_seconds),
+            "next": state.map(|state| &state.next),
+            "verification": state.map(|state| &state.verification),
             "pipeline": self.entry.as_ref().map(|entry| &entry.pipeline),
             "error": error,
             "restarts": self.run.restarts,
             "process": self.run.process,
             "ledger": status.map(|status| &status.ledger),
             "progress": status.map(|status| &status.progress),
-            "held": status.and_then(|status| status.paused.as_ref()),
+            "records_per_second": status.and_then(|status| status.metrics.records_per_second),
+            "held": waiting.iter().find(|it| it.kind == WaitKind::Breaker).map(|it| &it.cause),
             "consistent": status.is_some_and(|status| status.consistent),
             "consistency": status.map(|status| &status.consistency),
             "remedies": remedies,
         });
-        for free_text in ["error", "held", "progress", "consistency"] {
+        for free_text in ["error", "waiting", "warnings", "held", "progress", "consistency"] {
             jobs.redact(&mut shown[free_text]);
         }
         shown

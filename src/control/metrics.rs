@@ -4,12 +4,19 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use super::jobs::Shown;
+use crate::model::WaitKind;
+use crate::run::State;
 use crate::run::status::{Metrics, Status};
 
 /// A metric's name without `spanferry_`, its type and its help.
 type Family = (&'static str, &'static str, &'static str);
 
 const STATE: Family = ("job_state", "gauge", "1 for the state that the job is in.");
+const STAGE: Family = ("stage", "gauge", "1 for the stage that the migration is in.");
+const ATTENTION: Family = ("needs_attention", "gauge", "1 while a person is needed.");
+const WAITING: Family = ("waiting_seconds", "gauge", "How long the job has waited, by kind.");
+const AGE: Family = ("age_seconds", "gauge", "How old the job's figures are.");
+const RATE: Family = ("records_per_second", "gauge", "Records done in the last few seconds.");
 const RESTARTS: Family = ("job_restarts", "gauge", "Restarts since the job was last resumed.");
 const HELD: Family = ("job_held", "gauge", "1 while the circuit breaker holds the input back.");
 const CONSISTENT: Family =
@@ -40,11 +47,14 @@ pub fn render(jobs: &[Shown]) -> String {
     let mut samples = Samples::default();
     for job in jobs {
         samples.job = &job.name;
-        samples.add(STATE, &[("state", job.state)], 1.0);
+        samples.add(STATE, &[("state", job.process_state)], 1.0);
         samples.add(RESTARTS, &[], job.run.restarts.into());
-        if let Ok(status) = &job.status {
-            samples.add_ledger(status);
-            samples.add_run(status);
+        let state = job.state.as_ref().ok();
+        samples.add(ATTENTION, &[], state.is_none_or(|it| it.needs_attention).into());
+        if let Some(state) = state {
+            samples.add_state(state);
+            samples.add_ledger(&state.status);
+            samples.add_run(&state.status);
         }
     }
     let family = |((name, kind, help), lines): (Family, String)| {
@@ -67,6 +77,16 @@ impl Samples<'_> {
             let _ = write!(lines, ",{label}=\"{escaped}\"");
         }
         let _ = writeln!(lines, "}} {value}");
+    }
+
+    fn add_state(&mut self, State { stage, waiting, age_seconds, .. }: &State) {
+        self.add(STAGE, &[("stage", &stage.name().replace(' ', "_"))], 1.0);
+        self.add(HELD, &[], waiting.iter().any(|it| it.kind == WaitKind::Breaker).into());
+        age_seconds.iter().for_each(|&age| self.add(AGE, &[], age));
+        // Several shards may wait for the same.
+        for same in waiting.chunk_by(|one, other| one.kind == other.kind) {
+            self.add(WAITING, &[("kind", &same[0].kind.code())], same[0].seconds.unwrap_or(0.0));
+        }
     }
 
     fn add_ledger(&mut self, Status { ledger, consistency, .. }: &Status) {
@@ -95,8 +115,8 @@ impl Samples<'_> {
         }
     }
 
-    fn add_run(&mut self, Status { progress, metrics, paused, .. }: &Status) {
-        self.add(HELD, &[], paused.is_some().into());
+    fn add_run(&mut self, Status { progress, metrics, .. }: &Status) {
+        metrics.records_per_second.iter().for_each(|&rate| self.add(RATE, &[], rate));
         self.add(BUDGET, &[], metrics.budget_bytes as f64);
         self.add(BUDGET_USED, &[], metrics.budget_used_bytes as f64);
         self.add(OLDEST_RETRY, &[], metrics.oldest_retry_seconds.unwrap_or(0.0));

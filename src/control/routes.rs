@@ -1,6 +1,5 @@
 //! The HTTP API, and the pages beside it.
 
-use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,53 +15,65 @@ use serde_json::{Value as Json, json};
 
 use super::access::{self, Listener};
 use super::error::ControlError;
+use super::history::History;
 use super::jobs::Jobs;
+use super::letters::{self, Selection, Treatment};
 use super::metrics;
 use super::registry::{Role, Wanted};
 use crate::config::PipelineFile;
-use crate::dead_letter::Filter;
-use crate::model::{Reason, Tag};
-use crate::ops::browse;
-use crate::run::Job;
+use crate::model::Finding;
 
 const MAX_BODY_BYTES: usize = 256 << 10;
 const BODY_PATIENCE: Duration = Duration::from_secs(30);
-const MAX_LETTERS: usize = 100;
 const PAGE_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
     connect-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'";
+const SCRIPT: &str = "text/javascript; charset=utf-8";
 /// Each with its path and type.
-const FILES: [(&str, &str, &str); 4] = [
+const FILES: [(&str, &str, &str); 9] = [
     ("/", "text/html; charset=utf-8", include_str!("page/index.html")),
     ("/page.css", "text/css; charset=utf-8", include_str!("page/page.css")),
-    ("/page.js", "text/javascript; charset=utf-8", include_str!("page/page.js")),
+    ("/page.js", SCRIPT, include_str!("page/page.js")),
+    ("/client.js", SCRIPT, include_str!("page/client.js")),
+    ("/dom.js", SCRIPT, include_str!("page/dom.js")),
+    ("/job.js", SCRIPT, include_str!("page/job.js")),
+    ("/charts.js", SCRIPT, include_str!("page/charts.js")),
+    ("/letters.js", SCRIPT, include_str!("page/letters.js")),
     ("/openapi.json", "application/json", include_str!("openapi.json")),
 ];
 
 struct Api {
     jobs: Jobs,
     token: String,
+    history: History,
 }
 
 type App = State<Arc<Api>>;
 type Name = Path<String>;
 type Selected = Query<Selection>;
+/// A job's name, and a key to add to the reply.
+type Done = (String, Option<(&'static str, Json)>);
 
 /// Shows the job that this process runs, for as long as the process lasts.
-pub fn show_job(listener: Listener, file: PipelineFile) {
+pub fn show_job(listener: Listener, file: PipelineFile, path: String) {
     tokio::spawn(async {
-        tracing::error!("{}", answer(listener, Jobs::Own(Box::new(file))).await)
+        tracing::error!("{}", answer(listener, Jobs::Own(Box::new(file), path)).await)
     });
 }
 
 pub async fn answer(listener: Listener, jobs: Jobs) -> ControlError {
-    let app = Arc::new(Api { jobs, token: listener.token });
+    let app = Arc::new(Api { jobs, token: listener.token, history: History::default() });
     let api = Router::new()
         .route("/jobs", get(list).post(create))
         .route("/jobs/{name}", get(show).put(update).delete(remove))
         .route("/jobs/{name}/pause", post(|app, name| turn(app, name, Wanted::Paused)))
         .route("/jobs/{name}/resume", post(|app, name| turn(app, name, Wanted::Running)))
-        .route("/jobs/{name}/letters", get(letters))
-        .route("/jobs/{name}/replay", post(replay))
+        .route("/jobs/{name}/letters", get(read_letters))
+        .route("/jobs/{name}/history", get(history))
+        .route("/jobs/{name}/replay", post(|app, name, it| treat(app, name, it, Treatment::Replay)))
+        .route(
+            "/jobs/{name}/discard",
+            post(|app, name, it| treat(app, name, it, Treatment::Discard)),
+        )
         .layer(middleware::from_fn_with_state(app.clone(), guard));
     let mut all = Router::new()
         .nest("/api/v1", api)
@@ -73,7 +84,10 @@ pub async fn answer(listener: Listener, jobs: Jobs) -> ControlError {
             [(header::CONTENT_TYPE, kind), (header::CONTENT_SECURITY_POLICY, PAGE_POLICY)];
         all = all.route(path, get((headers, contents)));
     }
-    let ended = axum::serve(listener.socket, all.with_state(app)).await;
+    let ended = tokio::select! {
+        ended = axum::serve(listener.socket, all.with_state(app.clone())).into_future() => ended,
+        never = app.history.keep(&app.jobs) => match never {},
+    };
     ControlError::Failed(format!("the server stopped listening: {ended:?}"))
 }
 
@@ -112,8 +126,16 @@ impl Api {
     }
 
     /// Replies with the job once the work has succeeded.
-    async fn job_after(&self, success: StatusCode, work: Result<String, ControlError>) -> Response {
-        let shown = async { Ok(self.jobs.show(&work?).await?.to_json(&self.jobs)) };
+    async fn job_after(&self, success: StatusCode, work: Result<Done, ControlError>) -> Response {
+        let shown = async {
+            let (name, more) = work?;
+            let mut job = self.jobs.show(&name).await?.to_json(&self.jobs);
+            if let Some((key, mut value)) = more {
+                self.jobs.redact(&mut value);
+                job[key] = value;
+            }
+            Ok(job)
+        };
         self.reply(success, shown.await)
     }
 }
@@ -140,22 +162,27 @@ async fn list(State(app): App) -> Response {
 }
 
 async fn show(State(app): App, Path(name): Name) -> Response {
-    app.job_after(StatusCode::OK, Ok(name)).await
+    app.job_after(StatusCode::OK, Ok((name, None))).await
+}
+
+fn checked(name: String, warnings: Vec<Finding>) -> Done {
+    (name, Some(("findings", json!(warnings))))
 }
 
 async fn create(State(app): App, body: Body) -> Response {
     let created = async { app.jobs.create(&pipeline(body).await?).await };
-    app.job_after(StatusCode::CREATED, created.await).await
+    app.job_after(StatusCode::CREATED, created.await.map(|(name, found)| checked(name, found)))
+        .await
 }
 
 async fn update(State(app): App, Path(name): Name, body: Body) -> Response {
     let updated = async { app.jobs.update(&name, &pipeline(body).await?).await }.await;
-    app.job_after(StatusCode::OK, updated.map(|()| name)).await
+    app.job_after(StatusCode::OK, updated.map(|found| checked(name, found))).await
 }
 
 async fn turn(State(app): App, Path(name): Name, state: Wanted) -> Response {
     let turned = app.jobs.turn(&name, state).await;
-    app.job_after(StatusCode::OK, turned.map(|()| name)).await
+    app.job_after(StatusCode::OK, turned.map(|()| (name, None))).await
 }
 
 async fn remove(State(app): App, Path(name): Name) -> Response {
@@ -163,51 +190,23 @@ async fn remove(State(app): App, Path(name): Name) -> Response {
     app.reply(StatusCode::OK, removed.map(|()| json!({"name": name})))
 }
 
-/// Which letters a call is about.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Selection {
-    tag: Option<Tag>,
-    reason: Option<Reason>,
-    table: Option<String>,
-    limit: Option<usize>,
+async fn history(State(app): App, Path(name): Name) -> Response {
+    let known = app.jobs.show(&name).await;
+    app.reply(StatusCode::OK, known.map(|_| json!({"samples": app.history.of(&name)})))
 }
 
-impl Selection {
-    fn filter(self) -> Filter {
-        let (reasons, tables) =
-            (self.reason.into_iter().collect(), self.table.into_iter().collect());
-        Filter { reasons, tables, ..Filter::of(&[self.tag.unwrap_or(Tag::Severe)]) }
-    }
+async fn read_letters(State(app): App, Path(name): Name, Query(selection): Selected) -> Response {
+    app.reply(StatusCode::OK, letters::page(&app.jobs, &name, selection).await)
 }
 
-async fn letters(State(app): App, Path(name): Name, Query(selection): Selected) -> Response {
-    let read = async {
-        let (limit, mut found) = (selection.limit.unwrap_or(20).clamp(1, MAX_LETTERS), Vec::new());
-        browse::letters(&app.jobs.file(&name)?, &selection.filter(), |letter| {
-            // As text, since a JSON reader would round the row's wide numbers.
-            found.push(letter.line());
-            if found.len() < limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-        })
-        .await?;
-        let mut body = json!({"letters": found});
-        app.jobs.redact(&mut body);
-        Ok(body)
-    };
-    app.reply(StatusCode::OK, read.await)
-}
-
-async fn replay(State(app): App, Path(name): Name, Query(selection): Selected) -> Response {
-    let replayed = async {
-        // With no run to hand the work to, it would be done inside the server.
-        if !app.jobs.show(&name).await?.status.is_ok_and(|status| status.running) {
-            let message = format!("job {name} is not running; resume it first");
-            return Err(ControlError::Conflict(message));
-        }
-        Ok(Job::new(app.jobs.file(&name)?).replay_matching(selection.filter()).await?)
-    }
-    .await;
-    app.job_after(StatusCode::OK, replayed.map(|_| name)).await
+async fn treat(
+    State(app): App,
+    Path(name): Name,
+    Query(selection): Selected,
+    treatment: Treatment,
+) -> Response {
+    let treated = letters::treat(&app.jobs, &name, selection, treatment).await;
+    app.job_after(StatusCode::OK, treated.map(|result| (name, Some(("result", result))))).await
 }
 
 async fn measure(State(app): App) -> Response {

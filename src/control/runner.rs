@@ -17,6 +17,7 @@ use super::registry::{Registry, Role, View, Wanted};
 use super::secrets::Secrets;
 use super::token::TOKEN_VARIABLE;
 use super::worker::{Ending, Order};
+use crate::model::Timestamp;
 use crate::retry::Backoff;
 
 /// How long a job has to finish its epochs. Killing it loses nothing but time.
@@ -31,6 +32,8 @@ pub struct Run {
     pub setback: Option<String>,
     pub restarts: u32,
     pub process: Option<u32>,
+    /// When that process started, or the last one ended.
+    pub since: Option<Timestamp>,
 }
 
 pub struct Runner {
@@ -119,7 +122,8 @@ impl Runner {
             let pause = backoff.exact_pause();
             tracing::warn!("job {name} starts again in {} s: {why}", pause.as_secs());
             self.note(&name, |run| {
-                *run = Run { setback: Some(why), restarts: run.restarts + 1, process: None }
+                let (restarts, since) = (run.restarts + 1, Some(Timestamp::now()));
+                *run = Run { setback: Some(why), restarts, process: None, since }
             });
             let _ = tokio::time::timeout(pause, self.unwanted(&name, &pipeline)).await;
         }
@@ -148,7 +152,8 @@ impl Runner {
             .stderr(Stdio::piped())
             .kill_on_drop(true)
             .spawn()?;
-        self.note(name, |run| (run.setback, run.process) = (None, child.id()));
+        let (process, since) = (child.id(), Some(Timestamp::now()));
+        self.note(name, |run| *run = Run { setback: None, process, since, ..*run });
         let (mut input, log) = child.stdin.take().zip(child.stderr.take()).expect("both are piped");
         tokio::spawn(self.clone().relay_log(name.to_owned(), log));
 

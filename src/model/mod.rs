@@ -10,6 +10,7 @@ mod schema;
 mod time;
 mod value;
 mod version;
+mod wait;
 mod write;
 
 pub use change::{Batch, Change, Engine, Feed, Op, Original, Redelivery, Shape};
@@ -28,6 +29,7 @@ pub use value::{Value, uuid_text};
 pub use version::{
     Ambiguity, LogPoint, Position, StoredPoint, Version, VersionKind, lsn_text, parse_lsn,
 };
+pub use wait::{Wait, WaitKind};
 pub use write::{
     Identity, Layout, Mutation, Part, Uniqueness, Write, WriteHeader, WriteKind, Writes,
 };

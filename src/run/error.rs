@@ -27,7 +27,8 @@ pub enum JobError {
     Unbalanced { read: u64, accounted: u64 },
     #[error(
         "paused after {letters} severe letters within a minute (`dead_letters.pause_after`). See \
-         `spanferry dlq list`, mend the cause, then run `spanferry dlq replay` or start the job again"
+         `spanferry dlq list PIPELINE`, mend the cause, then run `spanferry dlq replay PIPELINE` or \
+         start the job again"
     )]
     Paused { letters: u64 },
     #[error(
@@ -35,6 +36,11 @@ pub enum JobError {
          `dead_letters.path` in GCS or on a disk that all share"
     )]
     UnsharedLetters { location: String },
+    #[error(
+        "the job stopped before it had finished with the letters. It takes that up again when it \
+         is resumed"
+    )]
+    Unfinished,
     #[error("the running job has another mapping than this file; restart it, then replay")]
     OtherMapping,
     #[error(transparent)]

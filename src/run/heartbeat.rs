@@ -4,6 +4,7 @@
 //! the fence.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -13,6 +14,7 @@ use tokio::time::Instant;
 use super::checkpoint::Head;
 use super::error::JobError;
 use super::status::{Metrics, Status};
+use super::vitals::{Vitals, Writes};
 use crate::model::{Fault, Timestamp};
 use crate::schema::cache::SchemaCache;
 use crate::source::Progress;
@@ -28,6 +30,8 @@ const SILENCE: i64 = 10;
 pub struct Beat {
     pub generation: u64,
     pub at: Timestamp,
+    /// When the run last worked out its figures.
+    pub as_of: Option<Timestamp>,
     pub paused: Option<String>,
     pub progress: Progress,
     pub metrics: Metrics,
@@ -36,12 +40,17 @@ pub struct Beat {
 impl Beat {
     /// The last one, unless its run is dead.
     pub async fn read(state: &Store) -> Result<Option<Self>, Fault> {
-        let beat = state
-            .read(NAME)
-            .await?
-            .and_then(|(bytes, _)| versioned::decode::<Self>(&bytes, String::new()).ok());
-        Ok(beat
-            .filter(|beat| Timestamp::now().seconds().saturating_sub(beat.at.seconds()) < SILENCE))
+        Ok(Self::last(state).await?.filter(Self::is_recent))
+    }
+
+    /// A run that ends in good order leaves none.
+    pub async fn last(state: &Store) -> Result<Option<Self>, Fault> {
+        let stored = state.read(NAME).await?;
+        Ok(stored.and_then(|(bytes, _)| versioned::decode(&bytes, String::new()).ok()))
+    }
+
+    pub fn is_recent(&self) -> bool {
+        Timestamp::now().seconds().saturating_sub(self.at.seconds()) < SILENCE
     }
 }
 
@@ -65,6 +74,7 @@ pub struct Heart {
     /// The status stands still while the run waits for its target, so that is asked directly.
     target: Option<Arc<SchemaCache>>,
     stored: Option<Generation>,
+    vitals: Vitals,
 }
 
 impl Heart {
@@ -74,7 +84,7 @@ impl Heart {
         status: watch::Receiver<Status>,
         target: Option<Arc<SchemaCache>>,
     ) -> Self {
-        Self { state, generation, status, target, stored: None }
+        Self { state, generation, status, target, stored: None, vitals: Vitals::default() }
     }
 
     /// Beats until the run is fenced, or the store refuses it.
@@ -91,10 +101,12 @@ impl Heart {
 
     async fn beat_once(&mut self) -> Result<(), Fault> {
         loop {
-            let Status { paused, mut progress, metrics, .. } = self.status.borrow().clone();
-            progress.warnings.extend(self.target.as_ref().and_then(|it| it.trouble()));
-            let (generation, at) = (self.generation, Timestamp::now());
-            let beat = Beat { generation, at, paused, progress, metrics };
+            let (status, target) = (self.status.borrow().clone(), self.target.as_ref());
+            let trouble = target.and_then(|it| it.trouble());
+            let writes =
+                Writes { trouble, rows: target.map(|it| it.written.load(Ordering::Relaxed)) };
+            let beat = self.vitals.beat(status, writes, Timestamp::now());
+            let beat = Beat { generation: self.generation, ..beat };
             match self.state.swap(NAME, versioned::encode(&beat), self.stored).await {
                 Err(StoreError::Conflict { .. }) => {}
                 stored => {
@@ -113,7 +125,7 @@ impl Heart {
     /// Removes the heartbeat, so that others need not wait for it to expire. A failure is harmless.
     pub async fn stop(self) {
         let state = self.state.impatient();
-        if let Ok(Some(beat)) = Beat::read(&state).await
+        if let Ok(Some(beat)) = Beat::last(&state).await
             && beat.generation == self.generation
         {
             let _ = state.delete(NAME).await;

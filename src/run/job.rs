@@ -10,6 +10,7 @@ use super::checkpoint::Head;
 use super::coordinator::{Mode, Start};
 use super::error::JobError;
 use super::parts::Parts;
+use super::state::Failure;
 use super::status::{Ledger, Status};
 use super::wiring;
 use crate::beam::{self, DoFn, Graph, Output, Pipeline, Read};
@@ -100,6 +101,18 @@ impl Job {
     ///
     /// Bad records are no error: they are in the ledger, as letters. An outage is waited out.
     pub async fn run(&self, options: &RunOptions) -> Result<Ledger, Fault> {
+        let result = self.run_to_end(options).await;
+        if let Err(fault) = &result
+            && options.process == 0
+            && options.mode != Mode::Requests
+        {
+            let generation = options.status.borrow().generation;
+            Failure::note(&self.file, generation, fault).await;
+        }
+        result
+    }
+
+    async fn run_to_end(&self, options: &RunOptions) -> Result<Ledger, Fault> {
         if self.file.mapping.requires_step && self.steps.is_empty() {
             let message = "`mapping.requires_step` is set, and this program has no step; run the \
                 job from the one that has it";

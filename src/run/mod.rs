@@ -14,13 +14,18 @@ pub mod parts;
 pub mod read;
 pub mod requests;
 pub mod retries;
+pub mod state;
 pub mod status;
 mod submit;
 pub mod supervisor;
+mod vitals;
 pub mod watch;
 mod wiring;
 
 pub use job::{Job, RunOptions};
 pub use requests::Request;
+pub use state::State;
 pub use status::{Ledger, LetterCount, Status, Totals};
+#[cfg(feature = "server")]
+pub use submit::hand_over;
 pub use submit::{status, submit};

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize, Serializer};
 use super::checkpoint::{Consistency, Head, Share};
 use super::heartbeat::Beat;
 use crate::dead_letter::{Counts, Tally};
-use crate::model::{Fault, Reason, Tag, Timestamp};
+use crate::model::{Fault, Reason, Tag, Timestamp, WaitKind};
 use crate::source::Progress;
 use crate::store::Store;
 
@@ -109,6 +109,8 @@ pub struct Metrics {
     pub commits_within: [u64; 10],
     pub commits: u64,
     pub commit_seconds: f64,
+    /// Over the last few seconds.
+    pub records_per_second: Option<f64>,
     pub budget_bytes: u64,
     pub budget_used_bytes: u64,
     /// How long the oldest change that waits in memory has waited.
@@ -136,7 +138,7 @@ pub struct Status {
     #[serde(flatten)]
     pub ledger: Ledger,
     pub running: bool,
-    /// Why the run reads no input, if its circuit breaker has tripped.
+    /// Why the run reads no input, if it waits at a schema change or its breaker has tripped.
     pub paused: Option<String>,
     /// Whether the job was cut over.
     pub sealed: bool,
@@ -147,6 +149,12 @@ pub struct Status {
     pub generation: u64,
     #[serde(serialize_with = "as_text")]
     pub saved_at: Option<Timestamp>,
+    /// When the progress and the metrics were worked out.
+    #[serde(serialize_with = "as_text")]
+    pub as_of: Option<Timestamp>,
+    /// The last heartbeat of a run that has not ended. Unless it is `running`, it has fallen silent.
+    #[serde(skip)]
+    pub heard_at: Option<Timestamp>,
     pub progress: Progress,
     pub processes: Vec<Share>,
     pub metrics: Metrics,
@@ -157,27 +165,35 @@ pub struct Status {
 impl Status {
     pub async fn read(state: &Store) -> Result<Self, Fault> {
         let Some(head) = Head::read(state).await? else { return Ok(Self::default()) };
-        let beat = Beat::read(state).await?.filter(|beat| beat.generation == head.generation);
-        Ok(Self::of(&head, beat))
+        let beat = Beat::last(state).await?.filter(|beat| beat.generation == head.generation);
+        let heard_at = beat.as_ref().map(|beat| beat.at);
+        Ok(Self { heard_at, ..Self::of(&head, beat.filter(Beat::is_recent)) })
     }
 
     pub(super) fn of(head: &Head, beat: Option<Beat>) -> Self {
         let running = beat.is_some();
-        let mut beat =
-            beat.unwrap_or_else(|| Beat { progress: head.progress.clone(), ..Beat::default() });
+        let mut beat = beat.unwrap_or_else(|| Beat {
+            at: head.saved_at,
+            progress: head.progress.at_rest(),
+            ..Beat::default()
+        });
+        let pause = beat.progress.waits.iter().find(|wait| wait.kind == WaitKind::SchemaChange);
+        let pause = pause.map(|wait| wait.cause.clone());
         if !head.sealed {
             beat.progress.warn_of_purges(Timestamp::now());
         }
         Self {
             ledger: Ledger::of(&head.tally),
             running,
-            paused: beat.paused,
+            paused: beat.paused.or(pause),
             sealed: head.sealed,
             consistent: !head.consistency.is_empty()
                 && head.consistency.values().all(|it| it.consistent),
             consistency: head.consistency.clone(),
             generation: head.generation,
             saved_at: Some(head.saved_at),
+            as_of: beat.as_of.or(Some(beat.at)),
+            heard_at: None,
             progress: beat.progress,
             processes: head.processes.clone(),
             metrics: beat.metrics,

@@ -25,6 +25,25 @@ pub async fn submit(file: &PipelineFile, request: Request) -> Result<Status, Fau
     Job::new(file.clone()).submit(request).await
 }
 
+/// Has the running job carry out the request, and never runs it here. If that run stops first, the
+/// request stays for the next one.
+#[cfg(feature = "server")]
+pub async fn hand_over(file: &PipelineFile, request: Request) -> Result<(), Fault> {
+    let state = connect::state(file).await?;
+    let inbox = Inbox(state.clone());
+    let (name, mut pulse) = (inbox.post(&request).await?, Pulse::default());
+    loop {
+        // In this order, a run that finishes the request and then stops has not left it undone.
+        let is_alive = pulse.is_alive(&state).await?;
+        if inbox.is_done(&name).await? {
+            return Ok(());
+        } else if !is_alive {
+            return Err(super::error::JobError::Unfinished.into());
+        }
+        tokio::time::sleep(BETWEEN_LOOKS).await;
+    }
+}
+
 impl Job {
     /// Sends every letter of these tags through the job again, with today's mapping, steps and
     /// schema. If the job is running, that run does it.

@@ -1,6 +1,7 @@
 //! What a process knows of the target's schema, and the shadow tables that go with it.
 
 use std::collections::{BTreeMap, HashSet};
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 use std::time::Duration;
 
@@ -192,14 +193,16 @@ pub struct SchemaCache {
     warned_of: tokio::sync::Mutex<HashSet<String>>,
     /// Why this process's writes wait, for the job's status.
     trouble: RwLock<Option<String>>,
+    /// The rows that this process has committed, for the job's rate.
+    pub written: AtomicU64,
 }
 
 impl SchemaCache {
     /// `schema` is what the target has just given.
     pub fn new(target: Arc<dyn Target>, schema: Schema, guarding: Guarding) -> Arc<Self> {
         let current = RwLock::new(Arc::new(Tables::new(schema, &guarding, Instant::now())));
-        let (busy, turn, warned_of, trouble) = Default::default();
-        Arc::new(Self { target, guarding, current, busy, turn, warned_of, trouble })
+        let (busy, turn, warned_of, trouble, written) = Default::default();
+        Arc::new(Self { target, guarding, current, busy, turn, warned_of, trouble, written })
     }
 
     pub fn trouble(&self) -> Option<String> {

@@ -22,7 +22,7 @@ pub use view::*;
 pub use whole::*;
 
 use crate::format::Chunk;
-use crate::model::{Batch, Fault, Finding, Row, Shape, Timestamp};
+use crate::model::{Batch, Fault, Finding, Row, Shape, Timestamp, Wait};
 use crate::store::Store;
 
 /// A share of a slice, for any worker of any process.
@@ -124,6 +124,9 @@ pub struct Progress {
     pub copying: Vec<TableProgress>,
     /// What needs a person's attention, each with its remedy.
     pub warnings: Vec<String>,
+    /// What keeps it from going on.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub waits: Vec<Wait>,
     /// The logs that expire; see [`Progress::warn_of_purges`].
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub retention: Vec<Retention>,
@@ -141,6 +144,17 @@ pub struct Retention {
 }
 
 impl Progress {
+    /// What still holds of it while the source is not open.
+    pub fn at_rest(&self) -> Self {
+        let mut warnings = self.warnings.clone();
+        warnings.retain(|warning| self.waits.iter().all(|wait| wait.cause != *warning));
+        Self { lag_seconds: None, waits: Vec::new(), warnings, ..self.clone() }
+    }
+
+    pub fn is_log_in_danger(&self) -> bool {
+        self.warnings.iter().any(|warning| warning.starts_with(DANGER))
+    }
+
     /// Warns of each log that the job is behind by over half the time that it is kept. It goes by
     /// the clock, as a job that has stopped falls behind too.
     pub fn warn_of_purges(&mut self, now: Timestamp) {

@@ -33,7 +33,7 @@ fn a_job_is_managed_from_the_command_line() {
     assert!(job(&["update", "shop", "second.toml"]).expect(2).stderr.contains("pause it first"));
     let listed = job(&["list"]).expect(0).stdout;
     let row: Vec<&str> = listed.lines().nth(1).unwrap().split_whitespace().collect();
-    assert_eq!(row, ["shop", "running", "1", "1", "0", "0", "0", "0"]);
+    assert_eq!(row, ["shop", "running", "following", "1", "1", "0", "0", "0", "0"]);
 
     assert_eq!(job(&["pause", "shop", "--json"]).expect(0).json()["state"], "paused");
     job(&["update", "shop", "second.toml"]).expect(0);

@@ -2,9 +2,11 @@
 #![cfg(feature = "server")]
 
 mod api;
+mod browser;
 mod confinement;
 mod page;
 mod registry;
+mod state;
 
 use serde_json::{Value as Json, json};
 
@@ -28,19 +30,23 @@ fn pipeline(name: &str) -> String {
 }
 
 fn deliver(project: &Project, job: &str, id: u32, text: &str) {
+    project.write(&format!("{job}/{id}.jsonl"), event("notes", id, text));
+}
+
+fn event(table: &str, id: u32, text: &str) -> String {
     let event = json!({
         "uuid": id.to_string(),
         "read_timestamp": "2025-01-01T00:00:01Z",
         "source_timestamp": "2025-01-01T00:00:00Z",
-        "object": "shop_notes",
+        "object": format!("shop_{table}"),
         "read_method": "mysql-cdc-binlog",
         "source_metadata": {
-            "table": "notes", "database": "shop", "primary_keys": ["id"], "is_deleted": false,
+            "table": table, "database": "shop", "primary_keys": ["id"], "is_deleted": false,
             "log_file": "binlog.000001", "log_position": id, "change_type": "INSERT",
         },
         "payload": {"id": id, "text": text},
     });
-    project.write(&format!("{job}/{id}.jsonl"), event.to_string());
+    event.to_string()
 }
 
 pub struct Server {

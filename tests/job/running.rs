@@ -39,7 +39,7 @@ fn the_summary_gives_tables_reasons_and_the_next_step() {
     let project = project(NOTES, "");
     assert_eq!(
         project.run(&["status", "pipeline.toml"]).expect(0).stdout,
-        "shop has not run yet.\n"
+        "shop has not run yet.\nNext: `spanferry check pipeline.toml` finds what would go wrong in a run.\n"
     );
     deliver(&project, NOTE, [(1, "1|a"), (2, "1|b"), (3, "2|long")]);
     let expected = "\
@@ -54,7 +54,12 @@ Next: see `spanferry dlq list pipeline.toml`, mend the causes, then `spanferry d
 ";
     assert_eq!(project.run(&["run", "pipeline.toml"]).expect(3).stdout, expected);
     let shown = project.run(&["status", "pipeline.toml"]).expect(3).stdout;
-    assert!(shown.starts_with("shop is not running.\n") && shown.ends_with(expected), "{shown}");
+    assert!(shown.starts_with("shop is not running.\n"), "{shown}");
+    let counts = expected.split("Next:").next().unwrap();
+    assert!(
+        shown.contains(&format!("{counts}Next: `spanferry dlq list pipeline.toml`")),
+        "{shown}"
+    );
 }
 
 #[test]

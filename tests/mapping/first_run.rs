@@ -77,6 +77,30 @@ fn a_storage_target_takes_no_source_of_files() {
 }
 
 #[test]
+fn init_stores_no_password_and_leaves_no_file_that_is_wrong() {
+    let (project, url) = (Project::new(), "mysql://app:sesame@db/shop");
+    for (source, target) in [(url, "projects/p"), ("oracle://app:sesame@db", "embedded")] {
+        let told = project.run(&["init", "--source", source, "--target", target]).expect(2).stderr;
+        assert!(!told.contains("sesame") && !project.path("pipeline.toml").exists(), "{told}");
+    }
+    let told = project.run(&["init", "--source", url, "--target", "embedded"]).expect(0).stderr;
+    let text = std::fs::read_to_string(project.path("pipeline.toml")).unwrap();
+    assert!(text.contains("name = \"shop\"") && text.contains("app:${SOURCE_PASSWORD}@db/shop"));
+    assert!(told.contains("SOURCE_PASSWORD") && project.path("schema.sql").exists(), "{told}");
+}
+
+#[test]
+fn bash_completes_commands_and_options() {
+    let script = Project::new().run(&["completions", "bash"]).expect(0).stdout;
+    let ask = r#"COMP_WORDS=(spanferry cutover --dr); COMP_CWORD=2
+        _spanferry spanferry --dr cutover; echo "${COMPREPLY[@]}""#;
+    let project = Project::new();
+    let script = project.write("ask", format!("{script}\n{ask}"));
+    let bash = std::process::Command::new("bash").arg(script).output().unwrap();
+    assert_eq!(String::from_utf8_lossy(&bash.stdout), "--dry-run\n");
+}
+
+#[test]
 fn init_never_replaces_a_file() {
     let project = Project::new();
     project.run(&["init", "--name", "first"]).expect(0);

@@ -377,6 +377,18 @@ fn a_refusal_names_the_column_and_the_cause_but_not_the_value() {
 }
 
 #[test]
+fn a_zero_date_is_offered_null_only_where_the_column_takes_it() {
+    for nullable in [true, false] {
+        let mut tables = target(&Type::Date);
+        tables[0].columns[1].nullable = nullable;
+        let zero = change(Op::Insert, &[Int(1), Text("0000-00-00")]);
+        let message = Rig::new("", tables).outcome(&one_column(), zero).unwrap_err().message;
+        assert_eq!(message.contains("zero_dates_to_null"), nullable, "{message}");
+        assert!(message.contains("clamp_dates"), "{message}");
+    }
+}
+
+#[test]
 fn narrower_rules_lie_over_wider_ones_and_keys_take_only_their_own() {
     let columns = ["id", "a", "b"].map(|name| (name, Type::String(Some(2))));
     let run = |settings: &str, values: [&str; 3]| {

@@ -121,6 +121,29 @@ fn it_becomes_consistent_under_cascades_and_partial_rows_that_never_pause() {
     assert_eq!(job.lapses(), json!({"start": 1}));
 }
 
+#[test]
+#[ignore = "needs MySQL"]
+fn cascades_that_keep_it_inconsistent_are_named() {
+    let job = Migration::new(&MYSQL, SHOP);
+    job.set_consistency("transaction");
+    let mut session = job.source.session();
+    let running = job.follow();
+    std::thread::scope(|scope| {
+        let shard = || job.status()["consistency"][""].take();
+        // On a fast machine it may find a gap first.
+        let is_told = move || {
+            let shard = shard();
+            shard["consistent"] == true || shard["reason"].to_string().contains("cascade")
+        };
+        let waiting = scope.spawn(move || wait_for("the reason", is_told));
+        while !waiting.is_finished() {
+            session.sql("UPDATE p SET id = id + 10 WHERE code = 'a'; DO SLEEP(0.005)");
+        }
+    });
+    job.wait_until_equal(&running);
+    wait_for("the mode", || job.status()["consistent"] == true);
+}
+
 fn a_column_that_the_log_cannot_spell_is_not_taken_for_unchanged(server: &Server) {
     let table =
         "CREATE TABLE t (id INT PRIMARY KEY, e ENUM('why?', 'no')); INSERT INTO t VALUES (1, 'no')";

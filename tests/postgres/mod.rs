@@ -9,12 +9,14 @@ mod large_objects;
 mod migration;
 mod ordered;
 mod padding;
+mod readme;
 mod restore;
 mod rows;
 mod schema;
 mod server;
 mod services;
 mod slot;
+mod state;
 mod values;
 
 pub use migration::Migration;

@@ -62,6 +62,31 @@ async fn a_record_that_has_one_meaning_needs_none() {
 }
 
 #[tokio::test]
+async fn a_file_that_was_saved_again_is_read_unless_a_value_may_be_cut() {
+    const NAMES: &str =
+        "ticdc-meta$operation,ticdc-meta$table,ticdc-meta$schema,ticdc-meta$commit-ts,id,it";
+    let row = format!(r#"{HEAD}1,"a""#);
+    let quoted = format!("\"{}\"", NAMES.replace(',', "\",\""));
+    let semicolons = format!("{NAMES}\r\n{row}\r\n").replace(',', ";");
+    for (declared, text, stated, wanted) in [
+        ("text", row.clone(), "", Ok("1|a")),
+        ("text", format!(r"{HEAD}1,\N"), "", Ok("1|NULL")),
+        ("text", format!("\u{feff}{quoted}\n{row}\n "), "", Ok("1|a")),
+        ("text", format!(r#"{HEAD}1,"a"#), "wait_seconds = 0", Err("in the middle of a record")),
+        ("int", format!("{HEAD}1,12"), "wait_seconds = 0", Err("add the line end")),
+        ("text", semicolons, "csv.delimiter = ','", Err("its header has another delimiter")),
+    ] {
+        let feed = feed(declared, "STRING(MAX)", "");
+        feed.project.write("feed/shop/things/1/CDC000001.csv", &text);
+        match (read(&feed, stated).await, wanted) {
+            (Ok(rows), Ok(row)) => assert_eq!(rows, [row]),
+            (Err(error), Err(words)) => assert!(error.contains(words), "{error}"),
+            (found, _) => panic!("{text}: {found:?}"),
+        }
+    }
+}
+
+#[tokio::test]
 async fn an_archive_of_our_own_states_them_itself() {
     let golden = include_bytes!("golden/manifest-1.json");
     assert_eq!(Manifest::new(CsvOptions::default()).render(), golden);

@@ -197,6 +197,9 @@ fn a_killed_verification_goes_on_and_names_every_row() {
     // The first rows were judged before the kill, and are not read again.
     it.source.execute("DELETE FROM t WHERE id = 1");
     let report = it.call("verify --json").expect(3).says("cut short").json();
+    assert_eq!(report["resumed"], true);
+    let page = std::fs::read_to_string(it.project.path("state/verify.html")).unwrap();
+    assert!(page.contains("went on from a verification that was cut short"));
     assert_eq!([&report["rows"], &report["mismatches"]], [44_000, 44_000]);
     let files = report["tables"][0]["overflow"].as_array().unwrap().iter();
     let files = files.map(|file| std::fs::read_to_string(file.as_str().unwrap()).unwrap());

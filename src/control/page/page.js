@@ -1,220 +1,188 @@
-// The status page. Whatever comes from a job enters the document as a text node, never as markup.
+// The status page: what it knows, how it learns more, and what its buttons do.
 
-const OUTCOMES = ["applied", "superseded", "retry", "severe", "skipped"];
+import { SignedOut, call, signIn } from "./client.js";
+import { button, duration, html, prose, render, sentence } from "./dom.js";
+import { activity, jobView, tone } from "./job.js";
+import { groupKey, letterView, outcome } from "./letters.js";
+
 const POLL_MS = 2000;
-const HISTORY_MS = 15 * 60 * 1000;
-
-/** For each job, its `{at, read, rate, lag}` since the page was opened. */
-const histories = new Map();
-/** What each table was last drawn from, so that buttons keep their focus between polls. */
-const drawnFrom = new Map();
-let latest = { jobs: [], editable: false };
+/** A reply, or a running job's figures, are stale once they are this old. */
+const STALE_SECONDS = 7;
+const NOTICE_MS = 20000;
 
 const byId = (id) => document.getElementById(id);
-const count = (number) => Math.round(number).toLocaleString("en");
+const now = () => Date.now() / 1000;
 
-function duration(seconds) {
-  if (seconds < 90) return `${seconds.toFixed(seconds < 10 ? 1 : 0)} s`;
-  return seconds < 5400 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
+/** The last list of jobs and when it came; `null` until the first, and once signed out. */
+let known = null;
+/** Why the last poll failed. */
+let trouble = "";
+let history = { name: null, samples: [], at: 0 };
+/** What the last action came to. */
+let notice = null;
+/** The letter that is open. */
+let opened = null;
+/** The actions under way. */
+const busy = new Set();
+/** Replies may overtake each other, so only the newest call of each kind counts. */
+const calls = { list: 0, letter: 0 };
+
+function chosenName() {
+  const name = location.hash.slice(1);
+  return name || known?.jobs[0]?.name;
 }
 
-function fill(node, attributes, children) {
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  node.append(...children);
-  return node;
+const chosenJob = () => known?.jobs.find(({ name }) => name === chosenName());
+
+function tell(text, mood) {
+  notice = text ? { text, mood, until: Date.now() + NOTICE_MS } : null;
+  draw();
 }
 
-const html = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
-const svg = (tag, attributes, ...children) =>
-  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
-
-async function call(method, path) {
-  const token = sessionStorage.getItem("token");
-  const headers = token ? { Authorization: `Bearer ${token}` } : {};
-  const reply = await fetch(`api/v1/jobs${path}`, { method, headers });
-  byId("sign-in").hidden = reply.status !== 401;
-  const body = await reply.json();
-  if (reply.status === 401) throw new Error(token ? "The server refused that token." : "");
-  if (!reply.ok) throw new Error(body.error);
-  return body;
+/** Runs an action once at a time, and reports what it gives or why it failed. */
+async function act(key, work) {
+  busy.add(key);
+  tell(null);
+  const result = await work().then((text) => [text, "good"], (error) => [error.message, "bad"]);
+  await refresh();
+  busy.delete(key);
+  tell(...result);
 }
 
-function notify(text, source) {
-  Object.assign(byId("notice"), { textContent: text, hidden: !text }).dataset.source = source;
+const turn = (job, verb) => act(`${job.name} turn`, async () => void await call("POST", `/${job.name}/${verb}`));
+
+const treat = (job, verb, { tag, reason, table }, id) => act(`${job.name} letters`, async () => {
+  const { result, ledger } = await call("POST", `/${job.name}/${verb}`, { tag, reason, table, ...(id && { id }) });
+  if (opened) opened.isOutdated = true;
+  return outcome(verb, result, ledger?.tables[table]);
+});
+
+async function open(job, group, offset) {
+  const [own, { tag, reason, table }] = [++calls.letter, group];
+  try {
+    const page = await call("GET", `/${job.name}/letters`, { tag, reason, table, offset, limit: 1 });
+    if (own !== calls.letter) return;
+    opened = page.letters.length ? { group, offset, summary: page.summaries[0], line: page.letters[0] } : null;
+    if (!opened) tell("That letter is gone.", "notable");
+    draw();
+  } catch (error) {
+    tell(error.message, "bad");
+  }
 }
 
-/** Makes a button do its work once at a time, and report a failure. */
-function wire(button, work) {
-  button.onclick = async () => {
-    button.disabled = true;
-    await work().then(() => notify("", "action"), (error) => notify(error.message, "action"));
-    button.disabled = false;
-    await refresh();
-  };
-  return button;
+function close() {
+  [opened, calls.letter] = [null, calls.letter + 1];
+  draw();
 }
 
-function drawChart(id, history, spell) {
-  const points = history.filter((sample) => sample[id] !== null);
-  const end = history.at(-1)?.at ?? 0;
-  const span = Math.max(end - (points[0]?.at ?? end), 5 * POLL_MS);
-  const top = Math.max(1, ...points.map((sample) => sample[id]));
-  const x = (sample) => 500 - (500 * (end - sample.at)) / span;
-  const line = points.map((sample) => `${x(sample)},${104 - (88 * sample[id]) / top}`).join(" ");
-  const foot = points.length ? `${x(points.at(-1))},104 ${x(points[0])},104` : "";
-  byId(`${id}-now`).textContent = points.length ? spell(points.at(-1)[id]) : "not known yet";
-  byId(id).replaceChildren(
-    ...[16, 60, 104].map((y) => svg("line", { x1: 0, x2: 500, y1: y, y2: y })),
-    svg("polygon", { class: "area", points: `${line} ${foot}` }),
-    svg("polyline", { points: line }),
-    svg("text", { class: "axis", y: 11 }, spell(top)),
-    svg("text", { class: "axis", y: 118 }, `${duration(span / 1000)} ago`),
-    svg("text", { class: "axis", x: 500, y: 118, "text-anchor": "end" }, "now"),
-  );
-}
-
-function drawFlow(ledger) {
-  const heights = OUTCOMES.map((name) => ledger[name] && Math.max(2, (110 * ledger[name]) / ledger.read));
-  const total = heights.reduce((sum, height) => sum + height);
-  let [from, to] = [110 - total / 2, 10];
-  const shapes = [
-    svg("rect", { x: 92, y: from, width: 8, height: total }),
-    svg("text", { x: 84, y: 106, "text-anchor": "end" }, "read"),
-    svg("text", { x: 84, y: 122, "text-anchor": "end" }, count(ledger.read)),
-  ];
-  OUTCOMES.forEach((name, index) => {
-    const height = heights[index];
-    const band = `M100,${from} C215,${from} 215,${to} 330,${to} v${height}
-      C215,${to + height} 215,${from + height} 100,${from + height} Z`;
-    shapes.push(svg("g", { class: name },
-      svg("path", { class: "area", d: band }),
-      svg("rect", { x: 330, y: to, width: 8, height }),
-      svg("text", { x: 346, y: to + height / 2 + 4 }, `${name} ${count(ledger[name])}`)));
-    from += height;
-    to += height + 21;
-  });
-  byId("flow").replaceChildren(...shapes);
-}
-
-/** `cells` gives a row's cells; numbers among them are set to the right. */
-function drawTable(id, headings, rows, cells) {
-  const source = JSON.stringify(rows);
-  if (drawnFrom.get(id) === source) return;
-  drawnFrom.set(id, source);
-  const body = rows.map(cells);
-  const align = (cell) => ({ class: typeof cell === "number" ? "number" : "" });
-  const draw = (cell) => html("td", align(cell), typeof cell === "number" ? count(cell) : cell);
-  byId(id).replaceChildren(
-    html("tr", {}, ...headings.map((heading, index) => html("th", align(body[0]?.[index]), heading))),
-    ...body.map((row) => html("tr", {}, ...row.map(draw))),
-  );
-}
-
-function drawCopy(tables) {
-  byId("copy-card").hidden = !tables.length;
-  drawTable("copy", ["table", "rows", "progress", "time left"], tables, (copy) => [
-    copy.table,
-    copy.rows,
-    html("progress", copy.estimated_rows ? { value: copy.rows, max: copy.estimated_rows } : {}),
-    copy.error ?? (copy.eta_seconds === null ? "not known yet" : duration(copy.eta_seconds)),
-  ]);
-}
-
-function letterButtons({ job, tag, reason, table }) {
-  const query = new URLSearchParams({ tag, reason, table });
-  const show = async () => {
-    const { letters } = await call("GET", `/${job}/letters?${query}&limit=3`);
-    byId("examples").replaceChildren(...letters.map((letter) => html("pre", {}, letter)));
-  };
-  return html("span", {},
-    wire(html("button", { class: "show" }, "Show"), show),
-    wire(html("button", { class: "replay" }, "Replay"), () => call("POST", `/${job}/replay?${query}`)));
-}
-
-function drawLetters(job, groups) {
-  byId("letters-card").hidden = !groups.length;
-  const rows = groups.map((group) => ({ ...group, job: job.name }));
-  drawTable("letters", ["folder", "reason", "table", "letters", "remedy", ""], rows, (group) => [
-    html("span", { class: `badge ${group.tag}` }, group.tag),
-    group.reason,
-    group.table,
-    group.count,
-    job.remedies[group.reason],
-    letterButtons(group),
-  ]);
-}
-
-function drawTitle(job) {
-  if (byId("name").textContent !== job.name) byId("examples").replaceChildren();
-  byId("name").textContent = job.name;
-  Object.assign(byId("state"), { textContent: job.state, className: `badge ${job.state}` });
-  byId("position").textContent = [job.progress?.position, job.consistent && "consistent"].filter(Boolean).join(" · ");
-  const verb = ["running", "retrying"].includes(job.state) ? "Pause" : "Resume";
-  Object.assign(byId("turn"), { textContent: verb, hidden: !latest.editable });
-  wire(byId("turn"), () => call("POST", `/${job.name}/${verb.toLowerCase()}`));
-  const lapses = Object.entries(job.consistency ?? {})
-    .filter(([, { consistent }]) => !consistent)
-    .map(([shard, { reason }]) => `${shard || "The target"} is not consistent, as ${reason}.`);
-  const warnings = [job.error, job.held, ...lapses, ...(job.progress?.warnings ?? [])].filter(Boolean);
-  byId("warnings").replaceChildren(...warnings.map((text) => html("p", { class: "warning" }, text)));
-}
-
-function draw() {
-  const job = latest.jobs.find(({ name }) => `#${name}` === location.hash) ?? latest.jobs[0];
-  const link = ({ name, state }) =>
-    html("a", { href: `#${name}`, class: state, ...(name === job.name && { "aria-current": "page" }) }, name);
-  byId("jobs").replaceChildren(...latest.jobs.map(link));
-  byId("empty").hidden = Boolean(job);
-  byId("job").hidden = !job;
-  if (!job) return;
-  const ledger = job.ledger ?? { read: 0, ...Object.fromEntries(OUTCOMES.map((name) => [name, 0])) };
-  const history = histories.get(job.name) ?? [];
-  drawTitle(job);
-  drawChart("rate", history, (rate) => `${count(rate)} records/s`);
-  drawChart("lag", history, duration);
-  drawCopy(job.progress?.copying ?? []);
-  drawFlow(ledger);
-  drawTable("tables", ["table", "read", ...OUTCOMES], Object.entries(ledger.tables ?? {}),
-    ([table, totals]) => [table || "(undecodable)", totals.read, ...OUTCOMES.map((name) => totals[name])]);
-  drawLetters(job, ledger.letters ?? []);
-}
-
-function record({ name, ledger, progress }) {
-  const at = performance.now();
-  const history = (histories.get(name) ?? []).filter((sample) => at - sample.at < HISTORY_MS);
-  const last = history.at(-1);
-  if (!ledger || (last && at - last.at < POLL_MS)) return;
-  const rate = last ? (1000 * Math.max(0, ledger.read - last.read)) / (at - last.at) : null;
-  histories.set(name, [...history, { at, read: ledger.read, rate, lag: progress.lag_seconds }]);
+/** Keeps the open letter in step with its group. */
+async function followLetter(job) {
+  const group = job?.ledger?.letters.find((it) => groupKey(it) === groupKey(opened.group));
+  if (!group) close();
+  else if (opened.isOutdated || group.count !== opened.group.count) await open(job, group, Math.min(opened.offset, group.count - 1));
 }
 
 async function refresh() {
+  const own = ++calls.list;
   try {
-    latest = await call("GET", "");
-    latest.jobs.forEach(record);
-    if (byId("notice").dataset.source === "poll") notify("", "poll");
+    const list = await call("GET", "");
+    if (own !== calls.list) return;
+    [known, trouble] = [{ ...list, at: now() }, ""];
+    byId("sign-in").hidden = true;
+    const job = chosenJob();
+    // Without a name in the address, the first job's removal would put another under the pointer.
+    if (job && !location.hash) window.history.replaceState(null, "", `#${job.name}`);
+    if (opened) await followLetter(job);
     draw();
+    if (job) history = { name: job.name, ...await call("GET", `/${job.name}/history`), at: now() };
   } catch (error) {
-    notify(error instanceof TypeError ? "The server does not answer." : error.message, "poll");
+    if (own !== calls.list) return;
+    trouble = error instanceof SignedOut ? "" : error.message;
+    if (error instanceof SignedOut) {
+      [known, opened, byId("sign-in").hidden] = [null, null, false];
+      if (error.message) tell(error.message, "bad");
+    }
   }
+  draw();
+}
+
+function missing() {
+  if (!known) return null;
+  const text = location.hash ? `No such job: \`${chosenName()}\`.` : "No jobs yet. Add one with `spanferry job create PIPELINE`.";
+  return html("p", { id: "missing", class: "card" }, prose(text));
+}
+
+function draw() {
+  const job = chosenJob();
+  const silence = known ? now() - known.at : 0;
+  const age = job && job.age_seconds !== null ? job.age_seconds + silence : null;
+  const areFiguresStale = ["running", "waiting", "silent"].includes(job?.activity) && age > STALE_SECONDS;
+  const samples = history.name === job?.name ? history.samples : [];
+  const view = {
+    age,
+    // A job that waits or is silent says so itself. One that seems to run must show it.
+    isStale: silence > STALE_SECONDS || (areFiguresStale && job.activity === "running"),
+    samples: samples.map((it) => ({ ...it, ago: it.seconds_ago + now() - history.at })),
+    editable: known?.editable,
+    busy, turn, treat, open, close,
+  };
+  if (notice?.until < Date.now()) notice = null;
+  const told = notice && html("p", { class: `alert ${notice.mood}` },
+    html("span", {}, sentence(notice.text)), button("Dismiss", () => tell(null)));
+  const isUnknown = (it) => (it === job ? view.isStale : silence > STALE_SECONDS);
+  const link = (it) => html("a", {
+    key: it.name,
+    href: `#${it.name}`,
+    class: tone(it, isUnknown(it)),
+    title: activity(it, isUnknown(it)),
+    "aria-current": it === job && "page",
+  }, it.name);
+  const stale = view.isStale || areFiguresStale
+    ? `These figures are stale: they are ${duration(age ?? silence)} old. ${trouble}`
+    : !known && trouble;
+
+  render(byId("jobs"), known?.jobs.map(link));
+  render(byId("stale"), stale && html("p", { class: "alert bad" }, prose(stale)));
+  render(byId("job"), job ? jobView(job, view) : missing());
+  const [dialog, isOpen] = [byId("letter"), Boolean(job && opened)];
+  if (isOpen) render(dialog, letterView(job, opened, view, told));
+  if (isOpen !== dialog.open) dialog[isOpen ? "showModal" : "close"]();
+  if (!isOpen) render(dialog);
+  render(byId("notice"), !isOpen && told);
+}
+
+function useToken(text) {
+  try {
+    signIn(text);
+    tell(null);
+  } catch (error) {
+    tell(error.message, "bad");
+  }
+}
+
+/** The link that `job page` prints carries the token, which must not stay in the address bar. */
+function arrive() {
+  [notice, opened] = [null, null];
+  if (location.hash.startsWith("#token=")) {
+    const token = new URLSearchParams(location.hash.slice(1)).get("token");
+    window.history.replaceState(null, "", location.pathname);
+    useToken(token);
+  }
+  draw();
+  return refresh();
 }
 
 byId("sign-in").onsubmit = (event) => {
   event.preventDefault();
-  sessionStorage.setItem("token", byId("token").value);
+  useToken(byId("token").value);
   refresh();
 };
-// The link that `job page` prints carries the token, which must not stay in the address bar.
-function takeToken() {
-  const token = new URLSearchParams(location.hash.slice(1)).get("token");
-  if (!token) return;
-  sessionStorage.setItem("token", token);
-  history.replaceState(null, "", location.pathname);
-}
-takeToken();
-addEventListener("hashchange", takeToken);
-addEventListener("hashchange", draw);
-(async function poll() {
+byId("letter").oncancel = close;
+addEventListener("hashchange", arrive);
+// Figures age although no reply comes.
+setInterval(draw, 1000);
+await arrive();
+for (;;) {
+  await new Promise((resolve) => setTimeout(resolve, POLL_MS));
   await refresh();
-  setTimeout(poll, POLL_MS);
-})();
+}

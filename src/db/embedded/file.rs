@@ -1,9 +1,10 @@
 //! The SQLite file: its format, the DDL that it remembers, and its transactions.
 
 use std::cell::Cell;
+use std::path::Path;
 use std::time::Duration;
 
-use rusqlite::Connection;
+use rusqlite::{Connection, OpenFlags};
 
 use super::catalog::Definitions;
 use super::commit::Commit;
@@ -200,6 +201,13 @@ pub fn explain(error: TargetError, what: &str) -> TargetError {
     }
 }
 
+/// What has been run on top of the schema file, if the database is there. It changes nothing.
+pub fn altered(path: &Path) -> Option<Vec<String>> {
+    // A read-only connection could not remove the log files that it makes.
+    let sqlite = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE).ok()?;
+    remembered(&sqlite).ok().map(|(_, altered)| altered)
+}
+
 fn remembered(sqlite: &Connection) -> Result<(Vec<String>, Vec<String>), TargetError> {
     let (declared, altered): (String, String) =
         sqlite.query_row("SELECT declared, altered FROM __state", [], |row| row.try_into())?;
@@ -213,7 +221,7 @@ fn remembered(sqlite: &Connection) -> Result<(Vec<String>, Vec<String>), TargetE
     Ok((read(&declared)?, read(&altered)?))
 }
 
-fn declare(statements: &[String]) -> Result<Declarations, TargetError> {
+pub fn declare(statements: &[String]) -> Result<Declarations, TargetError> {
     declare_more(Declarations::default(), statements)
 }
 

@@ -94,9 +94,14 @@ pub fn in_memory(ddl: &str) -> Result<Arc<dyn Target>, TargetError> {
     Ok(Arc::new(database))
 }
 
-/// The tables of the schema file. It opens no database and writes nothing.
+/// The tables of the schema file, with what `schema --apply` and the job have added. It writes
+/// nothing.
 pub async fn declared_schema(settings: &Settings, base: &Path) -> Result<Schema, TargetError> {
-    Ok(read_schema_file(settings, base).await?.0.catalog().schema())
+    let (declared, statements) = read_schema_file(settings, base).await?;
+    let altered = file::altered(&base.join(&settings.path));
+    // `open` reports an edit that does not fit the additions.
+    let whole = altered.and_then(|altered| file::declare(&[statements, altered].concat()).ok());
+    Ok(whole.unwrap_or(declared).catalog().schema())
 }
 
 async fn read_schema_file(

@@ -26,6 +26,11 @@ pub enum PostgresError {
     Altered,
     #[error("the standby has replayed its log to {end}, and the job is at {goal}")]
     Replaying { end: String, goal: String },
+    #[error(
+        "{0}. An earlier run of the job still holds the slot, and may be frozen. End that run, or \
+         give the PID to `pg_terminate_backend`; the server itself does so after `wal_sender_timeout`"
+    )]
+    SlotHeld(String),
     /// Leaves the driver as [`LiveError::LogLost`](crate::db::driver::LiveError).
     #[error("{0}")]
     LogLost(String),
@@ -67,6 +72,7 @@ impl Classify for PostgresError {
             | Self::Io(_)
             | Self::Silent(_)
             | Self::Altered
+            | Self::SlotHeld(_)
             | Self::Replaying { .. } => ErrorClass::Unavailable,
             Self::Server(_) if self.has_code(&PASSING) => ErrorClass::Unavailable,
             Self::Server(_) | Self::Protocol(_) | Self::Unfit { .. } | Self::LogLost(_) => {

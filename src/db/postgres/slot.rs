@@ -17,7 +17,7 @@ use crate::model::lsn_text;
 const MUCH_LOG: u64 = 10 << 30;
 /// How long a reader that has just left may still hold the slot.
 const LINGER: Duration = Duration::from_secs(5);
-const IN_USE: &str = "55006";
+pub const IN_USE: &str = "55006";
 
 #[derive(Deserialize)]
 pub struct Slot {

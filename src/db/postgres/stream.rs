@@ -10,6 +10,7 @@ use tokio::time::{Instant, MissedTickBehavior};
 use super::continuity::{Identity, Replay};
 use super::error::PostgresError;
 use super::position::{Origin, Position};
+use super::slot::IN_USE;
 use super::wire::Connection;
 use super::{Postgres, sql};
 use crate::db::driver::LogPosition;
@@ -58,7 +59,12 @@ impl Stream {
             lsn_text(start),
             sql::literal(&sql::name(&source.publication.name)),
         );
-        connection.start_stream(&command).await?;
+        connection.start_stream(&command).await.map_err(|error| {
+            match error.has_code(&[IN_USE]) {
+                true => PostgresError::SlotHeld(error.to_string()),
+                false => error,
+            }
+        })?;
         // Only now can no other reader move the slot.
         let confirmed = source.slot_before(from).await?;
         Ok(Self {

@@ -36,8 +36,13 @@ struct Field<'a> {
 pub fn read(reader: &mut RecordReader, line: &str) -> Result<Option<Record>, RecordError> {
     let encoding = std::sync::Arc::clone(&reader.encoding);
     if is_header(line.as_bytes()) {
-        let names: Vec<_> = line.split(&encoding.csv.delimiter).collect();
-        if names[0] != META[0] && encoding.unstated.delimiter {
+        // TiCDC quotes no name, but a program that saves the file again may quote them all.
+        let is_quoted = line.starts_with('"');
+        let names = line.split(&encoding.csv.delimiter);
+        let names =
+            Vec::from_iter(names.map(|it| if is_quoted { it.trim_matches('"') } else { it }));
+        // No row of the file could be read, so this stops the job whatever is stated.
+        if names[0] != META[0] {
             return Err(mismatch("csv.delimiter", true, "its header has another delimiter".into()));
         }
         let meta = names.iter().take_while(|name| META.contains(name)).count();
@@ -143,7 +148,15 @@ fn may_be_null(field: &Field<'_>, kind: Kind, has_quotes: bool, encoding: &Encod
 }
 
 pub fn is_header(record: &[u8]) -> bool {
-    record.starts_with(META[0].as_bytes())
+    let record = record.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(record);
+    record.strip_prefix(b"\"").unwrap_or(record).starts_with(META[0].as_bytes())
+}
+
+/// Whether the last field shows its own end, as a number does not.
+pub fn is_closed(options: &CsvOptions, line: &str) -> bool {
+    let is_null = |field: &Field<'_>| field.text.is_none() && !options.null.is_empty();
+    let fields = options.split(line).unwrap_or_default();
+    fields.last().is_some_and(|last| last.is_quoted || (is_null(last) && !options.quote.is_empty()))
 }
 
 pub fn table_named(options: &CsvOptions, line: &str) -> Option<(String, String)> {

@@ -131,6 +131,24 @@ impl RecordReader {
         }
     }
 
+    /// Whether what follows a file's last line end is a whole record, as when an editor has saved
+    /// the file without its last one. Otherwise it says why that may have been cut off.
+    pub fn check_unended(&mut self, bytes: &[u8]) -> Result<(), &'static str> {
+        let (Ok(text), false) =
+            (line(bytes), matches!(self.read(bytes), Err(RecordError::Invalid(_))))
+        else {
+            return Err("ends in the middle of a record");
+        };
+        let is_closed = self.encoding.protocol == Protocol::CanalJson
+            || text.trim().is_empty()
+            || bytes.ends_with(b"\r")
+            || csv::is_closed(&self.encoding.csv, text);
+        is_closed.then_some(()).ok_or(
+            "has no line end after its last value, which has no quotes and so may be cut off (if \
+             it is whole, add the line end)",
+        )
+    }
+
     pub(super) fn position(&self, column: &str) -> Result<usize, String> {
         let unknown = || format!("the table's schema file has no column `{column}`");
         self.positions.get(column).copied().ok_or_else(unknown)

@@ -77,7 +77,12 @@ impl Inspector {
         is_jsonb: bool,
     ) -> Outcome<&'a str> {
         if text.len() > Type::MAX_BYTES as usize {
-            let cause = format!("the document has {} bytes", text.len()).into();
+            let cause = format!(
+                "the document has {} bytes, which is more than any column holds, and no rule \
+                 shortens a document; drop the column, or shorten it in the source",
+                text.len()
+            );
+            let cause = cause.into();
             return Err(Loss { reason: Reason::ValueTooLong, cause });
         }
         serde_json::from_str::<IgnoredAny>(text)

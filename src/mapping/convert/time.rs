@@ -60,9 +60,13 @@ fn settle(moment: Moment, rules: Rules, nullable: bool) -> Outcome<Option<Timest
     let clamps = rules.has(Rule::ClampDates);
     match moment {
         Moment::At(instant) => Ok(Some(instant)),
-        Moment::Zero if rules.has(Rule::ZeroDatesToNull) && (nullable || !clamps) => Ok(None),
+        Moment::Zero if rules.has(Rule::ZeroDatesToNull) && nullable => Ok(None),
         Moment::Zero | Moment::Before if clamps => Ok(Some(FIRST)),
         Moment::After if clamps => Ok(Some(LAST)),
+        Moment::Zero if !nullable => Err(Loss::new(
+            "the date has a zero month or day, and the column is NOT NULL; the `clamp_dates` rule \
+             allows that",
+        )),
         Moment::Zero => Err(Loss::new(
             "the date has a zero month or day; the `zero_dates_to_null` or `clamp_dates` rule \
              allows that",

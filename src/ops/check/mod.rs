@@ -33,6 +33,8 @@ const PROBE: &str = ".spanferry-check";
 #[derive(Default)]
 struct Findings {
     all: Vec<Finding>,
+    /// A record that would become a letter is only a warning.
+    tolerates_letters: bool,
 }
 
 impl Findings {
@@ -48,6 +50,12 @@ impl Findings {
 
     fn warning(&mut self, place: impl ToString, cause: impl ToString, remedy: impl ToString) {
         self.add(Finding::warning(place, cause, remedy));
+    }
+
+    /// For single records, which a run sets aside as letters.
+    fn letter(&mut self, place: impl ToString, cause: impl ToString, remedy: impl ToString) {
+        let is_problem = !self.tolerates_letters;
+        self.add(Finding { is_problem, ..Finding::warning(place, cause, remedy) });
     }
 
     /// Notes why a place cannot be used, if it cannot.
@@ -83,6 +91,16 @@ pub fn unreadable(error: PipelineError) -> Vec<Finding> {
 
 /// Problems come first, then warnings. What `run` would create is neither.
 pub async fn check(file: &PipelineFile) -> Vec<Finding> {
+    find(file, Findings::default()).await
+}
+
+/// The same for a job that is about to start, which a few bad records do not keep from running.
+#[cfg(feature = "server")]
+pub async fn check_for_start(file: &PipelineFile) -> Vec<Finding> {
+    find(file, Findings { tolerates_letters: true, ..Findings::default() }).await
+}
+
+async fn find(file: &PipelineFile, mut findings: Findings) -> Vec<Finding> {
     let ((mapping, flaws), survey, schema, letters, state) = tokio::join!(
         Mapping::load_what_is_sound(&file.mapping, &file.base),
         timeout(SURVEY_PATIENCE, async { Ok(connect::survey(file).await) }),
@@ -90,7 +108,6 @@ pub async fn check(file: &PipelineFile) -> Vec<Finding> {
         timeout(PATIENCE, probe(&file.dead_letters.path, &file.base)),
         timeout(PATIENCE, probe_state(file)),
     );
-    let mut findings = Findings::default();
     let mut sample =
         Sample::decode(findings.reached("source", survey).unwrap_or_default(), &mut findings);
     let schema = findings.reached("target", schema).flatten();

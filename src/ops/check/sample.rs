@@ -32,7 +32,7 @@ impl Sample {
                             format!("record {} cannot be decoded: {}", first.record, first.message);
                         let remedy =
                             "Deliver a sound copy, or move the file away if it is no input.";
-                        findings.problem(&*first.place, cause, remedy);
+                        findings.letter(&*first.place, cause, remedy);
                     }
                 }
                 Work::Fetch(_) | Work::FetchOn { .. } | Work::Whole(_) | Work::Run(_) => {}
@@ -137,7 +137,7 @@ fn remedy(reason: Reason) -> String {
     reason.remedy().replace(" that the letter names", "").replace(", then replay", "")
 }
 
-/// Adds a problem, unless it is known for this table.
+/// Adds a finding, unless it is known for this table. One without an example is about every row.
 fn refuse(shape: &Shape, refusal: &Refusal, example: &str, findings: &mut Findings) {
     let Refusal { reason, message } = refusal;
     let (place, cause) = (place(shape), format!("{message}{example}"));
@@ -150,7 +150,10 @@ fn refuse(shape: &Shape, refusal: &Refusal, example: &str, findings: &mut Findin
         }
         _ => remedy(*reason),
     };
-    findings.problem(place, cause, remedy);
+    match example {
+        "" => findings.problem(place, cause, remedy),
+        _ => findings.letter(place, cause, remedy),
+    }
 }
 
 fn inspect(plan: &Plan, findings: &mut Findings) {

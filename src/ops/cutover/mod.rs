@@ -38,6 +38,7 @@ use crate::config::PipelineFile;
 use crate::connect;
 use crate::db::driver::LiveError;
 use crate::model::{Fault, Timestamp};
+pub use crate::run::state::RECEIPT;
 use crate::run::watch::Watch;
 use crate::run::{Request, status, submit};
 use crate::store::versioned;
@@ -51,8 +52,6 @@ const PAUSE: Duration = Duration::from_millis(120);
 /// Changed rows are compared before the freeze until that takes less than this, or so many times.
 const SHORT_ROUND: Duration = Duration::from_secs(3);
 const MOST_ROUNDS: usize = 4;
-/// Under `state.path`. It tells a cutover's fence from that of a `cleanup` without one.
-pub const RECEIPT: &str = "verify/cutover.json";
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -341,7 +340,8 @@ impl Cutover<'_> {
             Some((table, cause)) => format!("`{table}` was not compared: {cause}"),
             None if differing.is_empty() => return Ok(()),
             None => {
-                "the target does not equal the source; mend it with `spanferry verify --repair`"
+                "the target does not equal the source; mend any letters of `spanferry dlq list`, \
+                 then the rest with `spanferry verify --repair`"
                     .into()
             }
         }))

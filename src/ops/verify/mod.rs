@@ -78,9 +78,13 @@ pub async fn verify(file: &PipelineFile, options: &Options) -> Result<Report, Fa
         }
         found.extend(compare(&sides, &mended, options).await?);
     }
+    let resumed = found.values().any(|it| it.is_resumed);
     let reports = found.into_values().map(|it| conclude(&sides, it.report));
     let mut report = Report::of(&file.name, reports.collect());
     report.repaired = before.saturating_sub(report.mismatches);
+    report.not_compared = sides.pairs.keys().filter(|it| !tables.contains(it)).cloned().collect();
+    report.resumed = resumed;
+    report.summary().save(&sides.state).await?;
     Ok(report)
 }
 

@@ -10,8 +10,11 @@ const STYLE: &str = "
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 70rem; margin: 2rem auto; padding: 0 1rem; }
 table { border-collapse: collapse; width: 100%; margin: .5rem 0 1.5rem; }
 th, td { text-align: left; vertical-align: top; padding: .3rem .6rem; border-bottom: 1px solid #8884; }
-code { overflow-wrap: anywhere; }
+code { white-space: break-spaces; overflow-wrap: anywhere; background: #8882; }
+code.key { white-space: pre; overflow-wrap: normal; }
+.rows { overflow-x: auto; }
 .equal { color: light-dark(#13702f, #6fd08c); }
+.partial { color: light-dark(#7a4f00, #f0c060); }
 .differs { color: light-dark(#b3261e, #ff8a80); font-weight: 600; }
 ";
 
@@ -32,17 +35,18 @@ pub struct Page<'a>(pub &'a Report);
 impl Display for Page<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Report { job, finished, equal, rows, mismatches, repaired, tables, .. } = self.0;
-        let (job, verdict) = (Escaped(job), if *equal { "equals" } else { "does not equal" });
+        let (job, verdict) = (Escaped(job), self.0.verdict().replace('`', ""));
+        let verdict = Escaped(&verdict);
         writeln!(
             f,
             "<!DOCTYPE html>\n<html lang=\"en\"><head><meta charset=\"utf-8\">\
              <meta name=\"viewport\" content=\"width=device-width\">\
              <title>Verification of {job}</title><style>{STYLE}</style></head><body>\n\
              <h1>Verification of {job}</h1>\n\
-             <p><span class=\"{}\">The target {verdict} the source.</span> {rows} rows were \
+             <p><span class=\"{}\">{verdict}</span> {rows} rows were \
              compared by {finished}; {mismatches} differ and {repaired} were repaired.</p>\n\
              <table><tr><th>Table<th>Result",
-            class(*equal)
+            if *equal && !self.0.not_compared.is_empty() { "partial" } else { class(*equal) }
         )?;
         for (number, table) in tables.iter().enumerate() {
             let (name, class, summary) =
@@ -52,6 +56,10 @@ impl Display for Page<'_> {
                 f,
                 "<tr><td><a href=\"#t{number}\">{name}</a><td class=\"{class}\">{summary}"
             )?;
+        }
+        for name in &self.0.not_compared {
+            let name = Escaped(name);
+            writeln!(f, "<tr><td>{name}<td class=\"partial\">not compared: --table left it out")?;
         }
         writeln!(f, "</table>")?;
         tables.iter().enumerate().try_for_each(|(number, table)| section(f, number, table))?;
@@ -72,9 +80,9 @@ fn section(f: &mut fmt::Formatter<'_>, number: usize, table: &TableReport) -> fm
     )?;
     let listed = &table.listed[..table.listed.len().min(ROWS_PER_TABLE)];
     if !listed.is_empty() {
-        writeln!(f, "<table><tr><th>Row<th>Key<th>Columns")?;
+        writeln!(f, "<div class=\"rows\"><table><tr><th>Row<th>Key<th>Columns")?;
         listed.iter().try_for_each(|mismatch| row(f, mismatch))?;
-        writeln!(f, "</table>")?;
+        writeln!(f, "</table></div>")?;
     }
     if let more @ 1.. = table.mismatches() - listed.len() as u64 {
         writeln!(f, "<p>The JSON report leads to {more} more.</p>")?;
@@ -98,7 +106,8 @@ fn section(f: &mut fmt::Formatter<'_>, number: usize, table: &TableReport) -> fm
 }
 
 fn row(f: &mut fmt::Formatter<'_>, mismatch: &Mismatch) -> fmt::Result {
-    write!(f, "<tr><td>{}<td><code>{}</code><td>", mismatch.kind.name(), Escaped(&mismatch.key))?;
+    let (kind, key) = (mismatch.kind.name(), Escaped(&mismatch.key));
+    write!(f, "<tr><td>{kind}<td><code class=\"key\">{key}</code><td>")?;
     for it in &mismatch.columns {
         let (column, source, target) =
             (Escaped(&it.column), Escaped(&it.source), Escaped(&it.target));

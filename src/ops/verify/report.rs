@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::db::driver::cells;
 use crate::model::{Row, RowView, Timestamp, Value};
+use crate::run::state::Verification;
 
 /// Longer values are cut to this many characters.
 const LONGEST_VALUE: usize = 120;
@@ -13,8 +14,12 @@ const LONGEST_KEY: usize = 400;
 pub struct Report {
     pub job: String,
     pub finished: String,
-    /// Whether every table was compared, and none differs.
+    /// Whether each of `tables` was compared, and none differs.
     pub equal: bool,
+    /// The job's other tables, which `--table` left out.
+    pub not_compared: Vec<String>,
+    /// It went on from a verification that was cut short, so some rows were compared by that one.
+    pub resumed: bool,
     /// Rows of the source that were compared.
     pub rows: u64,
     /// Keys that differ.
@@ -98,8 +103,49 @@ impl Report {
             rows: tables.iter().map(|table| table.rows).sum(),
             mismatches: tables.iter().map(TableReport::mismatches).sum(),
             changing: tables.iter().map(|table| table.changing).sum(),
-            repaired: 0,
             tables,
+            ..Self::default()
+        }
+    }
+
+    /// What it shows, and no more than that.
+    pub fn verdict(&self) -> String {
+        let failed = self.tables.iter().filter(|table| table.error.is_some()).count();
+        let differing = self.tables.iter().filter(|table| !table.is_equal()).count() - failed;
+        let (compared, all) =
+            (self.tables.len() - failed, self.tables.len() + self.not_compared.len());
+        let tables = if all == 1 { "table" } else { "tables" };
+        let mut verdict = match differing {
+            0 if compared == all && self.changing == 0 => "The target equals the source.".into(),
+            0 if compared == 0 => "No table was compared.".into(),
+            0 if compared == all => "No row that held still differs.".into(),
+            0 => format!("No difference in {compared} of {all} {tables}."),
+            _ => format!("The target differs from the source in {differing} of {all} {tables}."),
+        };
+        if (1..all).contains(&compared) {
+            let rest = all - compared;
+            verdict += &format!(" {rest} {} not compared.", if rest == 1 { "was" } else { "were" });
+        }
+        if self.changing > 0 {
+            verdict +=
+                &format!(" {} rows kept changing, and are left to `cutover`.", self.changing);
+        }
+        if self.resumed {
+            verdict += " This went on from a verification that was cut short, so some rows were \
+                compared earlier; `--restart` compares them all again.";
+        }
+        verdict
+    }
+
+    /// What the job's state shows of it.
+    pub fn summary(&self) -> Verification {
+        Verification {
+            finished: self.finished.clone(),
+            equal: self.equal,
+            complete: self.not_compared.is_empty(),
+            rows: self.rows,
+            mismatches: self.mismatches,
+            verdict: self.verdict(),
         }
     }
 }

@@ -38,6 +38,9 @@ pub struct TableState {
     /// The rows that never held still, where they have keys.
     #[serde(skip)]
     pub changing: Vec<Candidate>,
+    /// An earlier command compared some of it.
+    #[serde(skip)]
+    pub is_resumed: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -74,6 +77,7 @@ impl Verification {
             verification = saved;
         }
         verification.tables.retain(|table, _| tables.contains(table));
+        verification.tables.values_mut().for_each(|table| table.is_resumed = true);
         Ok(verification)
     }
 

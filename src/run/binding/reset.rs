@@ -7,6 +7,7 @@ use crate::config::PipelineFile;
 use crate::connect;
 use crate::model::{Fault, Table};
 use crate::run::checkpoint::{Checkpoint, Head};
+use crate::run::state::Verification;
 use crate::sink::guarded::claims::{self, Destination};
 use crate::sink::guarded::record::{self, Edit, Record, Records};
 
@@ -134,6 +135,7 @@ impl Reset {
         };
         let checkpoint = Checkpoint::claim(&state, &identity, admit).await?;
         claims::forget(&state).await?;
+        Verification::forget(&state).await?;
         match self.target {
             Some(target) => target.carry_out(checkpoint).await,
             None => Ok(()),

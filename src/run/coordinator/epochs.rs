@@ -198,6 +198,10 @@ impl Coordinator {
         if severe > 0 {
             self.reloads.ask_after(BETWEEN_RELOADS_ON_LETTERS);
         }
+        // A retry that finds its rows written commits nothing, so no commit tells of the target's return.
+        if flight.is_from_source && self.in_flight.is_empty() {
+            self.parts.sink.catalog().inspect(|catalog| catalog.note_trouble(None));
+        }
         if let Some(feed) = &mut self.feed {
             if flight.is_from_source {
                 feed.feedback(Feedback::Finished(notes))?;

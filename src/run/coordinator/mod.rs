@@ -15,6 +15,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::TryFutureExt;
 use tokio::sync::{mpsc, watch};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -31,7 +32,7 @@ use super::parts::Parts;
 use super::retries::Retries;
 use super::status::{Metrics, Status};
 use crate::beam::{self, BoxError, Epoch, SourceOutput};
-use crate::model::{Fault, Timestamp};
+use crate::model::{Fault, Timestamp, WaitKind};
 use crate::retry::patiently;
 use crate::run::filing::Filed;
 use crate::sink::guarded::repair::{Settled, Signal};
@@ -236,7 +237,10 @@ impl Coordinator {
             processes: self.processes,
             target: self.parts.sink.view(self.retries.rows.clone()),
         };
-        let opening = patiently(|| (self.parts.open_source)(context.clone()));
+        let note = |fault: &Fault| {
+            self.status.send_modify(|it| it.progress.waits = vec![WaitKind::Source.because(fault)]);
+        };
+        let opening = patiently(|| (self.parts.open_source)(context.clone()).inspect_err(note));
         if let Some(source) = self.stop.run_until_cancelled(opening).await {
             let mut source = source?;
             if self.checkpoint.head.owes_copy {

@@ -255,8 +255,15 @@ impl Coordinator {
             Err(reason) => return self.explain(shard, reason).await,
         };
         let reading = self.reading(shard);
-        if matches!(reading, Some(Reading::Near(_))) {
-            self.hold(shard);
+        if matches!(reading, Some(Reading::Near(_))) && !self.hold(shard) {
+            let reason = match self.has_letters() {
+                true => "changes keep waiting for other rows; see `spanferry dlq list`",
+                false => {
+                    "the job keeps reading rows again, for cascades or for values that the \
+                    source's log leaves out; a short pause in those changes lets it catch up"
+                }
+            };
+            self.explain(shard, reason.into()).await?;
         }
         // Most letters that wait are resolved in a moment.
         if self.has_letters() || reading == Some(Reading::Near(None)) {
@@ -289,13 +296,16 @@ impl Coordinator {
         self.amend(shard, |it| (it.consistent, it.reason) = (true, None)).await
     }
 
-    /// Lets re-reads and waiting changes finish. Some need more of the log, so it gives up in time.
-    fn hold(&mut self, shard: &ShardName) {
-        let Some(rest) = self.ordering.as_mut().map(|it| it.rest(shard)) else { return };
-        match rest.held_since.get_or_insert_with(Instant::now).elapsed() > LONGEST_HOLD {
-            true => rest.begin(),
-            false => self.transactions().into_iter().for_each(|it| it.hold(shard)),
+    /// Lets re-reads and waiting changes finish. Some need more of the log, so it gives up in time,
+    /// and then says false.
+    fn hold(&mut self, shard: &ShardName) -> bool {
+        let Some(rest) = self.ordering.as_mut().map(|it| it.rest(shard)) else { return true };
+        let holds = rest.held_since.get_or_insert_with(Instant::now).elapsed() <= LONGEST_HOLD;
+        match holds {
+            true => self.transactions().into_iter().for_each(|it| it.hold(shard)),
+            false => rest.begin(),
         }
+        holds
     }
 
     /// Hands a shard to the guarded sink.

@@ -13,7 +13,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::Coordinator;
 use crate::dead_letter::{Folder, Stamp};
-use crate::model::{Fault, Timestamp};
+use crate::model::{Fault, Timestamp, WaitKind};
 use crate::run::binding::Binding;
 use crate::run::checkpoint::Checkpoint;
 use crate::run::error::JobError;
@@ -197,9 +197,13 @@ impl Coordinator {
         self.metrics.budget_used_bytes = self.out.used_bytes() as u64;
         self.metrics.counters = self.out.counters().snapshot();
         let progress = self.feed.as_ref().map(|feed| feed.source.progress());
+        let mut progress = progress.unwrap_or_else(|| head.progress.at_rest());
+        let paused = self.breaker.tripped.map(|letters| JobError::Paused { letters }.to_string());
+        progress.waits.extend(paused.as_ref().map(|cause| WaitKind::Breaker.because(cause)));
         let beat = Beat {
-            paused: self.breaker.tripped.map(|letters| JobError::Paused { letters }.to_string()),
-            progress: progress.unwrap_or_else(|| head.progress.clone()),
+            at: Timestamp::now(),
+            paused,
+            progress,
             metrics: self.metrics.clone(),
             ..Beat::default()
         };

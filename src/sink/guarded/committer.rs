@@ -6,6 +6,7 @@
 //! database.
 
 use std::collections::HashMap;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -145,8 +146,10 @@ impl Committer {
             }
         }
         let done = course.done;
+        let rows = done.successes.iter().map(|success| success.rows).sum();
+        self.catalog.written.fetch_add(rows, Ordering::Relaxed);
         if checks.finds_blockers {
-            self.pace.admit(done.successes.iter().map(|success| success.rows as usize).sum()).await;
+            self.pace.admit(rows as usize).await;
         }
         Ok(done)
     }

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -104,6 +105,7 @@ impl Line {
                     let tally = Tally { commits: end.is_some().into(), ..count(own, true) };
                     let (commit, rows) = landed.map(|(at, rows)| ((at, took), rows as u64)).unzip();
                     let tables = tables_of(own);
+                    sink.catalog.written.fetch_add(rows.unwrap_or(0), Ordering::Relaxed);
                     done.push(Success { tally, commit, rows: rows.unwrap_or(0), tables });
                 }
                 Err(Obstacle::Lapse(lapse)) => return Ok(Err(lapse)),

@@ -31,7 +31,7 @@ pub use settings::{Pattern, Settings};
 pub use survey::survey;
 
 use super::{Context, Feedback, Progress, Resume, Slice, Source, Work};
-use crate::model::{Fault, Timestamp};
+use crate::model::{Fault, Timestamp, WaitKind};
 use crate::store::{Object, Store};
 use backlog::Backlog;
 use finder::{File, Finder, Found};
@@ -238,6 +238,7 @@ impl Resume for Files {
         Progress {
             lag_seconds: (!self.finder.is_cut_off()).then_some(lag.max(0) as f64),
             warnings: self.finder.warning().into_iter().collect(),
+            waits: Vec::from_iter(self.finder.warning().map(|it| WaitKind::Source.because(it))),
             ..self.progress.clone()
         }
     }

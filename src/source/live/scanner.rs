@@ -1,5 +1,7 @@
 //! Keeps the log open, and numbers its transactions and rows.
 
+use std::time::Duration;
+
 use tokio::sync::watch;
 use tokio::time::Instant;
 
@@ -7,6 +9,9 @@ use super::database::{Call, Database, result_of};
 use super::position::Mark;
 use crate::db::driver::{Event, EventReceiver, Following, LiveError, LogPosition, event_channel};
 use crate::model::{Fault, Timestamp, Version};
+
+/// An idle log sends a heartbeat every second or sooner.
+const LONGEST_QUIET: Duration = Duration::from_secs(5);
 
 pub struct Scanner {
     /// The last boundary passed. The log is opened there.
@@ -37,6 +42,8 @@ struct OpenLog {
     /// The event that [`Scanner::arrival`] saw.
     held: Option<Event>,
     opened: bool,
+    /// When it was asked for, or last gave an event.
+    heard: Instant,
 }
 
 impl Scanner {
@@ -78,6 +85,12 @@ impl Scanner {
         self.log.as_ref().is_some_and(|log| log.held.is_none() && !log.events.is_ready())
     }
 
+    /// How long the log has sent nothing, if that is too long for an idle one.
+    pub fn silence(&self) -> Option<Duration> {
+        let silence = self.log.as_ref().filter(|_| self.is_drained())?.heard.elapsed();
+        (silence > LONGEST_QUIET).then_some(silence)
+    }
+
     pub fn has_backlog(&self) -> bool {
         self.log.as_ref().is_some_and(|log| log.events.has_backlog())
     }
@@ -116,7 +129,8 @@ impl Scanner {
                     Following { from: &from, catalog: &catalog, events: sender, saved, is_exact };
                 driver.follow(following).await
             };
-            OpenLog { events, task: Call::new(tokio::spawn(follow)), held: None, opened: false }
+            let (task, heard) = (Call::new(tokio::spawn(follow)), Instant::now());
+            OpenLog { events, task, held: None, opened: false, heard }
         });
         let event = match deadline {
             _ if log.held.is_some() => log.held.take(),
@@ -128,7 +142,7 @@ impl Scanner {
             None => return Ok(None),
         };
         if event.is_some() {
-            log.opened = true;
+            (log.opened, log.heard) = (true, Instant::now());
             return Ok(event);
         }
         let ended = result_of(&mut log.task).await;

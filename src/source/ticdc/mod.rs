@@ -30,7 +30,7 @@ pub use survey::survey;
 use super::files::{bad_position, read_position, require_folder};
 use super::{Context, Draft, Feedback, Progress, Resume, Slice, Source};
 use crate::format::ticdc::layout::{LOGICAL_BITS, METADATA};
-use crate::model::Fault;
+use crate::model::{Fault, WaitKind};
 use crate::store::{Store, StoreError};
 use commit::Commits;
 use ddl::Barrier;
@@ -353,6 +353,7 @@ impl Resume for Changefeed {
         Progress {
             lag_seconds: lag,
             position: (self.finished_ts > 0).then(|| format!("commit ts {}", self.finished_ts)),
+            waits: waiting.clone().map(|cause| WaitKind::Source.because(cause)).collect(),
             warnings: waiting.chain(unstarted).collect(),
             ..Progress::default()
         }

@@ -4,11 +4,12 @@
 //! cursor also remembers what it has read, and goes back to the first file if that has changed.
 //! Reading a record twice is harmless, since the target's guard supersedes it.
 
-use std::{ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc, time::Duration};
 
 use bytes::{Bytes, BytesMut};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
+use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -18,6 +19,9 @@ use crate::format::ticdc::{Encoding, Record, RecordError, RecordReader};
 use crate::format::{Content, LARGEST_RECORD};
 use crate::model::Fault;
 use crate::store::{Generation, Store, StoreError};
+
+/// A file without its last line end counts as whole once it has not changed for this long.
+const STANDSTILL: Duration = Duration::from_secs(1);
 
 /// Where a stream goes on. Format 1 stored only the first two fields, as an array.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -89,6 +93,8 @@ pub struct Stream {
     file: Option<File>,
     /// The piece that is being read: the open file's next, or the next file's first.
     ahead: Option<Piece>,
+    /// Since when the file has been known to lack its last line end.
+    unended: Option<(Generation, Instant)>,
 }
 
 struct File {
@@ -111,7 +117,8 @@ struct Piece {
 
 impl Stream {
     pub fn new(index: Index, cursor: Cursor) -> Self {
-        Self { index, redefined: Vec::new(), cursor, head: None, file: None, ahead: None }
+        let (head, file, ahead, unended) = Default::default();
+        Self { index, redefined: Vec::new(), cursor, head, file, ahead, unended }
     }
 
     /// Takes up a new listing, and starts over if that shows other files than those that were read.
@@ -205,16 +212,26 @@ impl Stream {
     fn decode(&mut self, access: &Access) -> Result<bool, Fault> {
         let Some(file) = &mut self.file else { return Ok(false) };
         let incomplete = |cause| incomplete(&file.place, cause);
-        let Some(size) = access.encoding.record_size(&file.buffer) else {
+        let mut size = access.encoding.record_size(&file.buffer);
+        if size.is_none() && file.is_read && !file.buffer.is_empty() {
+            file.reader.check_unended(&file.buffer).map_err(incomplete)?;
+            // A file that is still being copied may end at such a place by chance.
+            self.unended.take_if(|(generation, _)| *generation != file.generation);
+            let (_, since) = self.unended.get_or_insert((file.generation, Instant::now()));
+            if since.elapsed() < STANDSTILL {
+                return Err(incomplete(
+                    "has no line end after its last record, and may still grow",
+                ));
+            }
+            size = Some(file.buffer.len());
+        }
+        let Some(size) = size else {
             return match file.is_read {
                 false if file.buffer.len() > LARGEST_RECORD => {
                     Err(incomplete("has a record that does not end within 128 MiB"))
                 }
                 false => Ok(false),
                 true if file.offset == 0 => Err(incomplete("is empty")),
-                true if !file.buffer.is_empty() => {
-                    Err(incomplete("ends in the middle of a record"))
-                }
                 true if file.record < self.cursor.record => {
                     self.start_over(&access.store);
                     Ok(true)

@@ -76,6 +76,8 @@ pub struct Shard {
     /// A read failed, perhaps because its table has changed.
     suspects_catalog: bool,
     warnings: (Vec<String>, Instant),
+    /// Why the last call failed, until the log arrives again.
+    outage: Option<String>,
     /// See [`Admin::retention`](crate::db::driver::Admin::retention).
     retention: Option<u32>,
 }
@@ -136,6 +138,7 @@ impl Shard {
             reread_at: HashMap::new(),
             suspects_catalog: false,
             warnings: (Vec::new(), Instant::now()),
+            outage: None,
             retention,
         };
         shard.use_catalog(catalog);
@@ -166,6 +169,7 @@ impl Shard {
     /// Adds what there is to do. On an error, the draft keeps what it has, and is given out.
     pub async fn fill(&mut self, draft: &mut Draft) -> Result<(), Fault> {
         let result = self.gather(draft).await;
+        self.note_outage(&result);
         // A batch run ends before its log sends a heartbeat.
         if self.is_caught_up() {
             self.scanner.note_end();

@@ -18,10 +18,13 @@ use super::Shard;
 use super::whole::Whole;
 use crate::db::driver::LogPosition;
 use crate::model::{Fault, Shape, Timestamp};
+use crate::source::live::position::About;
 use crate::source::live::references::References;
 use crate::source::{Lapse, LapseKind, Point, Reading};
 
 const HOLD: Duration = Duration::from_millis(500);
+/// Cascades that hold a shard back for less than this are not worth a word.
+const BRIEF: Duration = Duration::from_secs(3);
 
 /// What a shard keeps for ordered mode.
 #[derive(Default)]
@@ -33,6 +36,8 @@ pub struct Order {
     /// That of the values which the driver has filled in.
     pub filled: Lead,
     held_until: Option<Instant>,
+    /// Since when cascades have been traced in this reading, and a table that they reach.
+    tracing: Option<(Instant, String)>,
     /// A table that the job migrates and the log lacks.
     pub unlogged: Option<String>,
 }
@@ -84,7 +89,27 @@ impl Shard {
         match is_near {
             true if is_at_rest && is_level => Reading::Exact(point()),
             true if self.db.context.follow => Reading::Near(is_at_rest.then(point)),
-            _ => Reading::Behind(None),
+            _ => Reading::Behind(self.cascade_in_the_way()),
+        }
+    }
+
+    fn cascade_in_the_way(&self) -> Option<String> {
+        let (since, table) = self.order.tracing.as_ref()?;
+        let is_tracing = !self.rereads.hides_nothing(&self.db.cascades)
+            || self.rereads.all().any(|it| matches!(it.about, About::Children(_)));
+        (is_tracing && since.elapsed() > BRIEF).then(|| format!(
+            "the source's cascades keep reaching `{table}`. Its log leaves those rows out, so the \
+             job reads them again; a short pause in the changes of their parents lets it catch up"
+        ))
+    }
+
+    /// The first table stays, so that the reason does not change with each cascade.
+    fn note_tracing(&mut self) {
+        if self.order.whole.is_some() || self.plan().is_some() {
+            self.order.tracing = None;
+        } else if self.order.is_wanted && self.order.tracing.is_none() {
+            let traced = self.rereads.all().find(|it| matches!(it.about, About::Children(_)));
+            self.order.tracing = traced.map(|request| (Instant::now(), request.table.clone()));
         }
     }
 
@@ -128,6 +153,7 @@ impl Shard {
 
     /// Finds out how far the log must be read before nothing is ahead of it.
     pub(super) async fn measure_leads(&mut self) -> Result<(), Fault> {
+        self.note_tracing();
         let Order { is_wanted, unsettled, filled, .. } = &mut self.order;
         if *is_wanted && (unsettled.is_unknown || filled.is_unknown) {
             let head = self.db.driver.head().await?;

@@ -2,7 +2,7 @@
 
 use super::Shard;
 use crate::db::driver::LogPosition;
-use crate::model::{Fault, Timestamp, Version};
+use crate::model::{ErrorClass, Fault, Timestamp, Version, Wait, WaitKind};
 use crate::source::live::Saved;
 use crate::source::{LogReach, Progress, Retention};
 
@@ -143,6 +143,32 @@ impl Shard {
         self.copier.failures().map(str::to_owned).chain(self.inspector.failures())
     }
 
+    /// A log is opened in the background, so a call that passes does not show that the source is back.
+    pub(super) fn note_outage(&mut self, result: &Result<(), Fault>) {
+        match result {
+            Err(fault) if fault.class() == ErrorClass::Unavailable => {
+                self.outage = Some(fault.to_string());
+            }
+            _ if self.scanner.is_open() || self.barrier.pause.is_some() => self.outage = None,
+            _ => {}
+        }
+    }
+
+    fn waits(&self) -> Vec<Wait> {
+        let silent = || self.scanner.silence().map(|_| "the source's log sends nothing".to_owned());
+        let causes = [
+            (WaitKind::SchemaChange, self.barrier.pause.as_ref().map(|(cause, _)| cause.clone())),
+            (WaitKind::Source, self.outage.clone().or_else(silent)),
+            (
+                WaitKind::Throttle,
+                self.copier.throttle.cause.clone().filter(|_| !self.copier.is_empty()),
+            ),
+        ];
+        let wait =
+            |(kind, cause): (WaitKind, Option<String>)| Some(kind.because(self.db.name(cause?)));
+        causes.into_iter().filter_map(wait).collect()
+    }
+
     pub fn progress(&self) -> Progress {
         let behind = self.flights.front().and_then(|oldest| oldest.behind).or(self.reach.behind);
         let age = |time: Timestamp| (Timestamp::now().seconds() - time.seconds()).max(0) as f64;
@@ -160,7 +186,11 @@ impl Shard {
             retention: Vec::from_iter(retention),
             done,
             total,
+            waits: self.waits(),
             lag_seconds: match behind {
+                _ if let Some(silence) = self.scanner.silence() => {
+                    is_known.then(|| silence.as_secs_f64().max(behind.map_or(0.0, age)))
+                }
                 Some(_) if self.flights.is_empty() && self.is_caught_up() => Some(0.0),
                 _ => is_known.then(|| behind.map_or(0.0, age)),
             },
