@@ -3,6 +3,11 @@
 #![forbid(unsafe_code)]
 // Some modules export names that only `internal` passes on. CI lints with that feature.
 #![cfg_attr(not(feature = "internal"), allow(unused_imports))]
+// Shared helpers have no user once an engine or the server is left out.
+#![cfg_attr(
+    not(all(feature = "mysql", feature = "postgres", feature = "server")),
+    allow(dead_code)
+)]
 
 #[warn(missing_docs)]
 pub mod beam;

@@ -7,10 +7,11 @@ use indicatif::{HumanCount, ProgressBar, ProgressStyle};
 use tokio::sync::watch;
 
 use super::summary::copy_progress;
-use crate::model::WaitKind;
+use crate::model::{Timestamp, WaitKind};
 use crate::run::{Status, Totals};
 
 const BETWEEN_LINES: Duration = Duration::from_secs(10);
+const FRESH_SECONDS: f64 = 3.0;
 const BETWEEN_FRAMES: Duration = Duration::from_millis(150);
 
 /// Shows `status` until `work` ends.
@@ -29,7 +30,7 @@ pub async fn shown<T>(status: watch::Receiver<Status>, work: impl Future<Output 
                 let seconds = logged_at.elapsed().as_secs().max(1);
                 let per_second =
                     (logged.read > 0).then(|| read.saturating_sub(logged.read) / seconds);
-                let lag_seconds = status.progress.lag_seconds;
+                let lag_seconds = measured_lag(&status);
                 tracing::info!(
                     read,
                     applied,
@@ -53,6 +54,14 @@ pub async fn shown<T>(status: watch::Receiver<Status>, work: impl Future<Output 
     result
 }
 
+/// The last one says nothing while the run is held up.
+fn measured_lag(status: &Status) -> Option<f64> {
+    let is_fresh =
+        status.as_of.is_some_and(|at| Timestamp::now().seconds_since(at) < FRESH_SECONDS);
+    let flows = status.progress.waits.iter().all(|wait| wait.kind == WaitKind::Throttle);
+    status.progress.lag_seconds.filter(|_| is_fresh && flows)
+}
+
 fn draw(bar: &ProgressBar, status: &Status) {
     let (progress, totals) = (&status.progress, status.ledger.totals);
     let layout = match progress.total.filter(|&total| progress.done < total) {
@@ -71,7 +80,7 @@ fn draw(bar: &ProgressBar, status: &Status) {
     let counts = totals.named().into_iter().filter(is_shown);
     let mut parts: Vec<_> =
         counts.map(|(name, count)| format!("{} {name}", HumanCount(count))).collect();
-    let lag = progress.lag_seconds.filter(|_| status.paused.is_none());
+    let lag = measured_lag(status);
     match progress.waits.iter().any(|wait| wait.kind == WaitKind::Source) {
         true => parts.push("waiting for the source".into()),
         false => parts.extend(lag.map(|lag| format!("{lag:.0} s behind"))),

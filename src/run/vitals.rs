@@ -55,7 +55,7 @@ impl Vitals {
             progress.lag_seconds.map(|lag| lag + if age > STALE_SECONDS[0] { age } else { 0.0 });
         progress.lag_seconds = self.lag(lag, is_held_up, now);
         progress.waits = self.dated(waits, now);
-        for Wait { cause, .. } in progress.waits.iter().filter(|it| it.kind == WaitKind::Source) {
+        for Wait { cause, .. } in progress.waits.iter().filter(|it| is_untold(it)) {
             if !progress.warnings.contains(cause) {
                 progress.warnings.push(cause.clone());
             }
@@ -100,19 +100,25 @@ impl Vitals {
         first.map(|(at, before)| ((done - before).max(0.0) / now.seconds_since(at)).round())
     }
 
-    /// The other kinds of wait are logged where they arise.
     fn warn(&mut self, waits: &[Wait], now: Timestamp) {
-        let Some(wait) = waits.iter().find(|wait| wait.kind == WaitKind::Source) else {
+        let Some(wait) = waits.iter().find(|wait| is_untold(wait)) else {
             if self.warned_at.take().is_some() {
-                tracing::info!("the job no longer waits for its source");
+                tracing::info!("the job no longer waits");
             }
             return;
         };
         if self.warned_at.is_none_or(|at| now.seconds_since(at) > SECONDS_BETWEEN_WARNINGS) {
-            tracing::warn!("waiting for the source: {}", wait.cause);
+            let subject =
+                if wait.kind == WaitKind::Source { "waiting for the source: " } else { "" };
+            tracing::warn!("{subject}{}", wait.cause);
             self.warned_at = Some(now);
         }
     }
+}
+
+/// The other kinds of wait become a warning and a line of the log where they arise.
+fn is_untold(wait: &Wait) -> bool {
+    matches!(wait.kind, WaitKind::Source | WaitKind::Reply)
 }
 
 #[cfg(test)]
@@ -161,6 +167,7 @@ mod tests {
         let [wait] = &beat.progress.waits[..] else { panic!("{beat:?}") };
         assert_eq!((wait.kind, wait.since), (WaitKind::Reply, Some(at(0))));
         assert_eq!(beat.progress.lag_seconds, Some(31.0));
+        assert_eq!(beat.progress.warnings, [wait.cause.as_str()]);
     }
 
     #[test]

@@ -74,6 +74,7 @@ async fn a_file_that_was_saved_again_is_read_unless_a_value_may_be_cut() {
         ("text", format!("\u{feff}{quoted}\n{row}\n "), "", Ok("1|a")),
         ("text", format!(r#"{HEAD}1,"a"#), "wait_seconds = 0", Err("in the middle of a record")),
         ("int", format!("{HEAD}1,12"), "wait_seconds = 0", Err("add the line end")),
+        ("text", format!("{row}\r{row}\r"), "wait_seconds = 0", Err("CR alone")),
         ("text", semicolons, "csv.delimiter = ','", Err("its header has another delimiter")),
     ] {
         let feed = feed(declared, "STRING(MAX)", "");

@@ -60,7 +60,8 @@ function update(node, part) {
 export const prose = (text) =>
   text.split(/`([^`]*)`/).map((part, index) => (index % 2 ? html("code", {}, part) : part));
 
-export const sentence = (text) => prose(text.charAt(0).toUpperCase() + text.slice(1));
+/** The same with a capital, unless it starts with the name of a setting or a shard. */
+export const sentence = (text) => prose(text.replace(/^[a-z](?=[a-z]* )/, (letter) => letter.toUpperCase()));
 
 /** One that is off keeps the focus, which `disabled` would take away. */
 export const button = (label, onclick, { off, ...attributes } = {}) =>

@@ -137,7 +137,10 @@ impl RecordReader {
         let (Ok(text), false) =
             (line(bytes), matches!(self.read(bytes), Err(RecordError::Invalid(_))))
         else {
-            return Err("ends in the middle of a record");
+            return Err(match bytes.trim_ascii_end().contains(&b'\r') && !bytes.contains(&b'\n') {
+                true => "ends its lines with CR alone, where it needs LF or CRLF",
+                false => "ends in the middle of a record",
+            });
         };
         let is_closed = self.encoding.protocol == Protocol::CanalJson
             || text.trim().is_empty()

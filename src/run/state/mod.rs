@@ -26,7 +26,7 @@ pub const WAY_BACK: &str = "reverse";
 /// Stands for the pipeline file in messages, and wherever its path is not known.
 pub const PIPELINE: &str = "PIPELINE";
 /// A start or a reply that takes longer than this needs a person.
-const PATIENCE_SECONDS: f64 = 60.0;
+const PATIENCE_SECONDS: f64 = 30.0;
 
 /// How far the migration has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

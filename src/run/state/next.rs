@@ -64,7 +64,8 @@ pub fn step(facts: &Facts, stage: Stage, gravest: Option<&Wait>, status: &Status
             _ => return None,
         }
     }
-    let cleanup = || Next::new("cleanup PIPELINE", "removes what the job made on both sides");
+    let cleanup =
+        || Next::new("cleanup PIPELINE", "removes whatever is left of the job on both sides");
     match stage {
         Stage::New => Next::new("check PIPELINE", "finds what would go wrong in a run"),
         Stage::CleanedUp => None,
