@@ -1,6 +1,6 @@
 //! Keeps each customer's order total current in Spanner, from a stream of changes to orders.
 //!
-//!     cargo run --example order_totals -- pipelines/order_totals/pipeline.toml [--follow]
+//!     cargo run --example order_totals -- pipelines/order_totals/pipeline.toml [--follow] [--state DIR]
 //!
 //! The source has `orders(id, customer_id, cents)`. An order that is updated, moved to another
 //! customer or deleted is retracted from the total that it was in.
@@ -8,7 +8,8 @@
 use clap::Parser;
 use spanferry::beam::*;
 use spanferry::job::io::{
-    ChangeVersion, Committed, ReadChanges, RowChange, WriteDeadLetters, WriteSpanner, Written,
+    ChangeVersion, Committed, ReadChanges, RowChange, StatePath, WriteDeadLetters, WriteSpanner,
+    Written,
 };
 use spanferry::job::{Op, PipelineFile, Value};
 
@@ -22,6 +23,9 @@ struct Arguments {
     /// Go on without end
     #[arg(long)]
     follow: bool,
+    /// A folder for checkpoints; without one, every run reads all input again
+    #[arg(long)]
+    state: Option<String>,
     #[command(flatten)]
     standard: StandardOptions,
 }
@@ -75,8 +79,8 @@ pub fn build(
 ) -> Written {
     let changes = pipeline.apply("read", read);
     let upserts = changes.rows.apply("orders", ParDo::new(Orders));
-    // Everyone who ever had an order keeps a total. Otherwise a customer whose last order was
-    // deleted while the job was down would not be seen by the next run, and would keep the old one.
+    // Everyone who ever had an order keeps a total. Otherwise, without checkpoints, a customer whose
+    // last order was deleted while the job was down would not be seen again, and keep the old one.
     let customer =
         |upsert: Upsert<i64, Order, ChangeVersion>| upsert.value.map(|(id, _)| ((id, None), 1));
     let customers = upserts.apply("customers", FlatMap::new(customer)).apply("ever", Accumulate);
@@ -104,8 +108,11 @@ fn main() -> Result<(), BoxError> {
 
     let applied = pipeline.counter("totals written");
     written.success.apply("count", Map::new(move |commit: Committed| applied.add(commit.applied)));
-    let result =
-        pipeline.run(&arguments.standard.run_options()?.runtime(runtime.handle().clone()))?;
+    let mut options = arguments.standard.run_options()?.runtime(runtime.handle().clone());
+    if let Some(state) = &arguments.state {
+        options = options.checkpoints(StatePath::new(state));
+    }
+    let result = pipeline.run(&options)?;
     println!("{} totals written", result.counters["totals written"]);
     Ok(())
 }

@@ -20,8 +20,8 @@ pub use crate::run::{Job, Ledger, LetterCount, RunOptions, Totals};
 /// Sources and sinks for your own [`beam`](crate::beam) pipelines: files in a folder or in GCS, a
 /// pipeline file's change source, Spanner, and dead letters.
 ///
-/// None of them keeps a checkpoint. A pipeline's state is in memory, so a restart reads its input
-/// from the beginning and builds that state again. Each says what that means for its output.
+/// With a [`StatePath`](io::StatePath) they go on from the pipeline's last checkpoint. Without one, a
+/// restart reads the input from its beginning. Each says what that means for its output.
 pub mod io {
     pub use crate::io::*;
 }

@@ -4,6 +4,7 @@
 #[path = "../../src/allocator.rs"]
 mod allocator;
 mod beam;
+mod checkpoints;
 mod cluster;
 mod files;
 mod latency;
@@ -16,8 +17,9 @@ mod spanner;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
-const BENCHMARKS: [(&str, fn()); 9] = [
+const BENCHMARKS: [(&str, fn()); 10] = [
     ("beam", beam::run),
+    ("checkpoints", checkpoints::run),
     ("files", files::run),
     ("scaling", files::scaling),
     ("cluster", cluster::run),

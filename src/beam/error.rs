@@ -20,6 +20,8 @@ pub enum ErrorKind {
     PeerLost,
     /// The run failed in another process.
     PeerFailed,
+    /// A checkpoint could not be read or saved, or a later run has taken over its store.
+    Checkpoint,
     /// The operating system denied a thread or a socket.
     System,
 }

@@ -4,6 +4,7 @@
 //! cores or a cluster. `docs/beam.md` is the guide.
 
 mod changing;
+mod checkpoint;
 mod cluster;
 mod counter;
 mod engine;
@@ -13,6 +14,7 @@ mod grouping;
 mod options;
 mod output;
 mod pipeline;
+mod reading;
 mod recipe;
 mod runner;
 #[doc(hidden)]
@@ -22,6 +24,7 @@ mod splittable;
 mod state;
 mod testing;
 mod transforms;
+mod trigger;
 mod window;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -32,6 +35,8 @@ pub use futures::future::BoxFuture;
 #[doc(inline)]
 pub use crate::beam_outputs as outputs;
 pub use changing::*;
+pub use checkpoint::{AfterCheckpoint, CheckpointStore, Checkpoints};
+pub(crate) use checkpoint::{Carried, Publish, Publisher};
 pub use cluster::ClusterOptions;
 pub use counter::{Counter, Counters};
 pub use engine::WorkerContext;
@@ -42,20 +47,27 @@ pub use options::{RunOptions, StandardOptions};
 pub use output::{Outlet, Output, Outputs};
 pub use pipeline::{Element, Key, PCollection, PTransform, Pipeline, Portable, Ports};
 pub use runner::PipelineResult;
-pub use source::{Read, Source, SourceOutput};
+pub use source::{Read, Resumption, Source, SourceOutput};
 pub use splittable::{ReadSplits, SplitOutput, SplitReader};
 pub use state::{KeyContext, StatefulDoFn, StatefulParDo};
 pub use testing::{TestPipeline, TestStream};
 pub use transforms::*;
+pub use trigger::{
+    Firing, Pane, Paned, Timing, Trigger, Triggered, TriggeredCollection, Triggering,
+};
 pub use window::{
     KeepWindows, Timestamped, Window, WindowInto, Windowed, WindowedCollection, Windowing,
 };
 
 /// A panic under one of these locks already ends the run, so poisoning adds nothing.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/beam.md")]
 struct Guide;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/checkpoints.md")]
+struct CheckpointGuide;

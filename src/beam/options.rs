@@ -4,7 +4,7 @@ use std::num::NonZero;
 
 use tokio::runtime::Handle;
 
-use super::{ClusterOptions, Error};
+use super::{Checkpoints, ClusterOptions, Error};
 
 /// Progress traffic grows with the square of the workers, so more than this never helps.
 pub const MAX_WORKERS: usize = 512;
@@ -16,12 +16,13 @@ pub struct RunOptions {
     pub(super) budget: usize,
     pub(super) runtime: Option<Handle>,
     pub(super) cluster: Option<ClusterOptions>,
+    pub(super) checkpoints: Option<Checkpoints>,
 }
 
 impl Default for RunOptions {
     fn default() -> Self {
         let workers = std::thread::available_parallelism().map_or(1, NonZero::get).min(MAX_WORKERS);
-        Self { workers, budget: 64 << 20, runtime: None, cluster: None }
+        Self { workers, budget: 64 << 20, runtime: None, cluster: None, checkpoints: None }
     }
 }
 
@@ -41,6 +42,13 @@ impl RunOptions {
     /// Runs sources and futures on this runtime rather than on one of the run's own.
     pub fn runtime(mut self, runtime: Handle) -> Self {
         self.runtime = Some(runtime);
+        self
+    }
+
+    /// Goes on from the last checkpoint in a store, and saves new ones there. In a cluster every
+    /// process must have this set, but only process 0 opens the store.
+    pub fn checkpoints(mut self, checkpoints: impl Into<Checkpoints>) -> Self {
+        self.checkpoints = Some(checkpoints.into());
         self
     }
 

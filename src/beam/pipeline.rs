@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::checkpoint::{Needs, Saved};
 use super::engine::{Factory, Operator, WorkerContext};
 use super::recipe::{Kind, Recipe};
 use super::{BoxError, Counter, Counters, Graph, lock};
@@ -134,6 +135,16 @@ pub struct Ports {
 }
 
 impl Ports {
+    pub(super) fn needs(self, declare: impl FnOnce(&mut Needs)) -> Self {
+        declare(&mut self.pipeline.recipe().nodes[self.node].needs);
+        self
+    }
+
+    /// Says that checkpoints have the node's state.
+    pub(super) fn saves(self, saved: Saved) -> Self {
+        self.needs(|needs| needs.saved = Some(saved))
+    }
+
     pub fn output<T>(&self, tag: Option<&'static str>) -> PCollection<T> {
         let stream = self.pipeline.recipe().add_stream(self.node, tag);
         PCollection { edge: Edge { pipeline: self.pipeline.clone(), stream }, element: PhantomData }

@@ -3,10 +3,13 @@
 use std::sync::Arc;
 
 use timely::dataflow::Scope;
+use tokio::sync::watch;
 
+use super::checkpoint::{Needs, install_control};
 use super::engine::time::{Frontier, Time};
 use super::engine::{
-    self, Backlog, Bundle, Emitter, Factory, Operator, Run, Site, Step, Stream, WorkerContext,
+    self, Backlog, Bundle, Emitter, Factory, Operator, Roster, Run, Site, Step, Stream,
+    WorkerContext,
 };
 
 #[derive(Clone, Default)]
@@ -30,6 +33,7 @@ pub struct Node {
     pub kind: Kind,
     /// Whether, as a source, it waits for its bytes to return.
     pub has_budget: bool,
+    pub needs: Needs,
 }
 
 #[derive(Clone)]
@@ -58,7 +62,13 @@ impl Recipe {
             self.applications.push("unnamed".to_owned());
             self.applications.len() - 1
         });
-        self.nodes.push(Node { application, inputs, kind, has_budget: true });
+        self.nodes.push(Node {
+            application,
+            inputs,
+            kind,
+            has_budget: true,
+            needs: Needs::default(),
+        });
         self.nodes.len() - 1
     }
 
@@ -84,7 +94,7 @@ impl Recipe {
         self.nodes.iter().flat_map(|node| &node.inputs).for_each(|&stream| readers[stream] += 1);
         let mut streams: Vec<Option<Stream>> = self.streams.iter().map(|_| None).collect();
 
-        let backlog = Backlog::default();
+        let (backlog, roster) = (Backlog::default(), Roster::default());
 
         for (index, node) in self.nodes.iter().enumerate() {
             // The last reader takes the stream itself, so a sole reader's elements are not cloned.
@@ -102,6 +112,7 @@ impl Recipe {
                     let budget = if node.has_budget { run.budget } else { usize::MAX };
                     let site = Site {
                         name,
+                        node: Some((index, &roster)),
                         routed,
                         outputs: outputs.len(),
                         budget,
@@ -116,17 +127,33 @@ impl Recipe {
             }
         }
 
-        let unread = streams.into_iter().flatten().collect();
-        let site = Site { name: "end", routed: false, outputs: 0, budget: 0, backlog };
+        let unread = streams.into_iter().zip(&self.streams);
+        let (unread, producers): (_, Vec<_>) =
+            unread.filter_map(|(stream, &(node, _))| Some((stream?, node))).unzip();
+        let site = Site {
+            name: "end",
+            node: None,
+            routed: false,
+            outputs: 0,
+            budget: 0,
+            backlog: backlog.clone(),
+        };
         engine::install(scope, run, site, unread, &|worker: &WorkerContext| {
-            let is_first = worker.index().is_multiple_of(worker.run.workers);
-            Ok(Box::new(End(is_first.then(|| worker.run.clone()))))
+            let is_first = worker.index().is_multiple_of(run.workers);
+            Ok(Box::new(End { run: is_first.then(|| run.clone()), producers: producers.clone() }))
         });
+        if let Some(shared) = &run.checkpoints {
+            install_control(scope, run, shared, roster, &backlog);
+        }
     }
 }
 
 /// Drops what nothing reads. On a process's first worker it tells how far the pipeline has come.
-struct End(Option<Arc<Run>>);
+struct End {
+    run: Option<Arc<Run>>,
+    /// The node behind each input.
+    producers: Vec<usize>,
+}
 
 impl Operator for End {
     fn receive(&mut self, _: usize, _: Time, _: Bundle, _: &mut Emitter) -> Step {
@@ -134,14 +161,24 @@ impl Operator for End {
     }
 
     fn advance(&mut self, inputs: &[Frontier], _: &mut Emitter) -> Step {
-        if let Some(run) = &self.0 {
-            let now = Frontier(inputs.iter().filter_map(|input| input.0).min());
-            run.frontier.send_if_modified(|known| std::mem::replace(known, now) != now);
+        let Some(run) = &self.run else { return Ok(()) };
+        let tell = |frontier: &watch::Sender<Frontier>, counts: &dyn Fn(usize) -> bool| {
+            let own = inputs.iter().zip(&self.producers).filter(|(_, node)| counts(**node));
+            let now = Frontier(own.filter_map(|(input, _)| input.0).min());
+            frontier.send_if_modified(|known| std::mem::replace(known, now) != now)
+        };
+        tell(&run.frontier, &|_| true);
+        if let Some(shared) = &run.checkpoints {
+            for (region, frontier) in shared.frontiers.iter().enumerate() {
+                if tell(frontier, &|node| shared.plan.region_of[node] == region) {
+                    shared.wake();
+                }
+            }
         }
         Ok(())
     }
 
     fn watches_frontier(&self) -> bool {
-        self.0.is_some()
+        self.run.is_some()
     }
 }

@@ -10,12 +10,13 @@ use timely::worker::Worker;
 use timely::{CommunicationConfig, WorkerConfig};
 use tokio::runtime::{Handle, Runtime};
 
+use super::checkpoint::{Coordination, Plan};
 use super::cluster::Membership;
 use super::engine::Run;
 use super::error::from_panic;
 use super::options::MAX_WORKERS;
 use super::recipe::Recipe;
-use super::{Error, ErrorKind, Pipeline, RunOptions};
+use super::{BoxError, Error, ErrorKind, Pipeline, RunOptions};
 
 /// What a finished run reports.
 #[derive(Clone, Debug)]
@@ -44,11 +45,18 @@ impl Pipeline {
         }
         let mut own = OwnRuntime(None);
         let runtime = options.runtime.clone().map_or_else(|| own.start(), Ok)?;
-        let run = Arc::new(Run::new(runtime, self.counters(), options.budget, workers));
+        let mut run = Run::new(runtime, self.counters(), options.budget, workers);
+        let needs = || recipe.nodes.iter().map(|node| &node.needs);
+        let has_checkpoints = options.checkpoints.is_some();
+        run.ticks = needs().any(|needs| needs.ticks || (needs.defers && has_checkpoints));
+        if let Some(checkpoints) = options.checkpoints.clone() {
+            run.checkpoints = Some(Arc::new(Coordination::new(checkpoints, Plan::of(&recipe)?)));
+        }
+        let run = Arc::new(run);
 
         let mut counters = BTreeMap::new();
         if let Some(cluster) = &options.cluster {
-            let shape = format!("{} {}", recipe.nodes.len(), self.graph().dot());
+            let shape = format!("{} {has_checkpoints} {}", recipe.nodes.len(), self.graph().dot());
             let (membership, allocators) = Membership::join(cluster, &shape, &run)?;
             run_workers(allocators, recipe, &run);
             counters = membership.leave();
@@ -59,6 +67,31 @@ impl Pipeline {
             *counters.entry(name).or_default() += count;
         }
         run.take_failure().map_or(Ok(PipelineResult { counters }), Err)
+    }
+
+    /// Runs what `build` makes. When a peer is lost, it builds the pipeline again, waits for every
+    /// peer, and goes on from the last checkpoint. Without checkpoints it runs only once.
+    ///
+    /// # Errors
+    /// Those of `build`, and any other [`Error`] of a run.
+    pub fn run_resuming(
+        options: &RunOptions,
+        mut build: impl FnMut(&Self) -> Result<(), BoxError>,
+    ) -> Result<PipelineResult, BoxError> {
+        let mut options = options.clone();
+        loop {
+            let pipeline = Self::new();
+            build(&pipeline)?;
+            match pipeline.run(&options) {
+                Err(lost)
+                    if lost.kind() == ErrorKind::PeerLost && options.checkpoints.is_some() =>
+                {
+                    tracing::warn!("{lost}; going on from the checkpoint once every peer is back");
+                    options.cluster = options.cluster.map(|cluster| cluster.rejoining(true));
+                }
+                result => return Ok(result?),
+            }
+        }
     }
 }
 

@@ -1,26 +1,41 @@
 //! Where elements come from, and the budget that keeps a source from running ahead.
 
-use std::collections::VecDeque;
-use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, Mutex};
 
-use futures::FutureExt;
-use futures::future::BoxFuture;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use tokio::sync::watch;
-use tokio::task::JoinSet;
 
+use super::checkpoint::{Coordination, Saved, decode, encode};
 use super::engine::time::{self, Frontier, Time};
-use super::engine::{BUNDLE_ELEMENTS, Bundle, Emitter, Operator, Step, Waker, WorkerContext};
-use super::error::from_panic;
+use super::engine::{BUNDLE_ELEMENTS, Waker, WorkerContext};
 use super::pipeline::factory;
+use super::reading::{Mailbox, POSITION, Reading};
 use super::recipe::Kind;
 use super::{BoxError, Counters, Element, PCollection, PTransform, Pipeline, lock};
+
+/// How a [`Source`] goes on from a checkpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Resumption {
+    /// It cannot, so a run with checkpoints is refused.
+    Never,
+    /// Every run emits the same elements in the same order. Those that are done with are dropped.
+    Replay,
+    /// It starts at [`SourceOutput::position`], and calls [`SourceOutput::set_position`].
+    Position,
+    /// All that it emits in a run is new.
+    Afresh,
+}
 
 /// Produces the elements of a collection. It runs once, on tokio, for worker 0 of process 0;
 /// [`Reshuffle`](super::Reshuffle) spreads what it emits. It is bounded if it returns.
 pub trait Source: Send + 'static {
     /// The elements that it produces.
     type Item: Element;
+
+    /// How it goes on from a checkpoint.
+    const RESUMPTION: Resumption = Resumption::Never;
 
     /// Emits every element. An error ends the run.
     fn run(
@@ -65,19 +80,22 @@ impl<S: Source> PTransform<Pipeline> for Read<S> {
     fn expand(self, pipeline: Pipeline) -> Self::Output {
         let source = Mutex::new(Some(self.0));
         let reading = factory(move |worker| {
-            if worker.index() > 0 {
-                return Ok(Reading { mailbox: Arc::default(), hold: None, _task: JoinSet::new() });
-            }
-            let source = lock(&source).take().ok_or("a pipeline can run only once")?;
-            Ok(Reading::start(source, worker))
+            let take = || lock(&source).take().ok_or("a pipeline can run only once");
+            Ok(Reading::new((worker.index() == 0).then(take).transpose()?, worker))
         });
-        pipeline.add(&[], Kind::Local(reading)).output(None)
+        let ports = pipeline.add(&[], Kind::Local(reading)).needs(|needs| {
+            let kind = Saved::anywhere::<S>(&format!("the {:?} state", S::RESUMPTION)).kind;
+            (needs.saved, needs.source) = (Some(Saved::on_first_worker(kind)), Some(S::RESUMPTION));
+            needs.refusal = (S::RESUMPTION == Resumption::Never)
+                .then_some("its source does not say how it resumes; set `Source::RESUMPTION`");
+        });
+        ports.output(None)
     }
 }
 
 /// A source's end of the pipeline.
 ///
-/// It has a current time, which starts at 0 and is the watermark: a promise that nothing earlier
+/// It has a current time, which starts at 0, or at that of the checkpoint, and is the watermark: a promise that nothing earlier
 /// will follow. It also has a budget of bytes, which return when every transform has finished with
 /// the time at which they were emitted.
 pub struct SourceOutput<T> {
@@ -87,45 +105,34 @@ pub struct SourceOutput<T> {
     budget: usize,
     peers: usize,
     counters: Counters,
-}
-
-struct Mailbox<T> {
-    now: Time,
-    bundles: Vec<(Time, Vec<T>)>,
-    /// Bytes that have not returned, by rising time, and their sum.
-    reserved: VecDeque<(Time, usize)>,
-    used: usize,
-    /// Whether the worker was woken and has not looked yet.
-    woken: bool,
-    result: Option<Step>,
-}
-
-impl<T> Default for Mailbox<T> {
-    fn default() -> Self {
-        let (bundles, reserved) = Default::default();
-        Self { now: 0, bundles, reserved, used: 0, woken: false, result: None }
-    }
-}
-
-impl<T> Mailbox<T> {
-    fn reserve(&mut self, bytes: usize) {
-        self.used += bytes;
-        match self.reserved.back_mut() {
-            Some((time, reserved)) if *time == self.now => *reserved += bytes,
-            _ => self.reserved.push_back((self.now, bytes)),
-        }
-    }
-
-    fn release(&mut self, frontier: Frontier) {
-        while let Some((_, bytes)) =
-            self.reserved.pop_front_if(|(time, _)| frontier.has_passed(*time))
-        {
-            self.used -= bytes;
-        }
-    }
+    /// With checkpoints: what takes them, and the source's node.
+    checkpoints: Option<(Arc<Coordination>, usize)>,
 }
 
 impl<T> SourceOutput<T> {
+    pub(super) fn new(mailbox: Arc<Mutex<Mailbox<T>>>, worker: &WorkerContext) -> Self {
+        Self {
+            mailbox,
+            waker: worker.waker.clone(),
+            frontier: worker.frontier(),
+            budget: worker.budget,
+            peers: worker.peers(),
+            counters: worker.run.counters.clone(),
+            checkpoints: worker.run.checkpoints.clone().map(|shared| (shared, worker.node)),
+        }
+    }
+
+    pub(super) fn duplicate(&self) -> Self {
+        Self {
+            mailbox: self.mailbox.clone(),
+            waker: self.waker.clone(),
+            frontier: self.frontier.clone(),
+            counters: self.counters.clone(),
+            checkpoints: self.checkpoints.clone(),
+            ..*self
+        }
+    }
+
     /// Waits until the budget has room. Cancel-safe.
     ///
     /// A source that emits much at one time is not stuck here: those bytes return as soon as
@@ -136,14 +143,14 @@ impl<T> SourceOutput<T> {
             mailbox
                 .reserved
                 .back()
-                .is_some_and(|&(time, bytes)| time == mailbox.now && bytes >= much)
+                .is_some_and(|&(time, bytes)| time == mailbox.cursor.now && bytes >= much)
         };
         if is_much(&lock(&self.mailbox)) {
-            self.post(|mailbox| mailbox.now += time::STEP);
+            self.post(|mailbox| mailbox.cursor.now += time::STEP);
         }
         while self.used_bytes() >= self.budget {
             let Some(&(oldest, _)) = lock(&self.mailbox).reserved.front() else { return };
-            self.wait_past(oldest).await;
+            wait_past(self.frontier.clone(), oldest).await;
         }
     }
 
@@ -157,22 +164,28 @@ impl<T> SourceOutput<T> {
     /// Emits an element at the current time. It counts `bytes` but does not wait for room.
     pub async fn emit(&mut self, element: T, bytes: usize) {
         self.post(|mailbox| {
-            mailbox.reserve(bytes);
+            if mailbox.admit(1, bytes) > 0 {
+                return;
+            }
             match mailbox.bundles.last_mut() {
-                Some((time, last)) if *time == mailbox.now && last.len() < BUNDLE_ELEMENTS => {
+                Some((time, last))
+                    if *time == mailbox.cursor.now && last.len() < BUNDLE_ELEMENTS =>
+                {
                     last.push(element);
                 }
-                _ => mailbox.bundles.push((mailbox.now, vec![element])),
+                _ => mailbox.bundles.push((mailbox.cursor.now, vec![element])),
             }
         });
         tokio::task::coop::consume_budget().await;
     }
 
     /// Emits several elements as one bundle, which costs less than one at a time.
-    pub async fn emit_all(&mut self, elements: Vec<T>, bytes: usize) {
+    pub async fn emit_all(&mut self, mut elements: Vec<T>, bytes: usize) {
         self.post(|mailbox| {
-            mailbox.reserve(bytes);
-            mailbox.bundles.push((mailbox.now, elements));
+            elements.drain(..mailbox.admit(elements.len(), bytes));
+            if !elements.is_empty() {
+                mailbox.bundles.push((mailbox.cursor.now, elements));
+            }
         });
         tokio::task::coop::consume_budget().await;
     }
@@ -180,7 +193,7 @@ impl<T> SourceOutput<T> {
     /// Moves the current time forward. An earlier time changes nothing.
     pub async fn advance_to(&mut self, time: u64) {
         self.post(|mailbox| {
-            mailbox.now = mailbox.now.max(time::first_step(time));
+            mailbox.cursor.now = mailbox.cursor.now.max(time::first_step(time));
             mailbox.release(*self.frontier.borrow());
         });
         tokio::task::coop::consume_budget().await;
@@ -199,26 +212,81 @@ impl<T> SourceOutput<T> {
 
     /// The current time.
     pub fn time(&self) -> u64 {
-        time::public(lock(&self.mailbox).now)
+        time::public(lock(&self.mailbox).cursor.now)
     }
 
     /// Waits until every transform, on every worker, has finished with `time`; the source must
-    /// have advanced beyond it. This is when input may be acknowledged. Cancel-safe.
+    /// have advanced beyond it. Cancel-safe.
     pub fn finished(&self, time: u64) -> impl Future<Output = ()> + Send + use<T> {
-        self.wait_past(time::last_step(time))
+        wait_past(self.frontier.clone(), time::last_step(time))
     }
 
-    fn wait_past(&self, time: Time) -> impl Future<Output = ()> + Send + use<T> {
-        let mut frontier = self.frontier.clone();
-        async move {
-            if frontier.wait_for(|frontier| frontier.has_passed(time)).await.is_err() {
-                // The run has failed, so the time never finishes.
-                std::future::pending::<()>().await;
-            }
+    /// Waits until a durable checkpoint covers `time`, or without checkpoints until it has finished.
+    /// This is when input may be acknowledged. A source that feeds a side input must not wait for
+    /// a checkpoint, since none is taken before it ends. Cancel-safe.
+    pub fn saved(&self, time: u64) -> impl Future<Output = ()> + Send + use<T> {
+        let durable = self.checkpoints.as_ref().map_or_else(
+            || self.frontier.clone(),
+            |(shared, node)| shared.durable[shared.plan.region_of[*node]].subscribe(),
+        );
+        wait_past(durable, time::last_step(time))
+    }
+
+    /// Whether the run has checkpoints.
+    pub fn has_checkpoints(&self) -> bool {
+        self.checkpoints.is_some()
+    }
+
+    /// The position in the checkpoint that the run started from.
+    pub fn position<P: DeserializeOwned>(&self) -> Result<Option<P>, BoxError> {
+        let mailbox = lock(&self.mailbox);
+        let found = mailbox.restored.iter().find(|(key, _)| key == POSITION);
+        let misfit = |error| format!("its position in the checkpoint is of another type: {error}");
+        Ok(found.map(|(_, value)| decode(value)).transpose().map_err(misfit)?)
+    }
+
+    /// Says where a later run goes on, after all that has been emitted so far. Call it after
+    /// emitting and before advancing: a checkpoint can be taken only where it has been called.
+    pub fn set_position(&mut self, position: &impl Serialize) -> Result<(), BoxError> {
+        self.keep(POSITION, position)
+    }
+
+    /// Whether a checkpoint waits for this source, for one whose position takes effort to find.
+    pub fn wants_position(&self) -> bool {
+        lock(&self.mailbox).cursor.is_wanted
+    }
+
+    /// Like `set_position`, for one entry of a position that is too large to save whole each time.
+    pub(crate) fn keep(&mut self, key: &[u8], value: &impl Serialize) -> Result<(), BoxError> {
+        if self.has_checkpoints() {
+            let value = encode(value)?;
+            self.post(|mailbox| mailbox.cursor.keep(key.to_vec(), value));
         }
+        Ok(())
     }
 
-    fn post(&self, change: impl FnOnce(&mut Mailbox<T>)) {
+    /// The entries that earlier runs kept.
+    pub(crate) fn take_kept<V: DeserializeOwned>(&mut self) -> Result<Vec<(Vec<u8>, V)>, BoxError> {
+        let restored = std::mem::take(&mut lock(&self.mailbox).restored);
+        restored.into_iter().map(|(key, value)| Ok((key, decode(&value)?))).collect()
+    }
+
+    /// Has the next checkpoint taken without a pause.
+    pub(crate) fn hurry(&self) {
+        self.checkpoints.iter().for_each(|(shared, _)| shared.hurry.notify_one());
+    }
+
+    pub(crate) fn checkpoint_context(&self) -> Option<CheckpointContext> {
+        let (shared, node) = self.checkpoints.as_ref()?;
+        Some(CheckpointContext {
+            location: shared.location(),
+            step: shared.plan.name_of(*node)?.to_owned(),
+            generation: *shared.generation.get()?,
+            is_side: shared.plan.regions[shared.plan.region_of[*node]].is_side,
+        })
+    }
+
+    pub(super) fn post(&self, change: impl FnOnce(&mut Mailbox<T>)) {
         let mut mailbox = lock(&self.mailbox);
         change(&mut mailbox);
         let was_woken = std::mem::replace(&mut mailbox.woken, true);
@@ -229,56 +297,18 @@ impl<T> SourceOutput<T> {
     }
 }
 
-struct Reading<T> {
-    mailbox: Arc<Mutex<Mailbox<T>>>,
-    hold: Option<Time>,
-    /// Aborts the source when the run fails.
-    _task: JoinSet<()>,
+/// For a source that keeps objects of its own beside the checkpoints.
+pub(crate) struct CheckpointContext {
+    pub location: String,
+    pub step: String,
+    pub generation: u64,
+    /// No checkpoint is taken until the source ends.
+    pub is_side: bool,
 }
 
-impl<T: Element> Reading<T> {
-    fn start(source: impl Source<Item = T>, worker: &WorkerContext) -> Self {
-        let mailbox = Arc::<Mutex<Mailbox<T>>>::default();
-        let output = || SourceOutput {
-            mailbox: mailbox.clone(),
-            waker: worker.waker.clone(),
-            frontier: worker.frontier(),
-            budget: worker.budget,
-            peers: worker.peers(),
-            counters: worker.run.counters.clone(),
-        };
-        let (out, ending) = (output(), output());
-        let reading: BoxFuture<()> = Box::pin(async move {
-            let result = AssertUnwindSafe(async { source.run(out).await }).catch_unwind().await;
-            let result = result.unwrap_or_else(|panic| Err(from_panic(panic)));
-            ending.post(|mailbox| mailbox.result = Some(result));
-        });
-        let mut task = JoinSet::new();
-        task.spawn_on(reading, &worker.run.runtime);
-        Self { mailbox, hold: Some(0), _task: task }
-    }
-}
-
-impl<T: Element> Operator for Reading<T> {
-    fn receive(&mut self, _: usize, _: Time, _: Bundle, _: &mut Emitter) -> Step {
-        unreachable!("a source has no input")
-    }
-
-    fn advance(&mut self, _: &[Frontier], out: &mut Emitter) -> Step {
-        if self.hold.is_none() {
-            return Ok(());
-        }
-        let mut mailbox = lock(&self.mailbox);
-        mailbox.woken = false;
-        for (time, elements) in mailbox.bundles.drain(..) {
-            out.bundle(0, time, Bundle::of(elements));
-        }
-        let has_ended = mailbox.result.take().transpose()?.is_some();
-        self.hold = (!has_ended).then_some(mailbox.now);
-        Ok(())
-    }
-
-    fn hold(&self) -> Option<Time> {
-        self.hold
+async fn wait_past(mut frontier: watch::Receiver<Frontier>, time: Time) {
+    if frontier.wait_for(|frontier| frontier.has_passed(time)).await.is_err() {
+        // The run has failed, so the time never finishes.
+        std::future::pending::<()>().await;
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::{
     BoxError, ClusterOptions, Collect, Element, Error, ErrorKind, PCollection, PTransform,
-    Pipeline, Read, RunOptions, Source, SourceOutput,
+    Pipeline, Read, Resumption, RunOptions, Source, SourceOutput,
 };
 
 /// Runs a pipeline and returns one of its collections.
@@ -35,18 +35,27 @@ impl TestPipeline {
         self,
         build: impl Fn(&Pipeline) -> PCollection<T>,
     ) -> Result<Vec<T>, Error> {
+        self.run_with(&RunOptions::default(), build)
+    }
+
+    /// Like [`run`](Self::run), with the budget, runtime and checkpoints of `options`.
+    pub fn run_with<T: Element>(
+        self,
+        options: &RunOptions,
+        build: impl Fn(&Pipeline) -> PCollection<T>,
+    ) -> Result<Vec<T>, Error> {
         let (mut pipelines, mut collected) = (Vec::new(), Vec::new());
         for _ in 0..self.processes.max(1) {
             let pipeline = Pipeline::new();
             collected.push(build(&pipeline).apply("collect", Collect));
             pipelines.push(pipeline);
         }
-        self.run_all(&pipelines)?;
+        self.run_all(options, &pipelines)?;
         Ok(collected.iter().flat_map(|part| part.take()).collect())
     }
 
-    fn run_all(self, pipelines: &[Pipeline]) -> Result<(), Error> {
-        let options = RunOptions::default().workers(self.workers);
+    fn run_all(self, options: &RunOptions, pipelines: &[Pipeline]) -> Result<(), Error> {
+        let options = options.clone().workers(self.workers);
         if let [alone] = pipelines {
             return alone.run(&options).map(drop);
         }
@@ -143,6 +152,8 @@ impl<T> TestStream<T> {
 
 impl<T: Element> Source for TestStream<T> {
     type Item = T;
+
+    const RESUMPTION: Resumption = Resumption::Replay;
 
     async fn run(self, mut out: SourceOutput<T>) -> Result<(), BoxError> {
         for (time, elements) in self.script {

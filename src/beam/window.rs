@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::engine::Bundle;
 use super::engine::time::{self, Time};
-use super::{Element, PCollection, PTransform};
+use super::{Element, PCollection, PTransform, Trigger, Triggered};
 
 const MAX_WINDOWS_PER_ELEMENT: u64 = 10_000;
 
@@ -134,6 +134,11 @@ impl WindowInto {
         Self { size: milliseconds(gap), period: None }
     }
 
+    /// Adds allowed lateness, or early and late panes.
+    pub fn triggering(self, trigger: Trigger) -> Triggered {
+        Triggered(self, trigger)
+    }
+
     fn mistake(self) -> Option<String> {
         let period = self.period.unwrap_or(self.size);
         if self.size == 0 || period == 0 {
@@ -168,7 +173,7 @@ impl WindowInto {
     }
 }
 
-fn milliseconds(duration: Duration) -> u64 {
+pub(super) fn milliseconds(duration: Duration) -> u64 {
     duration.as_millis().try_into().unwrap_or(u64::MAX)
 }
 
@@ -176,6 +181,18 @@ impl<T: Element> PTransform<PCollection<Timestamped<T>>> for WindowInto {
     type Output = Windowing<T>;
 
     fn expand(self, input: PCollection<Timestamped<T>>) -> Windowing<T> {
+        self.sort(&input, Trigger::after_watermark(), ["on_time", "late"])
+    }
+}
+
+impl WindowInto {
+    /// Parts the elements whose windows have not expired from the rest, in outputs of these names.
+    pub(super) fn sort<T: Element>(
+        self,
+        input: &PCollection<Timestamped<T>>,
+        trigger: Trigger,
+        [kept, dropped]: [&'static str; 2],
+    ) -> Windowing<T> {
         if let Some(mistake) = self.mistake() {
             input.pipeline().reject(mistake);
         }
@@ -185,9 +202,9 @@ impl<T: Element> PTransform<PCollection<Timestamped<T>>> for WindowInto {
             for element in elements {
                 self.assign(element, |window, element| {
                     let is_late = if merges {
-                        window.start < time::public(time)
+                        window.start.saturating_add(trigger.lateness) < time::public(time)
                     } else {
-                        window.closes() < time
+                        trigger.expires(window) < time
                     };
                     if is_late {
                         late.push(Windowed { window, value: element });
@@ -200,8 +217,8 @@ impl<T: Element> PTransform<PCollection<Timestamped<T>>> for WindowInto {
             out.bundle(1, time, Bundle::of(late));
             Ok(())
         });
-        let on_time = WindowedCollection { elements: ports.output(Some("on_time")), merges };
-        Windowing { on_time, late: ports.output(Some("late")) }
+        let on_time = WindowedCollection { elements: ports.output(Some(kept)), merges };
+        Windowing { on_time, late: ports.output(Some(dropped)) }
     }
 }
 

@@ -106,6 +106,15 @@ impl RowChange {
         all
     }
 
+    /// A change that has had a letter, and so has its final version.
+    pub(super) fn redelivered(shape: Arc<Shape>, change: Change) -> Self {
+        Self { shape, place: "".into(), change }
+    }
+
+    pub(super) fn is_made(&self) -> bool {
+        &*self.place == MADE
+    }
+
     /// Adds it to the batch that it fits. If the pipeline made it, it gets the run's `lineage`, and
     /// a place and a number that are its alone.
     pub(super) fn join(

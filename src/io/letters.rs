@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::Unreadable;
-use super::write_files::{Destination, write_batches};
+use super::write_files::{Destination, Origin, write_batches};
 use crate::beam::{Element, InBatches, Map, Output, PCollection, PTransform};
 use crate::dead_letter::{Folder, Letter, Owner, Stamp};
 use crate::format::Undecodable;
@@ -85,7 +85,7 @@ impl<T: Element + Into<DeadLetter>> PTransform<PCollection<T>> for WriteDeadLett
         let owner = Owner { job: "pipeline".to_owned(), id: fastrand::u32(..), generation: 0 };
         let batches = InBatches::of(FILE_WEIGHT, Letter::weight).expand(letters);
         let folder = Arc::new(Destination::new(self.0));
-        write_batches(batches, folder, move |store, batch, worker, number| {
+        write_batches(batches, folder, move |store, batch, Origin { worker, number, .. }| {
             let stamp = Stamp { owner: owner.clone(), epoch: batch.time };
             Box::pin(async move {
                 let (folder, part) = (Folder(store), format!("w{worker}n{number}"));

@@ -1,15 +1,22 @@
 //! Finds the files that a pattern names, and divides them into ranges.
 
+use std::collections::HashMap;
 use std::path::Path;
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use globset::{GlobBuilder, GlobMatcher};
+use serde::{Deserialize, Serialize};
 
 use super::ranges::{FileRange, Framing, Layout, RANGE_BYTES};
-use crate::beam::{BoxError, Source, SourceOutput};
-use crate::store::{Object, Store};
+use crate::beam::{BoxError, Resumption, Source, SourceOutput};
+use crate::store::{Generation, Object, Store};
 
 /// The most files that count as one full range, so that small ones too are listed a few at a time.
 const FILES_A_RANGE: u64 = 64;
+const BETWEEN_LISTINGS: Duration = Duration::from_millis(100);
+const BETWEEN_BUCKET_LISTINGS: Duration = Duration::from_secs(1);
+/// Listing takes at most a fifth of the time, however many files there are.
+const REST_PER_LISTING: u32 = 4;
 
 /// The files that a reader was asked for.
 #[derive(Clone)]
@@ -17,50 +24,115 @@ pub struct Files {
     pub pattern: String,
     /// Whether every process can open them.
     pub is_shared: bool,
+    pub follows: bool,
 }
 
 impl Files {
     pub fn new(pattern: &str) -> Self {
-        Self { pattern: pattern.to_owned(), is_shared: pattern.starts_with("gs://") }
+        Self {
+            pattern: pattern.to_owned(),
+            is_shared: pattern.starts_with("gs://"),
+            follows: false,
+        }
     }
 }
 
-/// Gives the ranges of the matching files, at time 0.
+/// Gives the ranges of the matching files that are still to be read.
 pub struct ListRanges {
     pub files: Files,
     pub layout: Layout,
 }
 
+/// How far a file has been read. Checkpoints have one for each file.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct Progress {
+    size: u64,
+    generation: Generation,
+    read: u64,
+}
+
 impl Source for ListRanges {
     type Item = FileRange;
 
+    const RESUMPTION: Resumption = Resumption::Position;
+
     async fn run(self, mut out: SourceOutput<FileRange>) -> Result<(), BoxError> {
-        let pattern = Pattern::open(&self.files.pattern).await?;
-        let objects = pattern.list().await?;
-        if objects.is_empty() {
-            let pattern = &self.files.pattern;
-            return Err(
-                format!("no file matches `{pattern}`; give a file, a folder or a glob").into()
-            );
-        }
-        for object in objects {
-            let framing = Framing::of(&pattern.store, &object, self.layout).await?;
-            let mut start = 0;
-            loop {
-                out.room().await;
-                let range = FileRange::new(&pattern.folder, &object, framing.clone(), start);
-                start = range.end;
-                let bytes = (range.end - range.start).min(RANGE_BYTES);
-                let parts = (bytes * FILES_A_RANGE).div_ceil(RANGE_BYTES) as usize;
-                let weight = out.split_weight() / FILES_A_RANGE as usize * parts;
-                out.emit(range, weight.max(1)).await;
-                if start == object.size {
-                    break;
+        let Files { pattern: text, follows, .. } = &self.files;
+        let pattern = Pattern::open(text).await?;
+        let mut known: HashMap<Vec<u8>, Progress> = out.take_kept()?.into_iter().collect();
+        loop {
+            let began = Instant::now();
+            let objects = pattern.list().await?;
+            let rest = REST_PER_LISTING * began.elapsed();
+            if objects.is_empty() && known.is_empty() && !follows {
+                return Err(
+                    format!("no file matches `{text}`; give a file, a folder or a glob").into()
+                );
+            }
+            // An empty file may be one that is about to be written.
+            for object in objects.iter().filter(|object| object.size > 0 || !follows) {
+                let start = match known.get(object.name.as_bytes()) {
+                    None | Some(Progress { size: 0, .. }) => 0,
+                    Some(it) if (it.size, it.generation) != (object.size, object.generation) => {
+                        return Err(format!(
+                            "{} changed after it was read. Remove it, and put what is new in a \
+                             file of another name, which appears only once it is whole",
+                            pattern.store.location(&object.name)
+                        )
+                        .into());
+                    }
+                    Some(it) if it.read == it.size => continue,
+                    Some(it) => it.read,
+                };
+                let progress = self.hand_out(&pattern, object, start, &mut out).await?;
+                if *follows {
+                    known.insert(object.name.clone().into_bytes(), progress);
                 }
             }
+            if !follows {
+                return Ok(());
+            }
+            out.advance_to(clock().max(out.time() + 1)).await;
+            let least =
+                if pattern.store.is_bucket() { BETWEEN_BUCKET_LISTINGS } else { BETWEEN_LISTINGS };
+            tokio::time::sleep(least.max(rest)).await;
         }
-        Ok(())
     }
+}
+
+impl ListRanges {
+    /// Emits the ranges of a file from `start` on.
+    async fn hand_out(
+        &self,
+        pattern: &Pattern,
+        object: &Object,
+        start: u64,
+        out: &mut SourceOutput<FileRange>,
+    ) -> Result<Progress, BoxError> {
+        let framing = Framing::of(&pattern.store, object, self.layout).await?;
+        let mut progress =
+            Progress { size: object.size, generation: object.generation, read: start };
+        loop {
+            out.room().await;
+            if self.files.follows {
+                out.advance_to(clock()).await;
+            }
+            let range = FileRange::new(&pattern.folder, object, framing.clone(), progress.read);
+            let bytes = (range.end - range.start).min(RANGE_BYTES);
+            let parts = (bytes * FILES_A_RANGE).div_ceil(RANGE_BYTES) as usize;
+            let weight = out.split_weight() / FILES_A_RANGE as usize * parts;
+            progress.read = range.end;
+            out.emit(range, weight.max(1)).await;
+            out.keep(object.name.as_bytes(), &progress)?;
+            if progress.read == progress.size {
+                return Ok(progress);
+            }
+        }
+    }
+}
+
+fn clock() -> u64 {
+    UNIX_EPOCH.elapsed().unwrap_or_default().as_millis().try_into().unwrap_or(u64::MAX)
 }
 
 /// A file, a folder, or a glob. A file's own name goes before its reading as a glob.

@@ -23,7 +23,7 @@ const CHUNK_RECORDS: usize = 1024;
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Records<T> {
-    /// What could be read, in no order, at time 0.
+    /// What could be read, in no order, at time 0 unless the reader follows.
     pub elements: PCollection<T>,
     /// The rest.
     pub unreadable: PCollection<Unreadable>,
@@ -62,6 +62,14 @@ macro_rules! file_options {
             self.0.is_shared = true;
             self
         }
+
+        /// Goes on without end, and reads each file that appears. The source's time is then the
+        /// clock's, in milliseconds since 1970. A file must appear whole, as by a rename.
+        #[must_use]
+        pub fn follow(mut self) -> Self {
+            self.0.follows = true;
+            self
+        }
     };
 }
 
@@ -69,6 +77,9 @@ macro_rules! file_options {
 ///
 /// The pattern is a file, a folder, or a glob such as `gs://bucket/logs/*.txt`; gzip is recognised.
 /// The workers share the files, in ranges of 8 MiB unless they have gzip. Each line is delivered once.
+///
+/// With checkpoints, a later run reads only what is new. A file that changes after it was read ends
+/// the run.
 ///
 /// ```
 /// # use spanferry::{beam::*, job::io::*};

@@ -1,20 +1,20 @@
 //! Writing text, JSON Lines and Avro.
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use apache_avro::{Schema, Writer};
 use serde::Serialize;
 use tokio::sync::OnceCell;
 
+use super::parts::{self, Parts};
 use crate::beam::{
-    AsyncDoFn, AsyncParDo, BoxError, BoxFuture, DoFn, Element, Epoch, InBatches, Output,
-    PCollection, PTransform, ParDo, Read, Source, SourceOutput, WorkerContext,
+    AsyncDoFn, AsyncParDo, BoxError, BoxFuture, DoFn, Element, Epoch, InBatches, Map, Output,
+    PCollection, PTransform, ParDo, Publish, Read, WorkerContext,
 };
 use crate::store::Store;
 
 const FILE_BYTES: usize = 16 << 20;
-const PREFIX: &str = "part-";
 
 /// Writes each element as a line, and gives the location of each file.
 ///
@@ -22,6 +22,10 @@ const PREFIX: &str = "part-";
 /// `gs://bucket/prefix`, about 16 MiB to a file. A file appears whole, before its time finishes. A
 /// run that succeeds has written each element once; one that fails leaves some files. A folder that
 /// has parts already is refused, so runs never mix.
+///
+/// With checkpoints, each element is written exactly once across all runs. A file waits in
+/// `.staged/` and appears, with `-gGENERATION` at the end of its name, once a checkpoint covers it;
+/// its location is given before that. In a cluster, process 0 must see the folder that all write to.
 ///
 /// ```
 /// # use spanferry::{beam::*, job::io::*};
@@ -143,24 +147,30 @@ fn write<T: Element + Sync>(
     encode: impl Fn(&[T]) -> Result<Vec<u8>, BoxError> + Send + Sync + 'static,
 ) -> PCollection<String> {
     let folder = Arc::new(Destination::new(folder));
+    let pipeline = input.pipeline().clone();
     // As a side input, the check ends before anything is written.
-    let checked = Read::from(RefuseOldParts(folder.clone())).expand(input.pipeline().clone());
+    let checked = Read::from(Parts(folder.clone())).expand(pipeline);
     let encoding = Encode { encode: Arc::new(encode), bundle: Vec::new() };
     let encoded = ParDo::new(encoding).side_input(&checked, |_, _| {}).expand(input);
     let files = InBatches::of(FILE_BYTES, Vec::len).expand(encoded);
-    write_batches(files, folder, move |store, mut part, worker, number| {
-        let name = format!("{PREFIX}{:020}-{worker}-{number}.{extension}", part.time);
+    let written = write_batches(files, folder.clone(), move |store, mut part, origin| {
+        let Origin { worker, number, generation } = origin;
+        let name = parts::name(part.time, worker, number, generation, extension);
         part.elements.insert(0, header.clone());
         Box::pin(async move {
-            store.write(&name, part.elements.concat().into()).await?;
+            let first_name = if generation.is_some() { parts::staged(&name) } else { name.clone() };
+            store.write(&first_name, part.elements.concat().into()).await?;
             Ok(Output::from_iter([store.location(&name)]))
         })
-    })
+    });
+    let name = |location: String| location.rsplit('/').next().unwrap_or_default().to_owned();
+    Publish(Arc::new(Parts(folder))).expand(Map::new(name).expand(written.clone()));
+    written
 }
 
 /// A folder that is opened when it is first needed.
 pub(super) struct Destination {
-    location: String,
+    pub location: String,
     store: OnceCell<Store>,
 }
 
@@ -171,19 +181,6 @@ impl Destination {
 
     pub async fn store(&self) -> Result<&Store, BoxError> {
         Ok(self.store.get_or_try_init(|| Store::open(&self.location, Path::new(""))).await?)
-    }
-}
-
-struct RefuseOldParts(Arc<Destination>);
-
-impl Source for RefuseOldParts {
-    type Item = ();
-
-    async fn run(self, _: SourceOutput<()>) -> Result<(), BoxError> {
-        let store = self.0.store().await?;
-        let Some(old) = store.list(PREFIX).await?.into_iter().next() else { return Ok(()) };
-        let remedy = "remove its parts, or write to another folder";
-        Err(format!("{} is from an earlier run; {remedy}", store.location(&old.name)).into())
     }
 }
 
@@ -214,23 +211,39 @@ impl<T: Element + Sync> DoFn for Encode<T> {
 /// A write in progress, which gives the locations of its files.
 type Writing = BoxFuture<'static, Result<Output<String>, BoxError>>;
 
-/// Calls `write` with the opened folder, each batch, the worker's index, and the batch's number on
-/// that worker. The last two make the names of files unique.
+/// What makes the name of a batch's file unique.
+pub(super) struct Origin {
+    pub worker: usize,
+    /// Among that worker's batches.
+    pub number: u64,
+    /// None without checkpoints.
+    pub generation: Option<u64>,
+}
+
+/// Calls `write` with the opened folder and each batch.
 pub(super) fn write_batches<T: Element>(
     batches: PCollection<Epoch<T>>,
     folder: Arc<Destination>,
-    write: impl Fn(Store, Epoch<T>, usize, u64) -> Writing + Send + Sync + 'static,
+    write: impl Fn(Store, Epoch<T>, Origin) -> Writing + Send + Sync + 'static,
 ) -> PCollection<String> {
     let write = Arc::new(write);
-    AsyncParDo::new(WriteBatches { folder, write, worker: 0, written: 0 }).expand(batches)
+    AsyncParDo::new(WriteBatches {
+        folder,
+        write,
+        worker: 0,
+        written: 0,
+        generation: Arc::default(),
+    })
+    .expand(batches)
 }
 
 #[derive(Clone)]
 struct WriteBatches<T> {
     folder: Arc<Destination>,
-    write: Arc<dyn Fn(Store, Epoch<T>, usize, u64) -> Writing + Send + Sync>,
+    write: Arc<dyn Fn(Store, Epoch<T>, Origin) -> Writing + Send + Sync>,
     worker: usize,
     written: u64,
+    generation: Arc<OnceLock<u64>>,
 }
 
 impl<T: Element> AsyncDoFn for WriteBatches<T> {
@@ -238,7 +251,7 @@ impl<T: Element> AsyncDoFn for WriteBatches<T> {
     type Outputs = Output<String>;
 
     fn setup(&mut self, worker: &WorkerContext) -> Result<(), BoxError> {
-        self.worker = worker.index();
+        (self.worker, self.generation) = (worker.index(), worker.generation());
         Ok(())
     }
 
@@ -247,11 +260,16 @@ impl<T: Element> AsyncDoFn for WriteBatches<T> {
     }
 
     fn process(&mut self, batch: Epoch<T>) -> Writing {
-        let Self { folder, write, worker, written } = self.clone();
+        let Self { folder, write, worker, written, generation } = self.clone();
         self.written += 1;
         Box::pin(async move {
             let store = folder.store().await?.clone();
-            write(store, batch, worker, written).await
+            write(
+                store,
+                batch,
+                Origin { worker, number: written, generation: generation.get().copied() },
+            )
+            .await
         })
     }
 }

@@ -7,16 +7,17 @@ use serde::{Deserialize, Serialize};
 
 use super::{DeadLetter, RowChange};
 use crate::beam::{
-    BoxError, Count, Create, DoFn, Map, Output, PCollection, PTransform, ParDo, Read, Source,
-    SourceOutput, WorkerContext,
+    BoxError, Carried, Count, DoFn, Flatten, Map, Output, PCollection, PTransform, ParDo,
+    Partition, Read, Resumption, Source, SourceOutput, WorkerContext,
 };
 use crate::config::PipelineFile;
 use crate::connect;
+use crate::format::flat;
 use crate::model::{Batch, Fault, Timestamp};
 use crate::sink::Sink;
 use crate::sink::guarded::TableSink;
 use crate::sink::guarded::outcome::Success;
-use crate::sink::guarded::repair::{Settled, Signal};
+use crate::sink::guarded::repair::{Repaired, Settled, Signal};
 
 /// The tagged outputs of [`WriteSpanner`]. Every change ends in exactly one.
 #[derive(Clone)]
@@ -53,6 +54,11 @@ pub struct Committed {
 /// file's `[mapping]` applies to changes from a source. Changes that the pipeline made outrank
 /// those of every earlier run, by process 0's clock, so after a restart a row may pass through old
 /// values before it is current again.
+///
+/// With checkpoints, a change that the pipeline made is written only once a checkpoint has it, as
+/// by [`AfterCheckpoint`](crate::beam::AfterCheckpoint), so the target never shows what a restart
+/// would take back. Waiting changes are saved too. After a restart some changes are written, and
+/// come out of [`Written`], a second time.
 ///
 /// A waiting change is tried again as later ones are written. A delete whose cascade would reach
 /// other rows waits for their own deletes, or for the end of the input.
@@ -91,15 +97,23 @@ impl PTransform<PCollection<RowChange>> for WriteSpanner {
     fn expand(self, changes: PCollection<RowChange>) -> Written {
         let pipeline = changes.pipeline().clone();
         let lineage = Read::from(Lineage).expand(pipeline.clone());
-        let batching = ParDo::new(IntoBatches::default())
-            .side_input(&lineage, |into, lineage| into.lineage = lineage[0]);
+        let batching = ParDo::new(IntoBatches::default()).side_input(&lineage, |into, lineage| {
+            into.lineage = lineage.into_iter().max().unwrap_or(0)
+        });
 
         // A global result comes at the end of time, and so after every change.
-        let the_end = Count::globally().expand(Create::<()>::of([]).expand(pipeline));
+        let the_end = Count::globally().expand(Read::from(Once).expand(pipeline.clone()));
         let last_pass =
             Signal { settled: Settled::Wholly, thorough: true, patient: true, spill: true };
+        // A source gives its changes again after a restart, with the same versions.
+        let [read, made] =
+            Partition::by(|it: &RowChange| usize::from(it.is_made())).expand(changes);
+        let carried = Carried::default();
+        let changes = Flatten::of([read, carried.clone().expand(made)]).expand(pipeline);
         let batches = batching.expand(changes);
         let outcomes = self.0.wire(batches, Map::new(move |_: u64| last_pass).expand(the_end));
+
+        ParDo::new(KeepWaiting(carried, flat::Reader::default())).expand(outcomes.retry);
 
         let committed = |success: Success| {
             let (total, at) = (success.tally.total(), success.commit.map(|(at, _)| at));
@@ -114,11 +128,48 @@ impl PTransform<PCollection<RowChange>> for WriteSpanner {
     }
 }
 
+/// Puts the changes that wait in memory into checkpoints.
+#[derive(Clone)]
+struct KeepWaiting(Carried<RowChange>, flat::Reader);
+
+impl DoFn for KeepWaiting {
+    type Input = Repaired;
+    type Outputs = ();
+
+    fn process(&mut self, repaired: Repaired, (): &mut ()) -> Result<(), BoxError> {
+        if self.0.is_kept() {
+            repaired.released.into_iter().for_each(|id| self.0.set(id, None));
+            for waiting in repaired.held {
+                let reopened = waiting.letter.reopen(&mut self.1);
+                let (shape, change) = reopened.map_err(|letter| letter.refusal.message.clone())?;
+                self.0.set(waiting.id, Some(RowChange::redelivered(shape, change)));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// One element in every run.
+struct Once;
+
+impl Source for Once {
+    type Item = ();
+
+    const RESUMPTION: Resumption = Resumption::Afresh;
+
+    async fn run(self, mut out: SourceOutput<()>) -> Result<(), BoxError> {
+        out.emit((), 0).await;
+        Ok(())
+    }
+}
+
 /// The next second of the clock. It waits for that second, so that a later run gets a greater one.
 struct Lineage;
 
 impl Source for Lineage {
     type Item = u32;
+
+    const RESUMPTION: Resumption = Resumption::Afresh;
 
     async fn run(self, mut out: SourceOutput<u32>) -> Result<(), BoxError> {
         let now = SystemTime::UNIX_EPOCH.elapsed()?;

@@ -30,7 +30,8 @@ pub use crate::connect::Identity;
 use crate::dead_letter::{LetterFile, Owner, Stamp, Tally};
 use crate::model::{Fault, Tag, Timestamp};
 use crate::source::{LapseKind, Progress};
-use crate::store::{Generation, Store, StoreError, versioned};
+use crate::store::fenced::Fenced;
+use crate::store::{Store, versioned};
 
 const NAME: &str = "checkpoint.json";
 
@@ -177,8 +178,7 @@ pub struct Checkpoint {
     pub head: Head,
     /// As it was last saved.
     saved: Head,
-    state: Store,
-    stored: Generation,
+    fenced: Fenced,
 }
 
 impl Checkpoint {
@@ -188,8 +188,7 @@ impl Checkpoint {
         identity: &Identity,
         admit: impl Fn(&mut Head) -> Result<(), JobError>,
     ) -> Result<Self, Fault> {
-        loop {
-            let (head, stored) = versioned::read::<Head>(state, NAME).await?.unzip();
+        let raise = |head: Option<Head>| {
             let new =
                 || Head { identity: identity.clone(), id: fastrand::u32(..), ..Head::default() };
             let mut head = head.unwrap_or_else(new);
@@ -197,18 +196,10 @@ impl Checkpoint {
             head.check_identity(identity, state)?;
             head.generation += 1;
             head.saved_at = Timestamp::now();
-            match state.swap(NAME, versioned::encode(&head), stored).await {
-                Err(StoreError::Conflict { .. }) => {}
-                stored => {
-                    return Ok(Self {
-                        saved: head.clone(),
-                        head,
-                        state: state.clone(),
-                        stored: stored?,
-                    });
-                }
-            }
-        }
+            Ok(head)
+        };
+        let (fenced, head) = Fenced::claim(state, NAME, raise).await?;
+        Ok(Self { saved: head.clone(), head, fenced })
     }
 
     pub async fn save(&mut self) -> Result<(), Fault> {
@@ -225,12 +216,7 @@ impl Checkpoint {
     }
 
     async fn write(&mut self) -> Result<(), Fault> {
-        self.stored =
-            match self.state.swap(NAME, versioned::encode(&self.saved), Some(self.stored)).await {
-                Err(StoreError::Conflict { .. }) => return Err(JobError::Fenced.into()),
-                stored => stored?,
-            };
-        Ok(())
+        if self.fenced.save(&self.saved).await? { Ok(()) } else { Err(JobError::Fenced.into()) }
     }
 }
 

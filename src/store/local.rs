@@ -167,6 +167,16 @@ impl Backend for Folder {
         .await
     }
 
+    async fn rename(&self, from: &str, to: &str) -> Result<()> {
+        let from = self.path(from)?;
+        self.blocking(to, move |to| {
+            create_folder(parent(&to))?;
+            present(fs::rename(from, &to))?;
+            File::open(parent(&to))?.sync_all()
+        })
+        .await
+    }
+
     fn has_folder(&self, name: &str) -> bool {
         self.path(name).is_ok_and(|path| path.try_exists().unwrap_or(true))
     }

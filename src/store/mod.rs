@@ -2,6 +2,7 @@
 
 mod boundary;
 mod error;
+pub mod fenced;
 mod gcs;
 mod local;
 pub mod private;
@@ -74,6 +75,13 @@ pub trait Backend: Send + Sync {
     async fn write(&self, name: &str, bytes: Bytes, condition: Condition) -> Result<Generation>;
 
     async fn delete(&self, name: &str) -> Result<()>;
+
+    /// Gives an object another name, under which it appears whole. One that is missing is fine.
+    async fn rename(&self, from: &str, to: &str) -> Result<()> {
+        let Some((bytes, _)) = self.read(from, None).await? else { return Ok(()) };
+        self.write(to, bytes, Condition::Always).await?;
+        self.delete(from).await
+    }
 
     fn is_bucket(&self) -> bool {
         false
@@ -226,6 +234,12 @@ impl Store {
     pub async fn delete(&self, name: &str) -> Result<()> {
         let name = self.full(name);
         self.persist(|| self.backend.delete(&name)).await
+    }
+
+    /// Gives an object another name. One that is missing is fine, so it may be done twice.
+    pub async fn rename(&self, from: String, to: &str) -> Result<()> {
+        let (from, to) = (self.full(&from), self.full(to));
+        self.persist(|| self.backend.rename(&from, &to)).await
     }
 
     /// Writes only if the object still has the generation `expected`, or for `None` is absent;

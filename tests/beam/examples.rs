@@ -11,9 +11,9 @@ mod windowed_clicks;
 mod word_count;
 
 use spanferry::beam::*;
-use spanferry::job::io::{ReadChanges, WriteSpanner};
+use spanferry::job::io::{ReadChanges, StatePath, WriteSpanner};
 
-use super::io::{load, rows};
+use super::io::{at, load, rows};
 use super::sorted;
 use crate::support::{Project, block_on};
 
@@ -46,13 +46,15 @@ fn windowed_clicks_counts_each_minute_and_reports_the_late() {
 #[test]
 fn order_totals_stay_current_across_runs() {
     let orders = include_str!("../../pipelines/order_totals/input/orders.jsonl");
-    for layout in layouts() {
+    for (layout, saves) in layouts().into_iter().flat_map(|it| [(it, false), (it, true)]) {
         let project = Project::new();
         project.write("pipeline.toml", include_str!("../../pipelines/order_totals/pipeline.toml"));
         project.write("schema.sql", include_str!("../../pipelines/order_totals/schema.sql"));
         let (file, letters) = (load(&project), project.path("dlq"));
+        let (state, plain) = (StatePath::new(&at(&project, "state")), RunOptions::default());
+        let options = if saves { plain.checkpoints(state) } else { plain };
         let run = || {
-            let ran = layout.run(|pipeline| {
+            let ran = layout.run_with(&options, |pipeline| {
                 let (read, write) =
                     (block_on(ReadChanges::open(&file)), block_on(WriteSpanner::open(&file)));
                 order_totals::build(
@@ -71,7 +73,20 @@ fn order_totals_stay_current_across_runs() {
         project.write("input/first.jsonl", Vec::from_iter(inserts).join("\n"));
         assert_eq!(run(), ["10|2|3500", "20|1|400", "30|1|9900"]);
         project.write("input/all.jsonl", orders);
+        if saves {
+            // Only its state can tell it of the inserts now.
+            let rest = orders.lines().filter(|line| !line.contains(r#":"INSERT""#));
+            project.write("input/all.jsonl", Vec::from_iter(rest).join("\n"));
+            std::fs::remove_file(project.path("input/first.jsonl")).unwrap();
+        }
         assert_eq!(run(), ["10|1|2500", "20|2|1600", "30|0|0"]);
         assert!(!letters.exists());
     }
+}
+
+#[test]
+fn the_manual_shows_tally_as_it_is() {
+    let manual = include_str!("../../docs/checkpoints.md");
+    let example = include_str!("../../pipelines/tally.rs");
+    assert!(manual.contains(&example[example.find("use clap").unwrap()..]));
 }

@@ -26,7 +26,7 @@ pub fn rows(file: &PipelineFile, table: &str) -> Vec<String> {
     })
 }
 
-fn at(project: &Project, name: &str) -> String {
+pub fn at(project: &Project, name: &str) -> String {
     project.path(name).display().to_string()
 }
 
@@ -154,7 +154,7 @@ fn a_bad_line_far_into_a_file_becomes_a_letter_that_names_it() {
     );
 }
 
-fn albums(project: &Project) -> PipelineFile {
+pub fn albums(project: &Project) -> PipelineFile {
     project.write(
         "schema.sql",
         "CREATE TABLE singers (id INT64 NOT NULL, name STRING(4)) PRIMARY KEY (id);
@@ -329,4 +329,17 @@ fn files_go_to_a_bucket_and_come_back() {
             pipeline.apply("read", ReadJsonLines::from(pattern)).elements
         });
     }
+
+    // With its state in the bucket too, a second run finds nothing new.
+    let options = RunOptions::default().checkpoints(StatePath::new("gs://test/beam-state"));
+    let copy = || {
+        TestPipeline::on_cluster(2, 1).run_with(&options, |pipeline| {
+            let lines = pipeline.apply("read", ReadText::from("gs://test/beam/singers")).elements;
+            lines.apply("write", WriteText::to("gs://test/beam-copy"))
+        })
+    };
+    assert!(!copy().unwrap().is_empty() && copy().unwrap().is_empty());
+    TestPipeline::assert_elements(singers(), |pipeline| {
+        pipeline.apply("read", ReadJsonLines::from("gs://test/beam-copy")).elements
+    });
 }

@@ -1,11 +1,14 @@
 //! The Beam layer, through its public API.
 
 mod changing;
+mod checkpoints;
 mod examples;
 mod flow;
 mod grouping;
 mod io;
+mod kills;
 mod splittable;
+mod triggers;
 
 use spanferry::beam::{Element, PCollection, Pipeline, TestPipeline, TestStream};
 

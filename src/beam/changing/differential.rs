@@ -80,7 +80,7 @@ fn add(
     let kind = Kind::Native(Arc::new(move |streams| {
         leave(operator(streams.into_iter().map(enter).collect()))
     }));
-    inputs[0].pipeline().add(&edges, kind).output(None)
+    inputs[0].pipeline().add(&edges, kind).needs(|needs| needs.whole_times = true).output(None)
 }
 
 /// All changes of one public time take effect together, at its last step.

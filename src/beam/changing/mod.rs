@@ -3,6 +3,7 @@
 mod collection;
 mod differential;
 mod relational;
+mod replay;
 mod upsert;
 
 pub use collection::{Accumulate, ChangingCollection, Concat, Negate, Update, Updates};

@@ -7,6 +7,7 @@ use bincode::deserialize;
 
 use super::ChangingCollection;
 use super::differential::{decode, encode, join, reduce};
+use super::replay::{only_new, remember};
 use crate::beam::error::from_panic;
 use crate::beam::{
     BoxError, CountPerElement, CountPerKey, Distinct, Element, FlatMap, Map, PTransform, Portable,
@@ -37,7 +38,9 @@ impl<K: Portable, A: Portable, B: Portable> PTransform<ChangingCollection<(K, A)
     type Output = ChangingCollection<(K, (A, B))>;
 
     fn expand(self, left: ChangingCollection<(K, A)>) -> Self::Output {
-        let rows = join(&encode(&left.updates, |pair| pair), &encode(&self.0.updates, |pair| pair));
+        let left = remember::<(K, A)>(&encode(&left.updates, |pair| pair));
+        let right = remember::<(K, B)>(&encode(&self.0.updates, |pair| pair));
+        let rows = only_new(&join(&left, &right));
         let updates =
             decode(&rows, |key, both, _, diff| Ok(((deserialize(key)?, deserialize(both)?), diff)));
         ChangingCollection { updates }
@@ -89,7 +92,8 @@ where
                 .or_else(|error| bincode::serialize(&Err::<(), String>(error.to_string())))
                 .unwrap_or_default()
         };
-        let rows = reduce(&encode(&input.updates, |pair| pair), Arc::new(reducer));
+        let rows = remember::<(K, V, R)>(&encode(&input.updates, |pair| pair));
+        let rows = only_new(&reduce(&rows, Arc::new(reducer)));
         let updates = decode(&rows, |key, result, _, diff| {
             Ok(((deserialize(key)?, deserialize::<Result<R, String>>(result)??), diff))
         });

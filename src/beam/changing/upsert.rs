@@ -4,11 +4,12 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use super::{ChangingCollection, Update, Updates};
+use crate::beam::checkpoint::{Changes, Entry, Saved, Tracked, decode};
 use crate::beam::engine::time::{self, Time};
 use crate::beam::engine::{Bundle, Emitter, Operator, Step};
 use crate::beam::pipeline::factory;
 use crate::beam::transforms::hash_of;
-use crate::beam::{Element, Epoch, Exchange, Key, PCollection, PTransform, PerEpoch, Portable};
+use crate::beam::{Epoch, Exchange, Key, PCollection, PTransform, PerEpoch, Portable};
 
 /// A row's new value, or its deletion.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -45,14 +46,18 @@ impl<K: Key, V: Portable, N: Portable + PartialOrd> PTransform<PCollection<Upser
 
     fn expand(self, input: PCollection<Upsert<K, V, N>>) -> Self::Output {
         let by_key = Exchange::by(|upsert: &Upsert<K, V, N>| hash_of(&upsert.key)).expand(input);
-        let replacing = factory(|_| Ok(Replacing::<K, V, N>(HashMap::default())));
-        ChangingCollection { updates: PerEpoch.expand(by_key).feed(replacing).output(None) }
+        let replacing =
+            factory(|worker| Ok(Replacing::<K, V, N>(Tracked::new(worker.has_checkpoints()))));
+        let saved = Saved::by_key::<K, (N, V)>("the latest rows");
+        ChangingCollection {
+            updates: PerEpoch.expand(by_key).feed(replacing).saves(saved).output(None),
+        }
     }
 }
 
-struct Replacing<K, V, N>(HashMap<K, (N, Option<V>)>);
+struct Replacing<K, V, N>(Tracked<K, (N, Option<V>)>);
 
-impl<K: Key, V: Element, N: Element + PartialOrd> Operator for Replacing<K, V, N> {
+impl<K: Key, V: Portable, N: Portable + PartialOrd> Operator for Replacing<K, V, N> {
     fn receive(&mut self, _: usize, time: Time, bundle: Bundle, out: &mut Emitter) -> Step {
         let mut updates = Vec::new();
         let epochs = bundle.into_vec::<Epoch<Upsert<K, V, N>>>();
@@ -60,13 +65,23 @@ impl<K: Key, V: Element, N: Element + PartialOrd> Operator for Replacing<K, V, N
             if self.0.get(&key).is_some_and(|(newest, _)| *newest >= version) {
                 continue;
             }
-            if let Some((_, Some(old))) = self.0.insert(key.clone(), (version, value.clone())) {
+            let row = self.0.get_or_insert(key.clone(), |_| (version.clone(), None));
+            if let (_, Some(old)) = std::mem::replace(row, (version, value.clone())) {
                 updates.push(((key.clone(), old), -1_i64));
             }
             updates.extend(value.map(|value| ((key, value), 1)));
         }
         out.elements(time, updates.into_iter());
         Ok(())
+    }
+
+    fn restore(&mut self, entry: Entry<'_>) -> Step {
+        self.0.restore(decode(entry.key)?, decode(entry.value)?);
+        Ok(())
+    }
+
+    fn save(&mut self, changes: &mut Changes) -> Step {
+        self.0.save_whole(changes)
     }
 }
 

@@ -21,8 +21,9 @@ use timely::dataflow::operators::{Capability, InputCapability};
 use timely::progress::frontier::MutableAntichain;
 use timely::progress::operate::FrontierInterest;
 
+use super::roster::{Roster, Seat};
 use super::time::{Frontier, Time, earliest};
-use super::{Bundle, Emitter, Factory, Operator, Run, Step, Waker, WorkerContext};
+use super::{Bundle, Emitter, Operator, Run, Step, Waker, WorkerContext};
 use crate::beam::error::from_panic;
 use crate::beam::{BoxError, Error};
 
@@ -32,6 +33,7 @@ pub type Stream<'scope> = timely::dataflow::Stream<'scope, Time, Bundle>;
 /// cache, and lets replies to I/O be served.
 const TURN: Duration = Duration::from_micros(500);
 
+type Make<'a> = dyn Fn(&WorkerContext) -> Result<Box<dyn Operator>, BoxError> + 'a;
 type Receiver = Box<dyn FnMut(&mut dyn FnMut(InputCapability<Time>, &mut Bundle))>;
 
 /// The operators of one worker that have bundles queued, by their place in the dataflow. Only the
@@ -42,6 +44,8 @@ pub struct Backlog(Rc<RefCell<BTreeSet<usize>>>);
 /// Where an operator stands in the graph.
 pub struct Site<'a> {
     pub name: &'a str,
+    /// Its node in the recipe, and the roster to join if there are checkpoints.
+    pub node: Option<(usize, &'a Roster)>,
     /// Whether its inputs come from every worker.
     pub routed: bool,
     pub outputs: usize,
@@ -54,9 +58,9 @@ pub struct Site<'a> {
 pub fn install<'scope>(
     scope: Scope<'scope, Time>,
     run: &Arc<Run>,
-    Site { name, routed, outputs, budget, backlog }: Site<'_>,
+    Site { name, node, routed, outputs, budget, backlog }: Site<'_>,
     inputs: Vec<Stream<'scope>>,
-    factory: &Factory,
+    factory: &Make<'_>,
 ) -> Vec<Stream<'scope>> {
     let mut builder = OperatorBuilder::new(name.to_owned(), scope);
     let address = builder.operator_info().address;
@@ -65,6 +69,7 @@ pub fn install<'scope>(
     let worker = WorkerContext {
         index: scope.index(),
         peers: scope.peers(),
+        node: node.map_or(0, |(node, _)| node),
         waker,
         budget,
         run: run.clone(),
@@ -88,7 +93,12 @@ pub fn install<'scope>(
 
     let place = builder.index();
     let activator = scope.activator_for(address);
-    let (run, name) = (run.clone(), name.to_owned());
+    let node = node.filter(|_| worker.has_checkpoints());
+    let seat = Seat { name: name.to_owned(), operator, is_waiting: node.is_some(), activator };
+    let (run, seat) = (run.clone(), Rc::new(RefCell::new(seat)));
+    if let Some((node, roster)) = node {
+        roster.add(node, seat.clone());
+    }
     builder.build(move |capabilities| {
         let mut host = Host {
             queues: receivers.iter().map(|_| BTreeMap::new()).collect(),
@@ -99,14 +109,16 @@ pub fn install<'scope>(
             emitter: Emitter::default(),
             finished: false,
         };
-        let mut operator = operator;
         move |frontiers| {
-            let Some(operator) = operator.as_deref_mut().filter(|_| !run.has_failed()) else {
+            let Seat { name, operator, is_waiting, activator } = &mut *seat.borrow_mut();
+            let Some(operator) =
+                operator.as_deref_mut().filter(|_| !*is_waiting && !run.has_failed())
+            else {
                 return;
             };
             let mut backlog = backlog.0.borrow_mut();
             let may_take = backlog.last().is_none_or(|&last| last <= place);
-            guarded(&run, &name, || host.take_turn(operator, frontiers, may_take));
+            guarded(&run, name, || host.take_turn(operator, frontiers, may_take));
             if host.next_queued().is_some() {
                 backlog.insert(place);
                 activator.activate();
@@ -119,7 +131,11 @@ pub fn install<'scope>(
 }
 
 /// Turns an error or a panic of the user's code into the failure of the run.
-fn guarded<T>(run: &Run, name: &str, work: impl FnOnce() -> Result<T, BoxError>) -> Option<T> {
+pub(super) fn guarded<T>(
+    run: &Run,
+    name: &str,
+    work: impl FnOnce() -> Result<T, BoxError>,
+) -> Option<T> {
     catch_unwind(AssertUnwindSafe(work))
         .unwrap_or_else(|panic| Err(from_panic(panic)))
         .map_err(|cause| run.fail(Error::in_transform(name, cause)))

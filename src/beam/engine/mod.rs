@@ -7,6 +7,7 @@
 mod bundle;
 mod host;
 mod operator;
+mod roster;
 mod run;
 pub(super) mod time;
 
@@ -14,4 +15,5 @@ pub(super) use bundle::{BUNDLE_ELEMENTS, Bundle};
 pub(super) use host::{Backlog, Site, Stream, install};
 pub use operator::WorkerContext;
 pub(super) use operator::{Emitter, Factory, Operator, Step, Waker};
+pub(super) use roster::Roster;
 pub(super) use run::Run;

@@ -1,12 +1,13 @@
 //! What a transform runs on each worker.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use timely::scheduling::SyncActivator;
 use tokio::sync::{Notify, watch};
 
 use super::time::{Frontier, Time};
 use super::{BUNDLE_ELEMENTS, Bundle, Run};
+use crate::beam::checkpoint::{Changes, Entry};
 use crate::beam::{BoxError, Counter, Element};
 
 pub type Step = Result<(), BoxError>;
@@ -37,6 +38,26 @@ pub trait Operator {
 
     /// Called once, when every input has ended and nothing is held.
     fn finish(&mut self) -> Step {
+        Ok(())
+    }
+
+    /// Takes over an entry of the checkpoint that the run starts from, in no order.
+    fn restore(&mut self, _entry: Entry<'_>) -> Step {
+        Ok(())
+    }
+
+    /// With checkpoints, it is called after `restore` and before all else. No input is before `time`.
+    fn resume(&mut self, _time: Time) -> Step {
+        Ok(())
+    }
+
+    /// Gives what changed since the last call. Its input has reached the cut, and is not beyond it.
+    fn save(&mut self, _changes: &mut Changes) -> Step {
+        Ok(())
+    }
+
+    /// What `save` gave is durable.
+    fn committed(&mut self) -> Step {
         Ok(())
     }
 }
@@ -80,6 +101,7 @@ impl Waker {
 pub struct WorkerContext {
     pub(super) index: usize,
     pub(super) peers: usize,
+    pub(in crate::beam) node: usize,
     pub(in crate::beam) waker: Waker,
     pub(in crate::beam) budget: usize,
     pub(in crate::beam) run: Arc<Run>,
@@ -101,9 +123,30 @@ impl WorkerContext {
         self.index / self.run.workers
     }
 
-    /// How far the whole pipeline has come.
+    /// Whether the run has checkpoints.
+    pub fn has_checkpoints(&self) -> bool {
+        self.run.checkpoints.is_some()
+    }
+
+    /// Has the run's generation by the time that an element arrives, if there are checkpoints.
+    pub(crate) fn generation(&self) -> Arc<OnceLock<u64>> {
+        self.run.checkpoints.as_ref().map(|shared| shared.generation.clone()).unwrap_or_default()
+    }
+
+    /// Whether a checkpoint's cut may fall in the middle of a time.
+    pub(in crate::beam) fn cuts_within_times(&self) -> bool {
+        let plan = self.run.checkpoints.as_ref().map(|shared| &shared.plan);
+        plan.is_some_and(|plan| !plan.regions[plan.region_of[self.node]].whole_times)
+    }
+
+    /// How far the pipeline has come. With checkpoints a region may be stopped at its cut, so the
+    /// others go by their own frontiers.
     pub(in crate::beam) fn frontier(&self) -> watch::Receiver<Frontier> {
-        self.run.frontier.subscribe()
+        let own = self.run.checkpoints.as_ref().and_then(|shared| {
+            let region = shared.plan.region_of[self.node];
+            (!shared.plan.regions[region].is_side).then(|| &shared.frontiers[region])
+        });
+        own.unwrap_or(&self.run.frontier).subscribe()
     }
 
     /// The pipeline's counter of this name.

@@ -8,6 +8,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
 
 use super::time::Frontier;
+use crate::beam::checkpoint::Coordination;
 use crate::beam::{Counters, Error, lock};
 
 pub struct Run {
@@ -21,6 +22,9 @@ pub struct Run {
     pub frontier: watch::Sender<Frontier>,
     /// Wakes the worker, if that is a task and not a thread.
     pub task: Option<Arc<Notify>>,
+    pub checkpoints: Option<Arc<Coordination>>,
+    /// Whether sources take a step now and then, for operators that go by the clock.
+    pub ticks: bool,
     failed: AtomicBool,
     failure: Mutex<Option<Error>>,
     threads: Mutex<Vec<Thread>>,
@@ -35,6 +39,8 @@ impl Run {
             workers,
             frontier: watch::Sender::new(Frontier(Some(0))),
             task: None,
+            checkpoints: None,
+            ticks: false,
             failed: AtomicBool::new(false),
             failure: Mutex::default(),
             threads: Mutex::default(),

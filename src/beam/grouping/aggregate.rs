@@ -1,125 +1,63 @@
-//! The operator under every grouping: a table of accumulators for each open window.
+//! Grouping in windows that neither merge nor have a trigger: a table of accumulators for each.
 
 use std::collections::BTreeMap;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use foldhash::HashMap;
-
+use crate::beam::checkpoint::{Changes, Entry, Saved, Tracked, decode};
 use crate::beam::engine::time::{Frontier, Time};
 use crate::beam::engine::{Bundle, Emitter, Operator, Step};
 use crate::beam::pipeline::factory;
-use crate::beam::{Element, Key, PCollection, Window, Windowed, WindowedCollection};
+use crate::beam::{Element, Key, PCollection, Pane, Portable, Window};
 
-/// What can be grouped. A [`PCollection`] is grouped as a whole when it ends, so it must be
-/// bounded. A [`WindowedCollection`] is grouped in each window as it closes.
-pub trait Groupable: 'static {
-    /// Its elements.
-    type Element: Element;
-    /// A result: `T` itself, or `Windowed<T>`.
-    type InWindow<T: Element>: Element;
-
-    #[doc(hidden)]
-    const IS_WINDOWED: bool;
-
-    /// Its elements, and whether their windows merge.
-    #[doc(hidden)]
-    fn into_parts(self) -> (PCollection<Self::InWindow<Self::Element>>, bool);
-
-    #[doc(hidden)]
-    fn unwrap<T: Element>(wrapped: Self::InWindow<T>) -> (Window, T);
-
-    #[doc(hidden)]
-    fn wrap<T: Element>(window: Window, value: T) -> Self::InWindow<T>;
-}
-
-impl<E: Element> Groupable for PCollection<E> {
-    type Element = E;
-    type InWindow<T: Element> = T;
-
-    const IS_WINDOWED: bool = false;
-
-    fn into_parts(self) -> (Self, bool) {
-        (self, false)
-    }
-
-    fn unwrap<T: Element>(value: T) -> (Window, T) {
-        (Window::GLOBAL, value)
-    }
-
-    fn wrap<T: Element>(_: Window, value: T) -> T {
-        value
-    }
-}
-
-impl<E: Element> Groupable for WindowedCollection<E> {
-    type Element = E;
-    type InWindow<T: Element> = Windowed<T>;
-
-    const IS_WINDOWED: bool = true;
-
-    fn into_parts(self) -> (PCollection<Windowed<E>>, bool) {
-        (self.elements, self.merges)
-    }
-
-    fn unwrap<T: Element>(wrapped: Windowed<T>) -> (Window, T) {
-        (wrapped.window, wrapped.value)
-    }
-
-    fn wrap<T: Element>(window: Window, value: T) -> Windowed<T> {
-        Windowed { window, value }
-    }
-}
-
-/// Folds, on each worker, the elements that `split` gives one window and key. When the window
-/// closes it emits what `finish` makes of each accumulator.
-pub fn per_window<E: Element, K: Key, V: 'static, A: 'static, R: Element>(
-    input: &PCollection<E>,
-    split: impl Fn(E) -> (Window, K, V) + Send + Sync + 'static,
+/// Folds the values of each window and key, which must be on one worker. When the window closes it
+/// emits what `finish` makes of each accumulator.
+pub fn per_window<K: Key, V: Element, A: Portable, R: Element>(
+    input: &PCollection<(Window, K, V)>,
     create: impl Fn() -> A + Send + Sync + 'static,
     add: impl Fn(&mut A, V) + Send + Sync + 'static,
-    finish: impl Fn(Window, K, A) -> R + Send + Sync + 'static,
+    finish: impl Fn(Window, Pane, K, A) -> R + Send + Sync + 'static,
 ) -> PCollection<R> {
-    let fill = move |elements: Vec<E>, windows: &mut Tables<K, A>| {
-        let mut elements = elements.into_iter().map(&split);
-        let mut next = elements.next();
-        // Neighbours mostly share a window, so its table is looked up once for each run.
-        while let Some((window, key, value)) = next {
-            let table = windows.entry((window.closes(), window)).or_default();
-            add(table.entry(key).or_insert_with(&create), value);
-            next = loop {
-                match elements.next() {
-                    Some((same, key, value)) if same == window => {
-                        add(table.entry(key).or_insert_with(&create), value)
-                    }
-                    other => break other,
-                }
-            };
-        }
-    };
-    let steps = Arc::new((fill, finish));
-    let tabulating = move |_: &_| {
-        Ok(Tabulating { windows: Tables::new(), steps: steps.clone(), input: PhantomData })
-    };
-    input.feed(factory(tabulating)).output(None)
+    let steps = Arc::new((create, add, finish));
+    let tabulating = factory(move |worker| {
+        Ok(Tabulating {
+            windows: BTreeMap::new(),
+            tracks: worker.has_checkpoints(),
+            closed: Changes::default(),
+            steps: steps.clone(),
+            value: PhantomData,
+        })
+    });
+    input.feed(tabulating).saves(Saved::by_key::<K, A>("windows")).output(None)
 }
 
-/// In the order in which the windows close.
-type Tables<K, A> = BTreeMap<(Time, Window), HashMap<K, A>>;
-
-struct Tabulating<E, K, A, Fill, Finish> {
-    windows: Tables<K, A>,
-    steps: Arc<(Fill, Finish)>,
-    input: PhantomData<E>,
+struct Tabulating<K, V, A, Steps> {
+    /// In the order in which they close.
+    windows: BTreeMap<(Time, Window), Tracked<K, A>>,
+    tracks: bool,
+    /// Deletes what checkpoints have of the windows that closed since the last one.
+    closed: Changes,
+    steps: Arc<Steps>,
+    value: PhantomData<V>,
 }
 
-impl<E: Element, K, A, R: Element, Fill, Finish> Operator for Tabulating<E, K, A, Fill, Finish>
+impl<K: Key, V: Element, A: Portable, R: Element, Create, Add, Finish> Operator
+    for Tabulating<K, V, A, (Create, Add, Finish)>
 where
-    Fill: Fn(Vec<E>, &mut Tables<K, A>),
-    Finish: Fn(Window, K, A) -> R,
+    Create: Fn() -> A,
+    Add: Fn(&mut A, V),
+    Finish: Fn(Window, Pane, K, A) -> R,
 {
     fn receive(&mut self, _: usize, _: Time, bundle: Bundle, _: &mut Emitter) -> Step {
-        self.steps.0(bundle.into_vec(), &mut self.windows);
+        let (create, add, _) = &*self.steps;
+        let mut elements = bundle.into_vec::<(Window, K, V)>().into_iter().peekable();
+        while let Some(&(window, ..)) = elements.peek() {
+            let table = self.windows.entry((window.closes(), window));
+            let table = table.or_insert_with(|| Tracked::new(self.tracks));
+            while let Some((_, key, value)) = elements.next_if(|next| next.0 == window) {
+                add(table.get_or_insert(key, |_| create()), value);
+            }
+        }
         Ok(())
     }
 
@@ -128,15 +66,33 @@ where
             && inputs[0].has_passed(first.key().0)
         {
             let ((time, window), table) = first.remove_entry();
-            out.elements(
-                time,
-                table.into_iter().map(|(key, folded)| self.steps.1(window, key, folded)),
-            );
+            if self.tracks {
+                table.saved_keys().try_for_each(|key| self.closed.delete(&(key, window)))?;
+            }
+            let finish = |(key, folded)| self.steps.2(window, Pane::ONLY, key, folded);
+            out.elements(time, table.into_entries().map(finish));
         }
         Ok(())
     }
 
     fn hold(&self) -> Option<Time> {
         self.windows.keys().next().map(|&(time, _)| time)
+    }
+
+    fn restore(&mut self, entry: Entry<'_>) -> Step {
+        let (key, window): (K, Window) = decode(entry.key)?;
+        let table = self.windows.entry((window.closes(), window));
+        table.or_insert_with(|| Tracked::new(true)).restore(key, decode(entry.value)?);
+        Ok(())
+    }
+
+    fn save(&mut self, changes: &mut Changes) -> Step {
+        changes.append(std::mem::take(&mut self.closed));
+        self.windows.iter_mut().try_for_each(|(&(_, window), table)| {
+            table.save(|key, folded| match folded {
+                Some(folded) => changes.put(&(key, window), folded),
+                None => changes.delete(&(key, window)),
+            })
+        })
     }
 }

@@ -3,6 +3,9 @@
 use std::sync::Arc;
 
 use super::aggregate::per_window;
+use super::groupable::Windows;
+use super::panes::per_pane;
+use super::partial::fold_locally;
 use super::sessions::per_session;
 use super::{CombineFn, Groupable};
 use crate::beam::transforms::hash_of;
@@ -60,12 +63,11 @@ impl<I: Groupable, F: CombineFn<I::Element>> PTransform<I> for CombineGlobally<F
     type Output = PCollection<I::InWindow<F::Output>>;
 
     fn expand(self, input: I) -> Self::Output {
-        let always = (!I::IS_WINDOWED).then_some(());
-        combine(input, self.0, always, |element| ((), element), |(), result| result)
+        combine(input, self.0, Some(()), |element| ((), element), |(), result| result)
     }
 }
 
-/// The key `always` has a result even without values.
+/// In the global window, the key `always` has a result even without values.
 pub(super) fn combine<I: Groupable, K: Key, V: 'static, F: CombineFn<V>, R: Element>(
     input: I,
     combine_fn: F,
@@ -73,37 +75,42 @@ pub(super) fn combine<I: Groupable, K: Key, V: 'static, F: CombineFn<V>, R: Elem
     split: impl Fn(I::Element) -> (K, V) + Send + Sync + 'static,
     result: impl Fn(K, F::Output) -> R + Send + Sync + 'static,
 ) -> PCollection<I::InWindow<R>> {
-    let (elements, merges) = input.into_parts();
+    let (elements, Windows { is_global, merges, trigger }) = input.into_parts();
     let combine_fn = Arc::new(combine_fn);
     let [creates, adds, merging, extracts] = [(); 4].map(|()| combine_fn.clone());
     let create = move || creates.create();
     let add = move |folded: &mut _, value| adds.add(folded, value);
     let merge = move |folded: &mut _, other| merging.merge(folded, other);
-    let finish = move |window, key, folded| I::wrap(window, result(key, extracts.extract(folded)));
+    let finish = move |window, pane, key, folded| {
+        I::wrap(window, pane, result(key, extracts.extract(folded)))
+    };
     let split = move |element| {
-        let (window, element) = I::unwrap::<I::Element>(element);
+        let (window, element) = I::unwrap(element);
         let (key, value) = split(element);
         (window, key, value)
     };
 
-    if merges {
-        // A worker cannot keep part of a session back: another might close the rest of it meanwhile.
+    if merges || trigger.is_some() {
+        // A worker cannot keep part of a session or pane back: another might close the rest meanwhile.
+        let empty = create.clone();
         let alone = Map::new(move |element| {
             let ((window, key, value), mut folded) = (split(element), create());
             add(&mut folded, value);
             (window, key, folded)
         });
-        return per_session(&by_key(alone.expand(elements)), merge, finish);
+        let parts = by_key(alone.expand(elements));
+        return match trigger {
+            Some(trigger) => per_pane(&parts, (trigger, merges), empty, merge, finish),
+            None => per_session(&parts, merge, finish),
+        };
     }
-    let mut parts = per_window(&elements, split, create.clone(), add, |window, key, folded| {
-        (window, key, folded)
-    });
-    if let Some(key) = always {
+    let mut parts = fold_locally(&elements, split, create.clone(), add);
+    if let Some(key) = always.filter(|_| is_global) {
         let nothing =
             Create::of([(Window::GLOBAL, key, create())]).expand(parts.pipeline().clone());
         parts = Flatten::of([parts, nothing]).expand(elements.pipeline().clone());
     }
-    per_window(&by_key(parts), |part| part, create, merge, finish)
+    per_window(&by_key(parts), create, merge, finish)
 }
 
 pub(super) fn by_key<K: Key, V: Portable>(

@@ -64,7 +64,7 @@ impl<I: Groupable> PTransform<I> for CountGlobally {
     type Output = PCollection<I::InWindow<u64>>;
 
     fn expand(self, input: I) -> Self::Output {
-        combine(input, Sum, (!I::IS_WINDOWED).then_some(()), |_| ((), 1_u64), |(), count| count)
+        combine(input, Sum, Some(()), |_| ((), 1_u64), |(), count| count)
     }
 }
 

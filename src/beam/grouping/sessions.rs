@@ -3,28 +3,28 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use foldhash::HashMap;
-
+use crate::beam::checkpoint::{Changes, Entry, Saved, Tracked, decode};
 use crate::beam::engine::time::{Frontier, Time};
 use crate::beam::engine::{Bundle, Emitter, Operator, Step};
 use crate::beam::pipeline::factory;
-use crate::beam::{Element, Key, PCollection, Window};
+use crate::beam::{Element, Key, PCollection, Pane, Portable, Window};
 
 /// Merges the accumulators of each key's overlapping windows, which must be on one worker.
-pub fn per_session<K: Key, A: Element, R: Element>(
+pub fn per_session<K: Key, A: Portable, R: Element>(
     input: &PCollection<(Window, K, A)>,
     merge: impl Fn(&mut A, A) + Send + Sync + 'static,
-    finish: impl Fn(Window, K, A) -> R + Send + Sync + 'static,
+    finish: impl Fn(Window, Pane, K, A) -> R + Send + Sync + 'static,
 ) -> PCollection<R> {
     let steps = Arc::new((merge, finish));
-    let merging = move |_: &_| {
-        Ok(Merging { keys: HashMap::default(), due: BTreeMap::new(), steps: steps.clone() })
-    };
-    input.feed(factory(merging)).output(None)
+    let merging = factory(move |worker| {
+        let keys = Tracked::new(worker.has_checkpoints());
+        Ok(Merging { keys, due: BTreeMap::new(), steps: steps.clone() })
+    });
+    input.feed(merging).saves(Saved::by_key::<K, A>("sessions")).output(None)
 }
 
 struct Merging<K, A, Merge, Finish> {
-    keys: HashMap<K, Sessions<A>>,
+    keys: Tracked<K, Sessions<A>>,
     /// When to look at each key again: no later than its first session closes.
     due: BTreeMap<Time, Vec<K>>,
     steps: Arc<(Merge, Finish)>,
@@ -62,17 +62,16 @@ impl<A> Sessions<A> {
     }
 }
 
-impl<K: Key, A: Element, R: Element, Merge, Finish> Operator for Merging<K, A, Merge, Finish>
+impl<K: Key, A: Portable, R: Element, Merge, Finish> Operator for Merging<K, A, Merge, Finish>
 where
     Merge: Fn(&mut A, A),
-    Finish: Fn(Window, K, A) -> R,
+    Finish: Fn(Window, Pane, K, A) -> R,
 {
     fn receive(&mut self, _: usize, _: Time, bundle: Bundle, _: &mut Emitter) -> Step {
         for (window, key, folded) in bundle.into_vec::<(Window, K, A)>() {
             let sessions = self
                 .keys
-                .entry(key.clone())
-                .or_insert(Sessions { open: BTreeMap::new(), due: None });
+                .get_or_insert(key.clone(), |_| Sessions { open: BTreeMap::new(), due: None });
             sessions.insert(window, folded, &self.steps.0);
             if let Some(due) = sessions.reschedule() {
                 self.due.entry(due).or_default().push(key);
@@ -97,12 +96,12 @@ where
                     && session.key().closes() <= time
                 {
                     let (window, folded) = session.remove_entry();
-                    closed.push(self.steps.1(window, key.clone(), folded));
+                    closed.push(self.steps.1(window, Pane::ONLY, key.clone(), folded));
                 }
                 sessions.due = None;
                 match sessions.reschedule() {
                     Some(due) => self.due.entry(due).or_default().push(key),
-                    None => drop(self.keys.remove(&key)),
+                    None => self.keys.remove(&key),
                 }
             }
             out.elements(time, closed.into_iter());
@@ -112,5 +111,22 @@ where
 
     fn hold(&self) -> Option<Time> {
         self.due.keys().next().copied()
+    }
+
+    fn restore(&mut self, entry: Entry<'_>) -> Step {
+        let key: K = decode(entry.key)?;
+        let mut sessions = Sessions { open: decode(entry.value)?, due: None };
+        if let Some(due) = sessions.reschedule() {
+            self.due.entry(due).or_default().push(key.clone());
+        }
+        self.keys.restore(key, sessions);
+        Ok(())
+    }
+
+    fn save(&mut self, changes: &mut Changes) -> Step {
+        self.keys.save(|key, sessions| match sessions {
+            Some(sessions) => changes.put(key, &sessions.open),
+            None => changes.delete(key),
+        })
     }
 }

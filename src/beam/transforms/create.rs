@@ -2,10 +2,11 @@
 
 use crate::beam::engine::BUNDLE_ELEMENTS;
 use crate::beam::{
-    BoxError, Element, PCollection, PTransform, Pipeline, Read, Source, SourceOutput,
+    BoxError, Element, PCollection, PTransform, Pipeline, Read, Resumption, Source, SourceOutput,
 };
 
 /// Makes a bounded collection, at time 0, on worker 0. The iterator is read as the budget allows.
+/// With checkpoints, it must give the same elements in the same order in every run.
 ///
 /// ```
 /// # use spanferry::beam::*;
@@ -30,6 +31,8 @@ impl<T: Element> PTransform<Pipeline> for Create<T> {
 
 impl<T: Element> Source for Create<T> {
     type Item = T;
+
+    const RESUMPTION: Resumption = Resumption::Replay;
 
     async fn run(mut self, mut out: SourceOutput<T>) -> Result<(), BoxError> {
         loop {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::beam::engine::time::{self, Frontier, Time};
 use crate::beam::engine::{Bundle, Emitter, Operator, Step};
-use crate::beam::pipeline::factory;
+use crate::beam::pipeline::{Ports, factory};
 use crate::beam::{Element, PCollection, PTransform};
 
 /// One worker's elements of one time.
@@ -35,12 +35,12 @@ impl<T: Element> PTransform<PCollection<T>> for PerEpoch {
     type Output = PCollection<Epoch<T>>;
 
     fn expand(self, input: PCollection<T>) -> Self::Output {
-        InBatches::of(1, |_| 0).expand(input)
+        InBatches::of(1, |_| 0).gather(&input).needs(|needs| needs.whole_times = true).output(None)
     }
 }
 
 /// Gathers a worker's elements of one time, for I/O that is cheaper in bulk. A batch leaves when it
-/// has reached a weight, or when its time is complete.
+/// has reached a weight, or when its time is complete. With checkpoints it may leave earlier.
 ///
 /// ```
 /// # use spanferry::beam::*;
@@ -62,28 +62,42 @@ impl<T> InBatches<T> {
     }
 }
 
+impl<T: Element> InBatches<T> {
+    fn gather(self, input: &PCollection<T>) -> Ports {
+        let Self { limit, weigh } = self;
+        input.feed(factory(move |worker| {
+            Ok(Batching {
+                limit,
+                weigh,
+                by_step: worker.cuts_within_times(),
+                open: BTreeMap::new(),
+            })
+        }))
+    }
+}
+
 impl<T: Element> PTransform<PCollection<T>> for InBatches<T> {
     type Output = PCollection<Epoch<T>>;
 
     fn expand(self, input: PCollection<T>) -> Self::Output {
-        let Self { limit, weigh } = self;
-        input
-            .feed(factory(move |_| Ok(Batching { limit, weigh, open: BTreeMap::new() })))
-            .output(None)
+        self.gather(&input).output(None)
     }
 }
 
 struct Batching<T> {
     limit: usize,
     weigh: fn(&T) -> usize,
-    /// The weight and the elements of each time.
-    open: BTreeMap<u64, (usize, Vec<T>)>,
+    /// A batch cannot be saved, so it leaves with its step if a cut may follow that.
+    by_step: bool,
+    /// The weight and the elements of each batch, by the time at which it leaves.
+    open: BTreeMap<Time, (usize, Vec<T>)>,
 }
 
 impl<T: Element> Operator for Batching<T> {
     fn receive(&mut self, _: usize, step: Time, bundle: Bundle, out: &mut Emitter) -> Step {
         let time = time::public(step);
-        let (weight, batch) = self.open.entry(time).or_default();
+        let leaves = if self.by_step { time::last_part(step) } else { time::last_step(time) };
+        let (weight, batch) = self.open.entry(leaves).or_default();
         for element in bundle.into_vec() {
             *weight = weight.saturating_add((self.weigh)(&element));
             batch.push(element);
@@ -97,22 +111,22 @@ impl<T: Element> Operator for Batching<T> {
             }
         }
         if batch.is_empty() {
-            self.open.remove(&time);
+            self.open.remove(&leaves);
         }
         Ok(())
     }
 
     fn advance(&mut self, inputs: &[Frontier], out: &mut Emitter) -> Step {
         while let Some(first) = self.open.first_entry()
-            && inputs[0].has_passed(time::last_step(*first.key()))
+            && inputs[0].has_passed(*first.key())
         {
-            let (time, (_, elements)) = first.remove_entry();
-            out.bundle(0, time::last_step(time), Bundle::of(vec![Epoch { time, elements }]));
+            let (leaves, (_, elements)) = first.remove_entry();
+            out.bundle(0, leaves, Bundle::of(vec![Epoch { time: time::public(leaves), elements }]));
         }
         Ok(())
     }
 
     fn hold(&self) -> Option<Time> {
-        self.open.keys().next().copied().map(time::last_step)
+        self.open.keys().next().copied()
     }
 }

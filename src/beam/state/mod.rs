@@ -1,17 +1,20 @@
-//! Per-key state and event-time timers.
+//! Per-key state and timers.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod operator;
 
-use foldhash::HashMap;
+use std::collections::BTreeSet;
 
-use super::engine::time::{self, Frontier, Time};
-use super::engine::{Bundle, Emitter, Operator, Step};
-use super::output::flush;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::checkpoint::{Saved, decode, encode};
+use super::engine::time;
 use super::pipeline::factory;
 use super::transforms::hash_of;
 use super::{
     BoxError, Exchange, Key, Outputs, PCollection, PTransform, Portable, Timestamped, WorkerContext,
 };
+use operator::{Codec, Remembering};
 
 /// Processes each key's elements and timers in the order of event time, with state for each key.
 ///
@@ -23,7 +26,7 @@ pub trait StatefulDoFn: Clone + Send + Sync + 'static {
     type Key: Key;
     /// The rest of each element.
     type Value: Portable;
-    /// What it remembers for a key, in memory.
+    /// What it remembers for a key, in memory. [`StatefulParDo::saved`] also puts it in checkpoints.
     type State: Default;
     /// Where it puts its results.
     type Outputs: Outputs;
@@ -50,6 +53,17 @@ pub trait StatefulDoFn: Clone + Send + Sync + 'static {
     ) -> Result<(), BoxError> {
         Ok(())
     }
+
+    /// Called for each processing-time timer, with the time that it was set for. When the input
+    /// ends, those that are set fire at once; any that these set wait for a later run.
+    fn on_processing_timer(
+        &mut self,
+        _time: u64,
+        _context: &mut KeyContext<Self::Key, Self::State>,
+        _out: &mut Self::Outputs,
+    ) -> Result<(), BoxError> {
+        Ok(())
+    }
 }
 
 /// One key, with its state and its timers.
@@ -59,9 +73,17 @@ pub struct KeyContext<K, S> {
     timers: BTreeSet<u64>,
     /// Timers that the agenda does not have yet.
     new_timers: Vec<u64>,
+    /// The same two for processing time.
+    alarms: BTreeSet<u64>,
+    new_alarms: Vec<u64>,
 }
 
 impl<K, S: Default> KeyContext<K, S> {
+    fn new(key: K) -> Self {
+        let (timers, new_timers, alarms, new_alarms) = Default::default();
+        Self { key, state: None, timers, new_timers, alarms, new_alarms }
+    }
+
     /// The key.
     pub fn key(&self) -> &K {
         &self.key
@@ -87,6 +109,24 @@ impl<K, S: Default> KeyContext<K, S> {
     /// Removes the timer for `time`, if there is one.
     pub fn cancel_timer(&mut self, time: u64) {
         self.timers.remove(&time);
+    }
+
+    /// This machine's clock, in milliseconds since 1970.
+    pub fn processing_time(&self) -> u64 {
+        time::clock()
+    }
+
+    /// Has `on_processing_timer` called once when the clock has reached `time`, whatever the
+    /// watermark. The clock is read about ten times a second.
+    pub fn set_processing_timer(&mut self, time: u64) {
+        if self.alarms.insert(time) {
+            self.new_alarms.push(time);
+        }
+    }
+
+    /// Removes the processing-time timer for `time`, if there is one.
+    pub fn cancel_processing_timer(&mut self, time: u64) {
+        self.alarms.remove(&time);
     }
 }
 
@@ -124,12 +164,24 @@ impl<K, S: Default> KeyContext<K, S> {
 ///     pipeline.apply("pings", Create::of(pings)).apply("watch", StatefulParDo::new(Watchdog))
 /// });
 /// ```
-pub struct StatefulParDo<F>(F);
+pub struct StatefulParDo<F: StatefulDoFn> {
+    do_fn: F,
+    codec: Option<Codec<F::State>>,
+}
 
 impl<F: StatefulDoFn> StatefulParDo<F> {
-    /// A transform that runs `do_fn`.
+    /// A transform that runs `do_fn`, in a run without checkpoints.
     pub fn new(do_fn: F) -> Self {
-        Self(do_fn)
+        Self { do_fn, codec: None }
+    }
+
+    /// A transform that runs `do_fn`, and whose state and timers checkpoints save with bincode.
+    /// The fields of `do_fn` itself are not saved.
+    pub fn saved(do_fn: F) -> Self
+    where
+        F::State: Serialize + DeserializeOwned,
+    {
+        Self { do_fn, codec: Some((encode, decode)) }
     }
 }
 
@@ -139,87 +191,18 @@ impl<F: StatefulDoFn> PTransform<PCollection<Pair<F>>> for StatefulParDo<F> {
     type Output = <F::Outputs as Outputs>::Collections;
 
     fn expand(self, input: PCollection<Pair<F>>) -> Self::Output {
+        let Self { do_fn, codec } = self;
         let by_key = Exchange::by(|pair: &Pair<F>| hash_of(&pair.value.0)).expand(input);
-        F::Outputs::declare(&by_key.feed(factory(move |worker| {
-            let mut do_fn = self.0.clone();
+        let remembering = factory(move |worker| {
+            let mut do_fn = do_fn.clone();
             do_fn.setup(worker)?;
-            Ok(Remembering {
-                do_fn,
-                outputs: Default::default(),
-                keys: HashMap::default(),
-                agenda: BTreeMap::new(),
-            })
-        })))
-    }
-}
-
-struct Remembering<F: StatefulDoFn> {
-    do_fn: F,
-    outputs: F::Outputs,
-    keys: HashMap<F::Key, KeyContext<F::Key, F::State>>,
-    agenda: BTreeMap<u64, Vec<Event<F>>>,
-}
-
-/// An element, or without a value a timer.
-struct Event<F: StatefulDoFn> {
-    time: u64,
-    key: F::Key,
-    value: Option<F::Value>,
-}
-
-impl<F: StatefulDoFn> Remembering<F> {
-    fn handle(&mut self, now: u64, Event { time, key, value }: Event<F>) -> Step {
-        let context = self.keys.entry(key.clone()).or_insert_with_key(|key| KeyContext {
-            key: key.clone(),
-            state: None,
-            timers: BTreeSet::new(),
-            new_timers: Vec::new(),
+            Ok(Remembering::new(do_fn, codec.filter(|_| worker.has_checkpoints())))
         });
-        match value {
-            Some(value) => {
-                self.do_fn.process(Timestamped::new(time, value), context, &mut self.outputs)?
-            }
-            None if context.timers.remove(&time) => {
-                self.do_fn.on_timer(time, context, &mut self.outputs)?
-            }
-            None => {}
-        }
-        for time in context.new_timers.drain(..) {
-            self.agenda.entry(time.max(now)).or_default().push(Event {
-                time,
-                key: key.clone(),
-                value: None,
-            });
-        }
-        if context.state.is_none() && context.timers.is_empty() {
-            self.keys.remove(&key);
-        }
-        Ok(())
-    }
-}
-
-impl<F: StatefulDoFn> Operator for Remembering<F> {
-    fn receive(&mut self, _: usize, arrival: Time, bundle: Bundle, _: &mut Emitter) -> Step {
-        for Timestamped { timestamp: time, value: (key, value) } in bundle.into_vec::<Pair<F>>() {
-            let due = time.max(time::public(arrival));
-            self.agenda.entry(due).or_default().push(Event { time, key, value: Some(value) });
-        }
-        Ok(())
-    }
-
-    fn advance(&mut self, inputs: &[Frontier], out: &mut Emitter) -> Step {
-        while let Some(first) = self.agenda.first_entry()
-            && inputs[0].has_passed(time::last_step(*first.key()))
-        {
-            let (now, mut events) = first.remove_entry();
-            events.sort_by_key(|event| (event.value.is_none(), event.time));
-            events.into_iter().try_for_each(|event| self.handle(now, event))?;
-            flush(&mut self.outputs, time::last_step(now), out);
-        }
-        Ok(())
-    }
-
-    fn hold(&self) -> Option<Time> {
-        self.agenda.keys().next().copied().map(time::last_step)
+        let saved = Saved::by_key::<F::Key, (F::Value, F::State)>("keyed state");
+        F::Outputs::declare(&by_key.feed(remembering).saves(saved).needs(|needs| {
+            needs.ticks = true;
+            needs.refusal =
+                codec.is_none().then_some("its state is not saved; apply `StatefulParDo::saved`");
+        }))
     }
 }
