@@ -169,6 +169,14 @@ impl<'a> Select<'a> {
             let row = self.decode(&cells, &connection.encoding, &mut builder)?;
             size += row.size();
             page.rows.push(row);
+            while size < bytes
+                && let Some(row) = connection
+                    .with_arrived_row(|cells, encoding| self.decode(cells, encoding, &mut builder))
+            {
+                let row = row?;
+                size += row.size();
+                page.rows.push(row);
+            }
         }
         page.more |= page.rows.len() == rows;
         Ok(page)

@@ -5,7 +5,7 @@ use super::padding;
 use super::revision::Revision;
 use crate::db::driver::{Column, Kind};
 use crate::format::sql::array_elements;
-use crate::model::{Date, RowBuilder, Timestamp, Value};
+use crate::model::{Cell, Date, RowBuilder, Timestamp, Value};
 
 /// Reads the cells of one column.
 pub struct Decoder {
@@ -23,11 +23,30 @@ impl Decoder {
     pub fn push(&self, row: &mut RowBuilder, encoding: &Encoding, cell: Option<&[u8]>) {
         let Some(stored) = cell else { return row.push(Value::Null) };
         let stored = if self.is_unpadded { padding::trim(stored) } else { stored };
+        // The commonest cells need no decoding: ASCII is the same in every encoding of a server.
+        match self.kind {
+            Kind::Int if let Some(number) = small_number(stored) => {
+                return row.push(Value::Int(number));
+            }
+            Kind::Text { .. } if stored.is_ascii() => return row.push_cell(Cell::Text(stored)),
+            Kind::Decimal { .. } if stored.is_ascii() => {
+                return row.push_cell(Cell::Decimal(stored));
+            }
+            _ => {}
+        }
         match encoding.decode(stored) {
             Some(text) => push(row, &self.kind, Some(&text)),
             None => row.push(Value::Bytes(&encoding::mark_invalid(stored))),
         }
     }
+}
+
+/// Up to 18 digits, which cannot overflow.
+#[inline]
+fn small_number(digits: &[u8]) -> Option<i64> {
+    let add =
+        |sum: i64, digit: &u8| digit.is_ascii_digit().then(|| 10 * sum + i64::from(digit - b'0'));
+    (1..=18).contains(&digits.len()).then(|| digits.iter().try_fold(0, add))?
 }
 
 /// Appends the value of a cell.
@@ -78,6 +97,21 @@ mod tests {
         let mut row = RowBuilder::default();
         push(&mut row, kind, Some(text));
         row.finish()
+    }
+
+    #[test]
+    fn a_cell_that_skips_decoding_has_the_same_value() {
+        let decimal = Kind::Decimal { precision: None, scale: 0 };
+        let numbers =
+            ["0", "-7", "999999999999999999", "9223372036854775807", "9223372036854775808"];
+        for kind in [Kind::Int, decimal, Kind::Text { length: None }] {
+            for text in numbers.into_iter().chain(["", "1.5", "NaN", "é"]) {
+                let (decoder, mut row) =
+                    (Decoder { kind: kind.clone(), is_unpadded: false }, RowBuilder::default());
+                decoder.push(&mut row, &Encoding::Utf8, Some(text.as_bytes()));
+                assert_eq!(row.finish(), decoded(&kind, text), "{text}");
+            }
+        }
     }
 
     #[test]

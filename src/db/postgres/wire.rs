@@ -117,6 +117,16 @@ impl Connection {
         Ok(None)
     }
 
+    /// Like [`Connection::next_row`], but only lends the cells, and only if they have arrived.
+    #[inline]
+    pub fn with_arrived_row<T>(&mut self, read: impl FnOnce(&[u8], &Encoding) -> T) -> Option<T> {
+        let [b'D', size @ ..] = self.received.first_chunk::<5>()? else { return None };
+        let end = (u32::from_be_bytes(*size) as usize).checked_add(1)?;
+        let result = read(self.received.get(7..end)?, &self.encoding);
+        self.received.advance(end);
+        Some(result)
+    }
+
     /// The rows of statements that run as one transaction.
     pub async fn query(&mut self, sql: &str) -> Result<Vec<Vec<Option<String>>>, PostgresError> {
         self.start(sql).await?;
