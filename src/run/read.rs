@@ -151,6 +151,10 @@ impl DoFn for Decode {
         let batches = match task {
             Task::Replay(letters) => self.reopen(letters, out),
             Task::Source(Work::Changes(batch)) => vec![batch],
+            Task::Source(Work::Lines(lines)) => {
+                let mut parsed = lines.parse()?.into_iter();
+                return parsed.try_for_each(|work| self.process(Task::Source(work), out));
+            }
             Task::Source(Work::Whole(batch)) => {
                 read.table(&batch.shape.table).read += batch.changes.len() as u64;
                 out.whole.emit(batch);

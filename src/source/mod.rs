@@ -30,6 +30,8 @@ use crate::store::Store;
 pub enum Work {
     /// Whole records, not yet decoded.
     Chunk(Chunk),
+    /// TiCDC's records, in commit order and not yet decoded.
+    Lines(ticdc::Lines),
     /// Changes that the source has decoded itself.
     Changes(Batch),
     /// Something for the source's [`Fetcher`] to read, such as a page of a table.

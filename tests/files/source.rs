@@ -39,7 +39,11 @@ pub fn context(project: &Project, position: Option<Json>, generation: u64) -> Co
 
 pub fn decode(work: Vec<Work>) -> Decoded {
     let mut all = Decoded::default();
-    for work in work {
+    let parse = |work| match work {
+        Work::Lines(lines) => lines.parse().unwrap(),
+        other => vec![other],
+    };
+    for work in work.into_iter().flat_map(parse) {
         match work {
             Work::Changes(batch) => all.batches.push(batch),
             Work::Chunk(chunk) => {

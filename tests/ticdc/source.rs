@@ -9,7 +9,7 @@ use spanferry::internal::format::ticdc::{
     Column, Ddl, Edit, Encoding, Protocol, SchemaFile, Table, layout,
 };
 use spanferry::internal::model::{Engine, ErrorClass, Op, Version};
-use spanferry::internal::source::{Context, Feedback, Source, ticdc};
+use spanferry::internal::source::{Context, Feedback, Source, Work, ticdc};
 
 use super::{cells, consume, rows, table};
 use crate::files::source::{context, decode, drain, next};
@@ -125,6 +125,35 @@ async fn partitions_dates_and_dispatchers_are_merged_in_commit_order() {
         order,
         (2..9).map(|transaction| Version::logged(0, transaction, 2).position).collect::<Vec<_>>()
     );
+}
+
+#[tokio::test]
+async fn workers_of_any_process_parse_lines_as_the_source_itself_does() {
+    let feed = Feed::new();
+    let rows = lines("parents", &["2 >1|a", "3 1|a>", "3 >1|b", "4 1|b>2|b", "5 >3|c", "6 >4|d"]);
+    // Another writer's spelling, which has to be parsed to be ordered.
+    let rows = String::from_utf8(rows).unwrap().replace("\"commitTs\":5", "\"commitTs\": 5");
+    let cut = "{\"type\":\"INS,\"_tidb\":{\"commitTs\":7}}\n{}\n\n";
+    feed.raw("parents/1/CDC000001", (rows + cut).as_bytes());
+    feed.file("kids/1/CDC000001", &["3 >1|x", "6 >4|y"]);
+    let mut found = Vec::new();
+    for workers in [1, 3] {
+        let mut source = feed.open(Context { workers, ..context(&feed.project, None, 1) }).await;
+        let mut work = Vec::new();
+        while let Some(slice) = next(&mut *source, 1 << 20).await.unwrap() {
+            work.extend(slice.work);
+            source.feedback(Feedback::Finished(Vec::new())).unwrap();
+        }
+        let shares = work.iter().filter(|work| matches!(work, Work::Lines(_))).count();
+        assert!(if workers == 1 { shares == 0 } else { shares == work.len() && shares > 1 });
+        let decoded = decode(bincode::deserialize(&bincode::serialize(&work).unwrap()).unwrap());
+        let changes = decoded.batches.iter().flat_map(|batch| {
+            batch.changes.iter().map(|change| format!("{:?}", (&batch.shape, &batch.place, change)))
+        });
+        let letters = decoded.undecodable.iter().map(|letter| format!("{letter:?}"));
+        found.push(crate::files::source::sorted(changes.chain(letters).collect()));
+    }
+    assert_eq!((found[0].len(), &found[0]), (10, &found[1]));
 }
 
 #[tokio::test]

@@ -63,6 +63,15 @@ pub fn read(reader: &mut RecordReader, line: &str) -> Result<Option<Record>, Rec
     Ok(Some(Record { commit_ts, op, shape: reader.shape(&positions), row, before }))
 }
 
+/// The commit timestamp that ends a line, where TiCDC writes it. If [`read`] finds a row in the
+/// line, that is its timestamp.
+pub fn skim(line: &[u8]) -> Option<u64> {
+    let line = line.trim_ascii_end().strip_suffix(b"}}")?;
+    let (rest, digits) = line.split_at(line.iter().rposition(|byte| !byte.is_ascii_digit())? + 1);
+    rest.strip_suffix(br#","_tidb":{"commitTs":"#)?;
+    str::from_utf8(digits).ok()?.parse().ok()
+}
+
 pub fn table_named(line: &str) -> Option<(String, String)> {
     #[derive(Deserialize)]
     struct Names {

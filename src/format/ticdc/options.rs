@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 /// All that decides how rows are spelt in data files.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Encoding {
     pub protocol: Protocol,
     pub csv: CsvOptions,
@@ -19,7 +19,7 @@ pub struct Encoding {
 
 /// The options that nobody has stated. TiCDC's default stands in for one, until a record could
 /// mean something else under another.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Unstated {
     pub time_zone: bool,
     pub delimiter: bool,
@@ -28,7 +28,7 @@ pub struct Unstated {
     pub binary_encoding_method: bool,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Protocol {
     #[default]
@@ -58,7 +58,7 @@ pub enum DateSeparator {
 }
 
 /// What ends each record.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Terminator {
     #[default]
     #[serde(rename = "\r\n", alias = "crlf")]
@@ -85,9 +85,15 @@ pub enum BinaryEncoding {
 }
 
 /// The zone that `TIMESTAMP` values are written in.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "String")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
 pub struct Zone(pub chrono_tz::Tz);
+
+impl From<Zone> for String {
+    fn from(zone: Zone) -> Self {
+        zone.0.name().into()
+    }
+}
 
 impl TryFrom<String> for Zone {
     type Error = String;

@@ -78,6 +78,12 @@ impl Encoding {
         end.map(|end| end + 1)
     }
 
+    /// A record's commit timestamp, if that can be found without reading the rest.
+    pub fn skim(&self, record: &[u8]) -> Option<u64> {
+        let found = (self.protocol == Protocol::CanalJson).then(|| canal::skim(record))?;
+        found.filter(|&commit_ts| is_timestamp(commit_ts))
+    }
+
     /// The database and the table of the first row in `bytes` that names them.
     pub fn table_named_in(&self, mut bytes: &[u8]) -> Option<(String, String)> {
         let mut records = std::iter::from_fn(|| bytes.split_off(..self.record_size(bytes)?));
@@ -86,6 +92,10 @@ impl Encoding {
             Protocol::Csv => csv::table_named(&self.csv, line(record).ok()?),
         })
     }
+}
+
+fn is_timestamp(commit_ts: u64) -> bool {
+    (1..=i64::MAX as u64).contains(&commit_ts)
 }
 
 /// A record without its terminator.
@@ -114,6 +124,10 @@ impl RecordReader {
         Self { encoding, table, header: None, row, positions, shapes }
     }
 
+    pub fn protocol(&self) -> Protocol {
+        self.encoding.protocol
+    }
+
     /// Reads a record with its terminator. A header or a blank line gives `None`.
     pub fn read(&mut self, bytes: &[u8]) -> Result<Option<Record>, RecordError> {
         let text = line(bytes)?;
@@ -124,7 +138,7 @@ impl RecordReader {
             Protocol::Csv => csv::read(self, text)?,
         };
         match record {
-            Some(Record { commit_ts, .. }) if commit_ts == 0 || commit_ts > i64::MAX as u64 => {
+            Some(Record { commit_ts, .. }) if !is_timestamp(commit_ts) => {
                 Err(format!("{commit_ts} is no commit timestamp").into())
             }
             record => Ok(record),

@@ -1,6 +1,6 @@
 //! Schema files, with the checksum that their names carry.
 
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 use serde_json::value::{RawValue, to_raw_value};
 
 use super::Column;
@@ -19,6 +19,22 @@ pub struct Table {
     pub name: String,
     pub columns: Vec<Column>,
     pub(super) kinds: Vec<Kind>,
+}
+
+/// For another process, which reads its rows. The columns travel as a schema file spells them, and
+/// so without their defaults.
+impl Serialize for Table {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        let columns = serde_json::to_string(&self.columns).map_err(ser::Error::custom)?;
+        (&self.database, &self.name, columns).serialize(to)
+    }
+}
+
+impl<'de> Deserialize<'de> for Table {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let (database, name, columns) = <(String, String, String)>::deserialize(from)?;
+        Ok(Self::new(&database, &name, serde_json::from_str(&columns).map_err(de::Error::custom)?))
+    }
 }
 
 /// A definition from `version` on, and the statement that made it.

@@ -35,7 +35,11 @@ impl Sample {
                         findings.letter(&*first.place, cause, remedy);
                     }
                 }
-                Work::Fetch(_) | Work::FetchOn { .. } | Work::Whole(_) | Work::Run(_) => {}
+                Work::Lines(_)
+                | Work::Fetch(_)
+                | Work::FetchOn { .. }
+                | Work::Whole(_)
+                | Work::Run(_) => {}
             }
         }
         let (mut shapes, mut seen) = (survey.shapes, HashSet::new());

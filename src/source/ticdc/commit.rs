@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::stream::Item;
+use super::lines::{Line, Lines};
+use super::stream::{Decoded, Item};
 use crate::format::Chunk;
 use crate::format::ticdc::Record;
 use crate::model::{Change, Op, Row, Shape, Version};
@@ -26,6 +27,8 @@ pub const SCHEMA_CHANGE: u64 = 3;
 pub struct Commits {
     open: Vec<Commit>,
     weight: usize,
+    /// Lines that the draft has been given, and that [`Commits::deal`] has yet to add to its work.
+    undealt: Vec<(Vec<Line>, bool)>,
     /// Records have been given out since none was open, so this is no place to resume or settle.
     pub is_inside: bool,
 }
@@ -51,8 +54,11 @@ impl Commits {
     pub fn add(&mut self, item: Item) {
         let size =
             |record: &Record| 3 * record.row.size() + record.before.as_ref().map_or(0, Row::size);
-        let (commit_ts, weight) =
-            (item.commit_ts(), Change::OVERHEAD + item.content.as_ref().map_or(0, size));
+        let size = match &item {
+            Item::Decoded(decoded) => decoded.content.as_ref().map_or(0, size),
+            Item::Line(line) => line_weight(line),
+        };
+        let (commit_ts, weight) = (item.commit_ts(), Change::OVERHEAD + size);
         self.weight += weight;
         match self.open.last_mut() {
             Some(last) if commit_ts == 0 || commit_ts == last.commit_ts => {
@@ -70,7 +76,7 @@ impl Commits {
         let mut given = None;
         while let Some(mut commit) = self.open.pop_if(is_whole) {
             self.weight -= commit.weight;
-            commit.give(draft);
+            self.undealt.extend(commit.give(draft));
             draft.end_transaction(0, commit.commit_ts);
             given = Some(commit.commit_ts);
         }
@@ -78,36 +84,63 @@ impl Commits {
             self.weight = 0;
             for commit in self.open.iter_mut().rev() {
                 commit.is_cut = true;
-                commit.give(draft);
+                self.undealt.extend(commit.give(draft));
                 given = Some(commit.commit_ts);
             }
         }
         self.is_inside = !self.open.is_empty() && (self.is_inside || given.is_some());
         given
     }
+
+    /// Completes a draft.
+    pub fn deal(&mut self, workers: usize, draft: &mut Draft) {
+        let shares = Lines::deal(std::mem::take(&mut self.undealt), workers);
+        draft.slice.work.extend(shares.into_iter().map(Work::Lines));
+    }
+}
+
+/// The line itself, or three copies of its values. A short one is mostly names and types.
+fn line_weight(line: &Line) -> usize {
+    line.bytes.len() + 2 * line.bytes.len().saturating_sub(1 << 10)
 }
 
 impl Commit {
-    fn give(&mut self, draft: &mut Draft) {
-        let mut items = std::mem::take(&mut self.items);
+    /// Gives back the lines that are for a worker. A feed has either those or decoded records.
+    fn give(&mut self, draft: &mut Draft) -> Option<(Vec<Line>, bool)> {
+        let (mut records, mut lines) = (Vec::new(), Vec::new());
+        for item in std::mem::take(&mut self.items) {
+            match item {
+                Item::Decoded(record) => records.push(record),
+                Item::Line(line) => {
+                    draft.slice.weight += Change::OVERHEAD + line_weight(&line);
+                    lines.push(line);
+                }
+            }
+        }
         self.weight = 0;
-        join_halves(&mut items);
-        for Item { place, number, content } in items {
-            match content {
-                Err(content) => {
-                    let chunk = Chunk { place, first_record: number, stream: None, content };
-                    draft.slice.weight += Change::OVERHEAD;
-                    draft.slice.work.push(Work::Chunk(chunk));
+        add_commit(draft, records, self.is_cut);
+        (!lines.is_empty()).then_some((lines, self.is_cut))
+    }
+}
+
+/// Adds the records of one commit timestamp, or a part of them if it `is_cut`.
+pub fn add_commit(draft: &mut Draft, mut records: Vec<Decoded>, is_cut: bool) {
+    join_halves(&mut records);
+    for Decoded { place, number, content } in records {
+        match content {
+            Err(content) => {
+                let chunk = Chunk { place, first_record: number, stream: None, content };
+                draft.slice.weight += Change::OVERHEAD;
+                draft.slice.work.push(Work::Chunk(chunk));
+            }
+            Ok(mut record) => {
+                // Another part of the transaction may have given the old key to another row.
+                if is_cut && old_key(&record).is_some() {
+                    let row = record.before.take().unwrap_or_default();
+                    let delete = Record { op: Op::Delete, row, ..record.clone() };
+                    add_record(draft, delete, &format!("{place} (old key)").into(), number);
                 }
-                Ok(mut record) => {
-                    // Another part of the transaction may have given the old key to another row.
-                    if self.is_cut && old_key(&record).is_some() {
-                        let row = record.before.take().unwrap_or_default();
-                        let delete = Record { op: Op::Delete, row, ..record.clone() };
-                        add_record(draft, delete, &format!("{place} (old key)").into(), number);
-                    }
-                    add_record(draft, record, &place, number);
-                }
+                add_record(draft, record, &place, number);
             }
         }
     }
@@ -116,7 +149,7 @@ impl Commit {
 /// A delete whose key is written again becomes a copy of that write, so that it counts as
 /// superseded and no cascade starts from it. Likewise, an update whose old key is written again
 /// loses its old row, so that it does not delete that key.
-fn join_halves(items: &mut [Item]) {
+fn join_halves(items: &mut [Decoded]) {
     let records = || items.iter().filter_map(|item| item.content.as_ref().ok());
     if items.len() == 1
         || !records().any(|record| record.op == Op::Delete || old_key(record).is_some())

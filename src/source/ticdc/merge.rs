@@ -7,7 +7,7 @@ use tokio::sync::Semaphore;
 
 use super::listing::Listing;
 use super::stream::{Access, Cursor, Item, Stream};
-use crate::format::ticdc::{Encoding, Table};
+use crate::format::ticdc::{Encoding, Protocol, Table};
 use crate::model::Fault;
 use crate::store::Store;
 
@@ -33,9 +33,15 @@ pub struct Merge {
 impl Merge {
     pub fn new(store: Store, encoding: Encoding, cursors: BTreeMap<String, Cursor>) -> Self {
         let (encoding, reads) = (Arc::new(encoding), Arc::new(Semaphore::new(READS_AT_ONCE)));
-        let access = Access { store, encoding, reads, piece: BUFFERED };
+        let access = Access { store, encoding, reads, piece: BUFFERED, is_shared: false };
         let (streams, ready, unread, moved, confirmed) = Default::default();
         Self { access, streams, ready, unread, moved, confirmed, cursors }
+    }
+
+    /// Leaves the parsing to the workers, if the protocol allows that.
+    pub fn shared_by(mut self, workers: usize) -> Self {
+        self.access.is_shared = workers > 1 && self.access.encoding.protocol == Protocol::CanalJson;
+        self
     }
 
     /// Takes up new indexes and new files. Every move must have been collected.

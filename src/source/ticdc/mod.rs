@@ -9,6 +9,7 @@ mod commit;
 mod ddl;
 mod effect;
 mod error;
+mod lines;
 mod listing;
 mod merge;
 mod settings;
@@ -24,6 +25,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
+pub use lines::Lines;
 pub use settings::Settings;
 pub use survey::survey;
 
@@ -99,9 +101,9 @@ pub async fn open(settings: &Settings, context: Context) -> Result<Box<dyn Sourc
     (position.format, position.path) = (FORMAT, settings.path.clone());
     Ok(Box::new(Changefeed {
         settings: settings.clone(),
-        context,
         listing: Listing::new(store.clone(), Some(copies), encoding.clone()),
-        merge: Merge::new(store, encoding, position.streams.clone()),
+        merge: Merge::new(store, encoding, position.streams.clone()).shared_by(context.workers),
+        context,
         refresh: None,
         is_listed: false,
         next_poll: Instant::now(),
@@ -241,6 +243,7 @@ impl Changefeed {
                 None => break reversion,
             }
         };
+        self.commits.deal(self.context.workers, draft);
         match (reversion, self.statements.front().filter(|_| statement.is_some())) {
             (None, None) => self.is_drained = true,
             // A schema change waits until all earlier rows have finished.
@@ -291,7 +294,9 @@ impl Changefeed {
 impl Source for Changefeed {
     async fn next(&mut self, weight: usize) -> Result<Slice, Fault> {
         let mut draft = Draft::new(self.unfinished.len() as u64 + 1, weight);
-        match self.fill(&mut draft).await {
+        let filled = self.fill(&mut draft).await;
+        self.commits.deal(self.context.workers, &mut draft);
+        match filled {
             // The work so far goes out first. The next call meets the error again.
             Err(_) if !draft.slice.work.is_empty() => {}
             Err(fault) => self.wait_for(fault)?,

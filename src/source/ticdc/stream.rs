@@ -14,6 +14,7 @@ use tokio_util::task::AbortOnDropHandle;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::error::{TicdcError, incomplete};
+use super::lines::{Line, Origin};
 use super::listing::{Index, Listing};
 use crate::format::ticdc::{Encoding, Record, RecordError, RecordReader};
 use crate::format::{Content, LARGEST_RECORD};
@@ -69,9 +70,16 @@ pub struct Access {
     pub reads: Arc<Semaphore>,
     /// How many bytes a stream reads at a time.
     pub piece: u64,
+    /// Whether workers parse the records.
+    pub is_shared: bool,
 }
 
-pub struct Item {
+pub enum Item {
+    Decoded(Decoded),
+    Line(Line),
+}
+
+pub struct Decoded {
     pub place: Arc<str>,
     pub number: u64,
     pub content: Result<Record, Content>,
@@ -80,7 +88,31 @@ pub struct Item {
 impl Item {
     /// What cannot be decoded has no place in the order, so it goes first.
     pub fn commit_ts(&self) -> u64 {
-        self.content.as_ref().map_or(0, |record| record.commit_ts)
+        match self {
+            Self::Decoded(it) => it.content.as_ref().map_or(0, |record| record.commit_ts),
+            Self::Line(line) => line.commit_ts,
+        }
+    }
+}
+
+/// Gives `None` for what is no record, such as a header.
+pub fn read_record(
+    reader: &mut RecordReader,
+    bytes: &[u8],
+    place: &str,
+    number: u64,
+) -> Result<Option<Result<Record, Content>>, TicdcError> {
+    match reader.read(bytes) {
+        Ok(record) => Ok(record.map(Ok)),
+        Err(RecordError::Invalid(cause)) => {
+            Ok(Some(Err(Content::damaged(cause, bytes.trim_ascii_end()))))
+        }
+        Err(RecordError::Unstated { key, cause }) => {
+            Err(TicdcError::Unstated { file: place.into(), record: number, key, cause })
+        }
+        Err(RecordError::NoCommitTs) => {
+            Err(TicdcError::NoCommitTs { file: place.into(), protocol: reader.protocol() })
+        }
     }
 }
 
@@ -98,7 +130,7 @@ pub struct Stream {
 }
 
 struct File {
-    place: Arc<str>,
+    origin: Arc<Origin>,
     reader: RecordReader,
     buffer: BytesMut,
     generation: Generation,
@@ -113,6 +145,30 @@ struct File {
 struct Piece {
     size: u64,
     task: AbortOnDropHandle<Result<Option<(Bytes, Generation)>, StoreError>>,
+}
+
+impl File {
+    fn item(
+        &mut self,
+        bytes: BytesMut,
+        number: u64,
+        is_shared: bool,
+    ) -> Result<Option<Item>, TicdcError> {
+        let commit_ts = match is_shared.then(|| self.origin.encoding.skim(&bytes)).flatten() {
+            Some(commit_ts) => commit_ts,
+            None => {
+                let place = self.origin.place.clone();
+                let content = read_record(&mut self.reader, &bytes, &place, number)?;
+                match content.map(|content| Item::Decoded(Decoded { place, number, content })) {
+                    // It goes to the worker all the same, to be with the rest of its commit.
+                    Some(item) if is_shared => item.commit_ts(),
+                    item => return Ok(item),
+                }
+            }
+        };
+        let (origin, bytes) = (self.origin.clone(), bytes.freeze());
+        Ok(Some(Item::Line(Line { origin, number, commit_ts, bytes })))
+    }
 }
 
 impl Stream {
@@ -164,7 +220,8 @@ impl Stream {
 
     pub fn take(&mut self) -> Option<Item> {
         let item = self.head.take()?;
-        self.cursor.record = item.number + 1;
+        let (Item::Decoded(Decoded { number, .. }) | Item::Line(Line { number, .. })) = &item;
+        self.cursor.record = number + 1;
         self.cursor.digest = self.file.as_ref().map(|file| file.digest);
         Some(item)
     }
@@ -211,7 +268,7 @@ impl Stream {
     /// Decodes the next record, or moves to the next file. Gives false if it needs more bytes.
     fn decode(&mut self, access: &Access) -> Result<bool, Fault> {
         let Some(file) = &mut self.file else { return Ok(false) };
-        let incomplete = |cause| incomplete(&file.place, cause);
+        let incomplete = |cause| incomplete(&file.origin.place, cause);
         let mut size = access.encoding.record_size(&file.buffer);
         if size.is_none() && file.is_read && !file.buffer.is_empty() {
             file.reader.check_unended(&file.buffer).map_err(incomplete)?;
@@ -252,24 +309,11 @@ impl Stream {
         }
         // The first record may be a header, which the others need.
         if number >= self.cursor.record || number == 1 {
-            let content = match file.reader.read(&bytes) {
-                Ok(record) => record.map(Ok),
-                Err(RecordError::Invalid(cause)) => {
-                    Some(Err(Content::damaged(cause, bytes.trim_ascii_end())))
-                }
-                Err(RecordError::Unstated { .. }) if number < self.cursor.record => None,
-                Err(RecordError::Unstated { key, cause }) => {
-                    let file = file.place.to_string();
-                    return Err(TicdcError::Unstated { file, record: number, key, cause }.into());
-                }
-                Err(RecordError::NoCommitTs) => {
-                    let (file, protocol) = (file.place.to_string(), access.encoding.protocol);
-                    return Err(TicdcError::NoCommitTs { file, protocol }.into());
-                }
+            let is_taken = number < self.cursor.record;
+            self.head = match file.item(bytes, number, access.is_shared) {
+                Ok(_) | Err(TicdcError::Unstated { .. }) if is_taken => None,
+                item => item?,
             };
-            let content = content.filter(|_| number >= self.cursor.record);
-            self.head =
-                content.map(|content| Item { place: Arc::clone(&file.place), number, content });
         }
         Ok(true)
     }
@@ -282,13 +326,18 @@ impl Stream {
         let incomplete = |cause| incomplete(&place(), cause);
         let missing = || incomplete("is missing, though its index names it");
         let (bytes, generation) = found.map_err(StoreError::from)??.ok_or_else(missing)?;
+        let (encoding, table) = (&access.encoding, &self.index.definition.table);
         let file = self.file.get_or_insert_with(|| File {
-            // A letter's id comes from its place, and must differ from those of the earlier file.
-            place: match self.cursor.is_rewritten {
-                true => format!("{}@{}", place(), generation.0).into(),
-                false => place().into(),
-            },
-            reader: RecordReader::new(access.encoding.clone(), self.index.definition.table.clone()),
+            origin: Arc::new(Origin {
+                // A letter's id comes from its place, and must differ from those of the earlier file.
+                place: match self.cursor.is_rewritten {
+                    true => format!("{}@{}", place(), generation.0).into(),
+                    false => place().into(),
+                },
+                encoding: encoding.clone(),
+                table: table.clone(),
+            }),
+            reader: RecordReader::new(encoding.clone(), table.clone()),
             buffer: BytesMut::new(),
             generation,
             offset: 0,

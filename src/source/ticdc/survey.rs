@@ -6,7 +6,7 @@ use super::Settings;
 use super::commit::Commits;
 use super::listing::Listing;
 use super::merge::Merge;
-use super::stream::Cursor;
+use super::stream::{Cursor, Decoded, Item};
 use crate::model::{Fault, Finding, Op};
 use crate::source::files::require_folder;
 use crate::source::{Draft, Survey};
@@ -48,7 +48,7 @@ async fn look(settings: &Settings, base: &Path, survey: &mut Survey) -> Result<(
         for _ in 0..SAMPLE_RECORDS {
             merge.peek().await?;
             let Some(item) = merge.take() else { break };
-            if let Ok(record) = &item.content
+            if let Item::Decoded(Decoded { content: Ok(record), .. }) = &item
                 && !survey.shapes.contains(&record.shape)
                 && record.op != Op::Delete
             {
