@@ -48,19 +48,66 @@ impl<'de: 'a, 'a> Deserialize<'de> for Members<'a> {
 
 /// The content of a JSON string, or `None` for any other value and for a lone surrogate.
 pub fn string(value: &RawValue) -> Option<Cow<'_, str>> {
-    let inner = value.get().strip_prefix('"')?.strip_suffix('"')?;
-    match memchr::memchr(b'\\', inner.as_bytes()) {
-        None => Some(Cow::Borrowed(inner)),
-        Some(_) => serde_json::from_str(value.get()).ok().map(Cow::Owned),
+    unquote(value.get())
+}
+
+/// The same, for the text of one valid value.
+#[inline]
+pub fn unquote(value: &str) -> Option<Cow<'_, str>> {
+    let rest = value.strip_prefix('"')?;
+    match plain_size(rest.as_bytes()) + 1 == rest.len() {
+        true => rest.strip_suffix('"').map(Cow::Borrowed),
+        false => serde_json::from_str(value).ok().map(Cow::Owned),
     }
 }
 
-/// Appends a value as JSON types it. A number keeps its digits, and a nested value its text.
-pub fn push(value: &RawValue, row: &mut RowBuilder) -> Result<(), &'static str> {
-    let text = value.get();
+/// How many bytes precede the first quote, backslash or control character.
+#[inline]
+fn plain_size(bytes: &[u8]) -> usize {
+    const ONES: u64 = u64::from_ne_bytes([1; 8]);
+    // The lowest bit that this sets is in the first byte that is below `limit`.
+    let below =
+        |word: u64, limit: u8| word.wrapping_sub(ONES * u64::from(limit)) & !word & ONES << 7;
+    let equal = |word: u64, byte: u8| below(word ^ (ONES * u64::from(byte)), 1);
+    let (words, rest) = bytes.as_chunks();
+    for (index, &word) in words.iter().enumerate() {
+        let word = u64::from_le_bytes(word);
+        let found = below(word, b' ') | equal(word, b'"') | equal(word, b'\\');
+        if found != 0 {
+            return 8 * index + found.trailing_zeros() as usize / 8;
+        }
+    }
+    8 * words.len() + rest.iter().take_while(|byte| !matches!(byte, ..b' ' | b'"' | b'\\')).count()
+}
+
+/// The valid value that stands at the very start of `text`. Most are a plain string or a whole
+/// number, which take less time than it takes to set up a parser.
+#[inline]
+pub fn first_value(text: &str) -> Option<&str> {
+    let plain = match text.as_bytes() {
+        [b'"', rest @ ..] => Some(plain_size(rest))
+            .filter(|&size| rest.get(size) == Some(&b'"'))
+            .map(|size| size + 2),
+        all @ [b'1'..=b'9', ..] => all
+            .iter()
+            .position(|byte| !byte.is_ascii_digit())
+            .filter(|&end| !b".eE".contains(&all[end])),
+        _ => None,
+    };
+    if let Some(size) = plain {
+        return text.get(..size);
+    }
+    let value = <&RawValue>::deserialize(&mut serde_json::Deserializer::from_str(text)).ok()?.get();
+    (value.as_ptr() == text.as_ptr()).then_some(value)
+}
+
+/// Appends the text of one valid value as JSON types it. A number keeps its digits, and a nested
+/// value its text.
+#[inline]
+pub fn push(text: &str, row: &mut RowBuilder) -> Result<(), &'static str> {
     match text.as_bytes().first() {
         Some(b'"') => {
-            row.push(Value::Text(&string(value).ok_or("it holds half of a UTF-16 surrogate pair")?))
+            row.push(Value::Text(&unquote(text).ok_or("it holds half of a UTF-16 surrogate pair")?))
         }
         Some(b'{' | b'[') if is_too_deep(text) => return Err("it nests more than 128 levels deep"),
         Some(b'{' | b'[') => row.push(Value::Json(text)),
@@ -206,4 +253,25 @@ pub fn is_number(text: &str) -> bool {
 /// An error of serde's, with its column in place of its line and column.
 pub fn describe(error: &serde_json::Error) -> String {
     error.to_string().replace(" at line 1 column ", " at column ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_value_and_its_content_are_those_that_the_parser_finds() {
+        let parts =
+            ["\"", "\"", "\\", "n", "1", "0", ".", "e", "-", ",", " ", "\t", "é", "abcdefg", "#]!"];
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..50_000 {
+            let text: String =
+                (0..random.usize(..9)).map(|_| parts[random.usize(..parts.len())]).collect();
+            let parsed = <&RawValue>::deserialize(&mut serde_json::Deserializer::from_str(&text));
+            let wanted = parsed.ok().map(RawValue::get).filter(|_| !text.starts_with([' ', '\t']));
+            assert_eq!(first_value(&text), wanted, "{text}");
+            let content = wanted.and_then(|value| serde_json::from_str::<String>(value).ok());
+            assert_eq!(wanted.and_then(unquote).as_deref(), content.as_deref(), "{text}");
+        }
+    }
 }

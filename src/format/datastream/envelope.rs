@@ -2,8 +2,6 @@
 
 use std::{borrow::Cow, collections::HashSet};
 
-use serde_json::value::RawValue;
-
 use crate::format::json;
 use crate::model::{
     Change, Engine, Op, Position, RowBuilder, Timestamp, Value, Version, parse_lsn,
@@ -94,8 +92,8 @@ pub struct Envelope<'a> {
 
 impl<'a> Scalar<'a> {
     /// Anything but a string, an integer or null is kept as its JSON text.
-    pub fn from_json(value: &'a RawValue) -> Self {
-        match (json::string(value), value.get()) {
+    pub fn from_json(value: &'a str) -> Self {
+        match (json::unquote(value), value) {
             (Some(text), _) => Self::Text(text),
             (_, "null") => Self::Absent,
             (_, other) => {

@@ -45,7 +45,7 @@ fn assemble(
     out: &mut Collector<'_>,
 ) -> Result<(), String> {
     assembler.row.clear();
-    for (name, value) in &line.lists.payload.as_ref().ok_or("the event has no `payload`")?.0 {
+    for (name, value) in line.lists.payload.as_ref().ok_or("the event has no `payload`")? {
         json::push(value, &mut assembler.row)
             .map_err(|cause| format!("column `{name}`: {cause}"))?;
     }

@@ -22,6 +22,14 @@ impl Lines {
                 *self = Self::default();
                 return Ok(Some(unit));
             }
+            // A unit that ends in the next piece is joined alone, so the rest of that needs no copy.
+            if let (0, held @ 1..RUN) = (self.searched, input.buffer.len())
+                && let Some((start, [_, ..])) = input.upcoming().split_at_checked(RUN - held)
+                && let Some(end) = memchr::memrchr(b'\n', start)
+                && input.fill_unit(held + end + 1)?
+            {
+                return Ok(Some(Unit::Lines(input.take(held + end + 1))));
+            }
             let has_more = input.fill(RUN.max(self.searched + 1))?;
             let buffer = &input.buffer[..];
             let end = match self.searched {

@@ -122,6 +122,11 @@ impl Unpacker {
         self.fill(size)
     }
 
+    /// What follows the buffer, as far as that has arrived and needs no unpacking.
+    pub fn upcoming(&self) -> &[u8] {
+        self.plain.pieces.front().filter(|_| self.is_verbatim()).map_or(&[], |piece| piece)
+    }
+
     fn is_verbatim(&self) -> bool {
         self.gzip.is_none() && self.utf16.is_none() && !self.is_classic_mac
     }

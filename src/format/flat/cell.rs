@@ -60,7 +60,7 @@ pub fn read(value: &RawValue, kind: &Kind, row: &mut RowBuilder) -> Result<(), &
     }
     match kind.as_str().and_then(|kind| read_typed(value, kind, row)) {
         Some(()) => Ok(()),
-        None => json::push(value, row),
+        None => json::push(value.get(), row),
     }
 }
 

@@ -173,7 +173,7 @@ fn envelope<'a>(members: &Members<'a>) -> Envelope<'a> {
     let mut envelope = Envelope::default();
     for (name, value) in &members.0 {
         if let Some(slot) = name.strip_prefix("_metadata_").and_then(Slot::named) {
-            envelope.set(slot, Scalar::from_json(value));
+            envelope.set(slot, Scalar::from_json(value.get()));
         }
     }
     let read_seconds = seconds(members, "_metadata_read_timestamp");
