@@ -1,6 +1,6 @@
 //! The first steps: a slice's work becomes batches of changes.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use futures::future::{BoxFuture, FutureExt};
 use serde::{Deserialize, Serialize};
@@ -45,12 +45,14 @@ beam::outputs! {
 pub struct Fetch {
     fetcher: Option<Arc<dyn Fetcher>>,
     catalog: Option<Arc<SchemaCache>>,
-    reloaded: Option<(u64, Instant)>,
+    /// The highest count of reloads, and when this process first heard of it. The workers share it,
+    /// or each would wait for a read of its own.
+    reloaded: Arc<Mutex<Option<(u64, Instant)>>>,
 }
 
 impl Fetch {
     pub fn new(fetcher: Option<Arc<dyn Fetcher>>, catalog: Option<Arc<SchemaCache>>) -> Self {
-        Self { fetcher, catalog, reloaded: None }
+        Self { fetcher, catalog, reloaded: Arc::default() }
     }
 }
 
@@ -64,10 +66,12 @@ impl AsyncDoFn for Fetch {
 
     fn process(&mut self, work: Assignment) -> BoxFuture<'static, Result<FetchOutputs, BoxError>> {
         let Assignment { task, reloads } = work;
-        if reloads > self.reloaded.map_or(0, |(known, _)| known) {
-            self.reloaded = Some((reloads, Instant::now()));
+        let (fetcher, catalog) = (self.fetcher.clone(), self.catalog.clone());
+        let mut newest = beam::lock(&self.reloaded);
+        if reloads > newest.map_or(0, |(known, _)| known) {
+            *newest = Some((reloads, Instant::now()));
         }
-        let Self { fetcher, catalog, reloaded } = self.clone();
+        let reloaded = *newest;
         async move {
             if let Some((catalog, (_, since))) = catalog.zip(reloaded) {
                 catalog.read_after(since).await?;
@@ -189,5 +193,29 @@ impl DoFn for Decode {
         }
         out.read.emit(read);
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::db::embedded;
+    use crate::schema::cache::Guarding;
+
+    #[tokio::test(start_paused = true)]
+    async fn the_workers_of_a_process_share_each_read_of_the_schema() {
+        let target = embedded::in_memory("CREATE TABLE t (id INT64) PRIMARY KEY (id)").unwrap();
+        let schema = target.schema().await.unwrap();
+        let guarding = Guarding { prefix: "shadow_".into(), ..Guarding::default() };
+        let catalog = SchemaCache::new(target, schema, guarding);
+        let mut workers = vec![Fetch::new(None, Some(catalog.clone())); 2];
+        for (worker, reloads, reads) in [(0, 1, true), (1, 1, false), (1, 2, true), (0, 2, false)] {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            let (before, task) = (catalog.current(), Task::Replay(Vec::new()));
+            workers[worker].process(Assignment { task, reloads }).await.unwrap();
+            assert_eq!(!Arc::ptr_eq(&before, &catalog.current()), reads, "{worker} {reloads}");
+        }
     }
 }
