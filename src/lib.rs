@@ -49,7 +49,7 @@ pub mod internal {
         pub use crate::run::binding::Reset;
         pub use crate::run::job::execute;
         pub use crate::run::parts::Parts;
-        pub use crate::run::{Request, status, submit};
+        pub use crate::run::{Request, Status, status, submit};
         pub use crate::sink::storage::StorageSink;
     }
     expose!(db, dead_letter, format, mapping, model, ops, schema, sink, source, store);

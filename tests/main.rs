@@ -14,6 +14,7 @@ mod live;
 mod mapping;
 mod mysql;
 mod postgres;
+mod rollback;
 mod schema;
 mod selftest;
 mod simulation;

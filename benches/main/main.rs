@@ -13,6 +13,7 @@ mod measure;
 mod mysql;
 mod ordered;
 mod postgres;
+mod reverse;
 mod spanner;
 #[path = "../../tests/support/mod.rs"]
 mod support;
@@ -28,6 +29,7 @@ const BENCHMARKS: [(&str, fn()); 10] = [
     ("latency", latency::run),
     ("ordered", ordered::run),
     ("postgres", postgres::run),
+    ("reverse", reverse::run),
 ];
 
 fn main() {

@@ -28,6 +28,11 @@ pub async fn run(args: Args) -> Result<Exit, Fault> {
     }
     let mut leftovers = Leftovers::find(&file).await?;
     let names = leftovers.names.clone();
+    if leftovers.way_back.is_some() && !names.is_empty() {
+        terminal::tell(
+            "This ends the way back: Spanner's changes can then never reach the old database.",
+        );
+    }
     if !args.json {
         names.iter().for_each(terminal::print);
     }

@@ -92,7 +92,7 @@ pub async fn run(Args { action }: Args) -> Result<Exit, Fault> {
     | Action::Show { choice, .. }
     | Action::Replay(choice)
     | Action::Discard(choice)) = &action;
-    let file = PipelineFile::load(&choice.pipeline).await?;
+    let file = run::reverse::current(PipelineFile::load(&choice.pipeline).await?).await?;
     let status = match &action {
         Action::List(_) => return list(&file, choice).await,
         Action::Show { limit, .. } => {

@@ -14,6 +14,7 @@ mod job;
 mod progress;
 mod recopy;
 mod reset;
+mod reverse;
 mod run;
 mod schema;
 mod selftest;
@@ -56,11 +57,15 @@ enum Command {
     Verify(verify::Args),
     /// Proves that the target equals a source whose writers have stopped
     Cutover(cutover::Args),
+    /// After a cutover with `[rollback]`, applies Spanner's changes to the old database
+    Reverse(reverse::Args),
+    /// Proves that the old database equals a Spanner whose writers have stopped
+    Cutback(cutover::CommonArgs),
     /// Copies tables of a live source again
     Recopy(recopy::Args),
     /// Starts a job over
     Reset(reset::Args),
-    /// Removes the slot, publication and shadow tables that the job made
+    /// Removes the slot, publication, shadow tables and change stream that the job made
     Cleanup(cleanup::Args),
     /// Tests Google Cloud in an empty database, and prints a report
     Selftest(selftest::Args),
@@ -121,6 +126,8 @@ impl Command {
             Self::Explain(args) => explain::run(args).await,
             Self::Verify(args) => verify::run(args).await,
             Self::Cutover(args) => cutover::run(args).await,
+            Self::Reverse(args) => reverse::run(args).await,
+            Self::Cutback(args) => cutover::cut_back(args).await,
             Self::Recopy(args) => recopy::run(args).await,
             Self::Reset(args) => reset::run(args).await,
             Self::Cleanup(args) => cleanup::run(args).await,

@@ -37,7 +37,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<Exit, Fault> {
-    let file = PipelineFile::load(&args.pipeline).await?;
+    let file = crate::run::reverse::current(PipelineFile::load(&args.pipeline).await?).await?;
     let folder = match &args.report {
         Some(folder) => Store::open(folder, std::path::Path::new(".")).await?,
         None => state(&file).await?,

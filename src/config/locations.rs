@@ -31,6 +31,12 @@ impl PipelineFile {
         ];
         stored.extend(self.source.path().map(|path| ("source.path".to_owned(), path)));
         let mut local = self.source.live().map(paths_of).unwrap_or_default();
+        if let Some(rollback) = &self.rollback {
+            let urls = rollback.shards.iter().map(|shard| &shard.url).chain([&rollback.url]);
+            local.extend(urls.flat_map(|url| url.paths()).map(|path| ("rollback.url", path)));
+            let files = rollback.tls.iter().flat_map(|tls| [&tls.ca, &tls.cert, &tls.key]);
+            local.extend(files.flatten().map(|path| ("rollback.tls", path.clone())));
+        }
         match &self.target {
             TargetSettings::Spanner(_) => {}
             TargetSettings::Storage(target) => stored.push(("target.path".into(), &target.path)),

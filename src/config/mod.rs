@@ -5,6 +5,7 @@ mod error;
 mod kinds;
 mod locations;
 mod reader;
+mod rollback;
 mod stand_ins;
 pub mod template;
 
@@ -18,6 +19,7 @@ pub use error::{PipelineError, Problem};
 
 pub use self::kinds::{SourceSettings, TargetSettings};
 use self::reader::Reader;
+pub use self::rollback::RollbackSettings;
 use crate::mapping;
 use crate::store::read_text;
 
@@ -44,6 +46,11 @@ pub struct PipelineFile {
     pub run: RunSettings,
     #[doc(hidden)]
     pub cutover: CutoverSettings,
+    #[doc(hidden)]
+    pub rollback: Option<RollbackSettings>,
+    /// See [`PipelineFile::reversed`].
+    #[doc(hidden)]
+    pub is_reversed: bool,
     #[doc(hidden)]
     pub stand_ins: stand_ins::StandIns,
 }
@@ -131,6 +138,7 @@ impl PipelineFile {
         let state = reader.section("state").unwrap_or_default();
         let run = reader.section("run").unwrap_or_default();
         let cutover = reader.section("cutover").unwrap_or_default();
+        let rollback = reader.section("rollback");
         reader.refuse_other_keys();
         let (Some(name), Some(source), Some(target)) = (name, source, target) else {
             return Err(reader.into_error());
@@ -148,6 +156,8 @@ impl PipelineFile {
             state,
             run,
             cutover,
+            rollback,
+            is_reversed: false,
             stand_ins,
         };
         for (path, kind) in [(&mut file.dead_letters.path, "dlq"), (&mut file.state.path, "state")]
@@ -170,7 +180,13 @@ impl PipelineFile {
             reader.refuse("run.memory_mib", "this is out of range", "give 1 to 1048576");
         }
         let CutoverSettings { freeze, unfreeze } = &self.cutover;
-        for (key, command) in [("cutover.freeze", freeze), ("cutover.unfreeze", unfreeze)] {
+        let back = self.reversed().cutover;
+        for (key, command) in [
+            ("cutover.freeze", freeze),
+            ("cutover.unfreeze", unfreeze),
+            ("rollback.freeze", &back.freeze),
+            ("rollback.unfreeze", &back.unfreeze),
+        ] {
             if command.as_ref().is_some_and(Vec::is_empty) {
                 reader.refuse(key, "the command is empty", "list a program and its arguments");
             }
@@ -196,6 +212,7 @@ impl PipelineFile {
                 shadow rows keep the two apart";
             reader.refuse("target.consistency", cause, "remove one, or use a `shard_column`");
         }
+        self.validate_rollback(reader);
         let Some(input) = self.source.path() else { return };
         for (key, path) in
             [("dead_letters.path", &self.dead_letters.path), ("state.path", &self.state.path)]

@@ -1,6 +1,7 @@
 //! Opens what a pipeline file names. Only here does a kind of source or target become code.
 
 pub mod live;
+pub mod rollback;
 pub mod sink;
 
 use std::sync::Arc;
@@ -20,11 +21,21 @@ use crate::source::{Context, Fetcher, Source, Survey, datastream, live as live_s
 use crate::store::Store;
 
 pub async fn state(file: &PipelineFile) -> Result<Store, Fault> {
+    Ok(of_direction(file, state_there(file).await?))
+}
+
+/// The state of the way there, even if the file is reversed.
+pub async fn state_there(file: &PipelineFile) -> Result<Store, Fault> {
     store(file, &file.state.path, &file.stand_ins.state).await
 }
 
+fn of_direction(file: &PipelineFile, store: Store) -> Store {
+    file.folder().map_or(store.clone(), |folder| store.child(folder))
+}
+
 pub async fn letters(file: &PipelineFile) -> Result<Folder, Fault> {
-    store(file, &file.dead_letters.path, &file.stand_ins.letters).await.map(Folder)
+    let store = store(file, &file.dead_letters.path, &file.stand_ins.letters).await?;
+    Ok(Folder(of_direction(file, store)))
 }
 
 async fn store(file: &PipelineFile, path: &str, stand_in: &Option<Store>) -> Result<Store, Fault> {

@@ -172,7 +172,7 @@ fn unfit(key: &str, text: &str) -> Option<Finding> {
             "a submitted pipeline cannot run commands, in the source's SQL either",
             "Use `max_rows_per_second` or `max_replica_lag_seconds`.",
         ),
-        ("source", _) if !passwords(text).all(is_variable) => (
+        ("source" | "rollback", _) if !passwords(text).all(is_variable) => (
             "its password would be stored and shown",
             "Write ${NAME} in its place, and name that variable in `serve --allow-env`.",
         ),

@@ -13,6 +13,7 @@ use super::runner::{Run, Runner};
 use crate::config::PipelineFile;
 use crate::model::{Finding, Timestamp, Wait, WaitKind};
 use crate::ops::check::check_for_start;
+use crate::run::reverse;
 use crate::run::state::{Facts, PIPELINE, Served, State};
 
 /// One job's unreachable store must not hold up the list of all.
@@ -62,6 +63,11 @@ impl Jobs {
                 runner.environment.reread(&entry(&runner.registry.view().jobs, name)?.pipeline)
             }
         }
+    }
+
+    /// The file of the direction that the job has now.
+    pub async fn current_file(&self, name: &str) -> Result<PipelineFile, ControlError> {
+        Ok(reverse::current(self.file(name)?).await?)
     }
 
     pub async fn list(&self) -> Vec<Shown> {
@@ -188,9 +194,7 @@ async fn store(
 
 /// What the server knows of a job that has no run, and its stored state cannot tell.
 fn why_no_run(entry: &Entry, run: Option<&Run>, facts: &Facts) -> Option<Wait> {
-    if facts.way_back.is_some() {
-        return None;
-    }
+    let heard_at = facts.way_back.as_ref().unwrap_or(&facts.status).heard_at;
     match (entry.state, run) {
         (Wanted::Failed, _) => Some(WaitKind::Failed.because(entry.error.as_deref().unwrap_or(""))),
         (Wanted::Paused, None) => Some(WaitKind::Resume.because("it was paused on its server")),
@@ -200,7 +204,7 @@ fn why_no_run(entry: &Entry, run: Option<&Run>, facts: &Facts) -> Option<Wait> {
         }
         // A heartbeat from before the process started is the last one's.
         (_, Some(Run { since, .. }))
-            if since.is_none() || facts.status.heard_at.is_none_or(|at| Some(at) < *since) =>
+            if since.is_none() || heard_at.is_none_or(|at| Some(at) < *since) =>
         {
             let cause = "its process is starting. If that lasts, the server's log says what it \
                 cannot reach";

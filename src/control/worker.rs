@@ -11,7 +11,7 @@ use super::admission::Environment;
 use super::error::ControlError;
 use crate::model::{ErrorClass, Fault};
 use crate::run::error::JobError;
-use crate::run::{Job, RunOptions, supervisor};
+use crate::run::{Job, RunOptions, reverse, supervisor};
 
 #[derive(Serialize, Deserialize)]
 pub struct Order {
@@ -21,14 +21,15 @@ pub struct Order {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Ending {
-    /// The job was cut over.
+    /// The job was cut over with no way back, or cut back.
     Finished,
     /// It may do better if it is started again.
     Passing(String),
     Failed(String),
 }
 
-/// Follows the ordered pipeline until `stop`, or until the server says so.
+/// Follows the ordered pipeline until `stop`, or until the server says so. After a cutover with
+/// `[rollback]`, it goes on with the way back.
 pub async fn work(stop: CancellationToken) -> Ending {
     match follow(&stop).await {
         Ok(()) if stop.is_cancelled() => Ending::Passing("its process was told to stop".into()),
@@ -52,5 +53,11 @@ async fn follow(stop: &CancellationToken) -> Result<(), Fault> {
     let file = order.environment.reread(&order.pipeline)?;
     order.environment.boundary.enforce();
     let options = RunOptions { stop: stop.clone(), ..RunOptions::default().follow() };
-    Job::new(file).run(&options).await.map(drop)
+    if reverse::begun(&file).await?.is_none() {
+        let ended = Job::new(file.clone()).run(&options).await;
+        if stop.is_cancelled() || reverse::begun(&file).await?.is_none() {
+            return ended.map(drop);
+        }
+    }
+    Job::new(file.reversed()).run(&options.workers(1)).await.map(drop)
 }

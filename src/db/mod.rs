@@ -8,4 +8,5 @@ pub mod mysql;
 #[cfg(feature = "postgres")]
 pub mod postgres;
 pub mod spanner;
+pub mod stream;
 pub mod target;

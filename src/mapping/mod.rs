@@ -101,6 +101,11 @@ impl Mapping {
         self.fingerprint
     }
 
+    /// The column of every table that takes the shard's id, unless a session file names another.
+    pub fn column_of_shards(&self) -> Option<&str> {
+        self.shard_column.as_deref()
+    }
+
     /// The target's table for `table` or `schema.table`, unless it is dropped or missing.
     pub fn find_table<'a>(&self, source_table: &str, target: &'a Schema) -> Option<&'a Table> {
         let (schema, table) = source_table.split_once('.').unwrap_or(("", source_table));

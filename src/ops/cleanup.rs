@@ -6,16 +6,19 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::cutover::{RECEIPT, has_receipt};
 use crate::config::PipelineFile;
-use crate::connect::{self, live};
-use crate::db::driver::{Driver, LiveError};
+use crate::connect::{self, live, rollback};
+use crate::db::driver::{Driver, LiveError, POSITION_TABLE, Writer};
+use crate::db::stream::ChangeStream;
 use crate::model::Fault;
+use crate::retry::patiently;
 use crate::run::binding::{Binder, Remains};
 use crate::run::checkpoint::{Checkpoint, Head};
 use crate::run::error::JobError;
+use crate::run::reverse::{self, RECEIPT, Receipt};
 use crate::run::status;
 use crate::schema::shadow;
+use crate::sink::rollback::position::Tables;
 
 /// A side that does not answer for this long counts as gone.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -29,6 +32,10 @@ pub struct Leftovers {
     /// What could not be looked at or removed, and why.
     pub failures: Vec<String>,
     pub was_cut_over: bool,
+    /// The file of the way back, if Spanner's changes can still flow back.
+    pub way_back: Option<PipelineFile>,
+    stream: Option<Arc<dyn ChangeStream>>,
+    positions: Vec<(String, Arc<dyn Writer>, Tables)>,
     drivers: Vec<(String, Arc<dyn Driver>)>,
     target: Option<(Binder, Remains)>,
 }
@@ -40,8 +47,12 @@ impl Leftovers {
         if let Some(head) = &head {
             head.check_identity(&connect::identity(file), &state)?;
         }
-        let was_cut_over = head.as_ref().is_some_and(|it| it.sealed) && has_receipt(file).await?;
+        let was_cut_over =
+            head.as_ref().is_some_and(|it| it.sealed) && Receipt::read(file).await?.is_some();
         let mut found = Self { was_cut_over, ..Self::default() };
+        if let Some(head) = &head {
+            found.find_way_back(file, head).await?;
+        }
         // The checkpoint knows the tables that had changes; a live source also knows its empty ones.
         let mut tables = Vec::new();
         for (settings, driver) in live::any_drivers(file)? {
@@ -88,6 +99,40 @@ impl Leftovers {
         Ok(found)
     }
 
+    async fn find_way_back(&mut self, file: &PipelineFile, head: &Head) -> Result<(), Fault> {
+        let begun = reverse::begun(file).await?;
+        if file.rollback.is_none() && begun.is_none() {
+            return Ok(());
+        }
+        if let Some(reversed) = begun {
+            self.way_back = (!Head::read_or_new(&reversed).await?.sealed).then_some(reversed);
+        }
+        let stream = rollback::stream(file)?;
+        if let Some(Some(_)) =
+            self.reach("the target", async { Ok(stream.describe().await?) }).await
+        {
+            self.names.push(format!("change stream {}", stream.name()));
+            self.stream = Some(stream);
+        }
+        let writers =
+            self.reach("the way back's position", async { rollback::writers(file) }).await;
+        for (shard, writer) in writers.into_iter().flatten() {
+            let shard = shard.map(|it| format!(" of shard {it}")).unwrap_or_default();
+            let side = format!("the old database{shard}");
+            let finding = async {
+                let Some(tables) = Tables::find(&*writer, &head.key()).await? else {
+                    return Ok(None);
+                };
+                Ok(tables.has_position(&*writer).await?.then_some(tables))
+            };
+            if let Some(Some(tables)) = self.reach(&side, finding).await {
+                self.names.push(format!("the job's position in {POSITION_TABLE}{shard}"));
+                self.positions.push((side, writer, tables));
+            }
+        }
+        Ok(())
+    }
+
     async fn reach<T>(
         &mut self,
         side: &str,
@@ -103,23 +148,31 @@ impl Leftovers {
     }
 
     pub async fn remove(&mut self, file: &PipelineFile) -> Result<(), Fault> {
-        if !self.was_cut_over {
-            if status(file).await?.running {
-                let message =
-                    "the job is running, and needs all of these; stop it or cut it over first";
-                return Err(LiveError::Settings(message.into()).into());
+        if let Some(unfinished) = self.way_back.as_ref().or((!self.was_cut_over).then_some(file)) {
+            if status(unfinished).await?.running {
+                let way = if unfinished.is_reversed { "back" } else { "over" };
+                let message = format!(
+                    "the job is running, and needs all of these; stop it or cut it {way} first"
+                );
+                return Err(LiveError::Settings(message).into());
             }
-            let state = connect::state(file).await?;
+            let state = connect::state(unfinished).await?;
             state.delete(RECEIPT).await?;
-            // Without its shadow tables, a later run could move rows backwards.
+            // Without its shadow tables or its position, a later run could move rows backwards.
             let seal = |head: &mut Head| {
                 head.sealed = true;
                 Ok::<_, JobError>(())
             };
             Checkpoint::claim(&state, &connect::identity(file), seal).await?;
         }
+        for (side, writer, tables) in std::mem::take(&mut self.positions) {
+            self.reach(&side, tables.remove(&*writer)).await;
+        }
         for (side, driver) in std::mem::take(&mut self.drivers) {
             self.reach(&side, driver.remove_leftovers()).await;
+        }
+        if let Some(stream) = &self.stream {
+            patiently(|| stream.remove()).await?;
         }
         let Some((binder, remains)) = &self.target else { return Ok(()) };
         binder.seal(remains).await?;

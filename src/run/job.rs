@@ -138,6 +138,9 @@ impl Job {
 
     #[doc(hidden)]
     pub async fn open(&self, processes: usize) -> Result<Parts, Fault> {
+        if self.file.is_reversed {
+            return super::reverse::parts(&self.file).await;
+        }
         let (file, mapping) = (&self.file, connect::mapping(&self.file).await?);
         if let Some(sink) = connect::sink::without_tables(file, &mapping).await? {
             let parts = Parts::around(sink, file, &mapping).await?;

@@ -15,6 +15,7 @@ pub mod read;
 pub mod requests;
 pub mod retries;
 pub mod state;
+pub mod reverse;
 pub mod status;
 mod submit;
 pub mod supervisor;

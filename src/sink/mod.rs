@@ -3,6 +3,7 @@
 
 pub mod guarded;
 pub mod ordered;
+pub mod rollback;
 pub mod storage;
 
 use std::collections::HashMap;

@@ -4,6 +4,7 @@
 //! an epoch. The heavy part of a slice, decoding or fetching, is [`Work`] for any worker. A source
 //! hears back only through [`Feedback`], and sees the target only as a [`TargetView`].
 
+pub mod change_stream;
 pub mod datastream;
 mod draft;
 mod files;
@@ -143,6 +144,9 @@ pub struct Retention {
     /// The job has applied what was logged before this, in seconds since 1970.
     pub needed_from: i64,
     pub kept_seconds: u32,
+    /// It is a change stream of Spanner.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_stream: bool,
 }
 
 impl Progress {
@@ -161,16 +165,22 @@ impl Progress {
     /// the clock, as a job that has stopped falls behind too.
     pub fn warn_of_purges(&mut self, now: Timestamp) {
         self.warnings.retain(|warning| !warning.starts_with(DANGER));
-        for Retention { shard, needed_from, kept_seconds } in &self.retention {
+        for Retention { shard, needed_from, kept_seconds, is_stream } in &self.retention {
             let (behind, kept) =
                 (now.seconds().saturating_sub(*needed_from), i64::from(*kept_seconds));
             if behind > kept / 2 {
                 let shard = shard.as_ref().map_or_else(String::new, |name| format!(" on {name}"));
                 let end = Timestamp::new(needed_from.saturating_add(kept), 0);
+                let setting = match is_stream {
+                    true => "the change stream's `retention_period`",
+                    false => {
+                        "`binlog_expire_logs_seconds` (on RDS and Aurora, `binlog retention hours`)"
+                    }
+                };
                 self.warnings.push(format!(
                     "{DANGER}{shard}: the job is {behind} s behind and the log is kept for {kept} s, \
                      so changes that it needs can be purged from {end} on. Let the job catch up, or \
-                     raise `binlog_expire_logs_seconds` (on RDS and Aurora, `binlog retention hours`)"
+                     raise {setting}"
                 ));
             }
         }
@@ -296,7 +306,12 @@ mod tests {
 
     #[test]
     fn a_log_is_in_danger_once_half_its_time_has_passed() {
-        let log = Retention { shard: Some("east".into()), needed_from: 60, kept_seconds: 3_600 };
+        let log = Retention {
+            shard: Some("east".into()),
+            needed_from: 60,
+            kept_seconds: 3_600,
+            is_stream: false,
+        };
         let mut progress = Progress { retention: vec![log], ..Progress::default() };
         progress.warn_of_purges(Timestamp::new(1_860, 0));
         assert_eq!(progress.warnings, [""; 0]);

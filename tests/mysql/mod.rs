@@ -38,4 +38,4 @@ mod services;
 mod source;
 mod statements;
 mod unnamed;
-mod values;
+pub mod values;

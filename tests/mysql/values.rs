@@ -17,7 +17,7 @@ on_both_servers!(
 /// A type, a value in SQL, and how the value shows.
 type Case = (&'static str, &'static str, &'static str);
 
-const CASES: &[Case] = &[
+pub const CASES: &[Case] = &[
     ("YEAR", "0", "0"),
     ("YEAR", "2155", "2155"),
     ("BIT(1)", "1", "true"),
@@ -91,7 +91,7 @@ const OUTSIDE_THE_CALENDAR: &[Case] = &[
     ("TIMESTAMP(3) NULL", "0", "\"0000-00-00 00:00:00\""),
 ];
 
-const MYSQL_CASES: &[Case] = &[
+pub const MYSQL_CASES: &[Case] = &[
     ("VARCHAR(9) CHARSET gb18030", "'汉🙂'", "\"汉🙂\""),
     (
         "JSON",
@@ -105,7 +105,7 @@ const MYSQL_CASES: &[Case] = &[
     ),
 ];
 
-const MARIADB_CASES: &[Case] = &[
+pub const MARIADB_CASES: &[Case] = &[
     ("UUID", "'123e4567-e89b-12d3-a456-426614174000'", "\"123e4567-e89b-12d3-a456-426614174000\""),
     ("INET6", "'2001:db8::'", "\"2001:db8::\""),
     ("INET4", "'10.0.0.0'", "\"10.0.0.0\""),

@@ -17,7 +17,7 @@ mod server;
 mod services;
 mod slot;
 mod state;
-mod values;
+pub mod values;
 
 pub use migration::Migration;
 pub use server::Database;

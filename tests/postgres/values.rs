@@ -3,7 +3,7 @@
 use super::Migration;
 
 /// A type, a literal, and what Spanner then shows.
-const VALUES: &[(&str, &str, &str)] = &[
+pub const VALUES: &[(&str, &str, &str)] = &[
     ("boolean", "f", "false"),
     ("smallint", "-32768", "-32768"),
     ("bigint", "-9223372036854775808", "-9223372036854775808"),

@@ -6,5 +6,5 @@ mod deploys;
 mod django;
 mod expressions;
 mod pitfalls;
-mod rig;
+pub mod rig;
 mod rules;

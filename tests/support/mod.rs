@@ -4,6 +4,7 @@
 
 pub mod certificates;
 pub mod http;
+pub mod partitions;
 mod process;
 mod project;
 pub mod sample;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::{Value as Json, json};
 
-use super::{DATABASE, Shared};
+use super::{DATABASE, Shared, change_stream};
 
 /// The published limit, stated apart from the product's own constant.
 const MOST_SLOW: usize = 10;
@@ -79,7 +79,10 @@ impl Shared {
         let shared = self.clone();
         let running = tokio::spawn(async move {
             tokio::time::sleep(shared.behaviour.ddl_time).await;
-            let mut altered = shared.tables.alter(&batch).await;
+            let mut altered = match change_stream::alter(&shared.stream, &batch[0]).await {
+                true => Ok(()),
+                false => shared.tables.alter(&batch).await,
+            };
             let mut times = Vec::new();
             // Those before the one that fails take effect.
             for sql in batch.chunks(1).take(if altered.is_ok() { 0 } else { batch.len() }) {

@@ -10,10 +10,11 @@ use proto::commit_response::MultiplexedSessionRetry;
 use proto::transaction_selector::Selector;
 use spanferry::internal::db::spanner::proto;
 use spanferry::internal::db::spanner::wire::{Field, take_field};
+use spanferry::internal::db::stream::ChangeStream;
 use spanferry::internal::model::{Schema, Timestamp};
 use tonic::{Code, Status};
 
-use super::{DATABASE, Shared, StandIn, Twist, catalog, own};
+use super::{DATABASE, Shared, StandIn, Twist, catalog, change_stream, own};
 
 /// The published limits, stated apart from the product's own constants.
 const MAX_MUTATIONS: usize = 80_000;
@@ -96,7 +97,14 @@ impl Shared {
                         .encode_to_vec(),
                 ])
             }
-            ("BeginTransaction", _) => Ok(vec![self.transaction().encode_to_vec()]),
+            ("BeginTransaction", _) => {
+                let now = self.stream.now().await.unwrap().timestamp();
+                let (seconds, nanos) = (now.seconds(), now.nanos() as i32);
+                let read_timestamp = Some(prost_types::Timestamp { seconds, nanos });
+                Ok(vec![
+                    proto::Transaction { read_timestamp, ..self.transaction() }.encode_to_vec(),
+                ])
+            }
             ("StreamingRead", _) => {
                 let metadata = Some(catalog::metadata(texts(&request, 5)));
                 let values = match texts(&request, 3).next() {
@@ -108,10 +116,22 @@ impl Shared {
             }
             ("ExecuteStreamingSql", _) => {
                 let sql = texts(&request, 3).next().unwrap_or_default();
-                let found = match sql.contains("information_schema") {
+                // It has no counters.
+                let found = match sql.contains("information_schema")
+                    && !sql.contains("is_identity =")
+                {
+                    true if sql.contains(".change_stream") => {
+                        change_stream::view(&self.stream, sql).await
+                    }
                     true => catalog::view(&*self.schema().await, sql),
                     false => {
-                        let selected = sql.split(" FROM ").next().unwrap_or_default().split(',');
+                        let selected = sql.split(" FROM ").next().unwrap_or_default();
+                        // A comma inside brackets parts no columns.
+                        let mut depth = 0;
+                        let selected = selected.split(move |letter| {
+                            depth += i32::from(letter == '(') - i32::from(letter == ')');
+                            letter == ',' && depth == 0
+                        });
                         proto::PartialResultSet {
                             metadata: Some(catalog::metadata(selected)),
                             ..Default::default()

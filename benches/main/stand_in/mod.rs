@@ -8,6 +8,7 @@
 mod admin;
 mod calls;
 mod catalog;
+mod change_stream;
 mod own;
 mod transport;
 
@@ -21,6 +22,8 @@ use spanferry::internal::db::embedded;
 use spanferry::internal::db::spanner::{Emulator, MOST_TRANSACTIONS, Settings, proto};
 use spanferry::internal::db::target::Target;
 use spanferry::internal::model::Schema;
+
+use crate::support::partitions::Partitions;
 
 const DATABASE: &str = "projects/test/instances/test/databases/stand-in";
 
@@ -42,6 +45,8 @@ pub struct Behaviour {
     pub observer: Option<Observer>,
     /// Whether to keep every request.
     pub records: bool,
+    /// One change record in this many is the last of its query.
+    pub early_ends: Option<u32>,
 }
 
 /// What to do in place of the usual answer.
@@ -104,6 +109,7 @@ struct Shared {
     /// Kept until the next DDL, so that a commit costs the same with any number of tables.
     schema: tokio::sync::Mutex<Option<Arc<Schema>>>,
     state: Mutex<State>,
+    stream: Partitions,
 }
 
 /// It stops when dropped.
@@ -123,8 +129,8 @@ impl StandIn {
         let address = |listener: &TcpListener| listener.local_addr().unwrap().to_string();
         let emulator = Emulator { grpc: address(&grpc), rest: address(&rest) };
         let tables = embedded::in_memory(ddl).unwrap();
-        let shared =
-            Arc::new(Shared { behaviour, tables, schema: None.into(), state: Mutex::default() });
+        let (stream, state) = (Partitions::new(1, behaviour.early_ends), Mutex::default());
+        let shared = Arc::new(Shared { behaviour, tables, schema: None.into(), state, stream });
         let (stop, stopped) = tokio::sync::oneshot::channel();
         let served = shared.clone();
         std::thread::spawn(move || {
@@ -153,6 +159,11 @@ impl StandIn {
 
     pub fn settings(&self) -> Settings {
         crate::support::spanner_settings(DATABASE, Some(self.emulator.clone()))
+    }
+
+    /// Its one change stream, which has only what is committed to this.
+    pub fn stream(&self) -> &Partitions {
+        &self.shared.stream
     }
 
     pub fn counts(&self) -> Counts {

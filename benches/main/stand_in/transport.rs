@@ -3,13 +3,15 @@
 use std::sync::Arc;
 
 use bytes::{BufMut, Bytes, BytesMut};
+use futures::StreamExt;
 use h2::RecvStream;
 use h2::server::SendResponse;
 use http::{HeaderMap, Request, Response};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
+use tonic::Status;
 
-use super::Shared;
+use super::{Shared, change_stream};
 
 type Served = Result<(), Box<dyn std::error::Error + Send + Sync>>;
 
@@ -57,17 +59,32 @@ async fn call(
     }
     let method = head.uri.path().rsplit('/').next().unwrap_or_default();
     let routing = head.headers.get("x-goog-request-params").map_or(Ok(""), |it| it.to_str())?;
-    let (messages, status) = shared.reply(method, routing, message.freeze().slice(FRAMING..)).await;
+    let message = message.freeze().slice(FRAMING..);
+    let is_query = method == "ExecuteStreamingSql";
+    let mut messages = match is_query.then(|| change_stream::query(&shared.stream, &message)) {
+        Some(Some(records)) => records,
+        _ => {
+            let (messages, status) = shared.reply(method, routing, message).await;
+            futures::stream::iter(messages.into_iter().map(Ok).chain([Err(status)])).boxed()
+        }
+    };
 
     let head = Response::builder().header("content-type", "application/grpc").body(())?;
     let mut stream = reply.send_response(head, false)?;
-    for message in &messages {
+    let status = loop {
+        let message = match messages.next().await {
+            Some(Ok(message)) => message,
+            Some(Err(status)) => break status,
+            None => break Status::ok(""),
+        };
         let mut framed = BytesMut::with_capacity(FRAMING + message.len());
         framed.put_u8(0);
         framed.put_u32(u32::try_from(message.len())?);
-        framed.put_slice(message);
+        framed.put_slice(&message);
         stream.send_data(framed.freeze(), false)?;
-    }
+        // A backlog must not keep the other calls waiting.
+        tokio::task::consume_budget().await;
+    };
     let mut trailers = HeaderMap::new();
     status.add_header(&mut trailers)?;
     Ok(stream.send_trailers(trailers)?)

@@ -238,6 +238,17 @@ impl ForeignKey {
     pub fn acts(&self) -> bool {
         (self.on_delete, self.on_update) != (Action::NoAction, Action::NoAction)
     }
+
+    /// Its `ON DELETE` and `ON UPDATE` in SQL, each after a space.
+    pub fn actions(&self) -> String {
+        let spell = |(event, action)| match action {
+            Action::NoAction => String::new(),
+            Action::Cascade => format!(" ON {event} CASCADE"),
+            Action::SetNull => format!(" ON {event} SET NULL"),
+            Action::SetDefault => format!(" ON {event} SET DEFAULT"),
+        };
+        [("DELETE", self.on_delete), ("UPDATE", self.on_update)].map(spell).concat()
+    }
 }
 
 impl Table {

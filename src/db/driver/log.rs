@@ -134,6 +134,8 @@ pub enum Event {
     /// Only in an exact reading: the next rows are partial, whatever columns they have. Where an old
     /// value was not logged, the new one stands in its place.
     Widened,
+    /// Only with [`Settings::marks_reversed`](super::Settings): the way back wrote this transaction.
+    Reversed,
     /// The table of that name was emptied.
     Truncate { table: String },
     /// Rows of these tables may have changed, and the log does not say which. They are copied again.

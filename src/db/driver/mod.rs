@@ -10,11 +10,12 @@ mod service;
 mod settings;
 #[cfg(any(feature = "mysql", feature = "postgres"))]
 pub mod tls;
+mod write;
 
 use std::sync::Arc;
 
 pub use self::error::LiveError;
-pub use self::{admin::*, catalog::*, log::*, rows::*, service::*, settings::*};
+pub use self::{admin::*, catalog::*, log::*, rows::*, service::*, settings::*, write::*};
 use crate::model::{Fault, Shape};
 
 /// One database of one engine. It connects when first used, and keeps to

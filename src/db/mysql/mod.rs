@@ -19,9 +19,11 @@ mod select;
 mod server;
 mod service;
 mod types;
+mod write;
 
 #[cfg(fuzzing)]
 pub use log::fuzz;
+pub use write::writer;
 
 use std::path::Path;
 use std::sync::Arc;

@@ -41,6 +41,16 @@ impl<'a> RowStream<'a> {
         columns: &[&Column],
     ) -> Result<Self, Fault> {
         let result = conn.exec_iter(sql, ()).await.map_err(|error| server.fault(error))?;
+        Self::over(server, charsets, result, columns).await
+    }
+
+    /// The same for a query that has been sent.
+    pub async fn over(
+        server: &'a Server,
+        charsets: &Charsets,
+        result: QueryResult<'a, 'static, BinaryProtocol>,
+        columns: &[&Column],
+    ) -> Result<Self, Fault> {
         let mut forms = Vec::new();
         for (sent, column) in result.columns().iter().flat_map(|all| all.iter()).zip(columns) {
             forms.push(match sent.column_type() {

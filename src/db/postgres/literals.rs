@@ -68,7 +68,7 @@ fn escaped(bytes: &[u8]) -> String {
 }
 
 /// `None` if it cannot be told which value of this kind is meant.
-fn text(kind: &Kind, value: Value<'_>) -> Option<String> {
+pub fn text(kind: &Kind, value: Value<'_>) -> Option<String> {
     Some(match (kind, value) {
         (Kind::Bytes { .. }, Value::Bytes(bytes)) => format!("\\x{}", hex::encode(bytes)),
         (Kind::Bytes { .. }, Value::Text(plain)) => format!("\\x{}", hex::encode(plain)),

@@ -250,6 +250,7 @@ impl Log<'_> {
                     }
                 }
             }
+            Message::Reversed => self.send(Event::Reversed).await,
             Message::Remark => {}
         }
         Ok(())

@@ -27,9 +27,11 @@ mod stream;
 mod values;
 mod watch;
 mod wire;
+mod write;
 
 #[cfg(fuzzing)]
 pub use pgoutput::parse as parse_pgoutput;
+pub use write::writer;
 
 use std::path::Path;
 use std::sync::{Arc, PoisonError};

@@ -32,7 +32,9 @@ pub enum Message<'a> {
     Truncate {
         relations: Vec<u32>,
     },
-    /// The name of a type or an origin; the catalog says more.
+    /// The way back wrote this transaction.
+    Reversed,
+    /// The name of a type or an origin, or a message of another program.
     Remark,
 }
 
@@ -84,6 +86,11 @@ pub fn parse(mut from: &[u8]) -> Result<Message<'_>, PostgresError> {
             let (count, _options) = (from.try_get_u32()?, from.try_get_u8()?);
             let relations = (0..count).map(|_| from.try_get_u32()).collect::<Result<_, _>>()?;
             Message::Truncate { relations }
+        }
+        b'M' => {
+            let (_flags, _lsn) = (from.try_get_u8()?, from.try_get_u64()?);
+            let is_own = take_name(&mut from)? == super::write::MARK.as_bytes();
+            if is_own { Message::Reversed } else { Message::Remark }
         }
         b'Y' | b'O' => Message::Remark,
         tag => return Err(unknown("message", tag)),

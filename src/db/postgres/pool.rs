@@ -19,7 +19,7 @@ pub struct Pool {
     service: Arc<OnceCell<Option<Service>>>,
 }
 
-/// Returns to its pool when dropped, unless a reply is still outstanding.
+/// Returns to its pool when dropped, unless a reply is outstanding or a transaction open.
 pub struct Lease {
     connection: Option<Connection>,
     pool: Pool,
@@ -108,7 +108,7 @@ impl DerefMut for Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let reusable = self.connection.take().filter(|connection| connection.idle);
+        let reusable = self.connection.take().filter(|it| it.idle && !it.in_transaction);
         self.pool.idle.lock().unwrap_or_else(PoisonError::into_inner).extend(reusable);
     }
 }

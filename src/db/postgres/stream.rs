@@ -54,10 +54,11 @@ impl Stream {
             connection.query(&copy).await?;
         }
         let command = format!(
-            "START_REPLICATION SLOT {} LOGICAL {} (proto_version '1', publication_names {})",
+            "START_REPLICATION SLOT {} LOGICAL {} (proto_version '1', publication_names {}{})",
             sql::name(&slot),
             lsn_text(start),
             sql::literal(&sql::name(&source.publication.name)),
+            if source.settings.marks_reversed { ", messages 'true'" } else { "" },
         );
         connection.start_stream(&command).await.map_err(|error| {
             match error.has_code(&[IN_USE]) {

@@ -3,11 +3,13 @@
 //! Both kinds log in the same way and receive values as text under the same settings, so a value
 //! is spelled alike in a copied row and a logged one.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut, TryGetError};
+use postgres_protocol::IsNull;
 use postgres_protocol::authentication::{md5_hash, sasl};
 use postgres_protocol::message::frontend;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -54,14 +56,19 @@ pub struct Connection {
     received: BytesMut,
     /// No reply is outstanding, so another query may follow.
     pub idle: bool,
+    /// A transaction has begun and not ended.
+    pub in_transaction: bool,
 }
+
+/// A bound value as text in the database's encoding; `None` for `NULL`.
+pub type Parameter = Option<Vec<u8>>;
 
 impl Connection {
     pub async fn open(endpoint: &Endpoint, replication: bool) -> Result<Self, PostgresError> {
         let opening = async {
             let socket = endpoint.connect().await?;
-            let mut connection =
-                Self { socket, encoding: Arc::default(), received: BytesMut::new(), idle: true };
+            let (encoding, received, in_transaction) = Default::default();
+            let mut connection = Self { socket, encoding, received, idle: true, in_transaction };
             let encoding = connection.log_in(endpoint, replication).await;
             let encoding = encoding.map_err(|error| endpoint.explain(error))?;
             if !Encoding::is_utf8(&encoding) {
@@ -85,21 +92,40 @@ impl Connection {
 
     /// Sends statements, whose rows [`Connection::next_row`] then gives.
     pub async fn start(&mut self, sql: &str) -> Result<(), PostgresError> {
-        // `frontend::query` sends only UTF-8.
-        let sql = self.encoding.encode(sql).filter(|sql| !sql.contains(&0));
-        let sql = sql.ok_or_else(|| ServerError {
-            code: UNTRANSLATABLE.into(),
-            message: "the database's encoding lacks a character of a query".into(),
-        })?;
+        let sql = self.encoded(sql)?;
+        self.idle = false;
+        self.send(|out| message(b'Q', &[&sql, &[0]], out)).await
+    }
+
+    /// The same for one statement with parameters, whose types the server infers.
+    pub async fn start_with(
+        &mut self,
+        sql: &str,
+        parameters: &[Parameter],
+    ) -> Result<(), PostgresError> {
+        let sql = self.encoded(sql)?;
+        let write = |parameter: &Parameter, out: &mut BytesMut| {
+            out.put_slice(parameter.as_deref().unwrap_or_default());
+            Ok(if parameter.is_some() { IsNull::No } else { IsNull::Yes })
+        };
         self.idle = false;
         self.send(|out| {
-            out.put_u8(b'Q');
-            out.put_i32(i32::try_from(sql.len() + 5).map_err(std::io::Error::other)?);
-            out.put_slice(&sql);
-            out.put_u8(0);
+            // The statement has no name, and states no types.
+            message(b'P', &[&[0], &sql, &[0; 3]], out)?;
+            frontend::bind("", "", [], parameters, write, [], out)
+                .map_err(|_| std::io::Error::other("a statement's values are too large"))?;
+            frontend::execute("", 0, out)?;
+            frontend::sync(out);
             Ok(())
         })
         .await
+    }
+
+    fn encoded<'a>(&self, sql: &'a str) -> Result<Cow<'a, [u8]>, ServerError> {
+        self.encoding.encode(sql).filter(|sql| !sql.contains(&0)).ok_or_else(|| ServerError {
+            code: UNTRANSLATABLE.into(),
+            message: "the database's encoding lacks a character of a query".into(),
+        })
     }
 
     /// The cells of the next row, for [`take_cell`].
@@ -110,7 +136,7 @@ impl Connection {
                     row.advance(2);
                     return Ok(Some(row));
                 }
-                (b'Z', _) => self.idle = true,
+                (b'Z', status) => (self.idle, self.in_transaction) = (true, status != b"I"[..]),
                 _ => {}
             }
         }
@@ -275,6 +301,15 @@ impl Drop for Connection {
     fn drop(&mut self) {
         let _ = futures::FutureExt::now_or_never(self.socket.write_all(b"X\0\0\0\x04"));
     }
+}
+
+/// For messages with SQL, which `frontend` sends only as UTF-8.
+fn message(tag: u8, parts: &[&[u8]], out: &mut BytesMut) -> std::io::Result<()> {
+    let size = 4 + parts.iter().map(|part| part.len()).sum::<usize>();
+    out.put_u8(tag);
+    out.put_i32(i32::try_from(size).map_err(std::io::Error::other)?);
+    parts.iter().for_each(|part| out.put_slice(part));
+    Ok(())
 }
 
 fn server_error(mut fields: &[u8], encoding: &Encoding) -> Result<ServerError, PostgresError> {

@@ -17,7 +17,7 @@ use super::proto::transaction_selector::Selector;
 use super::proto::{self, ExecuteSqlRequest, ReadRequest, request_options};
 use super::request::Request;
 use super::results::Results;
-use super::service::{Call, Service};
+use super::service::{Call, Reply, Service};
 use super::settings::{Priority, Settings};
 use super::status::{classify, malformed, session_is_lost};
 use crate::beam::lock;
@@ -195,8 +195,12 @@ fn routing(field: &str, name: &str) -> String {
 
 /// The newest committed data, without locks.
 pub fn strong_read() -> proto::TransactionOptions {
-    let timestamp_bound = Some(TimestampBound::Strong(true));
-    let mode = Some(Mode::ReadOnly(ReadOnly { timestamp_bound, ..Default::default() }));
+    read_only(TimestampBound::Strong(true), false)
+}
+
+pub fn read_only(bound: TimestampBound, return_read_timestamp: bool) -> proto::TransactionOptions {
+    let mode =
+        Some(Mode::ReadOnly(ReadOnly { timestamp_bound: Some(bound), return_read_timestamp }));
     proto::TransactionOptions { mode, ..Default::default() }
 }
 
@@ -250,6 +254,14 @@ impl Session {
         }
     }
 
+    /// Starts a query without locks whose reply may never end.
+    pub async fn open(&self, request: &Request, deadline: Duration) -> Result<Reply, Status> {
+        let within =
+            Within { selector: Selector::SingleUse(strong_read()), read_write: false, deadline };
+        let routing = routing("session", &self.name);
+        self.client.service.open(self.call(request, &within, Vec::new(), &routing)).await
+    }
+
     async fn stream(
         &self,
         request: &Request,
@@ -257,6 +269,18 @@ impl Session {
         resume_token: Vec<u8>,
         results: &mut Results,
     ) -> Result<(), Status> {
+        let routing = routing("session", &self.name);
+        let call = self.call(request, within, resume_token, &routing);
+        self.client.service.call(call, &mut |message| results.receive(message)).await
+    }
+
+    fn call<'a>(
+        &'a self,
+        request: &Request,
+        within: &Within,
+        resume_token: Vec<u8>,
+        routing: &'a str,
+    ) -> Call<'a> {
         let Within { selector, read_write, deadline } = within;
         let (session, database) = (self.name.clone(), &self.client.database);
         let transaction = Some(proto::TransactionSelector { selector: Some(selector.clone()) });
@@ -283,14 +307,11 @@ impl Session {
             }
             ("/google.spanner.v1.Spanner/StreamingRead", head.encode_to_vec())
         };
-        let (routing, request) =
-            (&routing("session", &self.name), [&request.body[..], &head].concat());
-        let (to_leader, deadline) = (*read_write, *deadline);
-        let call = Call { method, database, routing, to_leader, deadline, request };
-        self.client.service.call(call, &mut |message| results.receive(message)).await
+        let request = [&request.body[..], &head].concat();
+        Call { method, database, routing, to_leader: *read_write, deadline: *deadline, request }
     }
 
-    fn failed(&self, status: &Status) -> TargetError {
+    pub fn failed(&self, status: &Status) -> TargetError {
         if session_is_lost(status) {
             let mut sessions = lock(&self.client.sessions);
             sessions.multiplexed.take_if(|(name, _)| *name == self.name);

@@ -16,6 +16,7 @@ mod schema;
 mod service;
 mod settings;
 mod status;
+mod stream;
 mod transaction;
 pub mod wire;
 
@@ -29,6 +30,7 @@ use self::client::Client;
 use self::database::Database;
 use self::service::Service;
 pub use self::settings::{Emulator, Priority, Settings};
+pub use self::stream::change_stream;
 use super::target::{Target, TargetError};
 
 /// The service's default for [`Settings::max_transactions`]. The job finds its level below this.

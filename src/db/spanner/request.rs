@@ -8,7 +8,7 @@ use prost::Message;
 use super::proto::{self, ExecuteSqlRequest, ReadRequest, TypeAnnotationCode, TypeCode};
 use super::wire::{self, key_set, nested};
 use crate::db::target::Lookup;
-use crate::model::{Column, Dialect, Index, KeyPart, Row, RowView, Table, Type, Value};
+use crate::model::{Column, Dialect, Index, KeyPart, Row, RowView, Table, Timestamp, Type, Value};
 
 /// Keeps a request well under Spanner's 10 MiB, whatever its values grow to as text.
 const PACKED_BYTES_A_READ: usize = 1 << 20;
@@ -34,6 +34,48 @@ impl Request {
             body: request.encode_to_vec(),
             types: types.to_vec(),
         }
+    }
+
+    /// The query of one partition of a change stream, without an end.
+    pub fn change_records(
+        dialect: Dialect,
+        stream: &str,
+        token: Option<&str>,
+        from: Timestamp,
+        heartbeat_millis: i64,
+    ) -> Self {
+        let mut parameters = Parameters { dialect, ..Parameters::default() };
+        let [from, to, token, heartbeat] = [
+            (Type::Timestamp, Value::Timestamp(from)),
+            (Type::Timestamp, Value::Null),
+            (Type::String(None), token.map_or(Value::Null, Value::Text)),
+            (Type::Int64, Value::Int(heartbeat_millis)),
+        ]
+        .map(|(kind, value)| parameters.add(&kind, value));
+        let sql = match dialect {
+            Dialect::GoogleSql => format!(
+                "SELECT ChangeRecord FROM READ_{stream}(start_timestamp => {from}, end_timestamp => \
+                 {to}, partition_token => {token}, heartbeat_milliseconds => {heartbeat})"
+            ),
+            Dialect::PostgreSql => format!(
+                "SELECT * FROM \"spanner\".\"read_json_{stream}\"({from}, {to}, {token}, \
+                 {heartbeat}, NULL)"
+            ),
+        };
+        parameters.query(sql, Vec::new())
+    }
+
+    /// The names of the columns of a table's key, in order. The default schema's name is empty.
+    pub fn key_columns(dialect: Dialect, schema: &str, table: &str) -> Self {
+        let mut parameters = Parameters { dialect, ..Parameters::default() };
+        let is_public = schema.is_empty() && dialect == Dialect::PostgreSql;
+        let [schema, table] = [if is_public { "public" } else { schema }, table]
+            .map(|name| parameters.add(&Type::String(None), Value::Text(name)));
+        let sql = format!(
+            "SELECT column_name FROM information_schema.index_columns WHERE table_schema = {schema} \
+             AND table_name = {table} AND index_name = 'PRIMARY_KEY' ORDER BY ordinal_position"
+        );
+        parameters.query(sql, Vec::new())
     }
 
     /// A read of the keys that `keys` encodes.
@@ -173,11 +215,7 @@ impl<'a> Piece<'a> {
         if let Some(limit) = limit {
             sql += &format!(" LIMIT {}", limit.min(i64::MAX as usize));
         }
-        let request =
-            ExecuteSqlRequest { sql, param_types: parameters.types, ..Default::default() };
-        let body = [request.encode_to_vec(), parameters.encoded].concat();
-        let types = selected.map(|column| column.kind.clone()).collect();
-        Request { is_query: true, is_shared: false, body, types }
+        parameters.query(sql, selected.map(|column| column.kind.clone()).collect())
     }
 }
 
@@ -201,6 +239,12 @@ struct Parameters {
 }
 
 impl Parameters {
+    fn query(self, sql: String, types: Vec<Type>) -> Request {
+        let request = ExecuteSqlRequest { sql, param_types: self.types, ..Default::default() };
+        let body = [request.encode_to_vec(), self.encoded].concat();
+        Request { is_query: true, is_shared: false, body, types }
+    }
+
     /// Gives what stands for the value in the query.
     fn add(&mut self, kind: &Type, value: Value<'_>) -> String {
         const PARAMS: u8 = 4;

@@ -124,7 +124,10 @@ impl Results {
 }
 
 /// Appends a chunk to the start of its value. Gives the chunk back if they are of other kinds.
-fn join(start: &mut prost_types::Value, next: prost_types::Value) -> Option<prost_types::Value> {
+pub fn join(
+    start: &mut prost_types::Value,
+    next: prost_types::Value,
+) -> Option<prost_types::Value> {
     match (&mut start.kind, next.kind) {
         (Some(Kind::StringValue(start)), Some(Kind::StringValue(rest))) => start.push_str(&rest),
         (Some(Kind::ListValue(start)), Some(Kind::ListValue(rest))) => {
@@ -165,7 +168,8 @@ fn push(row: &mut RowBuilder, kind: &Type, mut value: &[u8]) -> Option<()> {
     Some(())
 }
 
-fn parse<'a>(kind: &Type, text: &'a str) -> Option<Value<'a>> {
+/// A value that travels as text.
+pub fn parse<'a>(kind: &Type, text: &'a str) -> Option<Value<'a>> {
     Some(match kind {
         Type::Int64 => Value::Int(text.parse().ok()?),
         Type::Float32 | Type::Float64 => float(kind, text.parse().ok()?),

@@ -22,6 +22,11 @@ const GOOGLE: &str = "https://spanner.googleapis.com";
 /// Google's front end carries 100 calls at once on a connection.
 const CHANNELS: usize = 4;
 const WINDOW_BYTES: u32 = 16 << 20;
+/// Each partition of a change stream holds a call open, and fills its window while it waits.
+const PARTITION_CHANNELS: usize = 64;
+const PARTITION_WINDOW_BYTES: u32 = 512 << 10;
+/// Room for the windows of all the calls on a connection.
+const CONNECTION_WINDOW_BYTES: u32 = 64 << 20;
 
 pub struct Service {
     /// Each call in flight holds a clone of its channel's `Arc`, so the count tells how busy that
@@ -48,9 +53,30 @@ pub struct Call<'a> {
     pub request: Vec<u8>,
 }
 
+/// A reply that is read message by message.
+pub struct Reply {
+    messages: Streaming<Bytes>,
+    _channel: Arc<Channel>,
+}
+
+impl Reply {
+    pub async fn next(&mut self) -> Result<Option<Bytes>, Status> {
+        self.messages.message().await
+    }
+}
+
 impl Service {
     /// Connects at the first call.
     pub fn new(settings: &Settings) -> Result<Self, TargetError> {
+        Self::with(settings, CHANNELS, WINDOW_BYTES)
+    }
+
+    /// The same, for the many lasting queries of a change stream.
+    pub fn for_partitions(settings: &Settings) -> Result<Self, TargetError> {
+        Self::with(settings, PARTITION_CHANNELS, PARTITION_WINDOW_BYTES)
+    }
+
+    fn with(settings: &Settings, channels: usize, window: u32) -> Result<Self, TargetError> {
         let emulator = settings.emulator.clone().or_else(Emulator::from_environment);
         let (grpc_url, rest_url) = match &emulator {
             Some(Emulator { grpc, rest }) => (format!("http://{grpc}"), format!("http://{rest}")),
@@ -70,8 +96,8 @@ impl Service {
             .and_then(|at| at.user_agent(concat!("spanferry/", env!("CARGO_PKG_VERSION"))))
             .map_err(unusable)?
             .connect_timeout(Duration::from_secs(20))
-            .initial_stream_window_size(WINDOW_BYTES)
-            .initial_connection_window_size(4 * WINDOW_BYTES);
+            .initial_stream_window_size(window)
+            .initial_connection_window_size(CONNECTION_WINDOW_BYTES);
         let mut credentials = None;
         if emulator.is_none() {
             endpoint = endpoint
@@ -86,7 +112,7 @@ impl Service {
             })?);
         }
         let route = Route::to(endpoint.uri(), &Matcher::from_env())?;
-        let channels = (0..CHANNELS).map(|_| Arc::new(route.connect_lazy(&endpoint))).collect();
+        let channels = (0..channels).map(|_| Arc::new(route.connect_lazy(&endpoint))).collect();
         Ok(Self { channels, preferred: AtomicUsize::new(0), credentials, rest_url })
     }
 
@@ -113,10 +139,7 @@ impl Service {
         call: Call<'_>,
         receive: &mut (dyn FnMut(&[u8]) -> Result<(), Status> + Send),
     ) -> Result<(), Status> {
-        let deadline = call.deadline;
-        let first = self.preferred.load(Ordering::Relaxed);
-        let in_turn = (first..first + CHANNELS).map(|at| at % CHANNELS);
-        let chosen = in_turn.min_by_key(|&at| Arc::strong_count(&self.channels[at])).unwrap_or(0);
+        let (deadline, chosen) = (call.deadline, self.least_busy());
         let channel = Arc::clone(&self.channels[chosen]);
         let exchange = async {
             let mut reply = self.start(&channel, call).await?;
@@ -129,9 +152,21 @@ impl Service {
             Err(Status::deadline_exceeded(format!("no reply in {} s", deadline.as_secs())))
         });
         if ended.as_ref().is_err_and(|status| status.code() != Code::Aborted) {
-            self.preferred.store((chosen + 1) % CHANNELS, Ordering::Relaxed);
+            self.preferred.store((chosen + 1) % self.channels.len(), Ordering::Relaxed);
         }
         ended
+    }
+
+    /// Makes a call whose reply its caller reads at its own pace.
+    pub async fn open(&self, call: Call<'_>) -> Result<Reply, Status> {
+        let channel = Arc::clone(&self.channels[self.least_busy()]);
+        Ok(Reply { messages: self.start(&channel, call).await?, _channel: channel })
+    }
+
+    fn least_busy(&self) -> usize {
+        let (first, count) = (self.preferred.load(Ordering::Relaxed), self.channels.len());
+        let in_turn = (first..first + count).map(|at| at % count);
+        in_turn.min_by_key(|&at| Arc::strong_count(&self.channels[at])).unwrap_or(0)
     }
 
     async fn start(&self, channel: &Channel, call: Call<'_>) -> Result<Streaming<Bytes>, Status> {

@@ -151,8 +151,17 @@ impl Cast {
 
     /// Whether it has a spelling, and [`Cast::unspell`] undoes that for all that it writes.
     pub fn can_unspell(&self) -> bool {
+        self.is_respelled_reversibly() && !matches!(self.column.kind, Type::Array(_))
+    }
+
+    /// The same for each element of an array too.
+    pub fn is_respelled_reversibly(&self) -> bool {
         self.respelling.is_some_and(Respelling::is_reversible)
-            && !matches!(self.column.kind, Type::Array(_))
+    }
+
+    /// The column's type.
+    pub fn kind(&self) -> &Type {
+        &self.column.kind
     }
 
     /// The source's text for a respelled value of the target, if that tells it.

@@ -15,6 +15,7 @@ use crate::config::{PipelineError, PipelineFile};
 use crate::connect;
 use crate::mapping::{Affected, Mapping, MappingProblem, Settings};
 use crate::model::{ErrorClass, Fault, Finding, Schema, VersionKind};
+use crate::ops::cutover::rollback;
 use crate::ops::schema::Schemas;
 use crate::run::binding::{Binder, BindingError, Origin};
 use crate::run::checkpoint::Head;
@@ -176,6 +177,14 @@ async fn find(file: &PipelineFile, mut findings: Findings) -> Vec<Finding> {
     // To open the embedded target would write to it.
     if let Some(schema) = schema.as_ref().filter(|_| file.target.is_spanner()) {
         against_wanted(file, schema, is_live && knows_names, &mut findings).await;
+    }
+    if file.rollback.is_some() && schema.is_some() && knows_names {
+        let unfit = timeout(SURVEY_PATIENCE, rollback::findings(file)).await;
+        findings
+            .reached("rollback.url", unfit)
+            .into_iter()
+            .flatten()
+            .for_each(|it| findings.add(it));
     }
     sample.try_out(Arc::new(mapping), schema.as_ref(), &mut findings);
     findings.all.sort_by_key(|finding| !finding.is_problem);

@@ -98,7 +98,11 @@ impl<'a> Listener<'a> {
                     reached.add_logged(self.links, name, &shape, &changes);
                     self.keep(&mut writes, &shape, &changes);
                 }
-                Event::Skipped { .. } | Event::Inexact | Event::Unchecked | Event::Widened => {}
+                Event::Skipped { .. }
+                | Event::Inexact
+                | Event::Unchecked
+                | Event::Widened
+                | Event::Reversed => {}
                 Event::Truncate { table } => unknown.push(table),
                 Event::Unlogged { tables } => unknown = tables,
                 Event::Altered { statement, rewritten, .. } if statement.is_empty() => {

@@ -15,10 +15,15 @@
 //! written (`Writers`), and the log has nothing new. They are asked in that order, so a transaction
 //! is seen either while it is open or once it has committed. Only the rows that changed last are
 //! compared in the freeze, so the downtime does not grow with the data.
+//!
+//! With `[rollback]` it also prepares the way back (`rollback`). Given that way's file, it is a
+//! cutback (`cutback`).
 
+mod cutback;
 mod links;
 mod listener;
 mod preconditions;
+pub mod rollback;
 mod sequences;
 mod tracker;
 
@@ -35,15 +40,16 @@ use tokio_util::sync::CancellationToken;
 use super::verify::sides::Sides;
 use super::verify::{self, TableReport};
 use crate::config::PipelineFile;
-use crate::connect;
 use crate::db::driver::LiveError;
 use crate::model::{Fault, Timestamp};
-pub use crate::run::state::RECEIPT;
+use crate::run::reverse::{RECEIPT, Receipt};
 use crate::run::watch::Watch;
 use crate::run::{Request, status, submit};
 use crate::store::versioned;
+use cutback::Cutback;
 use links::Links;
 use preconditions::Writers;
+use rollback::Preparation;
 use sequences::Sequences;
 use tracker::Tracker;
 
@@ -108,11 +114,17 @@ impl Halt {
     }
 }
 
+/// Where the application moves.
+enum Direction {
+    There { sequences: Sequences, rollback: Option<Preparation> },
+    Back(Cutback),
+}
+
 struct Cutover<'a> {
     sides: &'a Sides,
     options: &'a Options,
     tracker: Tracker<'a>,
-    sequences: Sequences,
+    direction: &'a mut Direction,
     /// How many commits the job had made when the verification ended.
     commits: u64,
     /// What it is waiting for, in case it runs out of time.
@@ -123,48 +135,67 @@ struct Cutover<'a> {
 pub async fn cutover(file: &PipelineFile, options: &Options) -> Result<Outcome, Fault> {
     let job = status(file).await?;
     if job.sealed {
-        if has_receipt(file).await? {
+        if Receipt::read(file).await?.is_some() {
             return Ok(Outcome { cut_over: true, earlier: true, ..Outcome::default() });
         }
-        let message = "the job was cleaned up without a cutover, so nothing proved the target, and it \
-            applies nothing more; `spanferry verify` compares it with the source";
+        let message = "the job was cleaned up before anything proved the two sides equal, and it \
+            applies nothing more; `spanferry verify` compares them";
         return Err(LiveError::Failed(message.into()).into());
     }
     if !job.running && job.position.is_some() {
         submit(file, Request::CatchUp(None)).await?;
     }
-    let schemas = preconditions::await_deploy(file).await?;
-    let sides = Sides::open(file, true).await?;
-    let (differences, wanted) = schemas.differences().await?;
     if job.position.is_none() {
+        // A mistake in the file or in either schema says more than this.
+        Sides::open(file, true).await?;
         return Halt::Obstacle("the job has never run; start it with `spanferry run`".into()).end();
     }
-    if let Err(halt) =
-        unless_stopped(options, preconditions::require_all(&sides, &differences, options)).await
-    {
-        return halt.end();
-    }
+    let (sides, mut direction) = match unless_stopped(options, admit(file, options)).await {
+        Ok(admitted) => admitted,
+        Err(halt) => return halt.end(),
+    };
     let links = Links::of(&sides);
     let watch = Watch::begin(&sides.state, links.referred_columns(&sides)).await?;
-    let starting = async {
-        let sequences = Sequences::find(&sides, &wanted).await?;
-        let tracker = Tracker::start(&sides, &links, &watch).await?;
-        let (commits, waiting, frozen) = Default::default();
-        Ok(Cutover { sides: &sides, options, tracker, sequences, commits, waiting, frozen })
-    };
+    let starting = async { Ok(Tracker::start(&sides, &links, &watch).await?) };
     let outcome = match unless_stopped(options, starting).await {
-        Ok(cutover) => cutover.run().await,
+        Ok(tracker) => {
+            let ((commits, waiting, frozen), direction) = (Default::default(), &mut direction);
+            Cutover { sides: &sides, options, tracker, direction, commits, waiting, frozen }
+                .run()
+                .await
+        }
         Err(halt) => halt.end(),
     };
     // A request that stays behind lapses by itself.
     if let Err(fault) = watch.end().await {
         tracing::warn!("{fault}");
     }
+    if let Direction::There { rollback: Some(rollback), .. } = &direction
+        && let Err(fault) = rollback.withdraw(file).await
+    {
+        tracing::warn!("the change stream stays until `spanferry cleanup`: {fault}");
+    }
     outcome
 }
 
-pub async fn has_receipt(file: &PipelineFile) -> Result<bool, Fault> {
-    Ok(connect::state(file).await?.read(RECEIPT).await?.is_some())
+/// Refuses what can be refused before any row is read.
+async fn admit(file: &PipelineFile, options: &Options) -> Result<(Sides, Direction), Halt> {
+    if file.is_reversed {
+        let sides = Sides::open(file, true).await?;
+        Writers::default().find(&sides).await?;
+        let cutback = Cutback::check(&sides).await?;
+        return Ok((sides, Direction::Back(cutback)));
+    }
+    let schemas = preconditions::await_deploy(file).await?;
+    let sides = Sides::open(file, true).await?;
+    let (differences, wanted) = schemas.differences().await?;
+    preconditions::require_all(&sides, &differences, options).await?;
+    let rollback = Preparation::check(&sides).await?.filter(|_| !options.dry_run);
+    if let Some(rollback) = &rollback {
+        rollback.create_tables().await?;
+    }
+    let sequences = Sequences::find(&sides, &wanted).await?;
+    Ok((sides, Direction::There { sequences, rollback }))
 }
 
 async fn unless_stopped<T>(
@@ -192,7 +223,10 @@ impl Cutover<'_> {
             tables,
             rechecked: self.tracker.compared,
             frozen_seconds: self.frozen.as_secs_f64(),
-            sequences: self.sequences.statements,
+            sequences: match self.direction {
+                Direction::There { sequences, .. } => std::mem::take(&mut sequences.statements),
+                Direction::Back(_) => Vec::new(),
+            },
             ..outcome
         })
     }
@@ -207,7 +241,13 @@ impl Cutover<'_> {
         self.tracker.catch_up().await?;
         self.compare_whole().await?;
         self.require_no_letters(false).await?;
-        self.sequences.advance(self.sides, true, self.options.dry_run).await?;
+        if let Direction::There { sequences, rollback } = self.direction {
+            sequences.advance(self.sides, true, self.options.dry_run).await?;
+            if let Some(rollback) = rollback {
+                tracing::info!("creating the change stream for the way back");
+                rollback.create_stream().await?;
+            }
+        }
         // A table that must be compared whole yet again is being written, and is left to the freeze.
         for _ in 0..MOST_ROUNDS {
             let began = Instant::now();
@@ -232,7 +272,7 @@ impl Cutover<'_> {
         if let (Err(_), Some(command)) = (&result, &file.cutover.unfreeze)
             && let Err(fault) = call("unfreeze", command, &file.base).await
         {
-            tracing::error!("{fault}; the source's writers may still be stopped");
+            tracing::error!("{fault}; the writers may still be stopped");
         }
         self.frozen = began.elapsed();
         result
@@ -254,7 +294,15 @@ impl Cutover<'_> {
                 self.tracker.read_notes().await?;
                 self.tracker.compare_rows().await?;
                 self.compare_whole().await?;
-                self.sequences.advance(self.sides, false, false).await?;
+                match self.direction {
+                    Direction::There { sequences, .. } => {
+                        sequences.advance(self.sides, false, false).await?;
+                    }
+                    Direction::Back(cutback) => {
+                        cutback.advance_counters(self.sides).await?;
+                        cutback.require_everything(self.sides).await?;
+                    }
+                }
                 preconditions::require_same_target(self.sides).await?;
             }
             tokio::time::sleep_until(quiet_until).await;
@@ -262,8 +310,9 @@ impl Cutover<'_> {
             self.tracker.read_notes().await?;
             if !written.is_empty() {
                 let tables = Vec::from_iter(written).join(", ");
+                let side = if self.sides.file.is_reversed { "a side" } else { "the source" };
                 self.waiting =
-                    format!("the source is still being written ({tables}); stop its writers");
+                    format!("{side} is still being written ({tables}); stop its writers");
             } else if is_settled && self.tracker.is_empty() {
                 self.require_notes().await?;
                 return self.require_no_letters(true).await;
@@ -281,7 +330,15 @@ impl Cutover<'_> {
     }
 
     async fn fence(&self) -> Result<(), Fault> {
-        let receipt = serde_json::json!({"proven": Timestamp::now().to_string()});
+        let mut receipt = Receipt { proven: Timestamp::now().to_string(), rollback: false };
+        if let Direction::There { rollback: Some(rollback), .. } = &self.direction {
+            // Another cutover has got there first, and the way back may have begun.
+            if status(&self.sides.file).await?.sealed {
+                return Ok(());
+            }
+            rollback.mark_start(self.sides).await?;
+            receipt.rollback = true;
+        }
         self.sides.state.write(RECEIPT, versioned::encode(&receipt)).await?;
         match submit(&self.sides.file, Request::Seal).await {
             // The seal is saved, so the writers must not be let back in.
@@ -339,6 +396,11 @@ impl Cutover<'_> {
         Err(Halt::Obstacle(match unproven {
             Some((table, cause)) => format!("`{table}` was not compared: {cause}"),
             None if differing.is_empty() => return Ok(()),
+            None if self.sides.file.is_reversed => {
+                "the old database does not equal Spanner; write each row that differs again in \
+                 Spanner, or mend it in the old database"
+                    .into()
+            }
             None => {
                 "the target does not equal the source; mend any letters of `spanferry dlq list`, \
                  then the rest with `spanferry verify --repair`"
@@ -349,7 +411,9 @@ impl Cutover<'_> {
 
     /// Without notes, a commit could have changed a row after it was compared.
     async fn require_notes(&self) -> Result<(), Halt> {
-        if self.tracker.notes > 0 || status(&self.sides.file).await?.ledger.commits == self.commits
+        if self.tracker.notes > 0
+            || self.sides.file.is_reversed
+            || status(&self.sides.file).await?.ledger.commits == self.commits
         {
             return Ok(());
         }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
 
+use super::cutback::StreamListener;
 use super::links::{Effect, Link, Links, MOST_VALUES, Reached};
 use super::listener::{Listener, Written, schema_changed};
 use crate::db::driver::{Catalog, Table, unless_refused};
@@ -33,6 +34,8 @@ pub struct Tracker<'a> {
     links: &'a Links,
     watch: &'a Watch,
     listeners: Vec<Listener<'a>>,
+    /// In a cutback.
+    stream: Option<StreamListener>,
     /// Each shard's, as it was last read.
     catalogs: Vec<Catalog>,
     /// How many notes the job has left.
@@ -70,6 +73,10 @@ impl<'a> Tracker<'a> {
             links,
             watch,
             listeners,
+            stream: match &sides.stream {
+                Some(stream) => Some(StreamListener::open(stream.clone()).await?),
+                None => None,
+            },
             catalogs: sides.shards.iter().map(|shard| shard.catalog.clone()).collect(),
             notes: 0,
             rows: BTreeMap::new(),
@@ -88,7 +95,7 @@ impl<'a> Tracker<'a> {
         self.rows.is_empty() && self.reached.is_empty() && self.whole.is_empty()
     }
 
-    /// Takes in what the source's log has named, and gives the tables that it concerns.
+    /// Takes in what the source's log and any change stream have named, and gives the tables that it concerns.
     pub async fn read_log(&mut self) -> Result<BTreeSet<String>, Fault> {
         let (mut writes, mut tables) = (Vec::new(), BTreeSet::new());
         for listener in &mut self.listeners {
@@ -104,6 +111,14 @@ impl<'a> Tracker<'a> {
                 Written::Rows { rows, .. } => self.add_logged(pair, index, Vec::from_iter(rows)),
                 Written::Unknown => drop(self.whole.insert(pair.table.name.clone())),
             }
+        }
+        if let Some(mut stream) = self.stream.take() {
+            let reading = stream.writes(self.sides, |pair, key| match key {
+                Some(key) => self.add(pair, [Candidate::in_target(key)]),
+                None => drop(self.whole.insert(pair.table.name.clone())),
+            });
+            tables.extend(reading.await?);
+            self.stream = Some(stream);
         }
         Ok(tables)
     }

@@ -38,7 +38,7 @@ pub use report::{Mismatch, Report, TableReport};
 use crate::config::{PipelineFile, nearest};
 use crate::db::driver::LiveError;
 use crate::model::{Fault, Row, distinct};
-use crate::run::{Request, submit};
+use crate::run::{Request, reverse, status, submit};
 use crate::source::live::Command;
 use crate::store::Store;
 use page::Page;
@@ -62,6 +62,7 @@ pub struct Options {
 }
 
 pub async fn verify(file: &PipelineFile, options: &Options) -> Result<Report, Fault> {
+    let noticed = noticed(file, options).await?;
     let mut sides = Sides::open(file, false).await?;
     let tables = select(&sides, &options.tables)?;
     let mut found = compare(&sides, &tables, options).await?;
@@ -85,7 +86,26 @@ pub async fn verify(file: &PipelineFile, options: &Options) -> Result<Report, Fa
     report.not_compared = sides.pairs.keys().filter(|it| !tables.contains(it)).cloned().collect();
     report.resumed = resumed;
     report.summary().save(&sides.state).await?;
+    if let Some(noticed) = noticed.filter(|_| report.equal && report.changing == 0) {
+        let command = serde_json::json!(reverse::Command::Verified { noticed });
+        submit(file, Request::Source(command)).await?;
+    }
     Ok(report)
+}
+
+/// How many things the way back has noticed, if there are some that this verification can clear.
+async fn noticed(file: &PipelineFile, options: &Options) -> Result<Option<u64>, Fault> {
+    if !file.is_reversed {
+        return Ok(None);
+    } else if options.repair {
+        let message = "the job flows back, and `--repair` only writes to Spanner. Write each row that \
+            differs again in Spanner, or mend it in the old database";
+        return Err(LiveError::Settings(message.into()).into());
+    }
+    let status = status(file).await?;
+    let saved = reverse::Saved::read(status.position.as_ref())?;
+    let can_clear = !status.sealed && options.tables.is_empty() && !saved.notices.is_empty();
+    Ok(can_clear.then_some(saved.noticed))
 }
 
 /// The job copies a table that the log lacks, or that has no key, again after each change. Unless
@@ -114,7 +134,8 @@ pub(super) async fn compare(
     tables: &[String],
     options: &Options,
 ) -> Result<BTreeMap<String, TableState>, Fault> {
-    let resumed = if options.restart { &[] } else { tables };
+    // The way back's notices are cleared only by rows that are compared after them.
+    let resumed = if options.restart || sides.file.is_reversed { &[] } else { tables };
     let mut verification = Verification::resume(&sides.state, resumed).await?;
     if !verification.tables.is_empty() {
         tracing::info!("going on from a verification that was cut short");

@@ -3,7 +3,7 @@
 //! A row is a mismatch if each side is the same in two rounds, the job has applied the log past the
 //! first before the second, and the row's shadow row is the same before the first and after the
 //! second. The shadow row changes with every write, so it shows a value that changed and changed back.
-//! Ordered commits write none, so there a mismatch must also look the same at many random moments.
+//! Ordered commits and the way back write none, so there a mismatch must also look the same at many random moments.
 
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
@@ -76,7 +76,7 @@ pub async fn recheck(
         }
         let (mut sure, mut unsure): (Vec<_>, Vec<_>) =
             unequal.into_iter().partition(|it| !is_followed || (is_final && held_still(it)));
-        for _ in (0..GLANCES).filter(|_| is_followed && sides.file.target.is_ordered()) {
+        for _ in (0..GLANCES).filter(|_| is_followed && sides.writes_no_shadows()) {
             if sure.is_empty() {
                 break;
             }

@@ -9,13 +9,14 @@ use tokio::time::Instant;
 use super::pair::{Member, Pair};
 use crate::config::PipelineFile;
 use crate::connect::{self, live};
-use crate::db::driver::{Catalog, Driver, LiveError};
+use crate::db::driver::{Catalog, Driver, LiveError, LogPosition};
+use crate::db::stream::{ChangeStream, CommitTime};
 use crate::db::target::Target;
 use crate::mapping::Mapping;
 use crate::mapping::convert::Plan;
 use crate::model::{Fault, Finding, Schema};
 use crate::retry::patiently;
-use crate::run::{Ledger, Request, Status, Totals, submit};
+use crate::run::{Ledger, Request, Status, Totals, reverse, submit};
 use crate::schema::cache::SchemaCache;
 use crate::schema::shadow;
 use crate::sink::guarded::record::{self, Record};
@@ -37,6 +38,8 @@ pub struct Sides {
     pub target: Arc<dyn Target>,
     pub schema: Arc<Schema>,
     pub mapping: Arc<Mapping>,
+    /// Set if the job flows back, so that the source follows the target.
+    pub stream: Option<Arc<dyn ChangeStream>>,
     /// The target works out sums in Spanner's SQL.
     pub target_has_sql: bool,
     /// Where the job is not running, it is run to catch up.
@@ -49,6 +52,13 @@ pub struct Shard {
     pub name: Option<String>,
     pub driver: Arc<dyn Driver>,
     pub catalog: Catalog,
+}
+
+/// The end of what has been committed so far.
+enum Goal {
+    /// For each shard.
+    Logs(Vec<LogPosition>),
+    Stream(CommitTime),
 }
 
 impl Sides {
@@ -78,6 +88,7 @@ impl Sides {
             target,
             schema,
             mapping,
+            stream: file.is_reversed.then(|| connect::rollback::stream(file)).transpose()?,
             target_has_sql: file.target.is_spanner(),
             runs_job,
             catching_up: Default::default(),
@@ -149,10 +160,16 @@ impl Sides {
         Ok(Arc::new(Pair { dropped: pair.dropped_in(ledger), ..pair }))
     }
 
-    /// What the last checkpoint says of each shard, and whether the job is running.
+    pub fn writes_no_shadows(&self) -> bool {
+        self.file.target.is_ordered() || self.file.is_reversed
+    }
+
+    /// What the last checkpoint says of each shard, and whether the job is running. The way back
+    /// has nothing to copy or mend.
     pub async fn checkpoint(&self) -> Result<(Vec<Saved>, bool), Fault> {
         let status = Status::read(&self.state).await?;
-        let saved = status.position.as_ref().map(source::read_position).transpose()?;
+        let saved = status.position.as_ref().filter(|_| !self.file.is_reversed);
+        let saved = saved.map(source::read_position).transpose()?;
         Ok((saved.unwrap_or_default(), status.running))
     }
 
@@ -160,7 +177,8 @@ impl Sides {
     pub async fn totals(&self, pair: &Pair) -> Result<Totals, Fault> {
         let mut sum = Totals::default();
         for (table, totals) in Status::read(&self.state).await?.ledger.tables {
-            if pair.is_fed_by(&table) {
+            if if self.file.is_reversed { pair.table.name == table } else { pair.is_fed_by(&table) }
+            {
                 sum.read += totals.read;
                 sum.retry += totals.retry;
             }
@@ -178,32 +196,52 @@ impl Sides {
     /// Waits until the job has applied all that the source has committed so far. False if the job
     /// is not running, so that the target stays as it is.
     pub async fn catch_up(&self) -> Result<bool, Fault> {
-        let (_alone, mut heads) = (self.catching_up.lock().await, Vec::new());
-        let (mut last, mut since) = (Vec::new(), Instant::now());
+        let (_alone, mut goal) = (self.catching_up.lock().await, None);
+        let (mut last, mut since) = (None, Instant::now());
         loop {
-            let (saved, is_running) = self.checkpoint().await?;
-            if !is_running && !self.runs_job {
+            let Status { position, running, .. } = Status::read(&self.state).await?;
+            if !running && !self.runs_job {
                 return Ok(false);
             }
-            for shard in &self.shards[heads.len()..] {
-                heads.push(patiently(|| shard.driver.head()).await?);
-            }
-            let has_passed = |(shard, head): (&Shard, _)| {
-                let own = saved.iter().find(|saved| saved.shard == shard.name);
-                own.is_some_and(|saved| shard.driver.reaches(&saved.mark.position, head))
+            let goal = match &goal {
+                Some(goal) => goal,
+                None => goal.insert(self.goal().await?),
             };
-            if !is_running {
+            if !running {
                 return submit(&self.file, Request::CatchUp(None)).await.map(|_| true);
-            } else if self.shards.iter().zip(&heads).all(has_passed) {
+            } else if self.has_passed(position.as_ref(), goal)? {
                 return Ok(true);
-            } else if saved != last {
-                (last, since) = (saved, Instant::now());
+            } else if position != last {
+                (last, since) = (position, Instant::now());
             } else if since.elapsed() > LONGEST_STALL {
                 let message = "the job is running but does not advance; see `spanferry status`";
                 return Err(LiveError::Failed(message.into()).into());
             }
             tokio::time::sleep(POLL).await;
         }
+    }
+
+    async fn goal(&self) -> Result<Goal, Fault> {
+        if let Some(stream) = &self.stream {
+            return patiently(|| stream.now()).await.map(Goal::Stream);
+        }
+        let mut heads = Vec::new();
+        for shard in &self.shards {
+            heads.push(patiently(|| shard.driver.head()).await?);
+        }
+        Ok(Goal::Logs(heads))
+    }
+
+    fn has_passed(&self, position: Option<&serde_json::Value>, goal: &Goal) -> Result<bool, Fault> {
+        let heads = match goal {
+            Goal::Stream(now) => return Ok(reverse::Saved::read(position)?.through >= *now),
+            Goal::Logs(heads) => heads,
+        };
+        let saved = position.map(source::read_position).transpose()?.unwrap_or_default();
+        Ok(self.shards.iter().zip(heads).all(|(shard, head)| {
+            let own = saved.iter().find(|saved| saved.shard == shard.name);
+            own.is_some_and(|saved| shard.driver.reaches(&saved.mark.position, head))
+        }))
     }
 
     /// Whether the job is copying the table, or about to.
@@ -256,7 +294,7 @@ impl Sides {
     /// The source's tables, with their shards, that the job has yet to copy, mend or adopt.
     pub async fn unsettled(&self) -> Result<Vec<(Option<String>, String)>, Fault> {
         let mut unsettled = Vec::new();
-        for shard in &self.shards {
+        for shard in self.shards.iter().filter(|_| !self.file.is_reversed) {
             let catalog = patiently(|| shard.driver.catalog()).await?;
             let (saved, _) = self.checkpoint().await?;
             let saved =

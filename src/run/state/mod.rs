@@ -13,16 +13,12 @@ use serde::{Deserialize, Serialize};
 
 pub use self::next::Next;
 pub use self::notes::{Failure, Verification};
+use super::reverse::{self, Receipt};
 use super::status::Status;
 use crate::config::PipelineFile;
 use crate::connect;
 use crate::model::{Fault, Timestamp, Wait, WaitKind};
-use crate::store::Store;
 
-/// Under `state.path`. It tells a cutover's fence from that of a `cleanup` without one.
-pub const RECEIPT: &str = "verify/cutover.json";
-/// The folder under `state.path` where `reverse` keeps its own checkpoint.
-pub const WAY_BACK: &str = "reverse";
 /// Stands for the pipeline file in messages, and wherever its path is not known.
 pub const PIPELINE: &str = "PIPELINE";
 /// A start or a reply that takes longer than this needs a person.
@@ -89,17 +85,14 @@ pub enum Activity {
 #[derive(Clone, Debug, Default)]
 pub struct Facts {
     pub status: Status,
-    /// That of `reverse`, once it has run.
+    /// That of `reverse`, once a cutover has prepared it. The next three are then its own too.
     pub way_back: Option<Status>,
-    /// Of the way back, once that has run.
     pub failure: Option<Failure>,
     pub verification: Option<Verification>,
     pub has_receipt: bool,
     pub is_live: bool,
     /// Whether `verify` and `cutover` apply.
     pub can_cut_over: bool,
-    /// Whether `reverse` applies after the cutover.
-    pub has_way_back: bool,
     pub server: Option<Served>,
 }
 
@@ -124,25 +117,24 @@ impl Facts {
         let mut facts =
             Self { status, failure, verification, is_live, can_cut_over, ..Self::default() };
         if facts.status.sealed {
-            facts.has_receipt = state.read(RECEIPT).await?.is_some();
-            facts.read_way_back(&state.child(WAY_BACK)).await?;
+            let reversed = reverse::begun(file).await?;
+            facts.has_receipt = Receipt::read(reversed.as_ref().unwrap_or(file)).await?.is_some();
+            if let Some(reversed) = reversed {
+                let state = connect::state(&reversed).await?;
+                facts.way_back = Some(Status::read(&state).await?);
+                (facts.failure, facts.verification) =
+                    tokio::try_join!(Failure::read(&state), Verification::read(&state))?;
+            }
         }
         Ok(facts)
-    }
-
-    async fn read_way_back(&mut self, state: &Store) -> Result<(), Fault> {
-        let status = Status::read(state).await?;
-        if status.saved_at.is_some() {
-            (self.way_back, self.failure) = (Some(status), Failure::read(state).await?);
-        }
-        Ok(())
     }
 
     fn stage(&self) -> Stage {
         let Status { sealed, saved_at, progress, ledger, .. } = &self.status;
         let is_verified = self.verification.as_ref().is_some_and(|it| it.equal && it.complete);
         match &self.way_back {
-            Some(back) if back.sealed => Stage::CutBack,
+            Some(back) if back.sealed && self.has_receipt => Stage::CutBack,
+            Some(back) if back.sealed => Stage::CutOver,
             Some(_) => Stage::FlowingBack,
             None if *sealed && self.has_receipt => Stage::CutOver,
             None if *sealed => Stage::CleanedUp,
@@ -191,7 +183,7 @@ pub struct State {
     pub age_seconds: Option<f64>,
     pub verification: Option<Verification>,
     pub next: Option<Next>,
-    /// The figures: those of the way back, once that has run. Only a running job has a lag and a rate.
+    /// The figures: those of the way back, if there is one. Only a running job has a lag and a rate.
     #[serde(flatten)]
     pub status: Status,
 }
@@ -213,6 +205,11 @@ impl State {
         if !status.running || stage.is_final() {
             (status.progress.lag_seconds, status.metrics.records_per_second) = (None, None);
         }
+        if matches!(stage, Stage::FlowingBack | Stage::CutBack) {
+            // It writes only whole transactions, but for their letters.
+            let is_whole = status.ledger.totals.severe + status.ledger.totals.skipped == 0;
+            status.consistent = stage == Stage::CutBack || (is_whole && warnings.is_empty());
+        }
         waits.sort_by_key(|wait| wait.kind);
         let with_path =
             |text: &String| text.replace(&format!(" {PIPELINE}"), &format!(" {pipeline}"));
@@ -223,10 +220,11 @@ impl State {
             seconds: since.map(|it| now.seconds_since(it)),
         };
         let waiting: Vec<_> = waits.iter().map(shown).collect();
-        let is_migrating = matches!(stage, Stage::Copying | Stage::Following | Stage::Verified);
+        let is_migrating = !stage.is_final() && stage != Stage::New;
         let differs = is_migrating && facts.verification.as_ref().is_some_and(|it| !it.equal);
         let is_at_risk = !stage.is_final()
             && (status.progress.is_log_in_danger()
+                || (stage == Stage::FlowingBack && !warnings.is_empty())
                 || status.progress.copying.iter().any(|table| table.error.is_some()));
         Self {
             stage,

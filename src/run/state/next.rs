@@ -38,8 +38,8 @@ impl Next {
 /// `None` while there is nothing to do but wait.
 pub fn step(facts: &Facts, stage: Stage, gravest: Option<&Wait>, status: &Status) -> Option<Next> {
     let start = |purpose| match (&facts.server, stage) {
-        (_, Stage::FlowingBack | Stage::CutOver) => Next::new("reverse PIPELINE --follow", purpose),
         (Some(server), _) => Next::new(&format!("job resume {}", server.name), purpose),
+        (_, Stage::FlowingBack) => Next::new("reverse PIPELINE --follow", purpose),
         _ if facts.is_live => Next::new("run PIPELINE --follow", purpose),
         _ => Next::new("run PIPELINE", purpose),
     };
@@ -69,10 +69,12 @@ pub fn step(facts: &Facts, stage: Stage, gravest: Option<&Wait>, status: &Status
     match stage {
         Stage::New => Next::new("check PIPELINE", "finds what would go wrong in a run"),
         Stage::CleanedUp => None,
-        Stage::CutOver if facts.has_way_back => start("keeps the old database up to date"),
         Stage::CutOver | Stage::CutBack => cleanup(),
         _ if status.ledger.totals.severe > 0 => letters(),
         _ if !status.running => start("goes on from the checkpoint"),
+        Stage::FlowingBack if !status.progress.warnings.is_empty() => {
+            Next::new("verify PIPELINE", "compares every row of the old database with Spanner")
+        }
         Stage::FlowingBack => Next::new(
             "cutback PIPELINE",
             "returns to the old database, should you need to, once Spanner's writers have stopped",

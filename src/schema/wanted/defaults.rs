@@ -14,7 +14,14 @@ pub fn add(design: &mut Design, context: &mut Context<'_>) {
     let source = design.source.clone();
     for at in 0..design.columns.len() {
         let placed = &design.columns[at];
-        let Some(column) = placed.copied(&source) else { continue };
+        let Some(column) = placed.copied(&source) else {
+            // The application knows nothing of the column that numbers a keyless table's rows.
+            let from = placed.projected.as_ref().and_then(|it| it.source.position());
+            if from == Some(source.columns.len()) && placed.column.kind == Type::Int64 {
+                design.add_rule(&placed.name.clone(), Definition::Default(Initial::Counter));
+            }
+            continue;
+        };
         let (name, place) = (placed.name.clone(), format!("{}.{}", source.name, column.name));
         if let Some(text) = &column.generated {
             match generated(design, placed, column, text, context) {

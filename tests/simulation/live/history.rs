@@ -22,12 +22,15 @@ use crate::simulation::faults::Ending;
 /// How long a following job may take to catch up with a quiet source.
 const PATIENCE: Duration = Duration::from_secs(200);
 /// How long the source must go unwritten for a cutover.
-const QUIET: Duration = Duration::from_millis(600);
+pub const QUIET: Duration = Duration::from_millis(600);
 /// A command gives up at some outages, so it meets fewer than a run does.
 const COMMAND_FAULT_ODDS: u32 = 300;
 const CALM: Regime = Regime { follows: true, has_faults: false };
 
 pub async fn play(seed: u64, mode: Mode, folder: &Path) -> Result<(), Failure> {
+    if mode == Mode::Back {
+        return Box::pin(super::back::play(seed, folder)).await;
+    }
     let mut random = Rng::with_seed(seed);
     let world = &World::new(random.fork(), mode, folder);
     let result = migrate(world, random).await;
@@ -203,7 +206,7 @@ async fn cut_over(
     }
 }
 
-async fn cutover(world: &World, file: &PipelineFile) -> Result<(), String> {
+pub async fn cutover(world: &World, file: &PipelineFile) -> Result<(), String> {
     tracing::info!("spanferry cutover");
     let options = cutover::Options {
         dry_run: false,

@@ -5,6 +5,7 @@
 //! schema, the writes, the settings, the faults and how long each call takes. Only the order of hash
 //! maps and of `select!` is left to chance.
 
+mod back;
 mod history;
 mod operator;
 mod oracle;
@@ -83,6 +84,11 @@ fn a_target_that_is_marked_consistent_shows_a_state_that_the_source_had() {
     let looks = reader::LOOKS.load(std::sync::atomic::Ordering::Relaxed);
     println!("{looks} commits left a consistent target");
     assert!(count < 10 || looks > 3 * count, "the target is hardly ever consistent");
+}
+
+#[test]
+fn the_old_database_goes_through_spanners_states_or_the_job_says_that_it_does_not() {
+    play_many(Mode::Back, 30);
 }
 
 /// Gives the number of histories.

@@ -34,6 +34,8 @@ pub enum Mode {
     Guarded,
     /// In some histories the operator changes it between runs.
     Ordered,
+    /// Guarded, and then the way back.
+    Back,
 }
 
 pub struct World {

@@ -10,7 +10,7 @@ use globset::{Glob, GlobSet};
 use serde::Deserialize;
 
 pub use self::tls::{Tls, TlsMode};
-use super::LiveError;
+use super::{LiveError, is_own_table};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -61,6 +61,9 @@ pub struct Settings {
     /// nothing in the source.
     #[serde(skip)]
     pub bystander: bool,
+    /// The log tells which transactions the way back wrote.
+    #[serde(skip)]
+    pub marks_reversed: bool,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -153,6 +156,7 @@ impl Selection {
     pub fn has(&self, table: &str) -> bool {
         (self.included.is_empty() || self.included.is_match(table))
             && !self.excluded.is_match(table)
+            && !is_own_table(table)
     }
 }
 

@@ -98,7 +98,7 @@ pub async fn follow(source: &MySql, following: Following<'_>) -> Result<(), Faul
     let trail = Trail::new(identity);
     let mut reader =
         Reader::new(effects, columns, &source.charsets, flavor, gtids.clone(), position, trail);
-    reader.is_exact = is_exact;
+    (reader.is_exact, reader.marks_reversed) = (is_exact, source.settings.marks_reversed);
     let mut watchdog = Watchdog::new(server);
     loop {
         let ending = match stream.next().await {

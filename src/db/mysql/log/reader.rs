@@ -15,7 +15,7 @@ use super::rows::{self, Form};
 use super::statement::{Statement, classify};
 use super::table_map::{self, Description, Layout, Names};
 use super::witness::{Commit, Trail};
-use crate::db::driver::{Event, LiveError, LogPosition, Table};
+use crate::db::driver::{Event, LiveError, LogPosition, POSITION_TABLE, Table};
 use crate::db::mysql::charset::Charsets;
 use crate::db::mysql::error::is_log_lost;
 use crate::db::mysql::gtid::Gtids;
@@ -48,6 +48,7 @@ pub struct Reader<'a> {
     cells: Cells,
     /// See [`Following::is_exact`](crate::db::driver::Following::is_exact).
     pub is_exact: bool,
+    pub marks_reversed: bool,
 }
 
 /// A table that the log has described.
@@ -105,6 +106,7 @@ impl<'a> Reader<'a> {
             prepared,
             cells,
             is_exact: false,
+            marks_reversed: false,
         }
     }
 
@@ -211,6 +213,9 @@ impl<'a> Reader<'a> {
 
     async fn table_map(&mut self, event: &[u8], out: &mut Vec<Event>) -> Result<Option<()>, Fault> {
         let Some((id, database, table, body)) = table_map::header(event) else { return Ok(None) };
+        if self.marks_reversed && table == POSITION_TABLE.as_bytes() {
+            out.push(Event::Reversed);
+        }
         if self.tables.get(&id).is_some_and(|known| known.event == event) {
             return Ok(Some(()));
         }

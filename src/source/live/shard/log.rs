@@ -70,7 +70,7 @@ impl Shard {
                 }
                 Event::Skipped { rows } => (0..rows).for_each(|_| drop(self.scanner.take_row())),
                 Event::Inexact => self.order.filled.is_unknown = true,
-                Event::Unchecked | Event::Widened => {}
+                Event::Unchecked | Event::Widened | Event::Reversed => {}
                 Event::Truncate { table } => {
                     match self.scanner.peek_row() {
                         Some(floor) => self.barrier.truncate = Some((table, floor)),

@@ -179,9 +179,13 @@ impl Shard {
             paused.chain(&self.deploys.refusals).chain(throttled).chain(&self.warnings.0);
         let copying = self.copier.progress(&self.db);
         let (done, total) = self.copier.totals(&copying);
-        let retention = self.reach.as_of.zip(self.retention).map(|(needed_from, kept_seconds)| {
-            Retention { shard: self.db.settings.shard.clone(), needed_from, kept_seconds }
-        });
+        let retention =
+            self.reach.as_of.zip(self.retention).map(|(needed_from, kept_seconds)| Retention {
+                shard: self.db.settings.shard.clone(),
+                needed_from,
+                kept_seconds,
+                is_stream: false,
+            });
         Progress {
             retention: Vec::from_iter(retention),
             done,

@@ -166,6 +166,7 @@ impl Shard {
             Event::Skipped { rows } => (0..rows).for_each(|_| drop(self.scanner.take_row())),
             Event::Unchecked => whole.open.is_unchecked = true,
             Event::Widened => whole.open.is_widened = true,
+            Event::Reversed => {}
             Event::Heartbeat { position } => self.scanner.heartbeat(position),
             Event::Commit { .. } => {}
             Event::Inexact => return unlogged("the log lacks values that a transaction wrote"),

@@ -89,9 +89,22 @@ impl Application {
         }
     }
 
+    pub fn move_to(&mut self, server: Arc<Server>) {
+        self.server = server;
+    }
+
     /// Writes on into a cutover, and stops for good before it has been silent for `silence`. Its
     /// last transaction may stay open for long.
     pub async fn wind_down(&mut self, silence: Duration) {
+        self.trail_off(silence, true).await;
+    }
+
+    /// The same, with no transaction left open.
+    pub async fn write_on(&mut self, silence: Duration) {
+        self.trail_off(silence, false).await;
+    }
+
+    async fn trail_off(&mut self, silence: Duration, may_linger: bool) {
         self.committed_at = Instant::now();
         for _ in 0..self.random.u8(..25) {
             sleep(silence.mul_f64(self.random.f64() / 3.0)).await;
@@ -99,7 +112,7 @@ impl Application {
                 return;
             }
             let transaction = self.transaction();
-            if self.random.u8(..25) == 0 && !transaction.changes.is_empty() {
+            if self.random.u8(..25) == 0 && may_linger && !transaction.changes.is_empty() {
                 let tables = transaction.changes.iter().map(|change| change.table.name.clone());
                 self.server.state().open = tables.collect();
                 tracing::info!("a transaction stays open");
@@ -128,7 +141,7 @@ impl Application {
     }
 
     fn any_table(&mut self, database: &Database) -> String {
-        self.random.choice(database.tables.keys()).unwrap().clone()
+        self.random.choice(database.catalog().tables).unwrap().name.clone()
     }
 
     fn any_row(&mut self, database: &Database, name: &str) -> Option<(u64, Cells)> {

@@ -4,7 +4,9 @@ use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use spanferry::internal::db::driver::{Action, Catalog, Column, ForeignKey, Table as Definition};
+use spanferry::internal::db::driver::{
+    Action, Catalog, Column, ForeignKey, Table as Definition, is_own_table,
+};
 use spanferry::internal::model::{Row, Value};
 
 pub type Cells = Vec<Value<'static>>;
@@ -105,7 +107,8 @@ impl Table {
 
 impl Database {
     pub fn catalog(&self) -> Catalog {
-        let tables = self.tables.values().map(|table| table.definition.clone()).collect();
+        let tables = self.tables.values().map(|table| table.definition.clone());
+        let tables = tables.filter(|table| !is_own_table(&table.name)).collect();
         Catalog { tables, ..Catalog::default() }
     }
 

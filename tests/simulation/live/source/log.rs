@@ -212,6 +212,8 @@ impl Reader<'_> {
                 },
                 Entry::Truncate(table) if self.catalog.table(table).is_none() => continue,
                 Entry::Truncate(table) => Event::Truncate { table: table.clone() },
+                Entry::Reversed if self.connection.settings.marks_reversed => Event::Reversed,
+                Entry::Reversed => continue,
                 Entry::Ddl(ddl) => {
                     let Ddl { statement, rewritten, dropped } = ddl.clone();
                     Event::Altered { statement, rewritten, dropped }

@@ -7,8 +7,10 @@ mod driver;
 mod log;
 mod schema;
 mod server;
+mod writer;
 
 pub use application::{Application, Mix};
-pub use database::Database;
+pub use database::{Database, Table};
 pub use driver::Connection;
 pub use server::Server;
+pub use writer::Login;

@@ -60,6 +60,8 @@ pub enum Entry {
     Row(Change, Image),
     Truncate(String),
     Ddl(Ddl),
+    /// The way back wrote the commit.
+    Reversed,
 }
 
 /// How much of a row is logged.
@@ -120,6 +122,7 @@ impl Server {
                 Entry::Row(change, Image::Full) => tracing::info!("#{number} {change}"),
                 Entry::Row(change, image) => tracing::info!("#{number} {change} [{image:?}]"),
                 Entry::Truncate(table) => tracing::info!("#{number} TRUNCATE {table}"),
+                Entry::Reversed => tracing::info!("#{number} is the way back's"),
                 Entry::Ddl(ddl) => {
                     tracing::info!("#{number} {}", ddl.statement);
                     state.schema_changes += 1;

@@ -1,0 +1,283 @@
+//! The way back's source: the change stream, and a watch on all that could make it untrue.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, timeout_at};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::lookout::Lookout;
+use super::saved::Saved;
+use super::{Inspection, WayBack};
+use crate::db::driver::LogPosition;
+use crate::db::stream::CommitTime;
+use crate::model::{Change, ErrorClass, Fault, Timestamp, Version, WaitKind};
+use crate::run::error::JobError;
+use crate::sink::rollback::{RollbackError, Shard};
+use crate::source::change_stream::{Commit, Reader, StreamError};
+use crate::source::{Context, Draft, Feedback, Progress, Resume, Slice, Source};
+
+const FILLING_TIME: Duration = Duration::from_millis(100);
+const BETWEEN_INSPECTIONS: Duration = Duration::from_secs(10);
+/// Inspections take at most a tenth of the time.
+const REST_PER_INSPECTION: u32 = 10;
+
+/// What a request asks of the source.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Command {
+    /// The sides were found equal after so many notices.
+    Verified { noticed: u64 },
+}
+
+pub struct Reverse {
+    way: Arc<WayBack>,
+    reader: Reader,
+    /// As of the finished slices.
+    saved: Saved,
+    /// The frontier after each slice in flight, or after the empty ones that followed it.
+    ends: VecDeque<CommitTime>,
+    /// Spanner's time when the run began. A batch run reads no further.
+    goal: CommitTime,
+    follows: bool,
+    /// One for each shard, with why it cannot read.
+    lookouts: Vec<(Lookout, Option<String>)>,
+    /// Where their logs ended once a batch run had written all.
+    heads: Option<Vec<LogPosition>>,
+    /// Their positions in the checkpoint that is being saved.
+    saving: Vec<LogPosition>,
+    inspecting: Option<AbortOnDropHandle<Result<Inspection, Fault>>>,
+    /// When the last inspection began, and when the next is due.
+    inspected: (Instant, Instant),
+    /// What the last one found.
+    problems: Vec<String>,
+    retention_seconds: u32,
+    /// The stream's outage, until it gives a record again.
+    outage: Option<String>,
+    /// What ended a slice early, for the next call.
+    failure: Option<Fault>,
+}
+
+fn name(shard: &Shard) -> String {
+    shard.name.clone().unwrap_or_default()
+}
+
+impl Reverse {
+    /// `logs` are the positions at which the way there ended.
+    pub async fn open(
+        way: Arc<WayBack>,
+        context: Context,
+        logs: Vec<(Option<String>, LogPosition)>,
+    ) -> Result<Self, Fault> {
+        let (mut saved, began) = (Saved::read(context.position.as_ref())?, Instant::now());
+        let inspection = way.inspect().await?;
+        way.refuse(&inspection, &saved)?;
+        way.sink.claim(&saved.job).await?;
+        let mut lookouts = Vec::new();
+        for (shard, held) in way.sink.shards().iter().zip(way.sink.positions()) {
+            if saved.commits.get(&name(shard)).is_some_and(|&known| held.commits < known) {
+                let place = shard.place("the old database");
+                saved.through = saved.through.min(held.through).max(saved.start);
+                saved.notice(format!("{place} went back in time, and its changes were sent again"));
+            }
+            let first = logs.iter().find(|(name, _)| *name == shard.name).map(|(_, it)| it.clone());
+            let position = saved.logs.entry(name(shard)).or_insert(first.unwrap_or_default());
+            lookouts.push((Lookout::start(shard.driver.clone(), position.clone()), None));
+        }
+        let (goal, stream) = (way.stream.now().await?, way.stream.name().to_owned());
+        let retention_seconds = inspection.stream.as_ref().map_or(0, |it| it.retention_seconds);
+        if goal.seconds_since(saved.through) > retention_seconds.into() {
+            let cause = format!("it keeps them for {retention_seconds} s");
+            return Err(StreamError::Lost { stream, from: saved.through, cause }.into());
+        }
+        let mut source = Self {
+            reader: Reader::after(way.stream.clone(), saved.through),
+            follows: context.follow,
+            inspected: (began, began),
+            ends: VecDeque::new(),
+            saving: Vec::new(),
+            problems: Vec::new(),
+            heads: None,
+            inspecting: None,
+            outage: None,
+            failure: None,
+            way,
+            saved,
+            goal,
+            lookouts,
+            retention_seconds,
+        };
+        source.take_inspection(&inspection)?;
+        Ok(source)
+    }
+
+    fn take_inspection(&mut self, inspection: &Inspection) -> Result<(), Fault> {
+        self.way.refuse(inspection, &self.saved)?;
+        self.saved.compare(&inspection.routes.schema);
+        let problems = self.way.problems(inspection, &self.saved);
+        let problems = Vec::from_iter(problems.iter().map(ToString::to_string));
+        problems
+            .iter()
+            .filter(|it| !self.problems.contains(it))
+            .for_each(|it| tracing::warn!("{it}"));
+        self.problems = problems;
+        self.retention_seconds = inspection.stream.as_ref().map_or(0, |it| it.retention_seconds);
+        let rest = BETWEEN_INSPECTIONS.max(REST_PER_INSPECTION * self.inspected.0.elapsed());
+        self.inspected.1 = Instant::now() + rest;
+        Ok(())
+    }
+
+    /// Takes in what the lookouts and the inspections have found.
+    async fn look(&mut self) -> Result<(), Fault> {
+        for (shard, (lookout, failure)) in self.way.sink.shards().iter().zip(&mut self.lookouts) {
+            let (seen, place) = (lookout.take(), shard.place("the old database"));
+            for table in &seen.written {
+                self.saved.notice(format!("something else wrote to `{table}` in {place}"));
+            }
+            if let Some(cause) = seen.gap {
+                self.saved.notice(format!("others may have written to {place} unseen: {cause}"));
+            }
+            if seen.is_altered {
+                self.inspected.1 = Instant::now();
+            }
+            self.saved.logs.insert(name(shard), seen.position);
+            *failure = seen.failure.map(|it| format!("others may write to {place} unseen: {it}"));
+        }
+        if let Some(task) = self.inspecting.take_if(|task| task.is_finished()) {
+            match task.await.map_err(|_| JobError::Interrupted)? {
+                Ok(inspection) => self.take_inspection(&inspection)?,
+                // The sink or the reader tells of an outage.
+                Err(fault) if fault.class() == ErrorClass::Unavailable => {
+                    self.inspected.1 = Instant::now() + BETWEEN_INSPECTIONS;
+                }
+                Err(fault) => return Err(fault),
+            }
+        }
+        if self.inspecting.is_none() && self.inspected.1 <= Instant::now() {
+            let way = self.way.clone();
+            self.inspected.0 = Instant::now();
+            let task = tokio::spawn(async move { way.inspect().await });
+            self.inspecting = Some(AbortOnDropHandle::new(task));
+        }
+        Ok(())
+    }
+
+    /// Whether all that others wrote before this run's last commit has been noticed, if it can be.
+    async fn has_looked_out(&mut self) -> Result<bool, Fault> {
+        let shards = self.way.sink.shards();
+        let heads = match &self.heads {
+            Some(heads) => heads,
+            None => {
+                let heads = futures::future::try_join_all(shards.iter().map(|it| it.driver.head()));
+                self.heads.insert(heads.await?)
+            }
+        };
+        Ok(shards.iter().zip(heads).zip(&self.lookouts).all(|((shard, head), (_, failure))| {
+            let position = self.saved.logs.get(&name(shard));
+            failure.is_some() || position.is_some_and(|it| shard.driver.reaches(it, head))
+        }))
+    }
+
+    async fn fill(&mut self, draft: &mut Draft) -> Result<(), Fault> {
+        let (until, place) = (Instant::now() + FILLING_TIME, Arc::from(""));
+        while draft.has_room() && (self.follows || self.reader.frontier() < self.goal) {
+            let Ok(commits) = timeout_at(until, self.reader.advance()).await else { break };
+            for Commit { at, changes } in commits? {
+                for ((shape, logged), number) in changes.into_iter().zip(1..) {
+                    let version = Version::logged(0, at.0, number);
+                    let change = Change::new(logged.op, version, logged.row, number);
+                    draft.add(&shape, &place, [Change { before: logged.before, ..change }]);
+                }
+            }
+            self.outage = None;
+            if Instant::now() >= until {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Source for Reverse {
+    async fn next(&mut self, weight: usize) -> Result<Slice, Fault> {
+        self.look().await?;
+        let mut draft = Draft::new(0, weight);
+        if self.failure.is_none() {
+            self.failure = self.fill(&mut draft).await.err();
+        }
+        let (mut slice, frontier) = (draft.slice, self.reader.frontier());
+        if !slice.work.is_empty() {
+            self.ends.push_back(frontier);
+            return Ok(slice);
+        }
+        if let Some(fault) = self.failure.take() {
+            self.outage = Some(fault.to_string());
+            return Err(fault);
+        }
+        *self.ends.back_mut().unwrap_or(&mut self.saved.through) = frontier;
+        slice.caught_up = frontier >= self.goal
+            && (self.follows || (self.ends.is_empty() && self.has_looked_out().await?));
+        Ok(slice)
+    }
+
+    fn feedback(&mut self, feedback: Feedback) -> Result<(), Fault> {
+        if let Feedback::Finished(_) = feedback {
+            self.saved.through = self.ends.pop_front().ok_or(JobError::Interrupted)?;
+        }
+        Ok(())
+    }
+
+    async fn command(&mut self, command: serde_json::Value) -> Result<(), Fault> {
+        let unknown = |_| RollbackError::Usage("the way back takes no such command".into());
+        let Command::Verified { noticed } = serde_json::from_value(command).map_err(unknown)?;
+        if noticed == self.saved.noticed {
+            self.saved.notices.clear();
+        }
+        Ok(())
+    }
+
+    async fn close(&mut self) -> Result<(), Fault> {
+        let lookouts = std::mem::take(&mut self.lookouts).into_iter();
+        let positions = Vec::from_iter(lookouts.map(|(it, _)| it.saved.borrow().clone()));
+        for (shard, position) in self.way.sink.shards().iter().zip(positions) {
+            // The next run confirms it.
+            if let Err(fault) = shard.driver.confirm(&position).await {
+                tracing::debug!("{fault}");
+            }
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Resume for Reverse {
+    async fn position(&mut self) -> Result<serde_json::Value, Fault> {
+        let shards = self.way.sink.shards();
+        let commits = shards.iter().map(name).zip(self.way.sink.positions());
+        self.saved.commits = commits.map(|(name, position)| (name, position.commits)).collect();
+        let logs = shards.iter().map(|shard| self.saved.logs.get(&name(shard)).cloned());
+        self.saving = logs.map(Option::unwrap_or_default).collect();
+        Ok(self.saved.write())
+    }
+
+    async fn saved(&mut self) -> Result<(), Fault> {
+        for ((lookout, _), position) in self.lookouts.iter().zip(self.saving.drain(..)) {
+            lookout.saved.send_replace(position);
+        }
+        Ok(())
+    }
+
+    fn progress(&self) -> Progress {
+        let mut progress = self.saved.progress(self.retention_seconds);
+        progress.lag_seconds = Some(Timestamp::now().seconds_since(self.saved.through.timestamp()));
+        let failures = self.lookouts.iter().filter_map(|(_, failure)| failure.clone());
+        progress.warnings.extend(self.problems.iter().cloned().chain(failures));
+        progress.waits.extend(self.outage.iter().map(|cause| WaitKind::Source.because(cause)));
+        progress.waits.extend(self.way.sink.trouble().map(|cause| WaitKind::Target.because(cause)));
+        progress
+    }
+}

@@ -1,0 +1,230 @@
+//! The routes of all tables, as both schemas were at one time.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use tokio::time::Instant;
+
+use super::Shard;
+use super::route::Route;
+use crate::db::driver::{Action, Catalog, Column, ColumnOf, Kind};
+use crate::mapping::Mapping;
+use crate::mapping::convert::Plan;
+use crate::model::{self, Engine, Finding, Reason, Refusal, Schema, Shape};
+
+pub struct Routes {
+    pub schema: Schema,
+    /// For each shard.
+    pub catalogs: Vec<Catalog>,
+    /// By Spanner's table in lower case, and the shard's number.
+    tables: HashMap<(String, usize), Result<Arc<Route>, Refusal>>,
+    /// What keeps whole tables from coming back.
+    obstacles: Vec<Finding>,
+    /// Both schemas were read after this.
+    pub read_at: Instant,
+}
+
+impl Routes {
+    pub fn new(
+        (schema, catalogs): (Schema, Vec<Catalog>),
+        mapping: &Mapping,
+        leave: &[String],
+        read_at: Instant,
+    ) -> Self {
+        let (mut tables, mut obstacles) = (HashMap::new(), Vec::new());
+        let all = catalogs.iter().enumerate();
+        for (shard, table) in
+            all.flat_map(|(at, it)| it.tables.iter().map(move |table| (at, table)))
+        {
+            let problem = |cause: String, remedy| {
+                Finding::problem(format!("table {}", table.name), cause, remedy)
+            };
+            let Some(projection) = mapping.project(&Arc::new(table.shape())).transpose() else {
+                continue;
+            };
+            let plan = match projection.and_then(|it| Plan::new(&it, &schema)) {
+                Ok(plan) => plan,
+                Err(refusal) => {
+                    obstacles.push(problem(refusal.message, "Mend the mapping or the schema."));
+                    continue;
+                }
+            };
+            let key = (plan.layout.table.to_lowercase(), shard);
+            let route = Route::new(table.clone(), plan, &schema, leave);
+            let name = &route.plan.layout.table;
+            let obstacle = if tables.contains_key(&key) {
+                let cause = format!("it shares Spanner's `{name}` with another table");
+                Some(problem(cause, "Give each a table of its own."))
+            } else if catalogs.len() > 1
+                && !route
+                    .shard_column()
+                    .zip(mapping.column_of_shards())
+                    .is_some_and(|(own, usual)| own.eq_ignore_ascii_case(usual))
+            {
+                let cause = format!("the key of Spanner's `{name}` does not tell a row's shard");
+                Some(problem(cause, "Set `mapping.shard_column`, and put it in the key."))
+            } else {
+                route.obstacle()
+            };
+            let refusal = obstacle.as_ref().map(|it| Refusal::new(Reason::Refused, it.to_string()));
+            tables.insert(key, refusal.map_or(Ok(Arc::new(route)), Err));
+            obstacles.extend(obstacle);
+        }
+        Self { schema, catalogs, tables, obstacles, read_at }
+    }
+
+    pub fn of(&self, shape: &Shape, shard: usize) -> Result<&Arc<Route>, Refusal> {
+        match self.tables.get(&(shape.table.to_lowercase(), shard)) {
+            Some(route) => route.as_ref().map_err(Refusal::clone),
+            None => {
+                let message = format!("no table of the old database goes to `{}`", shape.table);
+                Err(Refusal::new(Reason::UnknownTable, message))
+            }
+        }
+    }
+
+    /// Whether a table of the old database goes to this one of Spanner.
+    pub fn leads_to(&self, table: &str) -> bool {
+        (0..self.catalogs.len())
+            .any(|shard| self.tables.contains_key(&(table.to_lowercase(), shard)))
+    }
+
+    /// Those of one shard, by their tables' names.
+    pub fn in_shard(&self, shard: usize) -> impl Iterator<Item = &Arc<Route>> {
+        let own = self.tables.iter().filter(|((_, at), _)| *at == shard);
+        BTreeMap::from_iter(own.filter_map(|((name, _), it)| Some((name, it.as_ref().ok()?))))
+            .into_values()
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Arc<Route>> {
+        (0..self.catalogs.len()).flat_map(|shard| self.in_shard(shard))
+    }
+
+    /// What the mapping and the two schemas keep from coming back.
+    pub fn findings(&self, shards: &[Shard]) -> Vec<Finding> {
+        let mut findings = self.obstacles.clone();
+        findings.extend(self.all().flat_map(|route| route.findings(&self.schema)));
+        for (at, shard) in shards.iter().enumerate() {
+            findings.extend(self.narrow_columns(at, shard));
+            findings.extend(self.cascades_out(at));
+        }
+        let mut distinct = Vec::new();
+        for finding in findings {
+            distinct.extend((!distinct.contains(&finding)).then_some(finding));
+        }
+        distinct
+    }
+
+    /// The columns that cannot hold what Spanner makes by itself, or what the application may write.
+    fn narrow_columns(&self, at: usize, shard: &Shard) -> Vec<Finding> {
+        let (catalog, mut findings) = (&self.catalogs[at], Vec::new());
+        let (mut counted, mut stamped, mut strict) = (Vec::new(), Vec::new(), Vec::new());
+        for route in self.in_shard(at) {
+            for &(place, source) in &route.carried {
+                let position = route.plan.columns[place].position;
+                let held = &self.schema.tables()[route.plan.table].columns[position];
+                let (column, own) = (&route.table.columns[source], (route.table.clone(), source));
+                if is_counted(held) {
+                    counted.push(own);
+                } else if cuts_time(column, route.table.engine) && held.stamps_updates {
+                    stamped.push(own);
+                } else if cuts_time(column, route.table.engine)
+                    || column.declared.starts_with("character(")
+                {
+                    strict.push(own);
+                }
+            }
+        }
+        let mut narrow = with_children(counted, catalog);
+        narrow.retain(|(table, at)| is_narrow(&table.columns[*at]));
+        for (columns, cause) in [
+            (narrow, "Spanner's counters give 64-bit keys, which do not fit"),
+            (stamped, "Spanner sets a commit's time to the microsecond, which does not fit"),
+        ] {
+            if !columns.is_empty() {
+                let remedy = shard.writer.widening(catalog, &columns);
+                findings.push(Finding::problem(
+                    shard.place("the old database"),
+                    format!("{cause} {}", names(&columns)),
+                    remedy,
+                ));
+            }
+        }
+        findings.extend((!strict.is_empty()).then(|| {
+            Finding::warning(
+                "the old database",
+                format!("it would round or pad what Spanner takes as it is, in {}", names(&strict)),
+                "Such a value becomes a letter. Have the application write them as they were \
+                 stored, or give the columns types that keep them.",
+            )
+        }));
+        findings
+    }
+
+    /// The way back switches cascades off, and Spanner has none into a table that stayed behind.
+    fn cascades_out(&self, shard: usize) -> Vec<Finding> {
+        let routes = Vec::from_iter(self.in_shard(shard));
+        let returns = |name: &str| routes.iter().any(|route| route.table.name == name);
+        let behind = self.catalogs[shard].tables.iter().filter(|table| !returns(&table.name));
+        let keys = behind.flat_map(|table| table.foreign_keys.iter().map(move |key| (table, key)));
+        let finding = |table: &str, parent: &str, action| {
+            let what =
+                if action == Action::NoAction { "does not guard" } else { "does not follow" };
+            let cause =
+                format!("it stays behind, and its foreign key {what} changes of `{parent}`");
+            Finding::warning(format!("table {table}"), cause, "Look for orphans before a cutback.")
+        };
+        let keys = keys.filter(|(_, key)| returns(&key.parent));
+        keys.map(|(table, key)| finding(&table.name, &key.parent, key.on_delete)).collect()
+    }
+}
+
+fn names(columns: &[ColumnOf]) -> String {
+    const MOST: usize = 12;
+    let name = |(table, at): &ColumnOf| format!("{}.{}", table.name, table.columns[*at].name);
+    let listed = Vec::from_iter(columns.iter().take(MOST).map(name)).join(", ");
+    match columns.len().saturating_sub(MOST) {
+        0 => listed,
+        more => format!("{listed} and {more} more"),
+    }
+}
+
+fn is_counted(column: &model::Column) -> bool {
+    let default = column.default.as_deref().unwrap_or_default().to_lowercase();
+    column.is_identity
+        || ["get_next_sequence_value", "nextval("].iter().any(|it| default.contains(it))
+}
+
+/// A domain's type is not told by its name, so it passes.
+fn is_narrow(column: &Column) -> bool {
+    match column.kind {
+        Kind::Int => !column.declared.starts_with("bigint") && !column.declared.contains('.'),
+        Kind::Decimal { precision: Some(precision), scale } => precision.saturating_sub(scale) < 19,
+        _ => false,
+    }
+}
+
+fn cuts_time(column: &Column, engine: Engine) -> bool {
+    column.kind == Kind::Timestamp
+        && !column.declared.contains("(6)")
+        && (engine != Engine::Postgres || column.declared.contains('('))
+}
+
+/// These columns, and all that refer to them at any depth.
+fn with_children(mut columns: Vec<ColumnOf>, catalog: &Catalog) -> Vec<ColumnOf> {
+    let mut next = 0;
+    while let Some((parent, at)) = columns.get(next).cloned() {
+        next += 1;
+        for table in &catalog.tables {
+            let keys = table.foreign_keys.iter().filter(|key| key.parent == parent.name);
+            for (&own, theirs) in keys.flat_map(|key| key.columns.iter().zip(&key.parent_columns)) {
+                if theirs.eq_ignore_ascii_case(&parent.columns[at].name)
+                    && !columns.iter().any(|it| it.0.name == table.name && it.1 == own)
+                {
+                    columns.push((table.clone(), own));
+                }
+            }
+        }
+    }
+    columns
+}
