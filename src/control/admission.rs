@@ -79,11 +79,18 @@ impl Environment {
             let remedy = "Write the name itself.";
             problems.push(Finding::problem("name", "it reads a variable", remedy));
         }
-        if file.cutover.freeze.is_some() || file.cutover.unfreeze.is_some() {
-            let cause = "a submitted pipeline cannot run commands";
-            let remedy =
-                "Leave the section out here, and keep it in the file that you give to `cutover`.";
-            problems.push(Finding::problem("cutover", cause, remedy));
+        for (section, command, hooks) in [
+            ("cutover", "cutover", &file.cutover),
+            ("rollback", "cutback", &file.reversed().cutover),
+        ] {
+            if hooks.freeze.is_some() || hooks.unfreeze.is_some() {
+                let cause = "a submitted pipeline cannot run commands";
+                let remedy = format!(
+                    "Leave `freeze` and `unfreeze` out here, and keep them in the file that you \
+                     give to `{command}`."
+                );
+                problems.push(Finding::problem(section, cause, remedy));
+            }
         }
         for (key, value) in &written {
             visit(key, value, &mut |key, text| problems.extend(unfit(key, text)));

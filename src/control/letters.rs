@@ -49,7 +49,7 @@ impl Selection {
 pub async fn page(jobs: &Jobs, name: &str, selection: Selection) -> Result<Json, ControlError> {
     let limit = selection.limit.unwrap_or(20).clamp(1, MAX_LETTERS);
     let (mut passed, mut lines, mut summaries) = (0, Vec::new(), Vec::new());
-    browse::letters(&jobs.file(name)?, &selection.filter(), |letter| {
+    browse::letters(&jobs.current_file(name).await?, &selection.filter(), |letter| {
         passed += 1;
         if passed > selection.offset.unwrap_or(0) {
             // As text, since a JSON reader would round the row's wide numbers.
@@ -72,7 +72,7 @@ pub async fn treat(
     selection: Selection,
     treatment: Treatment,
 ) -> Result<Json, ControlError> {
-    let (file, filter) = (jobs.file(name)?, selection.filter());
+    let (file, filter) = (jobs.current_file(name).await?, selection.filter());
     let request = match treatment {
         Treatment::Discard if filter.tags == [Tag::Skipped] => {
             let message = "skipped letters are discarded already; give tag=severe or tag=retry";

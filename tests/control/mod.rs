@@ -96,7 +96,7 @@ impl Server {
     }
 
     /// `path` goes on from `/api/v1/jobs`.
-    fn call(&self, method: &str, path: &str, pipeline: Option<&str>) -> (u16, Json) {
+    pub fn call(&self, method: &str, path: &str, pipeline: Option<&str>) -> (u16, Json) {
         let body = pipeline.map(|pipeline| json!({"pipeline": pipeline}).to_string());
         let headers = [("authorization", &*format!("Bearer {TOKEN}"))];
         let (status, text) =

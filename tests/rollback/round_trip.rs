@@ -84,6 +84,40 @@ fn swaps_cascades_triggers_and_counters_with_postgresql() {
 }
 
 #[test]
+#[cfg(feature = "server")]
+#[ignore = "needs PostgreSQL and the Spanner emulator"]
+fn a_server_goes_on_with_the_way_back() {
+    let table = "CREATE TABLE notes (id bigint PRIMARY KEY, body text CHECK (body <> ''))";
+    let source = Source::new(Engine::Postgres, table);
+    let job = Job::copied(&source, Dialect::GoogleSql, &super::section(&source));
+    let file = std::fs::read_to_string(job.project.path("pipeline.toml")).unwrap();
+    let file = file.replace(&source.url(), "${OLD}");
+    let mut command = job.project.command(&["serve", "--state", "registry", "--allow-env", "OLD"]);
+    command.env("OLD", source.url());
+    let (server, name) = (crate::control::Server::listening(command), job.target.name());
+    let (status, reply) = server.call("POST", "", Some(&file));
+    assert_eq!(status, 201, "{reply}");
+    server.wait_until(&name, "/state", "running");
+    job.cutover().expect(0);
+
+    job.target.execute("INSERT INTO notes (id, body) VALUES (1, 'new'), (2, '')");
+    assert_eq!(server.wait_until(&name, "/ledger/severe", 1)["stage"], "flowing back");
+    assert_eq!(source.sql("SELECT * FROM notes"), ["1|new"]);
+    let letters = server.call("GET", &format!("/{name}/letters"), None).1;
+    assert_eq!(letters["letters"].as_array().map(Vec::len), Some(1), "{letters}");
+    assert_eq!(server.call("POST", &format!("/{name}/pause"), None).0, 200);
+    let (status, reply) = server.call("PUT", &format!("/{name}"), Some(&file));
+    assert_eq!(status, 200, "{reply}");
+    server.call("POST", &format!("/{name}/resume"), None);
+
+    job.target.execute("DELETE FROM notes WHERE id = 2");
+    server.wait_until(&name, "/ledger/read", 3);
+    job.project.run(&["dlq", "discard", "pipeline.toml", "--yes"]).expect(0);
+    cutback(&job).expect(0);
+    server.wait_until(&name, "/stage", "cut back");
+}
+
+#[test]
 #[ignore = "needs PostgreSQL and the Spanner emulator"]
 fn each_row_returns_to_its_shard() {
     let table = "CREATE TABLE notes (id bigint PRIMARY KEY, body text); INSERT INTO notes VALUES (1, 'old')";

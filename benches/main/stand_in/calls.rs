@@ -117,27 +117,26 @@ impl Shared {
             ("ExecuteStreamingSql", _) => {
                 let sql = texts(&request, 3).next().unwrap_or_default();
                 // It has no counters.
-                let found = match sql.contains("information_schema")
-                    && !sql.contains("is_identity =")
-                {
-                    true if sql.contains(".change_stream") => {
-                        change_stream::view(&self.stream, sql).await
-                    }
-                    true => catalog::view(&*self.schema().await, sql),
-                    false => {
-                        let selected = sql.split(" FROM ").next().unwrap_or_default();
-                        // A comma inside brackets parts no columns.
-                        let mut depth = 0;
-                        let selected = selected.split(move |letter| {
-                            depth += i32::from(letter == '(') - i32::from(letter == ')');
-                            letter == ',' && depth == 0
-                        });
-                        proto::PartialResultSet {
-                            metadata: Some(catalog::metadata(selected)),
-                            ..Default::default()
+                let found =
+                    match sql.contains("information_schema") && !sql.contains("is_identity =") {
+                        true if sql.contains(".change_stream") => {
+                            change_stream::view(&self.stream, sql).await
                         }
-                    }
-                };
+                        true => catalog::view(&*self.schema().await, sql),
+                        false => {
+                            let selected = sql.split(" FROM ").next().unwrap_or_default();
+                            // A comma inside brackets parts no columns.
+                            let mut depth = 0;
+                            let selected = selected.split(move |letter| {
+                                depth += i32::from(letter == '(') - i32::from(letter == ')');
+                                letter == ',' && depth == 0
+                            });
+                            proto::PartialResultSet {
+                                metadata: Some(catalog::metadata(selected)),
+                                ..Default::default()
+                            }
+                        }
+                    };
                 Ok(self.results(&request, found))
             }
             ("Rollback" | "GetDatabaseDdl", _) => Ok(vec![Vec::new()]),

@@ -20,6 +20,7 @@ use crate::ops::schema::Schemas;
 use crate::run::binding::{Binder, BindingError, Origin};
 use crate::run::checkpoint::Head;
 use crate::run::error::JobError;
+use crate::run::reverse::{self, Saved, WayBack};
 use crate::schema::cache::{SchemaError, Tables};
 use crate::schema::limits;
 use crate::store::{Generation, Store, StoreError};
@@ -101,7 +102,49 @@ pub async fn check_for_start(file: &PipelineFile) -> Vec<Finding> {
     find(file, Findings { tolerates_letters: true, ..Findings::default() }).await
 }
 
-async fn find(file: &PipelineFile, mut findings: Findings) -> Vec<Finding> {
+async fn find(file: &PipelineFile, findings: Findings) -> Vec<Finding> {
+    // A state that cannot be read has its finding on the way there.
+    let mut all = match timeout(PATIENCE, reverse::begun(file)).await {
+        Ok(Ok(Some(reversed))) => find_on_the_way_back(&reversed, findings).await,
+        _ => find_on_the_way_there(file, findings).await,
+    };
+    all.sort_by_key(|finding| !finding.is_problem);
+    all
+}
+
+/// What would stop `reverse`, and what it would leave behind. `file` is reversed.
+async fn find_on_the_way_back(file: &PipelineFile, mut findings: Findings) -> Vec<Finding> {
+    let inspecting = async {
+        let head = Head::read_or_new(file).await?;
+        if head.sealed {
+            return Ok(None);
+        }
+        let (way, saved) = (WayBack::open(file).await?, Saved::read(head.position.as_ref())?);
+        let inspection = way.inspect().await?;
+        Ok(Some((way.obstacles(&inspection, &saved), way.problems(&inspection, &saved))))
+    };
+    let (inspected, letters, state) = tokio::join!(
+        timeout(SURVEY_PATIENCE, inspecting),
+        timeout(PATIENCE, probe(&file.dead_letters.path, &file.base)),
+        timeout(PATIENCE, probe(&file.state.path, &file.base)),
+    );
+    findings.reached("dead_letters.path", letters);
+    findings.reached("state.path", state);
+    match findings.reached("rollback", inspected) {
+        Some(Some((obstacles, gaps))) => {
+            findings.all.extend(obstacles);
+            gaps.into_iter().for_each(|it| findings.letter(it.place, it.cause, it.remedy));
+        }
+        Some(None) => {
+            let cause = "the way back has ended, by a cutback or a cleanup";
+            findings.problem("state.path", cause, "Give a new migration a new name and state.");
+        }
+        None => {}
+    }
+    findings.all
+}
+
+async fn find_on_the_way_there(file: &PipelineFile, mut findings: Findings) -> Vec<Finding> {
     let ((mapping, flaws), survey, schema, letters, state) = tokio::join!(
         Mapping::load_what_is_sound(&file.mapping, &file.base),
         timeout(SURVEY_PATIENCE, async { Ok(connect::survey(file).await) }),
@@ -187,7 +230,6 @@ async fn find(file: &PipelineFile, mut findings: Findings) -> Vec<Finding> {
             .for_each(|it| findings.add(it));
     }
     sample.try_out(Arc::new(mapping), schema.as_ref(), &mut findings);
-    findings.all.sort_by_key(|finding| !finding.is_problem);
     findings.all
 }
 

@@ -120,8 +120,14 @@ impl WayBack {
         Ok(Inspection { denials: self.sink.check(&routes, false).await?, routes, stream })
     }
 
-    /// Fails if going on could miss a change, or apply one wrongly.
+    /// Fails if there are [`obstacles`](Self::obstacles).
     pub fn refuse(&self, inspection: &Inspection, saved: &Saved) -> Result<(), Fault> {
+        let findings = self.obstacles(inspection, saved);
+        if findings.is_empty() { Ok(()) } else { Err(RollbackError::Unfit(findings).into()) }
+    }
+
+    /// Why going on could miss a change, or apply one wrongly.
+    pub fn obstacles(&self, inspection: &Inspection, saved: &Saved) -> Vec<Finding> {
         let (place, mut findings) =
             (format!("change stream {}", self.stream.name()), inspection.denials.clone());
         let ended = "Changes may be missing, so the way back has ended.";
@@ -140,7 +146,7 @@ impl WayBack {
             }
         }
         findings.retain(|finding| finding.is_problem);
-        if findings.is_empty() { Ok(()) } else { Err(RollbackError::Unfit(findings).into()) }
+        findings
     }
 
     /// What keeps some rows from coming back, since either schema has changed.

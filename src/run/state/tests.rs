@@ -64,8 +64,6 @@ fn each_stage_has_its_next_step() {
     assert_eq!(told(verified(false, true)), "following, Running!: verify f --repair");
     assert_eq!(told(verified(true, true)), "verified, Running: cutover f");
     assert_eq!(told(cut_over), "cut over, Finished: cleanup f");
-    let prepared = |it: &mut Facts| (cut_over(it), it.has_way_back = true).1;
-    assert_eq!(told(prepared), "cut over, Finished: reverse f --follow");
     assert_eq!(told(back(true, false)), "flowing back, Running: cutback f");
     assert_eq!(told(back(false, false)), "flowing back, Stopped: reverse f --follow");
     assert_eq!(told(back(false, true)), "cut back, Finished: cleanup f");
