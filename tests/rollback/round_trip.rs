@@ -97,11 +97,11 @@ fn a_server_goes_on_with_the_way_back() {
     let (server, name) = (crate::control::Server::listening(command), job.target.name());
     let (status, reply) = server.call("POST", "", Some(&file));
     assert_eq!(status, 201, "{reply}");
-    server.wait_until(&name, "/state", "running");
+    server.wait_until(name, "/state", "running");
     job.cutover().expect(0);
 
     job.target.execute("INSERT INTO notes (id, body) VALUES (1, 'new'), (2, '')");
-    assert_eq!(server.wait_until(&name, "/ledger/severe", 1)["stage"], "flowing back");
+    assert_eq!(server.wait_until(name, "/ledger/severe", 1)["stage"], "flowing back");
     assert_eq!(source.sql("SELECT * FROM notes"), ["1|new"]);
     let letters = server.call("GET", &format!("/{name}/letters"), None).1;
     assert_eq!(letters["letters"].as_array().map(Vec::len), Some(1), "{letters}");
@@ -111,10 +111,10 @@ fn a_server_goes_on_with_the_way_back() {
     server.call("POST", &format!("/{name}/resume"), None);
 
     job.target.execute("DELETE FROM notes WHERE id = 2");
-    server.wait_until(&name, "/ledger/read", 3);
-    job.project.run(&["dlq", "discard", "pipeline.toml", "--yes"]).expect(0);
+    server.wait_until(name, "/ledger/read", 3);
+    job.project.run(&["dlq", "discard", "pipeline.toml"]).expect(0);
     cutback(&job).expect(0);
-    server.wait_until(&name, "/stage", "cut back");
+    server.wait_until(name, "/stage", "cut back");
 }
 
 #[test]

@@ -8,12 +8,11 @@ use crate::schema::rig::{Dialect, Engine, Source};
 /// `columns` are types with literals. Each table has a row of them and a row of `NULL`s, which the
 /// application copies and then deletes.
 fn there_and_back(engine: Engine, dialect: Dialect, types: &str, columns: &[(&str, String)]) {
-    let list = |each: &dyn Fn(usize, &(&str, String)) -> Option<String>| {
-        String::from_iter(columns.iter().enumerate().filter_map(|(at, it)| each(at, it)))
-    };
-    let definitions = list(&|at, (kind, _)| Some(format!(", c{at} {kind}")));
-    let names = list(&|at, (_, value)| (value != "DEFAULT").then(|| format!(", c{at}")));
-    let values = list(&|_, (_, value)| (value != "DEFAULT").then(|| format!(", {value}")));
+    let all = || columns.iter().enumerate();
+    let given = || all().filter(|(_, (_, value))| value != "DEFAULT");
+    let definitions = String::from_iter(all().map(|(at, (kind, _))| format!(", c{at} {kind}")));
+    let names = String::from_iter(given().map(|(at, _)| format!(", c{at}")));
+    let values = String::from_iter(given().map(|(_, (_, value))| format!(", {value}")));
     let source = Source::new(engine, "SELECT 1");
     source.sql(types);
     for (table, key) in [("keyed", "PRIMARY KEY"), ("keyless", "")] {
