@@ -22,13 +22,11 @@ fn there_and_back(engine: Engine, dialect: Dialect, types: &str, columns: &[(&st
         ));
     }
     // `json` keeps its spaces and the order of its members, and Spanner does not.
-    let shown = list(&|at, (kind, _)| {
-        Some(match *kind {
-            "json" => format!(", c{at}::jsonb"),
-            _ if engine == Engine::Postgres || kind.contains("FLOAT") => format!(", c{at}"),
-            _ => format!(", c{at}, HEX(c{at})"),
-        })
-    });
+    let shown = String::from_iter(all().map(|(at, (kind, _))| match *kind {
+        "json" => format!(", c{at}::jsonb"),
+        _ if engine == Engine::Postgres || kind.contains("FLOAT") => format!(", c{at}"),
+        _ => format!(", c{at}, HEX(c{at})"),
+    }));
     let rows = |table: &str| source.sql(&format!("SELECT id % 10{shown} FROM {table} ORDER BY id"));
     let before = ["keyed", "keyless"].map(rows);
     let job = cut_over(&source, dialect, "");

@@ -20,14 +20,22 @@ impl Content for Claimant {
 impl JobClaims for Binder {
     async fn claim(&self, batch: &Batch) -> Result<(), Fault> {
         let Some(job) = self.job.get_or_try_init(|| self.find_job()).await? else { return Ok(()) };
-        self.note_route(job, batch).await?;
-        if let Some(to) = self.destination(&batch.shape).filter(Destination::exists)
-            && record::get::<Claimant>(&self.catalog, job, &to.name()).await?.is_none()
-        {
-            let (own, has_rows) = (Claimant::of(&batch.shape), to.has_rows(&self.catalog).await?);
-            patiently(|| self.try_claim(job, &own, &to, has_rows)).await?;
-        }
-        Ok(())
+        let (own, to) = (Claimant::of(&batch.shape), self.destination(&batch.shape));
+        // The table's rows wait for this, so the reads go together, and then the writes.
+        let unclaimed = async {
+            let Some(to) = to.filter(Destination::exists) else { return Ok(None) };
+            let name = to.name();
+            let held = record::get::<Claimant>(&self.catalog, job, &name);
+            let (held, has_rows) = tokio::try_join!(held, to.has_rows(&self.catalog))?;
+            Ok(held.is_none().then_some((to, has_rows)))
+        };
+        let (route, unclaimed) = tokio::try_join!(self.new_route(job, batch), unclaimed)?;
+        let claiming = async {
+            let Some((to, has_rows)) = &unclaimed else { return Ok(()) };
+            patiently(|| self.try_claim(job, &own, to, *has_rows)).await
+        };
+        let (noted, claimed) = tokio::join!(self.note_route(job, batch, route), claiming);
+        noted.and(claimed)
     }
 }
 

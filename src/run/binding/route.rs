@@ -39,6 +39,13 @@ pub struct Route {
 /// the shard.
 type Recipes = BTreeMap<String, (BTreeMap<String, u64>, u64)>;
 
+/// A route that is to take the place of the stored one.
+pub(super) struct NewRoute {
+    source: String,
+    stored: Option<Route>,
+    route: Route,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub enum Part {
     Key,
@@ -204,33 +211,47 @@ impl Binder {
         }
     }
 
-    /// Stores the route of a batch's table, unless the mapping has changed it.
-    pub(super) async fn note_route(&self, job: &str, batch: &Batch) -> Result<(), Fault> {
+    /// The route of a batch's table, if another is stored. Fails if the mapping has changed it.
+    pub(super) async fn new_route(
+        &self,
+        job: &str,
+        batch: &Batch,
+    ) -> Result<Option<NewRoute>, Fault> {
         let shape = &batch.shape;
         let Some(change) = batch.changes.first().filter(|_| !self.is_live() && !shape.mapped)
         else {
-            return Ok(());
+            return Ok(None);
         };
-        let source = &format!("{}.{}", shape.schema, shape.bare_table());
-        // Another stream may store its own recipe meanwhile.
-        loop {
-            let stored = record::get::<Route>(&self.catalog, job, source).await?;
-            let (mut old, mut edit) = (stored.clone().unwrap_or_default(), Edit::default());
-            self.refuse_move(source, &old)?;
-            self.refuse_other(Part::Filter, source, &old)?;
-            old.columns.insert(shape.stream.clone(), shape.columns.clone());
-            old.table = Tally::table_of(shape, change).into();
-            let mut route = self.route(source, &old);
-            route.target = route.target.or(old.target);
-            route.needs_reset = old.needs_reset || !self.mapping.only_skips(shape);
-            edit.put(job, source, &route);
-            let is_unchanged = |held: Option<&Route>| held == stored.as_ref();
-            if is_unchanged(Some(&route))
-                || edit.commit_if(&self.catalog, job, source, is_unchanged).await?
-            {
-                return Ok(());
+        let source = format!("{}.{}", shape.schema, shape.bare_table());
+        let stored = record::get::<Route>(&self.catalog, job, &source).await?;
+        let mut old = stored.clone().unwrap_or_default();
+        self.refuse_move(&source, &old)?;
+        self.refuse_other(Part::Filter, &source, &old)?;
+        old.columns.insert(shape.stream.clone(), shape.columns.clone());
+        old.table = Tally::table_of(shape, change).into();
+        let mut route = self.route(&source, &old);
+        route.target = route.target.or(old.target);
+        route.needs_reset = old.needs_reset || !self.mapping.only_skips(shape);
+        Ok((stored.as_ref() != Some(&route)).then_some(NewRoute { source, stored, route }))
+    }
+
+    /// Stores what [`new_route`](Self::new_route) gave.
+    pub(super) async fn note_route(
+        &self,
+        job: &str,
+        batch: &Batch,
+        mut new: Option<NewRoute>,
+    ) -> Result<(), Fault> {
+        while let Some(NewRoute { source, stored, route }) = new {
+            let mut edit = Edit::default();
+            edit.put(job, &source, &route);
+            if edit.commit_if(&self.catalog, job, &source, |held| held == stored.as_ref()).await? {
+                break;
             }
+            // Another stream has stored its own recipe meanwhile.
+            new = self.new_route(job, batch).await?;
         }
+        Ok(())
     }
 }
 

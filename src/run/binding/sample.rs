@@ -85,6 +85,9 @@ pub async fn check(
     names: &BTreeSet<String>,
     samples: &Samples,
 ) -> Result<Checked, Fault> {
+    if names.is_empty() {
+        return Ok(Checked::default());
+    }
     let (began, mut tables) = (Instant::now(), catalog.current());
     let mut checked = Reader { catalog, tables: &tables }.check(names, samples).await?;
     if checked.losses.is_empty() {
@@ -233,8 +236,10 @@ impl Reader<'_> {
         if table.key.is_empty() {
             return Ok(sample);
         }
-        let found =
-            target.scan(Scan { table, columns: &columns.0, after: None, limit: ROWS }).await?;
+        let shadowing =
+            async { if shadowed.is_some() { Ok(shadowed) } else { self.shadowed(table).await } };
+        let scanning = target.scan(Scan { table, columns: &columns.0, after: None, limit: ROWS });
+        let (found, shadowed) = tokio::try_join!(scanning, shadowing)?;
         let keys: Vec<_> = found.iter().map(|row| key_of(table, row)).collect();
         let mut rows: Vec<_> =
             self.seen(table, &keys).await?.into_iter().map(|it| vec![it]).collect();
@@ -261,7 +266,7 @@ impl Reader<'_> {
         let still = self.read(table, &table.key_columns(), &keys, &columns.0).await?;
         let rows = found.iter().zip(rows).filter(|(row, _)| still.contains(row));
         sample.rows = rows.map(|(_, seen)| seen).collect();
-        sample.shadowed = if shadowed.is_some() { shadowed } else { self.shadowed(table).await? };
+        sample.shadowed = shadowed;
         Ok(sample)
     }
 
