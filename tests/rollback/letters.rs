@@ -39,6 +39,34 @@ fn a_value_is_never_changed_and_a_row_never_overwritten() {
     cutback(&job).expect(0);
 }
 
+#[test]
+#[ignore = "needs MySQL and the Spanner emulator"]
+fn what_stays_behind_is_neither_written_nor_compared() {
+    let source = Source::new(
+        Engine::MySql,
+        "CREATE TABLE t (id BIGINT PRIMARY KEY, n BIGINT, pin BIGINT DEFAULT 0, seen BIGINT);
+         CREATE TABLE drafts (id BIGINT PRIMARY KEY); CREATE TABLE tags (id BIGINT PRIMARY KEY);
+         INSERT INTO t VALUES (1, 1, 11, 1), (2, 2, 22, 2); INSERT INTO tags VALUES (1)",
+    );
+    let mapping = "[mapping.tables.t]\ndrop_columns = ['pin']\ncomputed.twice = 'n * 2'";
+    let job = cut_over(&source, Dialect::GoogleSql, mapping);
+    job.edit("[rollback]", "[rollback]\nleave = ['drafts', 't.seen']");
+    job.target.execute("INSERT INTO drafts (id) VALUES (1)");
+    job.target.execute("UPDATE t SET n = 5, seen = 5 WHERE id = 1");
+    job.target.execute("DELETE FROM t WHERE id = 2");
+    job.target.execute("INSERT INTO t (id, n, seen) VALUES (2, 6, 6)");
+    job.call("reverse").expect(0);
+    assert_eq!(source.sql("SELECT * FROM t ORDER BY id"), ["1|5|11|1", "2|6|0|NULL"]);
+    assert_eq!(source.sql("SELECT COUNT(*) FROM drafts"), ["0"]);
+
+    source.sql("ALTER TABLE t MODIFY n DECIMAL(30)");
+    says(job.call("reverse").expect(3), "DDL may have changed values of `t`");
+    source.sql("ALTER TABLE t MODIFY n BIGINT; DROP TABLE tags");
+    says(cutback(&job).expect(3), "table tags");
+    job.edit("'drafts'", "'drafts', 'tags'");
+    cutback(&job).expect(0);
+}
+
 fn notices(engine: Engine) {
     let source = Source::new(
         engine,
@@ -72,6 +100,14 @@ fn notices(engine: Engine) {
 
     let stream =
         job.target.rows("SELECT change_stream_name FROM information_schema.change_streams");
+    let watch = |tables| {
+        job.target.alter(&format!("ALTER CHANGE STREAM {} SET FOR {tables}", stream[0]));
+    };
+    watch("t, fresh");
+    says(cutback(&job).expect(3), "no table of the old database goes to it");
+    watch("fresh");
+    says(job.call("reverse").expect(2), "no longer has every change of `t`");
+    says(job.call("status").expect(3), "lacked changes of `t`");
     job.target.alter(&format!("DROP CHANGE STREAM {}", stream[0]));
     says(job.call("reverse").expect(2), "it was dropped");
 }

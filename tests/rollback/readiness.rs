@@ -59,6 +59,7 @@ fn the_statements_that_postgresql_needs_are_given() {
         Engine::Postgres,
         "CREATE TABLE users (id serial PRIMARY KEY, name text);
          CREATE TABLE orders (id int PRIMARY KEY, owner int REFERENCES users);
+         ALTER TABLE users ADD UNIQUE (name) DEFERRABLE, ADD EXCLUDE (id WITH =) DEFERRABLE;
          CREATE FUNCTION shout() RETURNS trigger LANGUAGE plpgsql AS
              $$ BEGIN NEW.name = upper(NEW.name); RETURN NEW; END $$;
          CREATE TRIGGER loud BEFORE INSERT ON users FOR EACH ROW EXECUTE FUNCTION shout();
@@ -68,6 +69,7 @@ fn the_statements_that_postgresql_needs_are_given() {
         "may not write",
         "may not switch triggers",
         "fires for replicas",
+        "users_id_excl: it is deferrable",
         "users.id, orders.owner",
     ];
     mend(&source, &source.url().replace("postgres@", "returner:pw@"), &causes);

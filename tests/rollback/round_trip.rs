@@ -84,6 +84,24 @@ fn swaps_cascades_triggers_and_counters_with_postgresql() {
 }
 
 #[test]
+#[ignore = "needs PostgreSQL and the Spanner emulator"]
+fn a_job_that_starts_over_has_a_new_way_back() {
+    let source = Source::new(Engine::Postgres, "CREATE TABLE t (id bigint PRIMARY KEY)");
+    let job = cut_over(&source, Dialect::GoogleSql, "");
+    says(job.call("reset --yes").expect(2), "the job flows back");
+    job.target.execute("INSERT INTO t (id) VALUES (1)");
+    cutback(&job).expect(0);
+    job.call("cleanup --yes").expect(0);
+
+    job.call("reset --yes").expect(0);
+    job.run();
+    job.cutover().expect(0);
+    job.target.execute("INSERT INTO t (id) VALUES (2)");
+    cutback(&job).expect(0);
+    assert_eq!(source.sql("SELECT id FROM t ORDER BY id"), ["1", "2"]);
+}
+
+#[test]
 #[cfg(feature = "server")]
 #[ignore = "needs PostgreSQL and the Spanner emulator"]
 fn a_server_goes_on_with_the_way_back() {
@@ -97,11 +115,11 @@ fn a_server_goes_on_with_the_way_back() {
     let (server, name) = (crate::control::Server::listening(command), job.target.name());
     let (status, reply) = server.call("POST", "", Some(&file));
     assert_eq!(status, 201, "{reply}");
-    server.wait_until(name, "/state", "running");
+    wait_for("its run", || job.call("status --json").json()["running"] == true);
     job.cutover().expect(0);
 
     job.target.execute("INSERT INTO notes (id, body) VALUES (1, 'new'), (2, '')");
-    assert_eq!(server.wait_until(name, "/ledger/severe", 1)["stage"], "flowing back");
+    assert_eq!(server.wait_until(name, "/ledger/severe", 1)["stage"], "flowing_back");
     assert_eq!(source.sql("SELECT * FROM notes"), ["1|new"]);
     let letters = server.call("GET", &format!("/{name}/letters"), None).1;
     assert_eq!(letters["letters"].as_array().map(Vec::len), Some(1), "{letters}");
@@ -114,13 +132,14 @@ fn a_server_goes_on_with_the_way_back() {
     server.wait_until(name, "/ledger/read", 3);
     job.project.run(&["dlq", "discard", "pipeline.toml"]).expect(0);
     cutback(&job).expect(0);
-    server.wait_until(name, "/stage", "cut back");
+    server.wait_until(name, "/stage", "cut_back");
 }
 
 #[test]
 #[ignore = "needs PostgreSQL and the Spanner emulator"]
 fn each_row_returns_to_its_shard() {
-    let table = "CREATE TABLE notes (id bigint PRIMARY KEY, body text); INSERT INTO notes VALUES (1, 'old')";
+    let table = "CREATE TABLE notes (id bigint PRIMARY KEY, body text); INSERT INTO notes VALUES (1, 'old');
+        CREATE TABLE audit (what text)";
     let shards = ["east", "west"].map(|name| (name, Source::new(Engine::Postgres, table)));
     let job = Job::bare(&shards[0].1, Dialect::GoogleSql, "[mapping]\nshard_column = 'shard'");
     let list = |section: &str| {
@@ -135,9 +154,13 @@ fn each_row_returns_to_its_shard() {
     job.cutover().expect(0);
     job.target.execute("UPDATE notes SET body = shard WHERE TRUE");
     job.target.execute("INSERT INTO notes (shard, id) VALUES ('west', 2), ('north', 1)");
-    assert_eq!(job.call("reverse --json").expect(3).json()["severe"], 1);
+    job.target.execute("INSERT INTO audit (shard, what) VALUES ('north', 'lost')");
+    assert_eq!(job.call("reverse --json").expect(3).json()["severe"], 2);
     let rows = shards.each_ref().map(|(_, source)| source.sql("SELECT * FROM notes ORDER BY id"));
     assert_eq!(rows, [&["1|east"][..], &["1|west", "2|NULL"]]);
     job.target.execute("DELETE FROM notes WHERE shard = 'north'");
+    job.target.execute("DELETE FROM audit WHERE TRUE");
+    job.call("reverse").expect(3);
+    job.project.run(&["dlq", "discard", "pipeline.toml"]).expect(0);
     cutback(&job).expect(0);
 }

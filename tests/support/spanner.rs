@@ -4,6 +4,7 @@ use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock};
 
+use reqwest::Method;
 use serde_json::{Value as Json, json};
 use spanferry::internal::db::spanner::{self, Emulator, Settings};
 use spanferry::internal::db::target::Target;
@@ -42,9 +43,14 @@ fn finish<T: Send>(future: impl Future<Output = T> + Send) -> T {
 }
 
 fn post(emulator: &Emulator, resource: &str, body: &Json) -> Result<Json, String> {
+    send(Method::POST, emulator, resource, body)
+}
+
+fn send(method: Method, emulator: &Emulator, resource: &str, body: &Json) -> Result<Json, String> {
     finish(async {
         let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
-        let request = client.post(format!("http://{}/v1/{resource}", emulator.rest)).json(body);
+        let request = client.request(method, format!("http://{}/v1/{resource}", emulator.rest));
+        let request = if body.is_null() { request } else { request.json(body) };
         let reply = request.send().await.map_err(|error| error.to_string())?;
         match reply.status().is_success() {
             true => Ok(reply.json().await.unwrap()),
@@ -154,6 +160,13 @@ impl Spanner {
     fn session(&self) -> String {
         let session = post(&self.emulator, &format!("{}/sessions", self.path), &json!({})).unwrap();
         session["name"].as_str().unwrap().to_owned()
+    }
+}
+
+/// A database that stays costs the emulator time, above all one with a change stream.
+impl Drop for Spanner {
+    fn drop(&mut self) {
+        _ = send(Method::DELETE, &self.emulator, &self.path, &Json::Null);
     }
 }
 

@@ -53,7 +53,8 @@ fn open_embedded(ddl: &str) -> Database {
 }
 
 fn open_emulator(ddl: &str) -> Database {
-    Database::new(Spanner::create(ddl).target())
+    // The database must outlive this function.
+    Database::new(std::mem::ManuallyDrop::new(Spanner::create(ddl)).target())
 }
 
 const NO_ROWS: [&str; 0] = [];

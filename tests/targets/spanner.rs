@@ -92,7 +92,8 @@ fn an_unreachable_server_is_an_outage() {
 #[test]
 #[ignore = "needs the Spanner emulator"]
 fn ddl_outlasts_an_abandoned_transaction() {
-    let mut db = Database::new(Spanner::create(TABLE).target());
+    let spanner = Spanner::create(TABLE);
+    let mut db = Database::new(spanner.target());
     let (key, mut abandoned) = (Row::of([Value::Int(1)]), db.target.begin());
     let lookup = Lookup {
         table: db.table("t"),

@@ -10,7 +10,8 @@ use crate::model::{Fault, Finding};
 use crate::ops::verify::sides::Sides;
 use crate::retry::patiently;
 use crate::run::checkpoint::{Checkpoint, Head};
-use crate::run::reverse::{Receipt, Saved, WayBack};
+use crate::run::reverse::{RECEIPT, Receipt, Saved, WayBack};
+use crate::run::state::Verification;
 use crate::sink::rollback::position::Tables;
 
 const SECONDS_A_DAY: u32 = 86_400;
@@ -28,18 +29,9 @@ pub async fn findings(file: &PipelineFile) -> Result<Vec<Finding>, Fault> {
 }
 
 async fn survey(file: &PipelineFile) -> Result<(Preparation, Vec<Finding>), Fault> {
-    let (way, mut findings) = (WayBack::open(file).await?, Vec::new());
-    for (shard, reader) in way.sink.shards().iter().zip(rollback::readers(file)?) {
-        if shard.writer.identity().await? != reader.identity().await? {
-            let remedy = "Name the source's own database, on its primary, in both.";
-            let cause = "it leads to another database than the source's `url`";
-            findings.push(Finding::problem(shard.place("rollback.url"), cause, remedy));
-        }
-    }
+    let way = WayBack::open(file).await?;
     let routes = way.sink.survey().await?;
-    if findings.is_empty() {
-        findings.extend(way.sink.check(&routes, true).await?);
-    }
+    let mut findings = way.denials(&routes, true).await?;
     findings.extend(routes.findings(way.sink.shards()));
     let tables = BTreeSet::from_iter(routes.all().map(|route| route.plan.layout.table.clone()));
     let behind = way.others(&routes).map(|it| it.name.as_str()).filter(|it| !routes.leads_to(it));
@@ -113,7 +105,17 @@ impl Preparation {
         };
         let claiming = async {
             let (state, identity) = (connect::state(&file).await?, connect::identity(&file));
-            Checkpoint::claim(&state, &identity, |_| Ok(())).await
+            // The job may have been there and back before, and started over.
+            tokio::try_join!(
+                async { Ok(state.delete(RECEIPT).await?) },
+                Verification::forget(&state)
+            )?;
+            let renew = |head: &mut Head| {
+                (head.sealed, head.identity) = (false, identity.clone());
+                head.origins.clear();
+                Ok(())
+            };
+            Checkpoint::claim(&state, &identity, renew).await
         };
         let ((start, held), mut checkpoint) = tokio::try_join!(reading, claiming)?;
         if held.as_ref() != Some(&self.definition) {

@@ -16,6 +16,8 @@ use crate::schema::object::Name;
 use crate::schema::wanted::Wanted;
 
 const LEAST_ROOM: i64 = 1 << 32;
+/// More than the rows of any table without a key.
+const PAST_ROW_NUMBERS: i64 = 1 << 40;
 const TEXT: Type = Type::String(None);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -34,6 +36,8 @@ pub struct Sequences {
     sources: BTreeMap<Counter, Vec<SourceSequence>>,
     /// How far each skips by now.
     skips: BTreeMap<Counter, i64>,
+    /// The copy numbers a keyless table's rows just as its counter would, so that must start later.
+    restarts: Vec<String>,
     /// The statements that were run, or would be.
     pub statements: Vec<String>,
 }
@@ -52,6 +56,12 @@ impl Sequences {
             for (at, planned) in pair.plan().columns.iter().enumerate() {
                 let column = &pair.table.columns[planned.position];
                 let source = pair.members[0].source_column(at);
+                let numbers_rows = planned.projected.source.position()
+                    == Some(pair.members[0].table.columns.len());
+                if numbers_rows && column.is_identity {
+                    let dialect = sides.schema.dialect;
+                    sequences.restarts.push(restart(&pair.table.name, &column.name, dialect));
+                }
                 let is_whole = |it: &&Column| matches!(it.kind, Kind::Int | Kind::Decimal { .. });
                 if source.filter(is_whole).is_none() {
                     continue;
@@ -109,7 +119,7 @@ impl Sequences {
         first: bool,
         dry_run: bool,
     ) -> Result<(), Fault> {
-        let mut batch = Vec::new();
+        let mut batch = std::mem::take(&mut self.restarts);
         for (counter, uses) in &self.uses {
             let mut highest = highest(uses).await?;
             for (driver, sequence) in self.sources.get(counter).into_iter().flatten() {
@@ -154,6 +164,14 @@ impl Counter {
             }
         }
     }
+}
+
+fn restart(table: &str, column: &str, dialect: Dialect) -> String {
+    let (table, column) = (dialect.quote_table(table), dialect.quote(column));
+    let identity = if dialect == Dialect::GoogleSql { "ALTER IDENTITY " } else { "" };
+    format!(
+        "ALTER TABLE {table} ALTER COLUMN {column} {identity}RESTART COUNTER WITH {PAST_ROW_NUMBERS}"
+    )
 }
 
 fn text(row: &Row, column: usize) -> &str {

@@ -20,6 +20,7 @@ use crate::run::{Ledger, Request, Status, Totals, reverse, submit};
 use crate::schema::cache::SchemaCache;
 use crate::schema::shadow;
 use crate::sink::guarded::record::{self, Record};
+use crate::sink::rollback::{Route, stays_behind};
 use crate::source::live::{self as source, AcceptedSchema, Saved};
 use crate::store::Store;
 
@@ -70,7 +71,11 @@ impl Sides {
         for (settings, driver) in live::drivers_for(&live::beside(file), &mapping, &schema)? {
             shards.push(Shard { name: settings.shard, catalog: driver.catalog().await?, driver });
         }
-        let schema = Arc::new(as_if_copied(&schema, &shards, &mapping));
+        let mut schema = as_if_copied(&schema, &shards, &mapping);
+        if let Some(leave) = left_behind(file) {
+            schema = as_if_returned(&schema, &shards, &mapping, leave);
+        }
+        let schema = Arc::new(schema);
         let guarding = connect::guarding(file, &mapping, &schema)?;
         let shadow_prefix = guarding.prefix.clone();
         let mut others = Vec::new();
@@ -116,6 +121,11 @@ impl Sides {
             for table in &catalog.tables {
                 let projection = self.mapping.project(&Arc::new(table.shape())).transpose();
                 let Some(projection) = projection else { continue };
+                if let (Ok(projection), Some(leave)) = (&projection, left_behind(&self.file))
+                    && stays_behind(leave, projection, &self.schema)
+                {
+                    continue;
+                }
                 let plan = projection.and_then(|it| Plan::new(&it, &self.schema));
                 let name = plan.as_ref().map_or(&table.name, |plan| &plan.layout.table).clone();
                 let member = plan.map_err(|refusal| refusal.message).and_then(|plan| {
@@ -335,6 +345,33 @@ fn as_if_copied(schema: &Schema, shards: &[Shard], mapping: &Mapping) -> Schema 
             if let Some(column) = held.map(|at| &mut table.columns[at]).filter(|it| !it.is_virtual)
             {
                 column.generated = None;
+            }
+        }
+    }
+    schema.with_tables(tables)
+}
+
+/// `rollback.leave`, if the job flows back.
+fn left_behind(file: &PipelineFile) -> Option<&[String]> {
+    file.rollback.as_ref().filter(|_| file.is_reversed).map(|it| it.leave.as_slice())
+}
+
+/// The schema as if Spanner generated the columns that do not come back, so that no plan has them.
+fn as_if_returned(
+    schema: &Schema,
+    shards: &[Shard],
+    mapping: &Mapping,
+    leave: &[String],
+) -> Schema {
+    let mut tables = schema.tables().to_vec();
+    for source in shards.iter().flat_map(|shard| &shard.catalog.tables) {
+        let Ok(Some(projection)) = mapping.project(&Arc::new(source.shape())) else { continue };
+        let Ok(plan) = Plan::new(&projection, schema) else { continue };
+        let Route { plan, passed_over, .. } = Route::new(source.clone(), plan, schema, leave);
+        for planned in &plan.columns[plan.key_len..] {
+            let column = &mut tables[plan.table].columns[planned.position];
+            if passed_over.contains(&column.name.to_lowercase()) {
+                column.generated = Some("NULL".into());
             }
         }
     }

@@ -122,6 +122,11 @@ pub enum BindingError {
     FileReplaced(String),
     #[error("`--keep-rows` is for a target with tables")]
     NothingToKeep,
+    #[error(
+        "the job flows back, and starting over would send each change round in a loop; end the way \
+         back first, with `spanferry cutback` or `spanferry cleanup`"
+    )]
+    FlowsBack,
     #[error("the target's `spanferry_jobs` has no record of another job named `{0}`")]
     NoSuchJob(String),
     #[error(

@@ -7,6 +7,7 @@ use crate::config::PipelineFile;
 use crate::connect;
 use crate::model::{Fault, Table};
 use crate::run::checkpoint::{Checkpoint, Head};
+use crate::run::reverse::{self, RECEIPT};
 use crate::run::state::Verification;
 use crate::sink::guarded::claims::{self, Destination};
 use crate::sink::guarded::record::{self, Edit, Record, Records};
@@ -37,6 +38,11 @@ impl Reset {
     /// Changes nothing. With `keeps_rows`, a live source is copied as if for the first time, and
     /// files are not read again, so they bring back no row that was deleted in the target.
     pub async fn plan(file: &PipelineFile, keeps_rows: bool) -> Result<Self, Fault> {
+        if let Some(reversed) = reverse::begun(file).await?
+            && !Head::read_or_new(&reversed).await?.sealed
+        {
+            return Err(BindingError::FlowsBack.into());
+        }
         let head = Head::read_or_new(file).await?;
         let risks = BTreeSet::from_iter(head.sealed.then(|| SEALED.to_owned()));
         let mut reset = Self { risks, file: file.clone(), keeps_rows, target: None };
@@ -134,6 +140,7 @@ impl Reset {
             Ok(())
         };
         let checkpoint = Checkpoint::claim(&state, &identity, admit).await?;
+        state.delete(RECEIPT).await?;
         claims::forget(&state).await?;
         Verification::forget(&state).await?;
         match self.target {

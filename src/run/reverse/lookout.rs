@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::beam::lock;
-use crate::db::driver::{Driver, Event, Following, LiveError, LogPosition, event_channel};
+use crate::db::driver::{Catalog, Driver, Event, Following, LiveError, LogPosition, event_channel};
 use crate::model::Fault;
 use crate::retry::Backoff;
 
@@ -26,6 +26,8 @@ pub struct Seen {
     pub position: LogPosition,
     /// The tables that others have written to before it.
     pub written: BTreeSet<String>,
+    /// Those whose values DDL may have changed before it.
+    pub rewritten: BTreeSet<String>,
     /// Why a part of the log before it was not read.
     pub gap: Option<String>,
     /// There was DDL before it.
@@ -55,10 +57,10 @@ async fn keep_reading(
     seen: Arc<Mutex<Seen>>,
     saved: watch::Receiver<LogPosition>,
 ) {
-    let mut backoff = Backoff::default();
+    let (mut backoff, mut catalog) = (Backoff::default(), Catalog::default());
     loop {
         let before = lock(&seen).position.clone();
-        let mut result = read(&*driver, &seen, saved.clone()).await;
+        let mut result = read(&*driver, &mut catalog, &seen, saved.clone()).await;
         if let Err(fault) = &result
             && let Some(LiveError::LogLost(cause)) = fault.downcast_ref()
         {
@@ -78,16 +80,23 @@ async fn keep_reading(
     }
 }
 
-/// Reads until the log has to be opened anew.
+/// Reads until the log has to be opened anew. `catalog` is the one of the last reading.
 async fn read(
     driver: &dyn Driver,
+    catalog: &mut Catalog,
     seen: &Mutex<Seen>,
     saved: watch::Receiver<LogPosition>,
 ) -> Result<(), Fault> {
-    let (catalog, (sender, mut events)) = (driver.catalog().await?, event_channel());
+    let before = std::mem::replace(catalog, driver.catalog().await?);
+    let (catalog, (sender, mut events)) = (&*catalog, event_channel());
+    // A table that the log lacks has a new revision after each write, the way back's own too.
+    for old in before.tables.iter().filter(|old| !driver.logs_ddl() && driver.logs(old)) {
+        if catalog.table(&old.name).is_some_and(|new| driver.rewritten(old, new)) {
+            lock(seen).rewritten.insert(old.name.clone());
+        }
+    }
     let from = lock(seen).position.clone();
-    let following =
-        Following { from: &from, catalog: &catalog, events: sender, saved, is_exact: false };
+    let following = Following { from: &from, catalog, events: sender, saved, is_exact: false };
     let taking = async {
         let (mut written, mut is_own, mut is_altered) = (BTreeSet::new(), false, false);
         while let Some(event) = events.next().await {
@@ -99,7 +108,11 @@ async fn read(
                 }
                 Event::Truncate { table } => drop(written.insert(table)),
                 Event::Unlogged { tables } => written.extend(tables),
-                Event::Altered { .. } => is_altered = true,
+                Event::Altered { rewritten, dropped, .. } => {
+                    let tables = rewritten.into_iter().chain(dropped.into_iter().map(|it| it.0));
+                    lock(seen).rewritten.extend(tables.filter(|it| catalog.table(it).is_some()));
+                    is_altered = true;
+                }
                 Event::CatalogChanged => {
                     lock(seen).is_altered = true;
                     return;

@@ -27,6 +27,7 @@ use super::checkpoint::Head;
 use super::parts::Parts;
 use crate::config::PipelineFile;
 use crate::connect::{self, rollback};
+use crate::db::driver::Writer;
 use crate::db::stream::{ChangeStream, Definition};
 use crate::model::{Fault, Finding, Table};
 use crate::schema::shadow;
@@ -88,6 +89,8 @@ pub async fn required(file: &PipelineFile) -> Result<PipelineFile, Fault> {
 pub struct WayBack {
     pub stream: Arc<dyn ChangeStream>,
     pub sink: RollbackSink,
+    /// For each shard, the source's own login.
+    readers: Vec<Arc<dyn Writer>>,
     leave: Vec<String>,
     shadow_prefix: String,
 }
@@ -108,6 +111,7 @@ impl WayBack {
             (rollback::shards(file, &mapping, &schema)?, rollback::settings(file)?.leave.clone());
         Ok(Self {
             stream: rollback::stream(file)?,
+            readers: rollback::readers(file)?,
             shadow_prefix: connect::guarding(file, &mapping, &schema)?.prefix,
             sink: RollbackSink::new(shards, spanner, mapping, leave.clone()),
             leave,
@@ -117,7 +121,32 @@ impl WayBack {
     pub async fn inspect(&self) -> Result<Inspection, Fault> {
         let describing = async { Ok(self.stream.describe().await?) };
         let (routes, stream) = tokio::try_join!(self.sink.survey(), describing)?;
-        Ok(Inspection { denials: self.sink.check(&routes, false).await?, routes, stream })
+        Ok(Inspection { denials: self.denials(&routes, false).await?, routes, stream })
+    }
+
+    /// What keeps the logins from writing rightly. If `creates`, they must also create tables.
+    pub async fn denials(&self, routes: &Routes, creates: bool) -> Result<Vec<Finding>, Fault> {
+        let mut findings = Vec::new();
+        for (shard, reader) in self.sink.shards().iter().zip(&self.readers) {
+            let differs = || async {
+                Ok::<_, Fault>(shard.writer.identity().await? != reader.identity().await?)
+            };
+            // A restart between two calls changes the identity too.
+            if differs().await? && differs().await? {
+                let remedy = "Name the source's own database, on its primary, in both.";
+                let cause = "it leads to another database than the source's `url`";
+                findings.push(Finding::problem(shard.place("rollback.url"), cause, remedy));
+            }
+        }
+        if findings.is_empty() { self.sink.check(routes, creates).await } else { Ok(findings) }
+    }
+
+    /// The tables of which the stream no longer has every change. The user may give one up, as
+    /// Spanner drops none that a stream names.
+    fn unwatched<'a>(&self, inspection: &Inspection, saved: &'a Saved) -> Vec<&'a String> {
+        let Some(stream) = &inspection.stream else { return Vec::new() };
+        let lost = saved.watched.iter().filter(|it| !stream.tables.contains(*it));
+        lost.filter(|it| !is_left(&self.leave, it)).collect()
     }
 
     /// Fails if there are [`obstacles`](Self::obstacles).
@@ -130,20 +159,14 @@ impl WayBack {
     pub fn obstacles(&self, inspection: &Inspection, saved: &Saved) -> Vec<Finding> {
         let (place, mut findings) =
             (format!("change stream {}", self.stream.name()), inspection.denials.clone());
-        let ended = "Changes may be missing, so the way back has ended.";
-        match &inspection.stream {
-            None => findings.push(Finding::problem(place, "it was dropped", ended)),
-            Some(stream) => {
-                // The user may give a table up, as Spanner drops none that a stream names.
-                let mut lost = saved.watched.difference(&stream.tables);
-                findings.extend(lost.find(|it| !is_left(&self.leave, it)).map(|table| {
-                    let cause = format!("it no longer has every change of `{table}`");
-                    let remedy = format!(
-                        "If that table may stay behind, list it in `rollback.leave`. {ended}"
-                    );
-                    Finding::problem(place, cause, remedy)
-                }));
-            }
+        if inspection.stream.is_none() {
+            let ended = "Changes may be missing, so the way back has ended.";
+            findings.push(Finding::problem(place, "it was dropped", ended));
+        } else if let Some(table) = self.unwatched(inspection, saved).first() {
+            let cause = format!("it no longer has every change of `{table}`");
+            let remedy = "Undo that, and write each row that `spanferry verify` then lists again in \
+                Spanner. If the table may stay behind, list it in `rollback.leave` instead.";
+            findings.push(Finding::problem(place, cause, remedy));
         }
         findings.retain(|finding| finding.is_problem);
         findings
@@ -156,21 +179,26 @@ impl WayBack {
         saved: &Saved,
     ) -> Vec<Finding> {
         let mut findings = routes.findings(self.sink.shards());
-        let is_new = |table: &&Table| {
-            !saved.tables.contains_key(&table.name)
-                && stream.as_ref().is_none_or(|it| !it.tables.contains(&table.name))
-        };
-        findings.extend(self.others(routes).filter(is_new).map(|Table { name, .. }| {
-            Finding::problem(
+        for Table { name, .. } in self.others(routes) {
+            let is_streamed = stream.as_ref().is_some_and(|it| it.tables.contains(name));
+            let stayed = saved.tables.contains_key(name) && !saved.watched.contains(name);
+            let cause = match (is_streamed, routes.leads_to(name)) {
+                (true, true) => continue,
+                // The cutover has warned of it.
+                (false, false) if stayed => continue,
+                (true, false) => "no table of the old database goes to it",
+                (false, _) => "the change stream lacks it",
+            };
+            findings.push(Finding::problem(
                 format!("Spanner's table {name}"),
-                "it is newer than the change stream, so its rows do not come back",
+                format!("{cause}, so its rows do not come back"),
                 format!(
-                    "List it in `rollback.leave`; or create it in the old database, add it to the \
-                     stream `{}`, and copy the rows that it has by then",
+                    "List it in `rollback.leave`; or see that the old database has it and the \
+                     stream `{}` names it, and copy the rows that it has by then.",
                     self.stream.name()
                 ),
-            )
-        }));
+            ));
+        }
         findings.retain(|finding| finding.is_problem);
         findings
     }

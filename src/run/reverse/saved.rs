@@ -24,8 +24,9 @@ pub struct Saved {
     pub start: CommitTime,
     /// Every change up to this time has its outcome.
     pub through: CommitTime,
-    /// How many commits each shard's position row had counted.
-    pub commits: BTreeMap<String, u64>,
+    /// How many commits each shard's position row had counted, and how far they had come. If either
+    /// falls, the shard went back in time: new commits alone may make up the count.
+    pub written: BTreeMap<String, (u64, CommitTime)>,
     /// How far each shard's log has been searched for the writes of others.
     pub logs: BTreeMap<String, LogPosition>,
     /// The tables that the stream was made for.

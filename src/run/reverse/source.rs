@@ -16,7 +16,7 @@ use crate::db::driver::LogPosition;
 use crate::db::stream::CommitTime;
 use crate::model::{Change, ErrorClass, Fault, Timestamp, Version, WaitKind};
 use crate::run::error::JobError;
-use crate::sink::rollback::{RollbackError, Shard};
+use crate::sink::rollback::{RollbackError, Shard, is_left};
 use crate::source::change_stream::{Commit, Reader, StreamError};
 use crate::source::{Context, Draft, Feedback, Progress, Resume, Slice, Source};
 
@@ -59,6 +59,10 @@ pub struct Reverse {
     outage: Option<String>,
     /// What ended a slice early, for the next call.
     failure: Option<Fault>,
+    /// What ends the run once a checkpoint has its notice. The next run might not see the cause.
+    halt: Option<Fault>,
+    /// How many things had been noticed in the checkpoint that is being saved, and in the last one.
+    noticed: (u64, u64),
 }
 
 fn name(shard: &Shard) -> String {
@@ -74,11 +78,14 @@ impl Reverse {
     ) -> Result<Self, Fault> {
         let (mut saved, began) = (Saved::read(context.position.as_ref())?, Instant::now());
         let inspection = way.inspect().await?;
-        way.refuse(&inspection, &saved)?;
+        if way.unwatched(&inspection, &saved).is_empty() {
+            way.refuse(&inspection, &saved)?;
+        }
         way.sink.claim(&saved.job).await?;
         let mut lookouts = Vec::new();
         for (shard, held) in way.sink.shards().iter().zip(way.sink.positions()) {
-            if saved.commits.get(&name(shard)).is_some_and(|&known| held.commits < known) {
+            let (commits, through) = saved.written.get(&name(shard)).copied().unwrap_or_default();
+            if held.commits < commits || held.through < through {
                 let place = shard.place("the old database");
                 saved.through = saved.through.min(held.through).max(saved.start);
                 saved.notice(format!("{place} went back in time, and its changes were sent again"));
@@ -104,6 +111,8 @@ impl Reverse {
             inspecting: None,
             outage: None,
             failure: None,
+            halt: None,
+            noticed: (0, 0),
             way,
             saved,
             goal,
@@ -115,7 +124,13 @@ impl Reverse {
     }
 
     fn take_inspection(&mut self, inspection: &Inspection) -> Result<(), Fault> {
-        self.way.refuse(inspection, &self.saved)?;
+        if let Err(fault) = self.way.refuse(inspection, &self.saved) {
+            let unwatched = self.way.unwatched(inspection, &self.saved);
+            let Some(table) = unwatched.first() else { return Err(fault) };
+            let notice = format!("for a time, the change stream lacked changes of `{table}`");
+            self.halt(notice, fault);
+            return Ok(());
+        }
         self.saved.compare(&inspection.routes.schema);
         let problems = self.way.problems(inspection, &self.saved);
         let problems = Vec::from_iter(problems.iter().map(ToString::to_string));
@@ -130,12 +145,20 @@ impl Reverse {
         Ok(())
     }
 
+    fn halt(&mut self, notice: String, fault: Fault) {
+        self.saved.notice(notice);
+        self.halt = Some(fault);
+    }
+
     /// Takes in what the lookouts and the inspections have found.
     async fn look(&mut self) -> Result<(), Fault> {
         for (shard, (lookout, failure)) in self.way.sink.shards().iter().zip(&mut self.lookouts) {
             let (seen, place) = (lookout.take(), shard.place("the old database"));
             for table in &seen.written {
                 self.saved.notice(format!("something else wrote to `{table}` in {place}"));
+            }
+            for table in &seen.rewritten {
+                self.saved.notice(format!("DDL may have changed values of `{table}` in {place}"));
             }
             if let Some(cause) = seen.gap {
                 self.saved.notice(format!("others may have written to {place} unseen: {cause}"));
@@ -187,6 +210,9 @@ impl Reverse {
             let Ok(commits) = timeout_at(until, self.reader.advance()).await else { break };
             for Commit { at, changes } in commits? {
                 for ((shape, logged), number) in changes.into_iter().zip(1..) {
+                    if is_left(&self.way.leave, &shape.table) {
+                        continue;
+                    }
                     let version = Version::logged(0, at.0, number);
                     let change = Change::new(logged.op, version, logged.row, number);
                     draft.add(&shape, &place, [Change { before: logged.before, ..change }]);
@@ -204,8 +230,15 @@ impl Reverse {
 #[async_trait]
 impl Source for Reverse {
     async fn next(&mut self, weight: usize) -> Result<Slice, Fault> {
-        self.look().await?;
         let mut draft = Draft::new(0, weight);
+        if self.halt.is_none() {
+            self.look().await?;
+        }
+        if self.halt.is_some() {
+            tokio::time::sleep(FILLING_TIME).await;
+            let is_saved = self.noticed.1 == self.saved.noticed;
+            return self.halt.take_if(|_| is_saved).map_or(Ok(draft.slice), Err);
+        }
         if self.failure.is_none() {
             self.failure = self.fill(&mut draft).await.err();
         }
@@ -215,6 +248,10 @@ impl Source for Reverse {
             return Ok(slice);
         }
         if let Some(fault) = self.failure.take() {
+            if let Some(StreamError::Broken { at, .. }) = fault.downcast_ref() {
+                self.halt(format!("the change stream contradicted itself at {at}"), fault);
+                return Ok(slice);
+            }
             self.outage = Some(fault.to_string());
             return Err(fault);
         }
@@ -257,14 +294,16 @@ impl Source for Reverse {
 impl Resume for Reverse {
     async fn position(&mut self) -> Result<serde_json::Value, Fault> {
         let shards = self.way.sink.shards();
-        let commits = shards.iter().map(name).zip(self.way.sink.positions());
-        self.saved.commits = commits.map(|(name, position)| (name, position.commits)).collect();
+        let written = self.way.sink.positions().into_iter().map(|it| (it.commits, it.through));
+        self.saved.written = shards.iter().map(name).zip(written).collect();
+        self.noticed.0 = self.saved.noticed;
         let logs = shards.iter().map(|shard| self.saved.logs.get(&name(shard)).cloned());
         self.saving = logs.map(Option::unwrap_or_default).collect();
         Ok(self.saved.write())
     }
 
     async fn saved(&mut self) -> Result<(), Fault> {
+        self.noticed.1 = self.noticed.0;
         for ((lookout, _), position) in self.lookouts.iter().zip(self.saving.drain(..)) {
             lookout.saved.send_replace(position);
         }

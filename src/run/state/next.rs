@@ -71,6 +71,7 @@ pub fn step(facts: &Facts, stage: Stage, gravest: Option<&Wait>, status: &Status
         Stage::CleanedUp => None,
         Stage::CutOver | Stage::CutBack => cleanup(),
         _ if status.ledger.totals.severe > 0 => letters(),
+        Stage::FlowingBack if !status.running => start("keeps the old database current"),
         _ if !status.running => start("goes on from the checkpoint"),
         Stage::FlowingBack if !status.progress.warnings.is_empty() => {
             Next::new("verify PIPELINE", "compares every row of the old database with Spanner")

@@ -19,6 +19,8 @@ pub struct Edit<'a> {
     /// A row with its key. In a table without one, the row as it was, if there was one.
     pub old: Option<Image<'a>>,
     pub new: Option<Image<'a>>,
+    /// It is another row than any that had its key, and takes none of that one's values.
+    pub is_inserted: bool,
     /// Why it is left out.
     pub refusal: Option<Refusal>,
 }
@@ -67,7 +69,8 @@ impl<'b> Round<'_, 'b> {
             let Some((inverse, row)) = image(edit).filter(|_| edit.refusal.is_none()) else {
                 continue;
             };
-            let values = match values(&inverse, row, replaced.as_ref()) {
+            let replaced = replaced.as_ref().filter(|_| !edit.is_inserted);
+            let values = match values(&inverse, row, replaced) {
                 Ok(values) => values,
                 Err(refusal) => {
                     edit.refusal = Some(refusal);

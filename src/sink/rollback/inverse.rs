@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::route::Route;
 use crate::db::driver::{Column, Kind};
 use crate::mapping::convert::{Planned, Scratch};
-use crate::mapping::{Filtered, Rule, canonical};
+use crate::mapping::{ColumnSource, Filtered, Rule, canonical};
 use crate::model::{
     Change, Dialect, Op, Reason, Refusal, Row, RowBuilder, RowView, Shape, Value, Version,
 };
@@ -75,6 +75,15 @@ impl Inverse {
             written,
             identifying,
         })
+    }
+
+    /// Why a row of a table without a key is not this shard's. In any other table its key says so.
+    pub fn of_other_shard(&self, row: &Row) -> Option<Refusal> {
+        let cells = Vec::from_iter(row.iter());
+        let is_other = |(at, planned): (usize, &Planned)| matches!(&planned.projected.source, ColumnSource::Shard(id) if self.held(&cells, at) != Value::Text(id));
+        let at = self.route.plan.key().iter().enumerate().position(is_other)?;
+        let message = format!("`{}` names no shard", self.route.plan.layout.columns[at]);
+        Some(Refusal::new(Reason::Refused, message))
     }
 
     /// The positions of the columns by which rows are looked up.

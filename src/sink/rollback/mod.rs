@@ -34,7 +34,7 @@ use tokio::time::Instant;
 use self::line::{Committed, Line};
 use self::net::Step;
 use self::position::Position;
-pub use self::route::is_left;
+pub use self::route::{Route, is_left, stays_behind};
 pub use self::routes::Routes;
 use super::guarded::outcome::Success;
 use super::guarded::repair::Signal;

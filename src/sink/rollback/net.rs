@@ -74,13 +74,19 @@ pub fn reduce<'a>(
             _ => Some(&change.row),
         };
         let new = (change.op != Op::Delete).then_some(&change.row);
-        let refusal = inverse.as_ref().err().cloned();
-        let edit = Edit { old: old.and_then(image), new: new.and_then(image), refusal };
+        let refusal = match inverse {
+            Ok(_) if is_keyed => None,
+            Ok(inverse) => inverse.of_other_shard(&change.row),
+            Err(refusal) => Some(refusal.clone()),
+        };
+        let is_inserted = change.op == Op::Insert;
+        let edit =
+            Edit { old: old.and_then(image), new: new.and_then(image), is_inserted, refusal };
         let at = rows.entry((&shape.table, change.row.view().pick(key))).or_insert(chains.len());
         match chains.get_mut(*at) {
             Some(chain) if is_keyed && chain.is_keyed => {
                 chain.steps.push(step);
-                edits[*at] = edit;
+                edits[*at] = Edit { is_inserted: is_inserted || edits[*at].is_inserted, ..edit };
             }
             Some(chain) if !is_keyed && is_same(&edits[*at].new, &edit.old) => {
                 chain.steps.push(step);

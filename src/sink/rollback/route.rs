@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::db::driver::{Column, Kind, Table};
 use crate::mapping::convert::{Plan, Planned};
-use crate::mapping::{ColumnSource, Rule};
+use crate::mapping::{ColumnSource, Projection, Rule};
 use crate::model::{self, Finding, Schema};
 
 /// How the rows of a table of Spanner return to a table of one shard.
@@ -26,11 +26,20 @@ pub fn is_left(leave: &[String], name: &str) -> bool {
     leave.iter().any(|it| it.eq_ignore_ascii_case(name))
 }
 
+/// The same for the table that a projection goes to.
+pub fn stays_behind(leave: &[String], projection: &Projection, schema: &Schema) -> bool {
+    let held = projection.position_in(schema).map(|at| &schema.tables()[at].name);
+    is_left(leave, held.unwrap_or(&projection.table))
+}
+
 impl Route {
     pub fn new(table: Arc<Table>, plan: Plan, schema: &Schema, leave: &[String]) -> Self {
         let held = &schema.tables()[plan.table];
-        let source =
-            |it: &Planned| it.projected.source.position().filter(|&at| at < table.columns.len());
+        let is_listed = |name: &str| is_left(leave, &format!("{}.{name}", held.name));
+        let source = |it: &Planned| {
+            let position = it.projected.source.position().filter(|&at| at < table.columns.len());
+            position.filter(|_| !is_listed(&held.columns[it.position].name))
+        };
         let carried =
             plan.columns.iter().enumerate().filter_map(|(at, it)| Some((at, source(it)?)));
         let carried = Vec::from_iter(carried);
@@ -45,10 +54,7 @@ impl Route {
             .find(|it| it.position == *position)
         {
             Some(planned) => source(planned).is_none(),
-            None => {
-                column.generated.is_some()
-                    || is_left(leave, &format!("{}.{}", held.name, column.name))
-            }
+            None => column.generated.is_some() || is_listed(&column.name),
         };
         let passed_over = held.columns.iter().enumerate().filter(is_passed_over);
         let passed_over = passed_over.map(|(_, column)| column.name.to_lowercase()).collect();
@@ -83,6 +89,14 @@ impl Route {
                 let cause =
                     format!("the mapping computes `{name}`, and an expression has no inverse");
                 return problem(cause, "Give the computed column a name of its own.");
+            }
+        }
+        for (planned, name) in plan.key().iter().zip(&plan.layout.columns) {
+            let is_own =
+                planned.projected.source.position().is_some_and(|at| at < table.columns.len());
+            if is_own && self.passed_over.contains(&name.to_lowercase()) {
+                let cause = format!("`{name}` is in Spanner's key, so it cannot stay behind");
+                return problem(cause, "Remove it from `rollback.leave`.");
             }
         }
         for &(at, source) in &self.carried {
@@ -134,20 +148,29 @@ impl Route {
             }
         }
         for (at, column) in table.columns.iter().enumerate() {
-            if column.generated.is_some() || self.plan.column_from(at).is_some() {
+            let place = format!("column {}.{}", table.name, column.name);
+            let is_carried = self.carried.iter().any(|(_, source)| *source == at);
+            let twin = self.plan.projection.column_from(at).and_then(|it| held.position(&it.name));
+            if is_carried && column.generated.is_some() {
+                let cause =
+                    "only the old database generates it, so Spanner's values do not come back";
+                let remedy = "Have the application write the same values, or `cutback` stops at \
+                    the difference; or list it in `rollback.leave`.";
+                findings.push(Finding::warning(&place, cause, remedy));
+            }
+            if is_carried || column.generated.is_some() {
                 continue;
             }
-            let place = format!("column {}.{}", table.name, column.name);
-            let twin = self.plan.projection.column_from(at).and_then(|it| held.position(&it.name));
-            findings.push(if twin.is_some() {
+            findings.push(if twin.is_some_and(|at| held.columns[at].generated.is_some()) {
                 let cause = "Spanner generates it, and a change stream leaves such values out";
                 Finding::problem(place, cause, "Generate it on both sides, or on neither.")
             } else if column.nullable || column.default.is_some() || column.auto_increment {
-                let cause = "Spanner lacks it, so rows that are inserted there get its default";
+                let cause =
+                    "it does not come back, so rows that are inserted in Spanner get its default";
                 Finding::warning(place, cause, "Rows that are updated keep their values.")
             } else {
-                let cause = "Spanner lacks it, and it is NOT NULL without a default, so no new row \
-                    could come back";
+                let cause = "it does not come back, and is NOT NULL without a default, so the old \
+                    database could take no new row";
                 let (table, name) = (&table.name, &column.name);
                 let remedy = format!("ALTER TABLE {table} ALTER COLUMN {name} SET DEFAULT …;");
                 Finding::problem(place, cause, remedy)

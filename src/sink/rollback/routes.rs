@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use super::Shard;
-use super::route::Route;
+use super::route::{Route, stays_behind};
 use crate::db::driver::{Action, Catalog, Column, ColumnOf, Kind};
 use crate::mapping::Mapping;
 use crate::mapping::convert::Plan;
@@ -42,6 +42,9 @@ impl Routes {
             let Some(projection) = mapping.project(&Arc::new(table.shape())).transpose() else {
                 continue;
             };
+            if projection.as_ref().is_ok_and(|it| stays_behind(leave, it, &schema)) {
+                continue;
+            }
             let plan = match projection.and_then(|it| Plan::new(&it, &schema)) {
                 Ok(plan) => plan,
                 Err(refusal) => {
@@ -107,6 +110,13 @@ impl Routes {
         for (at, shard) in shards.iter().enumerate() {
             findings.extend(self.narrow_columns(at, shard));
             findings.extend(self.cascades_out(at));
+            let unlogged = self.in_shard(at).filter(|route| !shard.driver.logs(&route.table));
+            findings.extend(unlogged.map(|route| {
+                let cause =
+                    "its changes are not in the log, so a write by anyone else goes unnoticed";
+                let remedy = "`verify` and `cutback` find such a write.";
+                Finding::warning(format!("table {}", route.table.name), cause, remedy)
+            }));
         }
         let mut distinct = Vec::new();
         for finding in findings {

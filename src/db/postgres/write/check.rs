@@ -36,6 +36,16 @@ const TABLES: &str = "
             'changes of %s that come back', ev_class::regclass),
         format('ALTER TABLE %s ENABLE RULE %I;', ev_class::regclass, rulename)
     FROM pg_rewrite JOIN tables ON tables.oid = ev_class WHERE ev_enabled IN ('A', 'R')";
+/// The same for the constraints that a trigger enforces, which is off too. Spanner has its own
+/// unique indexes, but nothing like an exclusion: a fourth value says that a warning is enough.
+const DEFERRABLE: &str = "
+    SELECT 'constraint ' || conname,
+        format('it is deferrable, so nothing checks it for the rows of %s that come back', conrelid::regclass),
+        format('ALTER TABLE %s DROP CONSTRAINT %I, ADD CONSTRAINT %2$I %s;', conrelid::regclass, conname,
+            regexp_replace(pg_get_constraintdef(c.oid), ' DEFERRABLE( INITIALLY DEFERRED)?$', '')),
+        nullif(contype, 'x')
+    FROM pg_constraint c JOIN tables ON tables.oid = conrelid
+    WHERE condeferrable AND contype IN ('p', 'u', 'x')";
 /// The same for `counters`, which has each counted column's sequence and whether it is a `bigint`.
 const COUNTERS: &str = "
     SELECT 'rollback.url', 'its login may not set ' || string_agg(oid::text, ', '),
@@ -103,12 +113,17 @@ pub async fn findings(
             }));
         }
     }
-    let queries = [("tables(oid)", names, TABLES), ("counters(oid, is_wide)", counters, COUNTERS)];
+    let queries = [
+        ("tables(oid)", names.clone(), TABLES),
+        ("tables(oid)", names, DEFERRABLE),
+        ("counters(oid, is_wide)", counters, COUNTERS),
+    ];
     for (name, rows, query) in queries.into_iter().filter(|(_, rows, _)| !rows.is_empty()) {
         let query = format!("WITH {name} AS (VALUES {}) {query}", sql::list(rows));
         for row in pool.query(&query).await? {
-            if let [Some(place), Some(cause), Some(remedy)] = &row[..] {
-                findings.push(Finding::problem(place, cause, remedy));
+            if let [Some(place), Some(cause), Some(remedy), harmless @ ..] = &row[..] {
+                let is_problem = harmless.iter().all(Option::is_none);
+                findings.push(Finding { is_problem, ..Finding::problem(place, cause, remedy) });
             }
         }
     }
