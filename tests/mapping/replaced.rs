@@ -61,6 +61,18 @@ fn an_older_row_at_any_depth_is_gone_or_has_a_letter_until_its_table_is_listed()
 }
 
 #[test]
+fn a_row_that_a_cascade_took_may_come_again_before_its_own_parent() {
+    let word = logged("INSERT", 3, json!({"id": 1, "line": 1, "word": 1}))
+        .of("words", &["id", "line", "word"]);
+    let mapping = "unlogged_cascades = ['lines', 'words']";
+    let mut history = History::new(&format!("{NOTES}{LINES}"), mapping);
+    for event in [&parent("DELETE", 4), &word, &word, &line("INSERT", 2), &word] {
+        assert_eq!(history.run(&[event]), NONE);
+    }
+    assert_eq!(["notes", "lines", "words"].map(|table| history.rows(table).len()), [0; 3]);
+}
+
+#[test]
 fn children_whose_deletes_are_logged_make_no_letter() {
     let events = [
         parent("INSERT", 1),

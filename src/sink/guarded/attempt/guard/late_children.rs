@@ -7,6 +7,7 @@
 //! it, and it waits for a later change of its own. The opposite order of arrival is handled in
 //! [`super::stale_children`].
 
+use std::cmp::Ordering;
 use std::collections::HashSet;
 
 use super::{note_delete, unordered};
@@ -118,6 +119,50 @@ impl Attempt<'_> {
         Ok(())
     }
 
+    /// Those of the slots that are older than a delete which is known to cascade down to them. A
+    /// row in between that has yet to arrive keeps no record of it.
+    pub(super) async fn below_later_deletes(
+        &self,
+        table: usize,
+        slots: &[usize],
+    ) -> Result<Vec<usize>> {
+        let (mut steps, mut seen, mut below) = (Vec::new(), HashSet::new(), Vec::new());
+        for link in self.relations(table).parents.iter().filter(|link| link.unlogged) {
+            let values = |&at: &usize| self.slots[at].values(self.table(table), &link.columns);
+            let children = slots.iter().filter_map(|at| Some((*at, values(at)?)));
+            steps.push((link, Vec::from_iter(children.filter(|(_, it)| link.refers_by(it)))));
+        }
+        while let Some((link, slots)) = steps.pop() {
+            if slots.is_empty() {
+                continue;
+            }
+            let ancestors = self.ancestors(link, slots).await?;
+            for Ancestor { slot, deleted, .. } in &ancestors {
+                let against = |it| order::against(&self.slots[*slot].changes.newest, it);
+                let is_older = deleted.as_ref().map(against) == Some((Ordering::Less, None));
+                below.extend(is_older.then_some(*slot));
+            }
+            let parents = &self.relations(link.parent).parents;
+            for above in parents.iter().filter(|it| it.unlogged && it.from_key) {
+                let slots = self.values_above(above, &ancestors);
+                let slots = slots.filter(|it| seen.insert((above.parent, it.clone())));
+                steps.push((above, slots.collect()));
+            }
+        }
+        Ok(below)
+    }
+
+    /// The values by which the ancestors' keys refer to their own parents.
+    fn values_above(
+        &self,
+        above: &Link,
+        ancestors: &[Ancestor],
+    ) -> impl Iterator<Item = (usize, Row)> {
+        let place = |column| self.relations(above.child).key.iter().position(|it| it == column);
+        let places: Vec<usize> = above.columns.iter().filter_map(place).collect();
+        ancestors.iter().map(move |it| (it.slot, it.key.view().pick(&places)))
+    }
+
     /// Holds back the table's upserts that are older than a delete or a change of key above them.
     pub(super) async fn hold_late_children(&mut self, table: usize) -> Result {
         if !self.slots[self.span(table)].first().is_some_and(Slot::is_from_mysql_files) {
@@ -157,13 +202,11 @@ impl Attempt<'_> {
                 }
             }
             // A parent that can move may have been elsewhere when the row above it was deleted.
-            let Relations { key, parents, .. } = self.relations(link.parent);
+            let parents = &self.relations(link.parent).parents;
             for above in parents.iter().filter(is_recorded).filter(|it| it.from_key) {
                 let may_cascade = may_cascade && above.removes_children();
-                let place = |column| key.iter().position(|it| it == column);
-                let places: Vec<usize> = above.columns.iter().filter_map(place).collect();
-                let slots = ancestors.iter().map(|it| (it.slot, it.key.view().pick(&places)));
-                let slots: Vec<_> = slots
+                let slots: Vec<_> = self
+                    .values_above(above, &ancestors)
                     .filter(|it| seen.insert((above.parent, may_cascade, it.clone())))
                     .collect();
                 if !slots.is_empty() {

@@ -243,6 +243,9 @@ impl<'a> Attempt<'a> {
                 lost.extend((!has_lasted).then_some(slot));
             }
         }
+        let is_open = |slot: &usize| !lost.contains(slot);
+        let open = Vec::from_iter(slots.into_iter().filter(is_open));
+        lost.extend(self.below_later_deletes(table, &open).await?);
         Ok(lost)
     }
 }
