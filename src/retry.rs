@@ -54,14 +54,19 @@ impl Backoff {
         tokio::time::sleep(self.pause()).await;
     }
 
-    /// Like [`Backoff::sleep`], but logs the fault from the third failure on. Conflicts are tried
-    /// again sooner, and so are logged more rarely.
+    /// Sleeps for [`Backoff::pause_after`].
     pub async fn wait_out(&mut self, fault: &Fault) {
+        tokio::time::sleep(self.pause_after(fault)).await;
+    }
+
+    /// Like [`Backoff::pause`], but logs the fault from the third failure on. Conflicts are tried
+    /// again sooner, and so are logged more rarely.
+    pub fn pause_after(&mut self, fault: &Fault) -> Duration {
         if self.failures >= 2 && (!fault.is_conflict || self.failures.is_multiple_of(50)) {
             tracing::warn!("{fault}; waiting, and trying again");
         }
         let longest = if fault.is_conflict { LONGEST_AFTER_CONFLICT } else { self.longest };
-        tokio::time::sleep(self.pause().min(longest)).await;
+        self.pause().min(longest)
     }
 }
 

@@ -225,7 +225,8 @@ pub struct Context {
 
 /// A source of changes. The job calls it from one task, so no two calls overlap.
 ///
-/// An error of the class `Unavailable` is waited out, and the call is made again.
+/// An error of the class `Unavailable` is waited out, and the call is made again. The pauses grow
+/// only until a call passes, so a source that connects in the background must pace that itself.
 #[async_trait]
 pub trait Source: Resume {
     /// The next slice, of about `weight` at most. It returns within about 100 ms, with no work if

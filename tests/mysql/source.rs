@@ -1,8 +1,11 @@
 //! The source driven step by step, to put its reads and the log in a chosen order.
 
 use std::collections::HashMap;
+use std::time::{Duration, Instant};
 
 use serde_json::{Value as Json, json};
+use spanferry::internal::db::driver::{SecretUrl, Settings};
+use spanferry::internal::db::mysql;
 use spanferry::internal::model::{Change, ErrorClass, Op, Version};
 use spanferry::internal::source::{Feedback, Slice, Source, TransactionEnd, Work, live};
 use tempfile::TempDir;
@@ -235,6 +238,40 @@ fn a_transaction_that_is_logged_but_not_yet_visible_is_waited_for() {
         let rows: Vec<_> = stepped.settle().iter().map(|change| change.row.view().to_string()).collect();
         assert_eq!(rows, ["2"]);
     }
+}
+
+#[test]
+#[ignore = "needs MySQL"]
+fn a_log_that_cannot_be_opened_is_tried_ever_more_rarely() {
+    let database = MYSQL.database("CREATE TABLE t (id INT PRIMARY KEY)");
+    let state = TempDir::new().unwrap();
+    let mut stepped = Stepped::open(&database, &state, None);
+    stepped.settle();
+    let position = Some(stepped.save());
+    // Queries take the one connection that this user may have.
+    MYSQL.sql(
+        "SET sql_log_bin = 0; CREATE USER lone@'127.0.0.1' IDENTIFIED BY 'pass word' WITH MAX_USER_CONNECTIONS 1;
+         GRANT SELECT, REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO lone@'127.0.0.1'",
+    );
+    let url = SecretUrl::new(database.url().replace("ferry", "lone"));
+    let settings =
+        Settings { url, max_connections: Some(1.try_into().unwrap()), ..database.settings() };
+    let driver = mysql::driver(&settings, state.path()).unwrap();
+    stepped.source = block_on(alone::open(&settings, driver, state.path(), position, true));
+    let (began, mut failures) = (Instant::now(), 0);
+    wait_for("seven failures", || {
+        failures += (0..4).filter(|_| block_on(stepped.source.next(WEIGHT)).is_err()).count();
+        failures >= 7
+    });
+    // The sum of the six shortest pauses. A slow machine only adds to it.
+    assert!(began.elapsed() >= Duration::from_millis(1_575), "{:?}", began.elapsed());
+    assert!(stepped.source.progress().waits[0].cause.contains("max_user_connections"));
+
+    MYSQL.sql("SET sql_log_bin = 0; ALTER USER lone@'127.0.0.1' WITH MAX_USER_CONNECTIONS 0");
+    database.sql("INSERT INTO t VALUES (1)");
+    let slice = stepped.work();
+    assert_eq!(stepped.read(slice).0.len(), 1);
+    assert_eq!(stepped.source.progress().waits, []);
 }
 
 #[test]

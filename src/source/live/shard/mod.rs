@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use self::progress::Save;
+use self::progress::{Outage, Save};
 pub use self::requests::Command;
 use super::accepted::AcceptedSchema;
 use super::cascades::Cascades;
@@ -76,8 +76,7 @@ pub struct Shard {
     /// A read failed, perhaps because its table has changed.
     suspects_catalog: bool,
     warnings: (Vec<String>, Instant),
-    /// Why the last call failed, until the log arrives again.
-    outage: Option<String>,
+    outage: Option<Outage>,
     /// See [`Admin::retention`](crate::db::driver::Admin::retention).
     retention: Option<u32>,
 }
@@ -168,8 +167,11 @@ impl Shard {
 
     /// Adds what there is to do. On an error, the draft keeps what it has, and is given out.
     pub async fn fill(&mut self, draft: &mut Draft) -> Result<(), Fault> {
-        let result = self.gather(draft).await;
-        self.note_outage(&result);
+        let mut result = Ok(());
+        if self.outage.as_ref().is_none_or(Outage::has_rested) {
+            result = self.gather(draft).await;
+            self.note_outage(&result);
+        }
         // A batch run ends before its log sends a heartbeat.
         if self.is_caught_up() {
             self.scanner.note_end();

@@ -1,8 +1,11 @@
 //! How far a shard has come, for the job and its checkpoint.
 
+use tokio::time::Instant;
+
 use super::Shard;
 use crate::db::driver::LogPosition;
 use crate::model::{ErrorClass, Fault, Timestamp, Version, Wait, WaitKind};
+use crate::retry::Backoff;
 use crate::source::live::Saved;
 use crate::source::{LogReach, Progress, Retention};
 
@@ -20,6 +23,20 @@ pub struct Save {
     spent: Vec<String>,
     /// The accepted schema that the durable position names.
     accepted: Option<String>,
+}
+
+/// Lasts from a failed call until the log arrives again. Each shard has its own pauses, so that the
+/// others go on meanwhile.
+pub struct Outage {
+    cause: String,
+    backoff: Backoff,
+    rests_until: Instant,
+}
+
+impl Outage {
+    pub fn has_rested(&self) -> bool {
+        Instant::now() >= self.rests_until
+    }
 }
 
 impl Shard {
@@ -42,6 +59,7 @@ impl Shard {
         let scanned = &self.scanner.mark.position;
         (!self.db.context.follow || self.scanner.is_drained())
             && self.scanner.is_open()
+            && self.outage.is_none()
             && self.is_quiet()
             && self.has_passed_goals()
             && !self.copier.is_busy()
@@ -147,7 +165,9 @@ impl Shard {
     pub(super) fn note_outage(&mut self, result: &Result<(), Fault>) {
         match result {
             Err(fault) if fault.class() == ErrorClass::Unavailable => {
-                self.outage = Some(fault.to_string());
+                let mut backoff = self.outage.take().map(|it| it.backoff).unwrap_or_default();
+                let rests_until = Instant::now() + backoff.pause_after(fault);
+                self.outage = Some(Outage { cause: fault.to_string(), backoff, rests_until });
             }
             _ if self.scanner.is_open() || self.barrier.pause.is_some() => self.outage = None,
             _ => {}
@@ -158,7 +178,7 @@ impl Shard {
         let silent = || self.scanner.silence().map(|_| "the source's log sends nothing".to_owned());
         let causes = [
             (WaitKind::SchemaChange, self.barrier.pause.as_ref().map(|(cause, _)| cause.clone())),
-            (WaitKind::Source, self.outage.clone().or_else(silent)),
+            (WaitKind::Source, self.outage.as_ref().map(|it| it.cause.clone()).or_else(silent)),
             (
                 WaitKind::Throttle,
                 self.copier.throttle.cause.clone().filter(|_| !self.copier.is_empty()),
