@@ -98,6 +98,55 @@ fn compressed_transactions_and_tagged_gtids_are_read_and_resumed_from() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+#[ignore = "needs MySQL"]
+fn a_compressed_transaction_is_not_unpacked_whole() {
+    const MEGABYTES: u32 = 200;
+    let server = Server::start(Flavor::MySql, &["--binlog-transaction-compression=ON"]);
+    let job = Migration::new(
+        &server,
+        &format!("{TABLE}; CREATE TABLE _bulk (b LONGBLOB) ENGINE = BLACKHOLE"),
+    );
+    server.sql(
+        "CREATE USER ferry@localhost IDENTIFIED BY 'pass word';
+         GRANT SELECT, REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO ferry@localhost",
+    );
+    let (url, socket) = (job.source.url(), server.folder().join("socket"));
+    let routes = [
+        format!("url = '{url}'\ntls.mode = 'require'"),
+        format!("url = '{url}'\ntls.mode = 'disable'"),
+        format!("url = '{url}?socket={}'", socket.display()),
+    ];
+    for (id, route) in (3..).zip(routes) {
+        job.write_source(&format!("exclude_tables = ['_bulk']\n{route}"));
+        // The next login is a full one, with the password.
+        server.sql("FLUSH PRIVILEGES");
+        let running = job.follow();
+        job.source.sql(&format!("INSERT INTO t (id) VALUES (-{id})"));
+        job.wait_until_equal(&running);
+        let before = peak_megabytes(&running);
+        job.source.sql(&format!(
+            "BEGIN; INSERT INTO _bulk SELECT REPEAT('x', 1 << 20) FROM {};
+             INSERT INTO t (id) VALUES ({id}); COMMIT",
+            super::server::numbers(MEGABYTES)
+        ));
+        job.wait_until_equal(&running);
+        let growth = peak_megabytes(&running) - before;
+        assert!(growth < MEGABYTES / 2, "{growth} MB by {route}: {}", running.output());
+    }
+    let last = server.sql("SHOW BINARY LOGS").pop().unwrap();
+    let size: u32 = last.split('|').nth(1).unwrap().parse().unwrap();
+    assert!(size < 1 << 20, "the server did not compress: {last}");
+}
+
+#[cfg(target_os = "linux")]
+fn peak_megabytes(process: &crate::support::Process) -> u32 {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", process.id())).unwrap();
+    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    peak.trim_end_matches("kB").trim().parse::<u32>().unwrap() >> 10
+}
+
+#[test]
 #[ignore = "needs MySQL"]
 fn a_partial_json_update_gives_the_whole_document() {
     let job = Migration::new(

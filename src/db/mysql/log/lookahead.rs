@@ -124,7 +124,7 @@ impl Lookahead {
         charsets: &Charsets,
         end: &(String, u64),
     ) -> Result<(), Fault> {
-        let (flavor, conn) = (server.flavor().await?, server.connect().await?);
+        let (flavor, conn) = (server.flavor().await?, server.connect_for_log().await?);
         let mut stream = Stream::open(server, conn, Start::After(&self.to)).await?;
         let (mut place, mut gtid) = ((String::new(), 0), Gtids::default());
         let mut idle_at = None;
@@ -173,7 +173,7 @@ impl Lookahead {
                 _ => {}
             }
             // A compressed transaction's events come after the one that has its offset.
-            if ![code::ROTATE, code::PAYLOAD].contains(&kind) {
+            if kind != code::ROTATE && !code::PAYLOADS.contains(&kind) {
                 place.1 = place.1.max(header.log_pos().into());
             }
         }

@@ -6,6 +6,8 @@ use futures::{FutureExt, StreamExt};
 use mysql_async::binlog::events::Event as Sent;
 use mysql_async::{BinlogStream, BinlogStreamRequest, Conn};
 
+use super::code;
+use super::payload::Payload;
 use crate::db::driver::LiveError;
 use crate::db::mysql::gtid::Gtids;
 use crate::db::mysql::server::{Flavor, Server};
@@ -23,6 +25,8 @@ pub enum Start<'a> {
 pub struct Stream<'a> {
     server: &'a Server,
     events: BinlogStream,
+    /// The rest of a compressed transaction.
+    payload: Option<Payload>,
 }
 
 impl<'a> Stream<'a> {
@@ -50,11 +54,23 @@ impl<'a> Stream<'a> {
         }
         server.query_on(&mut conn, &setup).await?;
         let events = conn.get_binlog_stream(request).await.map_err(|error| server.fault(error))?;
-        Ok(Self { server, events })
+        Ok(Self { server, events, payload: None })
     }
 
     pub async fn next(&mut self) -> Result<Sent, Fault> {
-        let Self { server, events } = self;
+        let Self { server, events, payload } = self;
+        let garbled = |error| {
+            let cause = "has a compressed transaction that cannot be unpacked";
+            LiveError::LogLost(format!("the log of {} {cause}: {error}", server.url))
+        };
+        if let Some(rest) = payload {
+            // No socket is waited for meanwhile, which would let other tasks run.
+            tokio::task::consume_budget().await;
+            match rest.next().map_err(garbled)? {
+                Some(sent) => return Ok(sent),
+                None => *payload = None,
+            }
+        }
         // Most events have arrived already, and need no timer.
         let sent = match events.next().now_or_never() {
             Some(sent) => sent,
@@ -62,7 +78,11 @@ impl<'a> Stream<'a> {
         };
         let silent =
             || LiveError::Unavailable(format!("{} has stopped sending its log", server.url));
-        sent.ok_or_else(silent)?.map_err(|error| server.fault(error))
+        let sent = sent.ok_or_else(silent)?.map_err(|error| server.fault(error))?;
+        if sent.header().event_type_raw() == code::PACKED {
+            *payload = Some(Payload::open(&sent).map_err(garbled)?);
+        }
+        Ok(sent)
     }
 
     pub async fn close(self) {

@@ -59,7 +59,7 @@ pub struct Trail {
     pub witness: Witness,
     /// The file that the log is about to go on in.
     next_file: String,
-    /// Set after a compressed transaction. The client library then yields its inner events, which
+    /// Set after a compressed transaction. The stream then yields its inner events, which
     /// have no offsets in the file and so are not hashed.
     is_unpacking: bool,
 }
@@ -132,7 +132,7 @@ impl Trail {
                 witness.events = Span::at(start);
             }
             witness.events.add(sent);
-            self.is_unpacking = kind == code::PAYLOAD;
+            self.is_unpacking = code::PAYLOADS.contains(&kind);
         }
         Some(())
     }
@@ -274,7 +274,7 @@ impl Witness {
     /// When the file of that name was created, and what it holds at those offsets.
     async fn read_again(&self, server: &Server) -> Result<(u32, Span), Fault> {
         let start = Start::Offset(&self.file, self.events.from);
-        let mut stream = Stream::open(server, server.connect().await?, start).await?;
+        let mut stream = Stream::open(server, server.connect_for_log().await?, start).await?;
         let (mut created, mut events) = (None, Span::at(self.events.from));
         // The offsets of another file may be in the middle of an event.
         let is_same = |created| self.created == created;
@@ -298,7 +298,7 @@ impl Witness {
         };
         let before = read.except(&uuid_text(&commit.uuid), &commit.tag, commit.number);
         let mut stream =
-            Stream::open(server, server.connect().await?, Start::After(&before)).await?;
+            Stream::open(server, server.connect_for_log().await?, Start::After(&before)).await?;
         let mut last_offset = None;
         let found = loop {
             let sent = match stream.next().await {

@@ -3,9 +3,11 @@
 mod login;
 mod relay;
 mod routes;
+pub mod tap;
 mod tls;
 
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use mysql_async::prelude::Queryable;
@@ -51,6 +53,8 @@ pub struct Server {
     routes: Routes,
     flavor: OnceCell<Flavor>,
     service: OnceCell<Option<Service>>,
+    /// Its log is known to have compressed transactions.
+    compresses: AtomicBool,
 }
 
 impl Server {
@@ -85,6 +89,7 @@ impl Server {
             routes: Routes::new(options.into(), mode, section, base)?,
             service: OnceCell::new(),
             flavor: OnceCell::new(),
+            compresses: AtomicBool::new(false),
         })
     }
 
@@ -100,6 +105,33 @@ impl Server {
     /// A connection outside the pool, for a read that lasts.
     pub async fn connect(&self) -> Result<Conn, Fault> {
         self.in_time(false).await
+    }
+
+    /// The same, for the log. A [`tap`] costs time, so only a log that needs one gets it.
+    pub async fn connect_for_log(&self) -> Result<Conn, Fault> {
+        let mut direct = self.connect().await?;
+        let setting = "SHOW GLOBAL VARIABLES LIKE 'binlog\\_transaction\\_compression'";
+        let setting = self.query_on(&mut direct, setting).await?.1.concat();
+        let is_on = setting.last().is_some_and(|value| value.as_deref() == Some("ON"));
+        if !(self.compresses.fetch_or(is_on, Relaxed) || is_on) {
+            return Ok(direct);
+        }
+        let opening = login::guarded(self.routes.open_tapped(direct.opts()));
+        let cause = match tokio::time::timeout(CONNECT_WITHIN, opening).await {
+            Ok(Some(Ok(tapped))) => {
+                let _ = direct.disconnect().await;
+                return Ok(tapped);
+            }
+            Ok(Some(Err(error))) => self.fault(error).to_string(),
+            Ok(None) | Err(_) => format!("cannot log in to {} a second time", self.url),
+        };
+        tracing::warn!("compressed transactions are unpacked whole, in memory: {cause}");
+        Ok(direct)
+    }
+
+    /// Notes that a session compresses its transactions, and says whether that is news.
+    pub fn learns_of_compression(&self) -> bool {
+        !self.compresses.swap(true, Relaxed)
     }
 
     async fn in_time(&self, is_pooled: bool) -> Result<Conn, Fault> {

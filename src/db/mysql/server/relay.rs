@@ -1,4 +1,5 @@
-//! Makes TLS connections for the client library where it cannot: with a certificate of version 1.
+//! Makes TLS connections for the client library where it cannot: with a certificate of version 1,
+//! and behind a [tap](super::tap).
 //!
 //! The library takes no verifier and no stream of ours. So it connects to a Unix socket in a private
 //! folder, and the relay carries each connection on by TLS. It adds the request for TLS to the
@@ -48,16 +49,15 @@ pub struct Destination {
     pub tls: TlsConnector,
 }
 
-struct Packet {
-    number: u8,
-    body: Vec<u8>,
+pub struct Packet {
+    pub number: u8,
+    pub body: Vec<u8>,
 }
 
 impl Relay {
     pub fn start(to: Destination) -> io::Result<Self> {
         // Whoever can connect is given the client's certificate.
-        let folder =
-            tempfile::Builder::new().permissions(Permissions::from_mode(0o700)).tempdir()?;
+        let folder = private_folder()?;
         let path = folder.path().join("tls").display().to_string();
         let (listener, to) = (UnixListener::bind(&path)?, Arc::new(to));
         let listening = tokio::spawn(async move {
@@ -71,6 +71,18 @@ impl Relay {
         });
         Ok(Self { path, _folder: folder, _listening: AbortOnDropHandle::new(listening) })
     }
+}
+
+pub fn private_folder() -> io::Result<TempDir> {
+    tempfile::Builder::new().permissions(Permissions::from_mode(0o700)).tempdir()
+}
+
+pub async fn dial(host: &str, port: u16) -> io::Result<TcpStream> {
+    let server = TcpStream::connect((host, port)).await?;
+    server.set_nodelay(true)?;
+    let keepalive = socket2::TcpKeepalive::new().with_time(KEEPALIVE);
+    socket2::SockRef::from(&server).set_tcp_keepalive(&keepalive)?;
+    Ok(server)
 }
 
 /// Either end learns of a broken connection by its own being closed.
@@ -110,10 +122,7 @@ async fn log_in(
     to: &Destination,
     number: &mut u8,
 ) -> io::Result<Option<TlsStream<TcpStream>>> {
-    let mut server = TcpStream::connect((to.host.as_str(), to.port)).await?;
-    server.set_nodelay(true)?;
-    let keepalive = socket2::TcpKeepalive::new().with_time(KEEPALIVE);
-    socket2::SockRef::from(&server).set_tcp_keepalive(&keepalive)?;
+    let mut server = dial(&to.host, to.port).await?;
     let greeting = Packet::read(&mut server).await?;
     if greeting.body.first() == Some(&ERROR) {
         return greeting.write(client).await.map(|()| None);
@@ -150,14 +159,14 @@ async fn log_in(
 }
 
 impl Packet {
-    async fn read(from: &mut (impl AsyncRead + Unpin)) -> io::Result<Self> {
+    pub async fn read(from: &mut (impl AsyncRead + Unpin)) -> io::Result<Self> {
         let [size @ .., number] = from.read_u32_le().await?.to_le_bytes();
         let mut body = vec![0; u32::from_le_bytes([size[0], size[1], size[2], 0]) as usize];
         from.read_exact(&mut body).await?;
         Ok(Self { number, body })
     }
 
-    async fn write(self, to: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
+    pub async fn write(self, to: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
         let header = self.body.len() as u32 | u32::from(self.number) << 24;
         to.write_all(&[&header.to_le_bytes()[..], &self.body].concat()).await?;
         to.flush().await

@@ -8,7 +8,7 @@ use mysql_async::{Conn, Opts, OptsBuilder, Pool};
 use tokio::sync::OnceCell;
 
 use super::relay::Relay;
-use super::tls;
+use super::{tap, tls};
 use crate::db::driver::{LiveError, Tls, TlsMode};
 use crate::db::mysql::error::{ALLOW_TLS, is_denied};
 
@@ -92,21 +92,37 @@ impl Routes {
             }
         }
         let start = async || {
-            let Self { mode, section, base, route: Route { options, .. }, .. } = self;
-            let relay = tls::destination(*mode, options, section, base).and_then(|to| {
-                Relay::start(to).map_err(|error: io::Error| {
-                    format!(
-                        "a certificate of X.509 version 1 needs a socket in the temporary folder: \
-                         {error}. Set TMPDIR to a short path that can be written"
-                    )
-                })
-            });
-            let relay = relay.map_err(|cause| mysql_async::Error::Other(cause.into()))?;
-            let options = OptsBuilder::from_opts(options.clone()).ssl_opts(None);
-            let route = Route::new(options.socket(Some(relay.path.clone())));
-            Ok::<_, mysql_async::Error>((relay, route))
+            let (relay, options) = self.relay("a certificate of X.509 version 1")?;
+            Ok::<_, mysql_async::Error>((relay, Route::new(options)))
         };
         self.relayed.get_or_try_init(start).await?.1.open(is_pooled).await
+    }
+
+    /// A new relay, and the options that lead to it.
+    fn relay(&self, purpose: &str) -> mysql_async::Result<(Relay, OptsBuilder)> {
+        let Self { mode, section, base, route: Route { options, .. }, .. } = self;
+        let relay = tls::destination(*mode, options, section, base).and_then(|to| {
+            Relay::start(to).map_err(|error: io::Error| {
+                format!(
+                    "{purpose} needs a socket in the temporary folder: {error}. Set TMPDIR to a \
+                     short path that can be written"
+                )
+            })
+        });
+        let relay = relay.map_err(|cause| mysql_async::Error::Other(cause.into()))?;
+        let options = OptsBuilder::from_opts(options.clone()).ssl_opts(None);
+        let options = options.socket(Some(relay.path.clone()));
+        Ok((relay, options))
+    }
+
+    /// Another connection that goes the way of `like`, through a [`tap`].
+    pub async fn open_tapped(&self, like: &Opts) -> mysql_async::Result<Conn> {
+        if like.ssl_opts().is_none() {
+            return tap::open(like).await;
+        }
+        // A connection outlives the relay that took it.
+        let (_relay, options) = self.relay("a compressed log")?;
+        tap::open(&options.into()).await
     }
 
     /// The remedy for a login that was denied. The server does not say why, so one that was made in
