@@ -62,7 +62,7 @@ fn what_stays_behind_is_neither_written_nor_compared() {
     source.sql("ALTER TABLE t MODIFY n DECIMAL(30)");
     says(job.call("reverse").expect(3), "DDL may have changed values of `t`");
     source.sql("ALTER TABLE t MODIFY n BIGINT; DROP TABLE tags");
-    says(cutback(&job).expect(3), "table tags");
+    says(cutback(&job).expect(3), "table tags: no table of the old database goes to it");
     job.edit("'drafts'", "'drafts', 'tags'");
     cutback(&job).expect(0);
 }
@@ -100,12 +100,7 @@ fn notices(engine: Engine) {
 
     let stream =
         job.target.rows("SELECT change_stream_name FROM information_schema.change_streams");
-    let watch = |tables| {
-        job.target.alter(&format!("ALTER CHANGE STREAM {} SET FOR {tables}", stream[0]));
-    };
-    watch("t, fresh");
-    says(cutback(&job).expect(3), "no table of the old database goes to it");
-    watch("fresh");
+    job.target.alter(&format!("ALTER CHANGE STREAM {} SET FOR fresh", stream[0]));
     says(job.call("reverse").expect(2), "no longer has every change of `t`");
     says(job.call("status").expect(3), "lacked changes of `t`");
     job.target.alter(&format!("DROP CHANGE STREAM {}", stream[0]));

@@ -105,7 +105,7 @@ fn a_job_that_starts_over_has_a_new_way_back() {
 #[cfg(feature = "server")]
 #[ignore = "needs PostgreSQL and the Spanner emulator"]
 fn a_server_goes_on_with_the_way_back() {
-    let table = "CREATE TABLE notes (id bigint PRIMARY KEY, body text CHECK (body <> ''))";
+    let table = "CREATE TABLE notes (id bigint PRIMARY KEY, stars smallint)";
     let source = Source::new(Engine::Postgres, table);
     let job = Job::copied(&source, Dialect::GoogleSql, &super::section(&source));
     let file = std::fs::read_to_string(job.project.path("pipeline.toml")).unwrap();
@@ -118,9 +118,9 @@ fn a_server_goes_on_with_the_way_back() {
     wait_for("its run", || job.call("status --json").json()["running"] == true);
     job.cutover().expect(0);
 
-    job.target.execute("INSERT INTO notes (id, body) VALUES (1, 'new'), (2, '')");
+    job.target.execute("INSERT INTO notes (id, stars) VALUES (1, 5), (2, 99999)");
     assert_eq!(server.wait_until(name, "/ledger/severe", 1)["stage"], "flowing_back");
-    assert_eq!(source.sql("SELECT * FROM notes"), ["1|new"]);
+    assert_eq!(source.sql("SELECT * FROM notes"), ["1|5"]);
     let letters = server.call("GET", &format!("/{name}/letters"), None).1;
     assert_eq!(letters["letters"].as_array().map(Vec::len), Some(1), "{letters}");
     assert_eq!(server.call("POST", &format!("/{name}/pause"), None).0, 200);

@@ -21,9 +21,10 @@ fn there_and_back(engine: Engine, dialect: Dialect, types: &str, columns: &[(&st
              INSERT INTO {table} (id{names}) VALUES (1{values}); INSERT INTO {table} (id) VALUES (2)"
         ));
     }
-    // `json` keeps its spaces and the order of its members, and Spanner does not.
+    // `json` and MariaDB's `JSON` keep their spaces, and Spanner does not.
     let shown = String::from_iter(all().map(|(at, (kind, _))| match *kind {
         "json" => format!(", c{at}::jsonb"),
+        "JSON" if engine == Engine::MariaDb => format!(", JSON_COMPACT(c{at})"),
         _ if engine == Engine::Postgres || kind.contains("FLOAT") => format!(", c{at}"),
         _ => format!(", c{at}, HEX(c{at})"),
     }));
