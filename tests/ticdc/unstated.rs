@@ -73,7 +73,7 @@ async fn a_file_that_was_saved_again_is_read_unless_a_value_may_be_cut() {
         ("text", format!(r"{HEAD}1,\N"), "", Ok("1|NULL")),
         ("text", format!("\u{feff}{quoted}\n{row}\n "), "", Ok("1|a")),
         ("text", format!(r#"{HEAD}1,"a"#), "wait_seconds = 0", Err("in the middle of a record")),
-        ("int", format!("{HEAD}1,12"), "wait_seconds = 0", Err("add the line end")),
+        ("int", format!("{HEAD}1,12"), "", Ok("1|12")),
         ("text", format!("{row}\r{row}\r"), "wait_seconds = 0", Err("CR alone")),
         ("text", semicolons, "csv.delimiter = ','", Err("its header has another delimiter")),
     ] {
@@ -85,6 +85,34 @@ async fn a_file_that_was_saved_again_is_read_unless_a_value_may_be_cut() {
             (found, _) => panic!("{text}: {found:?}"),
         }
     }
+}
+
+#[tokio::test]
+async fn a_last_number_without_a_line_end_is_read_once_nothing_can_complete_it() {
+    let (file, index) = ("feed/shop/things/1/CDC000001.csv", "feed/shop/things/1/meta/CDC.index");
+    let feed = feed("int", "INT64", "");
+    feed.project.write(file, format!("{HEAD}1,12"));
+    feed.checkpoint(5);
+    assert_eq!(read(&feed, "").await.unwrap(), [""; 0]);
+
+    // After a crash, the row is written again: in the next file, or in the next day's folder.
+    feed.checkpoint(100);
+    let refused = async || {
+        let error = read(&feed, "wait_seconds = 0").await.unwrap_err();
+        assert!(error.contains("may repeat that row"), "{error}");
+    };
+    let tomorrow = "feed/shop/things/1/2025-01-02";
+    feed.project.write(&format!("{tomorrow}/CDC000001.csv"), format!("{HEAD}1,123\r\n"));
+    feed.project.write(&format!("{tomorrow}/meta/CDC.index"), "CDC000001.csv\n");
+    refused().await;
+    std::fs::remove_dir_all(feed.project.path(tomorrow)).unwrap();
+    let second = file.replace("01.csv", "02.csv");
+    feed.project.write(&second, format!("{HEAD}1,123\r\n"));
+    feed.project.write(index, "CDC000002.csv\n");
+    refused().await;
+
+    feed.project.write(&second, format!("{}2,34", HEAD.replace('5', "6")));
+    assert_eq!(read(&feed, "").await.unwrap(), ["1|12", "2|34"]);
 }
 
 #[tokio::test]

@@ -145,12 +145,12 @@ impl RecordReader {
         }
     }
 
-    /// Whether what follows a file's last line end is a whole record, as when an editor has saved
-    /// the file without its last one. Otherwise it says why that may have been cut off.
-    pub fn check_unended(&mut self, bytes: &[u8]) -> Result<(), &'static str> {
-        let (Ok(text), false) =
-            (line(bytes), matches!(self.read(bytes), Err(RecordError::Invalid(_))))
-        else {
+    /// Judges what follows a file's last line end, as when an editor has saved the file without its
+    /// last one. If that is no record, it says why. If the record's last value could go on, as `12`
+    /// may be left of `123`, it gives the commit timestamp.
+    pub fn check_unended(&mut self, bytes: &[u8]) -> Result<Option<u64>, &'static str> {
+        let read = self.read(bytes);
+        let (Ok(text), false) = (line(bytes), matches!(read, Err(RecordError::Invalid(_)))) else {
             return Err(match bytes.trim_ascii_end().contains(&b'\r') && !bytes.contains(&b'\n') {
                 true => "ends its lines with CR alone, where it needs LF or CRLF",
                 false => "ends in the middle of a record",
@@ -160,10 +160,22 @@ impl RecordReader {
             || text.trim().is_empty()
             || bytes.ends_with(b"\r")
             || csv::is_closed(&self.encoding.csv, text);
-        is_closed.then_some(()).ok_or(
-            "has no line end after its last value, which has no quotes and so may be cut off (if \
-             it is whole, add the line end)",
-        )
+        match read {
+            _ if is_closed => Ok(None),
+            Ok(Some(record)) => Ok(Some(record.commit_ts)),
+            _ => Err("ends in a header, or in the middle of a record"),
+        }
+    }
+
+    /// The commit timestamp of a file's first row, if `bytes` reach that far.
+    pub fn first_commit_ts(mut self, mut bytes: &[u8]) -> Option<u64> {
+        loop {
+            let size = self.encoding.record_size(bytes).unwrap_or(bytes.len());
+            let record = bytes.split_off(..size).filter(|record| !record.is_empty())?;
+            if let Some(record) = self.read(record).ok()? {
+                return Some(record.commit_ts);
+            }
+        }
     }
 
     pub(super) fn position(&self, column: &str) -> Result<usize, String> {

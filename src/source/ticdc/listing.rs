@@ -175,6 +175,23 @@ impl Listing {
         Ok(())
     }
 
+    /// The files that may have been begun right after file `number` of this index, each with its
+    /// table. It is slow.
+    pub fn successors(&self, index: &Index, number: u64) -> Vec<(String, Arc<Table>)> {
+        let file =
+            |it: &Index, number| (it.sequence.path(number), Arc::clone(&it.definition.table));
+        if number < index.newest {
+            return vec![file(index, number + 1)];
+        }
+        let place = |it: &Index| (it.definition.name.version, it.sequence.folder.clone());
+        let later = self.indexes.values().filter(|other| {
+            table_key(&other.definition.table) == table_key(&index.definition.table)
+                && other.sequence.index_path() != index.sequence.index_path()
+                && place(other) >= place(index)
+        });
+        later.map(|other| file(other, 1)).collect()
+    }
+
     pub fn generation(&self, data_file: &str) -> Option<Generation> {
         self.files.get(&xxh3_64(data_file.as_bytes())).copied()
     }

@@ -33,7 +33,8 @@ pub struct Merge {
 impl Merge {
     pub fn new(store: Store, encoding: Encoding, cursors: BTreeMap<String, Cursor>) -> Self {
         let (encoding, reads) = (Arc::new(encoding), Arc::new(Semaphore::new(READS_AT_ONCE)));
-        let access = Access { store, encoding, reads, piece: BUFFERED, is_shared: false };
+        let access =
+            Access { store, encoding, reads, piece: BUFFERED, is_shared: false, listing: None };
         let (streams, ready, unread, moved, confirmed) = Default::default();
         Self { access, streams, ready, unread, moved, confirmed, cursors }
     }
@@ -47,6 +48,9 @@ impl Merge {
     /// Takes up new indexes and new files. Every move must have been collected.
     pub fn adopt(&mut self, listing: &Listing) {
         self.access.encoding = Arc::new(listing.encoding.clone());
+        // Only CSV can end in a value that may go on.
+        let is_csv = listing.encoding.protocol == Protocol::Csv;
+        self.access.listing = is_csv.then(|| Arc::new(listing.clone()));
         let mut open: BTreeMap<_, _> = self.streams.drain(..).collect();
         for (name, index) in &listing.indexes {
             let saved = self.cursors.get(name).copied().unwrap_or_default();

@@ -23,6 +23,8 @@ use crate::store::{Generation, Store, StoreError};
 
 /// A file without its last line end counts as whole once it has not changed for this long.
 const STANDSTILL: Duration = Duration::from_secs(1);
+/// How much of a file is searched for its first record.
+const FIRST_RECORD: u64 = 1 << 20;
 
 /// Where a stream goes on. Format 1 stored only the first two fields, as an array.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -72,6 +74,14 @@ pub struct Access {
     pub piece: u64,
     /// Whether workers parse the records.
     pub is_shared: bool,
+    /// The last one. It is older than any read of a file that it covers.
+    pub listing: Option<Arc<Listing>>,
+}
+
+impl Access {
+    fn checkpoint(&self) -> Option<u64> {
+        self.listing.as_ref()?.checkpoint
+    }
 }
 
 pub enum Item {
@@ -136,10 +146,20 @@ struct File {
     generation: Generation,
     offset: u64,
     is_read: bool,
+    /// It is known not to be cut off in its last value.
+    is_whole: bool,
     /// The number of the buffer's first record.
     record: u64,
     /// A hash of the records before that one.
     digest: u64,
+}
+
+/// What a stream needs before it can decode more.
+enum Need {
+    Nothing,
+    Bytes,
+    /// That the file's last record, which has this commit timestamp, is not cut off.
+    Proof(u64),
 }
 
 struct Piece {
@@ -253,8 +273,12 @@ impl Stream {
         while self.head.is_none() && self.has_files() {
             self.read_ahead(access);
             let step = match self.decode(access) {
-                Ok(false) => self.fill(access).await,
-                other => other.map(drop),
+                Ok(Need::Nothing) => Ok(()),
+                Ok(Need::Bytes) => self.fill(access).await,
+                // The row is not due, and its file is looked at again with the next listing.
+                Ok(Need::Proof(commit_ts)) if access.checkpoint() <= Some(commit_ts) => break,
+                Ok(Need::Proof(commit_ts)) => self.prove_whole(commit_ts, access).await,
+                Err(error) => Err(error),
             };
             if let Err(error) = step {
                 // The next attempt reads the file anew, and passes over what was taken.
@@ -265,13 +289,16 @@ impl Stream {
         Ok(self.head.as_ref().map(Item::commit_ts))
     }
 
-    /// Decodes the next record, or moves to the next file. Gives false if it needs more bytes.
-    fn decode(&mut self, access: &Access) -> Result<bool, Fault> {
-        let Some(file) = &mut self.file else { return Ok(false) };
+    /// Decodes the next record, or moves to the next file.
+    fn decode(&mut self, access: &Access) -> Result<Need, Fault> {
+        let Some(file) = &mut self.file else { return Ok(Need::Bytes) };
         let incomplete = |cause| incomplete(&file.origin.place, cause);
         let mut size = access.encoding.record_size(&file.buffer);
         if size.is_none() && file.is_read && !file.buffer.is_empty() {
-            file.reader.check_unended(&file.buffer).map_err(incomplete)?;
+            let open = file.reader.check_unended(&file.buffer).map_err(incomplete)?;
+            if let Some(commit_ts) = open.filter(|_| !file.is_whole) {
+                return Ok(Need::Proof(commit_ts));
+            }
             // A file that is still being copied may end at such a place by chance.
             self.unended.take_if(|(generation, _)| *generation != file.generation);
             let (_, since) = self.unended.get_or_insert((file.generation, Instant::now()));
@@ -287,15 +314,15 @@ impl Stream {
                 false if file.buffer.len() > LARGEST_RECORD => {
                     Err(incomplete("has a record that does not end within 128 MiB"))
                 }
-                false => Ok(false),
+                false => Ok(Need::Bytes),
                 true if file.offset == 0 => Err(incomplete("is empty")),
                 true if file.record < self.cursor.record => {
                     self.start_over(&access.store);
-                    Ok(true)
+                    Ok(Need::Nothing)
                 }
                 true => {
                     (self.cursor, self.file) = (self.cursor.after_file(file.generation), None);
-                    Ok(true)
+                    Ok(Need::Nothing)
                 }
             };
         };
@@ -305,7 +332,7 @@ impl Stream {
             && self.cursor.digest.is_some_and(|digest| digest != file.digest)
         {
             self.start_over(&access.store);
-            return Ok(true);
+            return Ok(Need::Nothing);
         }
         // The first record may be a header, which the others need.
         if number >= self.cursor.record || number == 1 {
@@ -315,7 +342,27 @@ impl Stream {
                 item => item?,
             };
         }
-        Ok(true)
+        Ok(Need::Nothing)
+    }
+
+    /// Some releases of TiCDC index a file before they write it, so a cut one can be seen. But it
+    /// moves its checkpoint past a row only once that is stored whole: in this file, or, after a
+    /// crash, in one that starts again from that row or before it.
+    async fn prove_whole(&mut self, commit_ts: u64, access: &Access) -> Result<(), Fault> {
+        let (Some(file), Some(listing)) = (&mut self.file, &access.listing) else { return Ok(()) };
+        for (name, table) in listing.successors(&self.index, self.cursor.file) {
+            let start = access.store.read_range(&name, 0..FIRST_RECORD).await?;
+            let reader = RecordReader::new(access.encoding.clone(), table);
+            if start.and_then(|(bytes, _)| reader.first_commit_ts(&bytes)) <= Some(commit_ts) {
+                let cause = format!(
+                    "has no line end after its last value, which a crash may have cut off, since \
+                     {name} may repeat that row (if it is whole, add the line end)"
+                );
+                return Err(incomplete(&file.origin.place, &cause));
+            }
+        }
+        file.is_whole = true;
+        Ok(())
     }
 
     async fn fill(&mut self, access: &Access) -> Result<(), Fault> {
@@ -342,6 +389,8 @@ impl Stream {
             generation,
             offset: 0,
             is_read: false,
+            // An object appears whole or not at all.
+            is_whole: access.store.is_bucket(),
             record: 1,
             digest: 0,
         });
