@@ -2,7 +2,7 @@
 #![cfg(feature = "server")]
 
 mod api;
-mod browser;
+pub mod browser;
 mod confinement;
 mod page;
 mod registry;
@@ -66,6 +66,13 @@ impl Server {
     pub fn listening(mut command: std::process::Command) -> Self {
         command.env("SPANFERRY_API_TOKEN", TOKEN);
         Self::spawn(command)
+    }
+
+    /// Its page, signed in.
+    pub fn page(&self, project: &Project) -> browser::Browser {
+        let mut command = project.command(&["job", "page", "--server", &self.address]);
+        let link = command.env("SPANFERRY_API_TOKEN", TOKEN).output().unwrap().stdout;
+        browser::Browser::open(project, str::from_utf8(&link).unwrap().trim())
     }
 
     fn spawn(mut command: std::process::Command) -> Self {

@@ -21,8 +21,7 @@ const CONTRAST: &str = "
     }))";
 
 fn signed_in(project: &Project, server: &Server) -> Browser {
-    let link = project.run(&["job", "page", "--server", &server.address]).expect(0).stdout;
-    let page = Browser::open(project, link.trim());
+    let page = server.page(project);
     page.wait_for_text("#name", "shop");
     assert_eq!(page.script("return location.hash"), "#shop");
     page

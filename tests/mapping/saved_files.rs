@@ -1,20 +1,45 @@
-//! Pipeline, session and DDL files as editors save them.
+//! Pipeline, DDL and mapping files as editors save them.
 
 use serde_json::json;
 
 use super::job::{EMBEDDED, event, outcomes, pipeline, project, rows};
 
-const DDL: &str =
-    "-- Café\nCREATE TABLE people (\n  id INT64,\n  name STRING(9)\n) PRIMARY KEY (id);\n";
+const DDL: &str = "-- Café\nCREATE TABLE people (\n  id INT64,\n  given STRING(9),\n  shard STRING(9)\n) PRIMARY KEY (id, shard);\n";
 const SESSION: &str = r#"{
     "SrcSchema": {"t": {"Name": "usagers", "ColDefs": {"a": {"Name": "id"}, "b": {"Name": "prénom"}}}},
     "SpSchema": {"t": {"Name": "people", "ColDefs": {"a": {"Name": "id"}, "b": {"Name": "name"}}}}
 }
 "#;
 
-fn files() -> [(&'static str, String); 3] {
-    let pipeline = pipeline(EMBEDDED, "# Café\nsession_file = 'ma sëssion.JSON'");
-    [("p.toml", pipeline), ("schema.sql", DDL.into()), ("ma sëssion.JSON", SESSION.into())]
+const OVERRIDES: &str = r#"{
+    "renamedColumns": {"people": {"name": "given"}, "élèves": {}}
+}
+"#;
+const SHARDS: &str = r#"# In HOCON
+shardConfigs = [
+    { streamId = "shop", dbName = "shop", logicalShardId = "été" }
+]
+"#;
+const CONTEXT: &str = r#"{
+    "SchemaToShardId": {"other": "Noël"}
+}
+"#;
+const MAPPING: &str = "# Café
+session_file = 'ma sëssion.JSON'
+overrides_file = 'overrides.json'
+shards_file = 'shards.conf'
+transformation_context_file = 'context.json'
+shard_column = 'shard'";
+
+fn files() -> [(&'static str, String); 6] {
+    [
+        ("p.toml", pipeline(EMBEDDED, MAPPING)),
+        ("schema.sql", DDL.into()),
+        ("ma sëssion.JSON", SESSION.into()),
+        ("overrides.json", OVERRIDES.into()),
+        ("shards.conf", SHARDS.into()),
+        ("context.json", CONTEXT.into()),
+    ]
 }
 
 #[test]
@@ -26,11 +51,11 @@ fn marks_encodings_and_line_ends_make_no_difference() {
         |text| text.replace('\n', "\r").into(),
     ];
     for save in ways {
-        let project =
-            project("", "", &[event("usagers", "INSERT", 1, json!({"id": 1, "prénom": "Zoë"}))]);
+        let insert = |table| event(table, "INSERT", 1, json!({"id": 1, "prénom": "Zoë"}));
+        let project = project("", "", &["usagers", "other.usagers"].map(insert));
         files().iter().for_each(|(name, text)| _ = project.write(name, save(text)));
-        assert_eq!(outcomes(&project, &["run", "p.toml"], 0), [1, 0, 0, 0, 0]);
-        assert_eq!(rows(&project, "target.db", "people"), ["1|Zoë"]);
+        assert_eq!(outcomes(&project, &["run", "p.toml"], 0), [2, 0, 0, 0, 0]);
+        assert_eq!(rows(&project, "target.db", "people"), ["1|Zoë|Noël", "1|Zoë|été"]);
     }
 }
 
@@ -38,7 +63,8 @@ fn marks_encodings_and_line_ends_make_no_difference() {
 fn a_file_that_is_cut_or_in_another_encoding_is_named() {
     let latin1 = |text: &str| text.chars().map(|letter| letter as u8).collect::<Vec<_>>();
     for (name, text) in files() {
-        for damaged in [latin1(&text), text.as_bytes()[..text.len() / 2].to_vec()] {
+        let last_mark = text.rfind(['\'', '"', ')']).unwrap();
+        for damaged in [latin1(&text), text.as_bytes()[..last_mark].to_vec()] {
             let project = project("", "", &[]);
             files().iter().for_each(|(name, text)| _ = project.write(name, text));
             project.write(name, damaged);

@@ -347,3 +347,23 @@ fn a_table_that_never_settles_is_not_compared() {
     }
     it.call("verify").expect(0);
 }
+
+#[test]
+#[cfg(feature = "server")]
+#[ignore = "needs PostgreSQL, the Spanner emulator, Chromium and ChromeDriver"]
+fn the_report_keeps_spaces_and_never_breaks_a_key() {
+    let it = Migration::new(
+        "CREATE TABLE t (id bigint PRIMARY KEY, body text);
+         INSERT INTO t VALUES (1234567890123456789, 'a b ' || repeat('long', 25))",
+    );
+    it.run();
+    it.target.execute("UPDATE t SET body = REPLACE(body, 'a b', 'a  b') WHERE TRUE");
+    it.call("verify").expect(3);
+    let address = format!("file://{}", it.project.path("state/verify.html").display());
+    let page = crate::control::browser::Browser::open(&it.project, &address);
+    page.resize(390, 800);
+    let shown =
+        "return [...document.querySelectorAll('code')].map((it) => it.innerText.split('long')[0])";
+    assert_eq!(page.script(shown), json!(["id=1234567890123456789", "\"a b ", "\"a  b "]));
+    assert_eq!(page.script("return document.querySelector('.key').getClientRects().length"), 1);
+}
