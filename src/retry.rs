@@ -2,7 +2,13 @@
 
 use std::time::Duration;
 
+use tokio::sync::watch;
+
 use crate::model::{ErrorClass, Fault};
+
+tokio::task_local! {
+    static OUTAGES: watch::Sender<Option<String>>;
+}
 
 /// The emulator gives up a dead process's transaction only after many tries.
 const LONGEST_AFTER_CONFLICT: Duration = Duration::from_millis(100);
@@ -62,12 +68,21 @@ impl Backoff {
     /// Like [`Backoff::pause`], but logs the fault from the third failure on. Conflicts are tried
     /// again sooner, and so are logged more rarely.
     pub fn pause_after(&mut self, fault: &Fault) -> Duration {
+        let _ = OUTAGES.try_with(|outages| outages.send_replace(Some(fault.to_string())));
         if self.failures >= 2 && (!fault.is_conflict || self.failures.is_multiple_of(50)) {
             tracing::warn!("{fault}; waiting, and trying again");
         }
         let longest = if fault.is_conflict { LONGEST_AFTER_CONFLICT } else { self.longest };
         self.pause().min(longest)
     }
+}
+
+/// Sends each fault that `work` waits out, however deep in it.
+pub async fn telling_outages<T>(
+    outages: watch::Sender<Option<String>>,
+    work: impl Future<Output = T>,
+) -> T {
+    OUTAGES.scope(outages, work).await
 }
 
 /// Makes a call again for as long as it fails with an outage.

@@ -5,6 +5,7 @@ use crate::config::PipelineFile;
 use crate::model::Fault;
 use crate::ops::cleanup::Leftovers;
 use crate::run::binding::Binder;
+use crate::run::state::{Done, Step};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -45,6 +46,9 @@ pub async fn run(args: Args) -> Result<Exit, Fault> {
         leftovers.remove(&file).await?;
     }
     let failures = &leftovers.failures;
+    if leftovers.was_cut_over && failures.is_empty() && (removes || names.is_empty()) {
+        Done::note(&file, Step::Cleanup).await;
+    }
     if args.json {
         let result = serde_json::json!({"found": names, "removed": removes, "failures": failures});
         terminal::print_json(&result);

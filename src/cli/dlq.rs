@@ -99,7 +99,7 @@ pub async fn run(Args { action }: Args) -> Result<Exit, Fault> {
             return show(&file, choice, limit.unwrap_or(usize::MAX)).await;
         }
         Action::Replay(_) => {
-            Job::new(file).replay_matching(choice.filter(&[Tag::Severe], &Tag::ALL)).await?
+            Job::new(file.clone()).replay_matching(choice.filter(&[Tag::Severe], &Tag::ALL)).await?
         }
         Action::Discard(_) if choice.tag.contains(&Tag::Skipped) => {
             let message = "skipped letters are discarded already; give --tag severe or --tag retry";
@@ -110,7 +110,12 @@ pub async fn run(Args { action }: Args) -> Result<Exit, Fault> {
             run::submit(&file, Request::Discard(filter)).await?
         }
     };
-    Ok(summary::conclude(&status.ledger, &choice.pipeline, choice.json.then_some(&status.ledger)))
+    Ok(summary::conclude(
+        &status.ledger,
+        &file,
+        &choice.pipeline,
+        choice.json.then_some(&status.ledger),
+    ))
 }
 
 #[derive(Serialize)]
@@ -135,8 +140,8 @@ async fn list(file: &PipelineFile, choice: &Choice) -> Result<Exit, Fault> {
     let count = |Letter { tag, refusal, table, id, origin, .. }: Letter| {
         let (reason, example) =
             (refusal.reason, Example { id, origin, error_message: refusal.message });
-        let first =
-            Group { tag, reason, table: table.clone(), count: 0, example, remedy: reason.remedy() };
+        let remedy = reason.remedy_on(file.is_reversed);
+        let first = Group { tag, reason, table: table.clone(), count: 0, example, remedy };
         groups.entry((tag, reason, table)).or_insert(first).count += 1;
         ControlFlow::Continue(())
     };

@@ -37,5 +37,5 @@ pub async fn run(Args { pipeline, tables, json, .. }: Args) -> Result<Exit, Faul
         return Ok(Exit::Done);
     }
     let status = run::submit(&file, Request::CatchUp(Some(command))).await?;
-    Ok(summary::conclude(&status.ledger, &pipeline, json.then_some(&status.ledger)))
+    Ok(summary::conclude(&status.ledger, &file, &pipeline, json.then_some(&status.ledger)))
 }

@@ -97,7 +97,7 @@ async fn run_in_cluster(
         Ok(ledger) => {
             // Only process 0 keeps the ledger.
             let ledger = if process == 0 { ledger } else { run::status(&job.file).await?.ledger };
-            Ok(summary::conclude(&ledger, &args.pipeline, args.json.then_some(&ledger)))
+            Ok(summary::conclude(&ledger, &job.file, &args.pipeline, args.json.then_some(&ledger)))
         }
     }
 }
@@ -114,8 +114,9 @@ pub(super) async fn run_file(
     json: bool,
 ) -> Result<Exit, Fault> {
     stop_on_signal(options.stop.clone());
-    let ledger = progress::shown(options.status.subscribe(), Job::new(file).run(&options)).await?;
-    Ok(summary::conclude(&ledger, path, json.then_some(&ledger)))
+    let job = Job::new(file);
+    let ledger = progress::shown(options.status.subscribe(), job.run(&options)).await?;
+    Ok(summary::conclude(&ledger, &job.file, path, json.then_some(&ledger)))
 }
 
 /// The first signal lets the epochs in flight finish. A second ends the process, which is as safe.

@@ -8,6 +8,7 @@ use crate::connect;
 use crate::db::driver::LiveError;
 use crate::model::{Dialect, Fault, Schema};
 use crate::ops::schema::{self, Choice, Script};
+use crate::run::state::{Done, Step};
 use crate::schema::plan::Phase;
 
 /// Printing DDL is useful before the target exists, so it is not waited for.
@@ -40,6 +41,7 @@ pub struct Args {
 pub async fn run(args: Args) -> Result<Exit, Fault> {
     let file = PipelineFile::load(&args.pipeline).await?;
     connect::live::settings(&file)?;
+    let is_whole = args.phase.is_empty() || args.phase.contains(&Phase::Constraints);
     let choice = Choice { interleave: args.interleave, phases: args.phase, accepts_loss: args.yes };
     let Script { statements, notes, deferred, refusals } = match args.dialect {
         _ if args.apply => schema::apply(&file, &choice).await?,
@@ -64,6 +66,9 @@ pub async fn run(args: Args) -> Result<Exit, Fault> {
     if !refusals.is_empty() {
         let remedy = "If its rows break the rule, let the job catch up, and run this again";
         return Err(LiveError::Failed(format!("{}\n{remedy}", refusals.join("\n"))).into());
+    }
+    if args.apply {
+        Done::note(&file, if is_whole { Step::Schema } else { Step::Tables }).await;
     }
     Ok(Exit::Done)
 }

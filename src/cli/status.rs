@@ -34,7 +34,7 @@ pub async fn run(args: Args) -> Result<Exit, Fault> {
 
 fn describe(name: &str, state: &State) {
     let headline = match state.activity {
-        _ if state.stage == Stage::New => "has not run yet",
+        Activity::Stopped if state.stage == Stage::New => "has not run yet",
         Activity::Running => "is running",
         Activity::Waiting => "is waiting",
         Activity::Paused => "is paused",
@@ -46,15 +46,20 @@ fn describe(name: &str, state: &State) {
     terminal::print(format_args!("{name} {headline}."));
     if state.stage != Stage::New {
         line("stage", state.stage.name());
-        for Waiting { cause, since, seconds, .. } in &state.waiting {
-            line("cause", cause);
-            if let Some((since, seconds)) = since.as_ref().zip(*seconds) {
-                line("since", format_args!("{since}, {} ago", spell(seconds)));
-            }
+    }
+    for Waiting { cause, since, seconds, .. } in &state.waiting {
+        line("cause", cause);
+        if let Some((since, seconds)) = since.as_ref().zip(*seconds) {
+            line("since", format_args!("{since}, {} ago", spell(seconds)));
         }
+    }
+    if state.stage != Stage::New {
         describe_figures(state);
-        state.warnings.iter().for_each(|warning| line("warning", warning));
-        terminal::print(format_args!("\n{}", summary::counts(&state.status.ledger)));
+        for warning in &state.warnings {
+            line(if state.problems.contains(warning) { "problem" } else { "warning" }, warning);
+        }
+        let counts = summary::counts(&state.status.ledger, state.is_way_back());
+        terminal::print(format_args!("\n{counts}"));
     }
     match &state.next {
         Some(Next { command, purpose }) => {
@@ -91,7 +96,8 @@ fn describe_figures(State { status, age_seconds, verification, stage, .. }: &Sta
         line("consistent", format_args!("{shard}{state} (lapses: {lapses})"));
     }
     if let Some(last) = verification {
-        line("verify", format_args!("{}: {}", last.finished, last.verdict));
+        let since = if last.outdated { " The job has copied a table since." } else { "" };
+        line("verify", format_args!("{}: {}{since}", last.finished, last.verdict));
     }
     progress.copying.iter().for_each(|table| line("copying", summary::copy_progress(table)));
     if status.processes.len() > 1 {

@@ -6,21 +6,27 @@ use indicatif::{HumanCount, HumanDuration};
 use serde::Serialize;
 
 use super::{Exit, terminal};
+use crate::config::PipelineFile;
 use crate::model::Tag;
 use crate::run::{Ledger, LetterCount, Totals};
 use crate::source::TableProgress;
 
 /// Shows the summary, or prints `json` in its place, and gives the exit status that goes with it.
-pub fn conclude(ledger: &Ledger, pipeline: &str, json: Option<&impl Serialize>) -> Exit {
+pub fn conclude(
+    ledger: &Ledger,
+    file: &PipelineFile,
+    pipeline: &str,
+    json: Option<&impl Serialize>,
+) -> Exit {
     match json {
         Some(json) => terminal::print_json(json),
-        None => terminal::print(describe(ledger, pipeline)),
+        None => terminal::print(describe(ledger, pipeline, file.is_reversed)),
     }
     if ledger.needs_attention() { Exit::Attention } else { Exit::Done }
 }
 
 /// The counts by table, and the letters by reason.
-pub fn counts(ledger: &Ledger) -> String {
+pub fn counts(ledger: &Ledger, is_way_back: bool) -> String {
     let row = |name: &str, totals: &Totals| {
         let counts = totals.named().map(|(_, count)| HumanCount(count).to_string());
         [table_name(name)].into_iter().chain(counts).collect()
@@ -36,13 +42,13 @@ pub fn counts(ledger: &Ledger) -> String {
         let LetterCount { tag, reason, .. } = groups[0];
         let count = HumanCount(groups.iter().map(|group| group.count).sum());
         let tables: Vec<_> = groups.iter().map(|group| table_name(&group.table)).collect();
-        let (tag, code, remedy) = (tag.name(), reason.code(), reason.remedy());
+        let (tag, code, remedy) = (tag.name(), reason.code(), reason.remedy_on(is_way_back));
         let _ = write!(text, "\n{count} {tag} {code} in {}\n    {remedy}", tables.join(", "));
     }
     text + if ledger.letters.is_empty() { "" } else { "\n" }
 }
 
-fn describe(ledger: &Ledger, pipeline: &str) -> String {
+fn describe(ledger: &Ledger, pipeline: &str, is_way_back: bool) -> String {
     let has = |tag| ledger.letters.iter().any(|group| group.tag == tag);
     let next = if has(Tag::Severe) {
         format!(
@@ -55,7 +61,7 @@ fn describe(ledger: &Ledger, pipeline: &str) -> String {
     } else {
         "Every change is accounted for, and none needs attention.".to_owned()
     };
-    format!("{}\n{next}", counts(ledger))
+    format!("{}\n{next}", counts(ledger, is_way_back))
 }
 
 /// The first column to the left, and the others to the right.

@@ -14,15 +14,16 @@ use crate::config::PipelineFile;
 use crate::model::{Finding, Timestamp, Wait, WaitKind};
 use crate::ops::check::check_for_start;
 use crate::run::reverse;
-use crate::run::state::{Facts, PIPELINE, Served, State};
+use crate::run::state::{Facts, PIPELINE, Served, Starting, State};
 
 /// One job's unreachable store must not hold up the list of all.
 const STATUS_PATIENCE: Duration = Duration::from_secs(5);
 
 pub enum Jobs {
     Served(Arc<Runner>),
-    /// The one job of `run --listen`, which can only be looked at, and its file's path.
-    Own(Box<PipelineFile>, String),
+    /// The one job of `run --listen`, which can only be looked at; its file's path; and when this
+    /// process began.
+    Own(Box<PipelineFile>, String, Timestamp),
 }
 
 /// A job as it is now.
@@ -57,7 +58,7 @@ impl Jobs {
 
     pub fn file(&self, name: &str) -> Result<PipelineFile, ControlError> {
         match self {
-            Self::Own(file, _) if file.name == name => Ok(PipelineFile::clone(file)),
+            Self::Own(file, ..) if file.name == name => Ok(PipelineFile::clone(file)),
             Self::Own(..) => Err(ControlError::NoJob(name.to_owned())),
             Self::Served(runner) => {
                 runner.environment.reread(&entry(&runner.registry.view().jobs, name)?.pipeline)
@@ -72,7 +73,7 @@ impl Jobs {
 
     pub async fn list(&self) -> Vec<Shown> {
         let names: Vec<String> = match self {
-            Self::Own(file, _) => vec![file.name.clone()],
+            Self::Own(file, ..) => vec![file.name.clone()],
             Self::Served(runner) => runner.registry.view().jobs.keys().cloned().collect(),
         };
         // One that is removed meanwhile is left out.
@@ -89,7 +90,7 @@ impl Jobs {
             Err(error) => Err(error.to_string()),
         };
         let (entry, run, pipeline) = match self {
-            Self::Own(_, path) => (None, None, path.as_str()),
+            Self::Own(_, path, _) => (None, None, path.as_str()),
             Self::Served(runner) => {
                 let run = runner.runs.borrow().get(name).cloned();
                 (Some(entry(&runner.registry.view().jobs, name)?.clone()), run, PIPELINE)
@@ -102,9 +103,13 @@ impl Jobs {
             (_, Some(Run { setback: Some(_), .. })) => "retrying",
             _ => "running",
         };
-        let state = facts.map(|facts| {
+        let state = facts.map(|mut facts| {
+            if let Self::Own(.., began) = self {
+                // A process that shows its job has not stopped, so it may wait for its cluster.
+                facts.starting.get_or_insert(Starting::since(*began));
+            }
             let wait = |entry| why_no_run(entry, run.as_ref(), &facts);
-            let server = entry.as_ref().map(|it| Served { name: name.to_owned(), wait: wait(it) });
+            let server = entry.as_ref().map(|it| Served { wait: wait(it) });
             State::of(Facts { server, ..facts }, pipeline, Timestamp::now())
         });
         let (name, run) = (name.to_owned(), run.unwrap_or_default());
@@ -194,7 +199,7 @@ async fn store(
 
 /// What the server knows of a job that has no run, and its stored state cannot tell.
 fn why_no_run(entry: &Entry, run: Option<&Run>, facts: &Facts) -> Option<Wait> {
-    let heard_at = facts.way_back.as_ref().unwrap_or(&facts.status).heard_at;
+    let heard_at = facts.current().heard_at;
     match (entry.state, run) {
         (Wanted::Failed, _) => Some(WaitKind::Failed.because(entry.error.as_deref().unwrap_or(""))),
         (Wanted::Paused, None) => Some(WaitKind::Resume.because("it was paused on its server")),
@@ -206,9 +211,8 @@ fn why_no_run(entry: &Entry, run: Option<&Run>, facts: &Facts) -> Option<Wait> {
         (_, Some(Run { since, .. }))
             if since.is_none() || heard_at.is_none_or(|at| Some(at) < *since) =>
         {
-            let cause = "its process is starting. If that lasts, the server's log says what it \
-                cannot reach";
-            Some(Wait { since: *since, ..WaitKind::Start.because(cause) })
+            let unnoted = || Starting::since(since.unwrap_or_else(Timestamp::now));
+            Some(facts.starting.clone().unwrap_or_else(unnoted).wait())
         }
         _ => None,
     }
@@ -221,8 +225,11 @@ impl Shown {
         let state = self.state.as_ref().ok();
         let status = state.map(|state| &state.status);
         let letters = status.iter().flat_map(|status| &status.ledger.letters);
+        let is_way_back = state.is_some_and(State::is_way_back);
         let remedies: serde_json::Map<_, _> = letters
-            .map(|group| (group.reason.code().to_owned(), group.reason.remedy().into()))
+            .map(|group| {
+                (group.reason.code().to_owned(), group.reason.remedy_on(is_way_back).into())
+            })
             .collect();
         let waiting = state.map_or(&[][..], |state| &state.waiting);
         let mut shown = json!({
@@ -232,6 +239,7 @@ impl Shown {
             "activity": state.map(|state| state.activity),
             "waiting": waiting,
             "warnings": state.map_or(&[][..], |state| &state.warnings),
+            "problems": state.map_or(&[][..], |state| &state.problems),
             "needs_attention": state.is_none_or(|state| state.needs_attention),
             "age_seconds": state.and_then(|state| state.age_seconds),
             "next": state.map(|state| &state.next),
@@ -248,7 +256,9 @@ impl Shown {
             "consistency": status.map(|status| &status.consistency),
             "remedies": remedies,
         });
-        for free_text in ["error", "waiting", "warnings", "held", "progress", "consistency"] {
+        for free_text in
+            ["error", "waiting", "warnings", "problems", "held", "progress", "consistency"]
+        {
             jobs.redact(&mut shown[free_text]);
         }
         shown

@@ -49,12 +49,13 @@ impl Selection {
 pub async fn page(jobs: &Jobs, name: &str, selection: Selection) -> Result<Json, ControlError> {
     let limit = selection.limit.unwrap_or(20).clamp(1, MAX_LETTERS);
     let (mut passed, mut lines, mut summaries) = (0, Vec::new(), Vec::new());
-    browse::letters(&jobs.current_file(name).await?, &selection.filter(), |letter| {
+    let file = jobs.current_file(name).await?;
+    browse::letters(&file, &selection.filter(), |letter| {
         passed += 1;
         if passed > selection.offset.unwrap_or(0) {
             // As text, since a JSON reader would round the row's wide numbers.
             lines.push(letter.line());
-            summaries.push(Summary::of(letter));
+            summaries.push(Summary::of(letter, file.is_reversed));
         }
         if lines.len() < limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     })

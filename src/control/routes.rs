@@ -56,7 +56,10 @@ type Done = (String, Option<(&'static str, Json)>);
 /// Shows the job that this process runs, for as long as the process lasts.
 pub fn show_job(listener: Listener, file: PipelineFile, path: String) {
     tokio::spawn(async {
-        tracing::error!("{}", answer(listener, Jobs::Own(Box::new(file), path)).await)
+        tracing::error!(
+            "{}",
+            answer(listener, Jobs::Own(Box::new(file), path, crate::model::Timestamp::now())).await
+        )
     });
 }
 

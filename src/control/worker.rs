@@ -52,7 +52,8 @@ async fn follow(stop: &CancellationToken) -> Result<(), Fault> {
     supervisor::obey_supervisor(stop.clone()).map_err(unordered)?;
     let file = order.environment.reread(&order.pipeline)?;
     order.environment.boundary.enforce();
-    let options = RunOptions { stop: stop.clone(), ..RunOptions::default().follow() };
+    let options =
+        RunOptions { stop: stop.clone(), is_served: true, ..RunOptions::default().follow() };
     if reverse::begun(&file).await?.is_none() {
         let ended = Job::new(file.clone()).run(&options).await;
         if stop.is_cancelled() || reverse::begun(&file).await?.is_none() {

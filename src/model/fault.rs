@@ -2,6 +2,8 @@
 
 use std::{error::Error, fmt, sync::Arc};
 
+use super::Remedy;
+
 /// What an error means for the job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -22,6 +24,11 @@ pub trait Classify: Error + Send + Sync + 'static {
     fn is_conflict(&self) -> bool {
         false
     }
+
+    /// The step that its message names, unless the user must choose or starting again is enough.
+    fn remedy(&self) -> Option<Remedy> {
+        None
+    }
 }
 
 /// Any module's error, with its class. Its message names the cause, the place and the remedy.
@@ -29,6 +36,7 @@ pub trait Classify: Error + Send + Sync + 'static {
 pub struct Fault {
     class: ErrorClass,
     pub(crate) is_conflict: bool,
+    pub(crate) remedy: Option<Remedy>,
     cause: Arc<dyn Error + Send + Sync>,
 }
 
@@ -46,7 +54,8 @@ impl Fault {
 
 impl<E: Classify> From<E> for Fault {
     fn from(cause: E) -> Self {
-        Self { class: cause.class(), is_conflict: cause.is_conflict(), cause: Arc::new(cause) }
+        let (class, is_conflict, remedy) = (cause.class(), cause.is_conflict(), cause.remedy());
+        Self { class, is_conflict, remedy, cause: Arc::new(cause) }
     }
 }
 

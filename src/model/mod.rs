@@ -5,6 +5,7 @@ mod fault;
 mod finding;
 mod outcome;
 mod packed;
+mod remedy;
 mod row;
 mod schema;
 mod time;
@@ -18,6 +19,7 @@ pub use fault::{Classify, ErrorClass, Fault};
 pub use finding::Finding;
 pub use outcome::{Reason, Refusal, Rejected, Tag};
 pub(crate) use packed::RowArena;
+pub use remedy::Remedy;
 pub(crate) use row::{Cell, RowList, distinct};
 pub use row::{Row, RowBuilder, RowView, Values};
 pub use schema::{

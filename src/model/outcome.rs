@@ -92,6 +92,26 @@ impl Reason {
         Self::ALL.iter().copied().find(|reason| reason.code() == code)
     }
 
+    /// The remedy in the direction that the job has. On the way back, the old database has refused.
+    pub(crate) fn remedy_on(self, is_way_back: bool) -> &'static str {
+        match self {
+            _ if !is_way_back => self.remedy(),
+            Self::UnknownTable => {
+                "Create the table in the old database and replay, or list it in `rollback.leave`."
+            }
+            Self::UnknownColumn => {
+                "Add the column to the old database, or list it in `rollback.leave`, then replay."
+            }
+            Self::Unconvertible | Self::ValueTooLong => {
+                "Widen the old database's column or change its type, then replay; or change the row in Spanner."
+            }
+            _ if self.tag() == Tag::Skipped => self.remedy(),
+            _ => {
+                "Mend what the message names in the old database, then replay; or change the row in Spanner."
+            }
+        }
+    }
+
     /// Where a change first goes for this reason.
     pub fn tag(self) -> Tag {
         match self {

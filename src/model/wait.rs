@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Timestamp;
+use super::{Remedy, Timestamp};
 
 /// The kinds of wait, the gravest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -37,7 +37,7 @@ impl WaitKind {
     }
 
     pub fn because(self, cause: impl ToString) -> Wait {
-        Wait { kind: self, cause: cause.to_string(), since: None }
+        Wait { kind: self, cause: cause.to_string(), since: None, remedy: None }
     }
 }
 
@@ -48,6 +48,8 @@ pub struct Wait {
     pub cause: String,
     /// A source leaves it out, and the run's heartbeat fills it in.
     pub since: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub remedy: Option<Remedy>,
 }
 
 impl Wait {

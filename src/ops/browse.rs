@@ -52,11 +52,11 @@ pub struct Summary {
 
 #[cfg(feature = "server")]
 impl Summary {
-    pub fn of(letter: Letter) -> Self {
+    pub fn of(letter: Letter, is_way_back: bool) -> Self {
         let Letter { id, origin, table, refusal, .. } = letter.clone();
         let named = refusal.message.split_once("column `").and_then(|(_, it)| it.split_once('`'));
         let column = named.map(|(name, _)| name.to_owned());
-        let (cause, remedy) = (refusal.message, refusal.reason.remedy());
+        let (cause, remedy) = (refusal.message, refusal.reason.remedy_on(is_way_back));
         let mut summary = Self { id, origin, table, column, cause, remedy, ..Self::default() };
         if let Ok((shape, change)) = letter.reopen(&mut flat::Reader::default()) {
             let values = change.row.iter().map(|value| value.to_string());

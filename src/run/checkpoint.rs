@@ -65,6 +65,9 @@ pub struct Head {
     /// A live source has yet to be told to copy every table again.
     #[serde(default, skip_serializing_if = "is_default")]
     pub owes_copy: bool,
+    /// A server started the last run.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_served: bool,
     /// By the shard's name, which may be empty, once the job has run in ordered mode.
     #[serde(default, skip_serializing_if = "is_default")]
     pub consistency: BTreeMap<String, Consistency>,

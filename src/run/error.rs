@@ -2,7 +2,7 @@
 
 use super::binding::BindingError;
 use crate::beam;
-use crate::model::{Classify, ErrorClass};
+use crate::model::{Classify, ErrorClass, Remedy};
 
 #[derive(Debug, thiserror::Error)]
 pub enum JobError {
@@ -49,7 +49,7 @@ pub enum JobError {
     Unsupported(&'static str),
     /// What the running job answered to a request.
     #[error("{message}")]
-    Answered { message: String, is_usage: bool },
+    Answered { message: String, is_usage: bool, remedy: Option<Remedy> },
     #[error("{message}")]
     Dataflow { kind: beam::ErrorKind, message: String },
     #[error("the dataflow ended before its epochs did")]
@@ -76,6 +76,15 @@ impl Classify for JobError {
             }
             | Self::Answered { is_usage: true, .. } => ErrorClass::Usage,
             _ => ErrorClass::Failed,
+        }
+    }
+
+    fn remedy(&self) -> Option<Remedy> {
+        match self {
+            Self::Paused { .. } => Some(Remedy::Letters),
+            Self::Binding(error) => error.remedy(),
+            Self::Answered { remedy, .. } => *remedy,
+            _ => None,
         }
     }
 }

@@ -21,7 +21,7 @@ use crate::source::Progress;
 use crate::store::{Generation, Store, StoreError, versioned};
 
 const NAME: &str = "heartbeat.json";
-const INTERVAL: Duration = Duration::from_secs(2);
+pub const INTERVAL: Duration = Duration::from_secs(2);
 /// A run that has been silent for this many seconds counts as dead.
 const SILENCE: i64 = 10;
 
@@ -50,8 +50,13 @@ impl Beat {
     }
 
     pub fn is_recent(&self) -> bool {
-        Timestamp::now().seconds().saturating_sub(self.at.seconds()) < SILENCE
+        is_recent(self.at)
     }
+}
+
+/// A sign of life from the future comes from another clock, and proves nothing.
+pub fn is_recent(at: Timestamp) -> bool {
+    Timestamp::now().seconds().abs_diff(at.seconds()) < SILENCE.unsigned_abs()
 }
 
 /// Tells whether a run is alive by watching its heartbeat change, which needs no two clocks to agree.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures::FutureExt;
 use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
 
@@ -10,7 +11,7 @@ use super::checkpoint::Head;
 use super::coordinator::{Mode, Start};
 use super::error::JobError;
 use super::parts::Parts;
-use super::state::Failure;
+use super::state::{Failure, Starting};
 use super::status::{Ledger, Status};
 use super::wiring;
 use crate::beam::{self, DoFn, Graph, Output, Pipeline, Read};
@@ -38,6 +39,8 @@ pub struct RunOptions {
     pub(crate) process: usize,
     pub(crate) processes: usize,
     pub(crate) stop: CancellationToken,
+    /// A server has started it.
+    pub(crate) is_served: bool,
     /// Shows the run as it goes.
     pub(crate) status: watch::Sender<Status>,
 }
@@ -52,6 +55,7 @@ impl Default for RunOptions {
             process: 0,
             processes: 1,
             stop: CancellationToken::new(),
+            is_served: false,
             status: watch::Sender::default(),
         }
     }
@@ -75,6 +79,11 @@ impl RunOptions {
     /// Makes a run with these options, or with a clone of them, finish its epochs and return.
     pub fn stop(&self) {
         self.stop.cancel();
+    }
+
+    /// Whether the job's state tells how this run starts and ends.
+    fn speaks_for_the_job(&self) -> bool {
+        self.process == 0 && self.mode != Mode::Requests
     }
 }
 
@@ -102,12 +111,11 @@ impl Job {
     /// Bad records are no error: they are in the ledger, as letters. An outage is waited out.
     pub async fn run(&self, options: &RunOptions) -> Result<Ledger, Fault> {
         let result = self.run_to_end(options).await;
-        if let Err(fault) = &result
-            && options.process == 0
-            && options.mode != Mode::Requests
+        if let Some(failure) = result.as_ref().err().and_then(Failure::of)
+            && options.speaks_for_the_job()
         {
             let generation = options.status.borrow().generation;
-            Failure::note(&self.file, generation, fault).await;
+            failure.note(&self.file, generation).await;
         }
         result
     }
@@ -126,7 +134,12 @@ impl Job {
             }
             Ok::<_, Fault>(parts)
         };
-        let Some(parts) = options.stop.run_until_cancelled(opening).await else {
+        let opening = options.stop.run_until_cancelled(opening).boxed();
+        let opened = match options.speaks_for_the_job() {
+            true => Starting::during(&self.file, opening).await,
+            false => opening.await,
+        };
+        let Some(parts) = opened else {
             return Ok(super::status(&self.file).await?.ledger);
         };
         let ledger = execute(parts?, options).await?;

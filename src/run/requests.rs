@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::error::JobError;
 use crate::dead_letter::Filter;
-use crate::model::{ErrorClass, Fault, Timestamp};
+use crate::model::{ErrorClass, Fault, Remedy, Timestamp};
 use crate::store::{Store, versioned};
 
 const ASKED: &str = "requests/";
@@ -34,6 +34,8 @@ pub enum Request {
 struct Refusal {
     message: String,
     is_usage: bool,
+    #[serde(default)]
+    remedy: Option<Remedy>,
 }
 
 /// The requests of one job.
@@ -66,8 +68,8 @@ impl Inbox {
     }
 
     pub async fn refuse(&self, name: &str, fault: &Fault) -> Result<(), Fault> {
-        let refusal =
-            Refusal { message: fault.to_string(), is_usage: fault.class() == ErrorClass::Usage };
+        let is_usage = fault.class() == ErrorClass::Usage;
+        let refusal = Refusal { message: fault.to_string(), is_usage, remedy: fault.remedy };
         self.0.write(&format!("{REFUSED}{name}"), versioned::encode(&refusal)).await?;
         self.close(name).await
     }
@@ -78,12 +80,13 @@ impl Inbox {
             return Ok(false);
         }
         let name = format!("{REFUSED}{name}");
-        let Some((Refusal { message, is_usage }, _)) = versioned::read(&self.0, &name).await?
+        let Some((Refusal { message, is_usage, remedy }, _)) =
+            versioned::read(&self.0, &name).await?
         else {
             return Ok(true);
         };
         self.0.delete(&name).await?;
-        Err(JobError::Answered { message, is_usage }.into())
+        Err(JobError::Answered { message, is_usage, remedy }.into())
     }
 }
 

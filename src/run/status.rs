@@ -155,6 +155,9 @@ pub struct Status {
     /// The last heartbeat of a run that has not ended. Unless it is `running`, it has fallen silent.
     #[serde(skip)]
     pub heard_at: Option<Timestamp>,
+    /// A server started the last run.
+    #[serde(skip)]
+    pub is_served: bool,
     pub progress: Progress,
     pub processes: Vec<Share>,
     pub metrics: Metrics,
@@ -164,7 +167,12 @@ pub struct Status {
 
 impl Status {
     pub async fn read(state: &Store) -> Result<Self, Fault> {
-        let Some(head) = Head::read(state).await? else { return Ok(Self::default()) };
+        Self::beside(Head::read(state).await?, state).await
+    }
+
+    /// For a checkpoint that has just been read.
+    pub(super) async fn beside(head: Option<Head>, state: &Store) -> Result<Self, Fault> {
+        let Some(head) = head else { return Ok(Self::default()) };
         let beat = Beat::last(state).await?.filter(|beat| beat.generation == head.generation);
         let heard_at = beat.as_ref().map(|beat| beat.at);
         Ok(Self { heard_at, ..Self::of(&head, beat.filter(Beat::is_recent)) })
@@ -194,6 +202,7 @@ impl Status {
             saved_at: Some(head.saved_at),
             as_of: beat.as_of.or(Some(beat.at)),
             heard_at: None,
+            is_served: head.is_served,
             progress: beat.progress,
             processes: head.processes.clone(),
             metrics: beat.metrics,

@@ -7,6 +7,7 @@ use super::coordinator::Mode;
 use super::heartbeat::Pulse;
 use super::job::{Job, RunOptions};
 use super::requests::{Inbox, Request};
+use super::state::Failure;
 use super::status::{Ledger, Status};
 use crate::config::PipelineFile;
 use crate::connect;
@@ -63,17 +64,43 @@ impl Job {
         }
         let inbox = Inbox(state.clone());
         let (name, mut pulse) = (inbox.post(&request).await?, Pulse::default());
-        while !inbox.is_done(&name).await? {
-            if pulse.is_alive(&state).await? {
+        let mut is_done = inbox.is_done(&name).await?;
+        while !is_done {
+            is_done = if pulse.is_alive(&state).await? {
                 tokio::time::sleep(BETWEEN_LOOKS).await;
-            } else if let Err(fault) =
-                self.run(&RunOptions { mode: Mode::Requests, ..RunOptions::default() }).await
-            {
-                // The user sees this fail, and would not expect a later run to do it.
-                inbox.close(&name).await?;
-                return Err(fault);
-            }
+                inbox.is_done(&name).await?
+            } else {
+                self.run_for(&request, &name, &inbox).await?
+            };
         }
         Status::read(&state).await
+    }
+
+    /// Runs the job for a request, and says whether that is done.
+    ///
+    /// Taking the checkpoint would void the note of why the last run failed. That is right only if
+    /// this one has caught up with the source.
+    async fn run_for(&self, request: &Request, name: &str, inbox: &Inbox) -> Result<bool, Fault> {
+        let before = Head::read_or_new(&self.file).await?.generation;
+        let earlier = Failure::read(&inbox.0, before).await?;
+        let options = RunOptions { mode: Mode::Requests, ..RunOptions::default() };
+        let ran = self.run(&options).await;
+        let has_failed = ran.is_err();
+        let result = match ran {
+            Ok(_) => inbox.is_done(name).await,
+            // The user sees this fail, and would not expect a later run to do it.
+            Err(fault) => inbox.close(name).await.and(Err(fault)),
+        };
+        let failure = match &result {
+            Ok(true) if matches!(request, Request::CatchUp(_)) => None,
+            // Any other refusal is about the request, and not about the job.
+            Err(fault) if has_failed || fault.remedy.is_some() => Failure::of(fault),
+            _ => earlier,
+        };
+        let generation = options.status.borrow().generation;
+        if let Some(failure) = failure.filter(|_| generation > 0) {
+            failure.note(&self.file, generation).await;
+        }
+        result
     }
 }

@@ -25,7 +25,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::db::driver::Logged;
 use crate::db::stream::{ChangeStream, CommitTime, DataRecord, Record};
 use crate::db::target::TargetError;
-use crate::model::{Classify, ErrorClass, Fault, Shape};
+use crate::model::{Classify, ErrorClass, Fault, Remedy, Shape};
 use crate::retry::Backoff;
 
 /// How many records a query may be ahead of the reader.
@@ -49,6 +49,10 @@ pub enum StreamError {
 impl Classify for StreamError {
     fn class(&self) -> ErrorClass {
         ErrorClass::Failed
+    }
+
+    fn remedy(&self) -> Option<Remedy> {
+        matches!(self, Self::Lost { .. }).then_some(Remedy::GiveUp)
     }
 }
 

@@ -125,8 +125,11 @@ pub struct Progress {
     pub position: Option<String>,
     /// The tables that are being copied. While there are any, no waiting change expires.
     pub copying: Vec<TableProgress>,
-    /// What needs a person's attention, each with its remedy.
+    /// What a person should know, each with its remedy.
     pub warnings: Vec<String>,
+    /// Those of the warnings that need a person, though the job goes on.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub problems: Vec<String>,
     /// What keeps it from going on.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub waits: Vec<Wait>,
@@ -157,17 +160,23 @@ impl Progress {
         Self { lag_seconds: None, waits: Vec::new(), warnings, ..self.clone() }
     }
 
-    pub fn is_log_in_danger(&self) -> bool {
-        self.warnings.iter().any(|warning| warning.starts_with(DANGER))
+    pub fn add_problem(&mut self, warning: String) {
+        self.problems.push(warning.clone());
+        self.warnings.push(warning);
+    }
+
+    pub fn tells_of_a_purge(warning: &str) -> bool {
+        warning.starts_with(DANGER)
     }
 
     /// Warns of each log that the job is behind by over half the time that it is kept. It goes by
     /// the clock, as a job that has stopped falls behind too.
     pub fn warn_of_purges(&mut self, now: Timestamp) {
-        self.warnings.retain(|warning| !warning.starts_with(DANGER));
-        for Retention { shard, needed_from, kept_seconds, is_stream } in &self.retention {
+        self.warnings.retain(|warning| !Self::tells_of_a_purge(warning));
+        self.problems.retain(|warning| !Self::tells_of_a_purge(warning));
+        for Retention { shard, needed_from, kept_seconds, is_stream } in self.retention.clone() {
             let (behind, kept) =
-                (now.seconds().saturating_sub(*needed_from), i64::from(*kept_seconds));
+                (now.seconds().saturating_sub(needed_from), i64::from(kept_seconds));
             if behind > kept / 2 {
                 let shard = shard.as_ref().map_or_else(String::new, |name| format!(" on {name}"));
                 let end = Timestamp::new(needed_from.saturating_add(kept), 0);
@@ -177,7 +186,7 @@ impl Progress {
                         "`binlog_expire_logs_seconds` (on RDS and Aurora, `binlog retention hours`)"
                     }
                 };
-                self.warnings.push(format!(
+                self.add_problem(format!(
                     "{DANGER}{shard}: the job is {behind} s behind and the log is kept for {kept} s, \
                      so changes that it needs can be purged from {end} on. Let the job catch up, or \
                      raise {setting}"
@@ -320,6 +329,7 @@ mod tests {
             progress.warn_of_purges(Timestamp::new(now, 0));
         }
         let [warning] = &progress.warnings[..] else { panic!("{:?}", progress.warnings) };
+        assert_eq!(progress.problems, progress.warnings);
         for words in ["on east", "2000 s behind", "from 1970-01-01T01:01:00Z on"] {
             assert!(warning.contains(words), "{warning}");
         }

@@ -56,6 +56,7 @@ fn a_frozen_job_and_a_failed_one_have_no_lag_and_need_a_person() {
         shown.starts_with("shop has failed.") && shown.contains("schema.sql, line 1"),
         "{shown}"
     );
+    assert!(shown.contains("Next: `spanferry job resume shop`"), "{shown}");
     project.write("schema.sql", SCHEMA);
     server.call("POST", "/shop/resume", None);
     assert_eq!(server.wait_until("shop", "/activity", "running")["needs_attention"], false);

@@ -39,7 +39,8 @@ fn the_summary_gives_tables_reasons_and_the_next_step() {
     let project = project(NOTES, "");
     assert_eq!(
         project.run(&["status", "pipeline.toml"]).expect(0).stdout,
-        "shop has not run yet.\nNext: `spanferry check pipeline.toml` finds what would go wrong in a run.\n"
+        "shop has not run yet.\nNext: `spanferry run pipeline.toml` starts the job. To find what \
+         would go wrong, run `check` first.\n"
     );
     deliver(&project, NOTE, [(1, "1|a"), (2, "1|b"), (3, "2|long")]);
     let expected = "\
@@ -60,6 +61,23 @@ Next: see `spanferry dlq list pipeline.toml`, mend the causes, then `spanferry d
         shown.contains(&format!("{counts}Next: `spanferry dlq list pipeline.toml`")),
         "{shown}"
     );
+}
+
+#[test]
+fn status_shows_a_first_failure_and_no_other_job() {
+    let project = project(NOTES, "");
+    project.write("schema.sql", "CREATE NONSENSE");
+    deliver(&project, NOTE, [(1, "1|a")]);
+    project.run(&["run", "pipeline.toml"]).expect(2);
+    project.run(&["status", "pipeline.toml"]).expect(3).says("has failed").says("schema.sql");
+    project.write("schema.sql", NOTES);
+    project.run(&["run", "pipeline.toml"]).expect(0);
+    project.run(&["status", "pipeline.toml"]).expect(0);
+
+    let file = std::fs::read_to_string(project.path("pipeline.toml")).unwrap();
+    let own = file.replacen("shop", "other", 1);
+    project.write("other.toml", own);
+    project.run(&["status", "other.toml"]).expect(2).says("whose name is `shop`");
 }
 
 #[test]

@@ -3,8 +3,21 @@
 use super::Database;
 use crate::support::{Project, Spanner, wait_for};
 
-const SOURCE: &str = "'postgres://app:${SOURCE_PASSWORD}@localhost/shop'";
+const SOURCE: &str = "'postgres://ferry:${SOURCE_PASSWORD}@localhost/shop'";
 const TARGET: &str = "projects/my-project/instances/main/databases/shop";
+
+/// Gives the tables an owner who is no superuser, then does what the manual says. Roles are the
+/// whole server's, so these get names of their own.
+fn preparation(source: &Database) -> String {
+    let manual = include_str!("../../docs/postgresql.md");
+    let (block, _) = manual.split_once("```sql").unwrap().1.split_once("```").unwrap();
+    let steps = block.replace("ferry", "newcomer").replace("shop_owner", "newcomers_app");
+    let steps = steps.replace('…', "p@ss").replace("shop", &source.name);
+    format!(
+        "CREATE ROLE newcomers_app; ALTER TABLE people OWNER TO newcomers_app;
+         ALTER TABLE orders OWNER TO newcomers_app; {steps}"
+    )
+}
 
 #[test]
 #[ignore = "needs PostgreSQL and the Spanner emulator"]
@@ -14,12 +27,13 @@ fn four_commands_migrate_a_database() {
          CREATE TABLE orders (id bigserial PRIMARY KEY, person int REFERENCES people, total numeric(8,2));
          INSERT INTO people (mail) VALUES ('ann'), ('bob'); INSERT INTO orders (person, total) VALUES (2, 9.5)",
     );
+    source.execute(&preparation(&source));
     let target = Spanner::create("");
     let project = Project::new().with_spanner(&target).env("SOURCE_PASSWORD", "p@ss");
     let readme = include_str!("../../README.md");
     let block = readme.split("```").find(|block| block.contains("spanferry init")).unwrap();
     let block = block.replace("\\\n", "").replace(TARGET, &target.path);
-    let block = block.replace(SOURCE, &source.url("postgres:${SOURCE_PASSWORD}"));
+    let block = block.replace(SOURCE, &source.url("newcomer:${SOURCE_PASSWORD}"));
     let commands = block.lines().filter_map(|line| line.strip_prefix("spanferry "));
     let commands: Vec<Vec<&str>> = commands
         .map(|line| line.split(" #").next().unwrap().split_whitespace().collect())
@@ -27,7 +41,11 @@ fn four_commands_migrate_a_database() {
     let [init, schema, run, cutover] = &commands[..] else { panic!("{commands:?}") };
 
     project.run(init).expect(0).says("Next: spanferry schema pipeline.toml --apply");
+    let next =
+        || project.run(&["status", "pipeline.toml", "--json"]).json()["next"]["command"].take();
+    assert_eq!(next(), format!("spanferry {}", schema.join(" ")));
     project.run(schema).expect(0);
+    assert_eq!(next(), format!("spanferry {}", run.join(" ")));
     let job = project.start(run);
     source.execute("UPDATE orders SET total = 11");
     wait_for("the copy to end", || {

@@ -151,7 +151,7 @@ fn status_warns_of_a_slot_that_nears_its_limit() {
     it.source
         .execute(&"INSERT INTO t SELECT max(id) + 10 FROM t; SELECT pg_switch_wal();".repeat(4));
     it.run();
-    it.call("status").says("raise max_slot_wal_keep_size");
+    it.call("status").expect(3).says("raise max_slot_wal_keep_size");
     it.source.execute(
         &"INSERT INTO t SELECT max(id) + 10 FROM t; SELECT pg_switch_wal(); CHECKPOINT;".repeat(3),
     );

@@ -101,3 +101,41 @@ fn the_next_step_leads_from_a_pause_to_the_cutover() {
     take_step("verified", "spanferry cutover pipeline.toml");
     it.call("status").expect(0).says("stage:      cut over").says("spanferry cleanup");
 }
+
+#[test]
+#[ignore = "needs PostgreSQL and the Spanner emulator"]
+fn a_failure_stands_until_the_job_has_read_its_source_again() {
+    let it = Migration::new(TABLE);
+    it.run();
+    it.source.execute(&format!("SELECT pg_drop_replication_slot('{}')", it.slot("slot_name")[0]));
+    it.call("cutover").expect(1);
+    let still_failed =
+        || it.call("status").expect(3).says("Next: `spanferry recopy pipeline.toml --all`");
+    still_failed();
+    it.project.run(&["dlq", "discard", "pipeline.toml"]).expect(0);
+    still_failed();
+    it.call("recopy --all").expect(0);
+    it.call("status").expect(0).says("Next: `spanferry run pipeline.toml --follow`");
+}
+
+#[test]
+#[ignore = "needs PostgreSQL and the Spanner emulator"]
+fn the_last_comparison_of_each_table_stands() {
+    let it = Migration::new(&format!("{TABLE}; CREATE TABLE u (id int PRIMARY KEY)"));
+    it.run();
+    let status = |code| it.call("status --json").expect(code).json();
+    it.call("verify").expect(0);
+    assert_eq!(status(0)["stage"], "verified");
+    it.call("recopy t").expect(0);
+    assert_eq!(status(0)["verification"]["outdated"], true);
+
+    it.target.execute("INSERT INTO u (id) VALUES (7)");
+    it.call("cutover --quiet-for 0").expect(3);
+    it.call("verify --table t").expect(0);
+    assert_eq!(status(3)["verification"]["differing"], serde_json::json!({"u": 1}));
+    it.target.execute("DELETE FROM u WHERE id = 7");
+    it.call("cutover --quiet-for 0").expect(0);
+    assert_eq!(status(0)["verification"]["verdict"], "The target equals the source.");
+    it.call("cleanup --yes").expect(0);
+    assert_eq!(status(0)["next"], Json::Null);
+}

@@ -90,7 +90,9 @@ fn notices(engine: Engine) {
     );
     job.target.execute("UPDATE t SET more = 5 WHERE id = 2");
     let mut reversed = job.call("reverse").expect(3);
-    for words in ["`t` was altered", "t.more", "table fresh", "unknown_column"] {
+    for words in
+        ["`t` was altered", "t.more", "table fresh", "unknown_column", "to the old database, or"]
+    {
         reversed = says(reversed, words);
     }
     source.sql("ALTER TABLE t ADD COLUMN more BIGINT");
@@ -105,6 +107,7 @@ fn notices(engine: Engine) {
     says(job.call("status").expect(3), "lacked changes of `t`");
     job.target.alter(&format!("DROP CHANGE STREAM {}", stream[0]));
     says(job.call("reverse").expect(2), "it was dropped");
+    says(job.call("status").expect(3), "Next: `spanferry cleanup");
 }
 
 #[test]

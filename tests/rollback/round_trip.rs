@@ -103,7 +103,7 @@ fn a_job_that_starts_over_has_a_new_way_back() {
 
 #[test]
 #[cfg(feature = "server")]
-#[ignore = "needs PostgreSQL and the Spanner emulator"]
+#[ignore = "needs PostgreSQL, the Spanner emulator, Chromium and ChromeDriver"]
 fn a_server_goes_on_with_the_way_back() {
     let table = "CREATE TABLE notes (id bigint PRIMARY KEY, stars smallint)";
     let source = Source::new(Engine::Postgres, table);
@@ -126,13 +126,16 @@ fn a_server_goes_on_with_the_way_back() {
     assert_eq!(server.call("POST", &format!("/{name}/pause"), None).0, 200);
     let (status, reply) = server.call("PUT", &format!("/{name}"), Some(&file));
     assert_eq!(status, 200, "{reply}");
-    server.call("POST", &format!("/{name}/resume"), None);
+    let page = server.page(&job.project);
+    page.wait_for_text("#consistency", "The old database is not consistent");
+    page.click("#turn", "Resume");
 
     job.target.execute("DELETE FROM notes WHERE id = 2");
     server.wait_until(name, "/ledger/read", 3);
     job.project.run(&["dlq", "discard", "pipeline.toml"]).expect(0);
     cutback(&job).expect(0);
     server.wait_until(name, "/stage", "cut_back");
+    page.wait_for_text("#verification", "The target equals the source");
 }
 
 #[test]

@@ -74,6 +74,15 @@ fn transactions_stay_whole_through_kills_and_the_retention_is_never_skipped() {
     let held = source.sql("SELECT balance FROM accounts WHERE balance <> 0 ORDER BY id");
     assert_eq!(held, Vec::from_iter(balances.iter().filter(|it| **it != 0).map(i64::to_string)));
 
+    says(call("status").expect(3), "nothing has flowed back since");
+    let following = project.start(&["reverse", "pipeline.toml", "--follow"]);
+    target.stream().freeze(true);
+    wait_for("the silence to show", || call("status").stdout.contains("stream sends nothing"));
+    target.stream().freeze(false);
+    wait_for("it to pass", || call("status").code == 0);
+    drop(following);
+
     target.stream().age(Duration::from_secs(8 * 86_400));
     says(call("reverse").expect(1), "past its retention");
+    says(call("status").expect(3), "spanferry cleanup");
 }

@@ -31,6 +31,8 @@ struct State {
     clock: CommitTime,
     /// How far the clock has been put forward.
     skew: Duration,
+    /// Queries stay open, and send nothing.
+    is_frozen: bool,
     partitions: Vec<Partition>,
     transactions: u64,
     /// One record in so many is the last of its query.
@@ -121,12 +123,17 @@ impl Partitions {
             created,
             clock,
             skew,
+            is_frozen: false,
             partitions,
             transactions,
             early_ends,
             random,
         };
         Self(Arc::new(Mutex::new(state)))
+    }
+
+    pub fn freeze(&self, is_frozen: bool) {
+        self.0.lock().unwrap().is_frozen = is_frozen;
     }
 
     /// Commits transactions that share no row, at one time.
@@ -230,6 +237,9 @@ impl ChangeStream for Partitions {
                     tokio::time::sleep(pause).await;
                 }
                 let state = &mut *state.lock().unwrap();
+                if state.is_frozen {
+                    return Some((stream::iter(Vec::new()), Some((next, HEARTBEAT))));
+                }
                 let (mut records, mut goes_on) = state.read(token, from, next);
                 let odds = state.early_ends;
                 let ends = |_: &Record| odds.is_some_and(|odds| state.random.u32(..odds) == 0);

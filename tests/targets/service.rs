@@ -59,6 +59,21 @@ fn target_of(server: &StandIn) -> Arc<dyn Target> {
 }
 
 #[test]
+fn a_run_that_cannot_reach_its_target_at_the_start_says_so() {
+    let (server, project) = job_of(1);
+    server.refuse(|_, _| Some(Code::Unavailable));
+    let running = project.start(&["run", "pipeline.toml"]);
+    let status = || project.run(&["status", "pipeline.toml", "--json"]).json();
+    wait_for("the status to say why", || {
+        status()["waiting"].to_string().contains("cannot start yet")
+    });
+    assert_eq!(status()["activity"], "waiting");
+    server.refuse(|_, _| None);
+    assert!(running.wait().success(), "{}", running.output());
+    assert_eq!(status()["activity"], "stopped");
+}
+
+#[test]
 fn while_the_database_refuses_everything_the_job_waits_and_says_why() {
     for refuses_reads in [false, true] {
         let (server, project) = job_of(40);

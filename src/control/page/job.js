@@ -38,7 +38,7 @@ function title(job, { isStale, age, editable, busy, turn }) {
   const verb = ["running", "retrying"].includes(job.state) ? "pause" : "resume";
   const label = { pause: ["Pause", "Pausing…"], resume: ["Resume", "Resuming…"] }[verb];
   const isTurning = busy.has(`${job.name} turn`);
-  const hasEnded = job.activity === "finished" || job.stage in LATER_STAGES;
+  const hasEnded = job.activity === "finished";
   const stages = STAGES.includes(job.stage) || job.stage in LATER_STAGES || !job.stage
     ? [...STAGES, ...(LATER_STAGES[job.stage] ?? [])]
     : job.stage === "new" ? ["new", ...STAGES] : [job.stage];
@@ -54,15 +54,16 @@ function title(job, { isStale, age, editable, busy, turn }) {
   ];
 }
 
-function alerts({ stage, error, waiting, warnings, next, needs_attention: isGrave }) {
+function alerts({ stage, error, waiting, warnings, problems, next, needs_attention: isGrave }) {
   const wait = ({ kind, cause, seconds }) => html("p", { key: kind, class: `alert ${isGrave ? "bad" : "notable"}` },
     html("span", {}, sentence(cause)),
     seconds !== null && html("span", { class: "quiet" }, ` (for ${duration(seconds)})`));
   return html("div", { id: "alerts" },
     !stage && html("p", { key: "error", class: "alert bad" }, sentence(error)),
     waiting.map(wait),
-    warnings.map((text) => html("p", { class: "alert notable" }, sentence(text))),
-    next && html("p", { id: "next", class: "alert" }, "Next: ", html("code", {}, next.command), ` ${next.purpose}.`));
+    warnings.map((text) => html("p", { class: `alert ${problems.includes(text) ? "bad" : "notable"}` }, sentence(text))),
+    next && html("p", { id: "next", class: "alert" }, "Next: ", html("code", {}, next.command), " ", prose(`${next.purpose}.`),
+      next.command.includes(" PIPELINE") && " PIPELINE stands for the job’s pipeline file."));
 }
 
 function figure(id, heading, value, field, spell, { samples, isStale }) {
@@ -76,19 +77,22 @@ function figure(id, heading, value, field, spell, { samples, isStale }) {
 function verification(last) {
   const [word, mood] = !last ? ["not run", "idle"]
     : !last.equal ? ["not equal", "bad"]
-    : last.complete ? ["equal", "good"] : ["in part", "notable"];
+    : last.outdated ? ["outdated", "notable"]
+    : last.complete && !last.changing ? ["equal", "good"] : ["in part", "notable"];
   return html("section", { id: "verification", class: "card" },
     html("h3", {}, "Verification", html("span", { class: `badge ${mood}` }, word)),
     html("p", {}, prose(last ? last.verdict : "`spanferry verify` compares a live source with the target.")),
+    last?.outdated && html("p", { key: "outdated" }, "The job has copied a table since."),
     last && html("p", { class: "quiet" }, `${count(last.rows)} rows compared and ${count(last.mismatches)} differed, by ${last.finished}`));
 }
 
-function consistency({ consistent, consistency: shards, progress }) {
+function consistency({ stage, consistent, consistency: shards, progress }) {
   const all = Object.entries(shards ?? {});
   const [word, mood] = !all.length ? ["not promised", "idle"] : consistent ? ["consistent", "good"] : ["not consistent", "notable"];
-  const lapses = all.filter(([, it]) => !it.consistent).map(([shard, { reason }]) => `${shard || "The target"} is not consistent, as ${reason}.`);
+  const [written, read] = stage in LATER_STAGES ? ["The old database", "Spanner"] : ["The target", "the source"];
+  const lapses = all.filter(([, it]) => !it.consistent).map(([shard, { reason }]) => `${shard || written} is not consistent, as ${reason}.`);
   const plain = all.length
-    ? "The target shows a state that the source had."
+    ? `${written} shows a state that ${read} had.`
     : "Rows arrive one by one, so a reader may see part of a transaction.";
   return html("section", { id: "consistency", class: "card" },
     html("h3", {}, "Consistency", html("span", { class: `badge ${mood}` }, word)),

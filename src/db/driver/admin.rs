@@ -5,6 +5,14 @@ use async_trait::async_trait;
 use super::{Catalog, LogPosition, Sequence, Table};
 use crate::model::{ErrorClass, Fault, Finding};
 
+/// What a running job finds amiss in its server, with the remedy.
+#[derive(Clone, Debug)]
+pub struct Warning {
+    pub text: String,
+    /// Whether it needs a person; otherwise it is advice.
+    pub is_problem: bool,
+}
+
 /// Asks about the server. The defaults describe a healthy primary in which a job makes nothing.
 #[async_trait]
 pub trait Admin: Send + Sync {
@@ -41,7 +49,7 @@ pub trait Admin: Send + Sync {
     }
 
     /// What endangers the log that a job at `position` still needs, each with its remedy.
-    async fn warnings(&self, _position: &LogPosition) -> Result<Vec<String>, Fault> {
+    async fn warnings(&self, _position: &LogPosition) -> Result<Vec<Warning>, Fault> {
         Ok(Vec::new())
     }
 

@@ -1,6 +1,6 @@
 //! Errors that every engine shares.
 
-use crate::model::{Classify, ErrorClass};
+use crate::model::{Classify, ErrorClass, Remedy};
 
 #[derive(Debug, thiserror::Error)]
 pub enum LiveError {
@@ -44,6 +44,15 @@ impl Classify for LiveError {
             Self::LogLost(_) | Self::Paused { .. } | Self::Renamed { .. } | Self::Failed(_) => {
                 ErrorClass::Failed
             }
+        }
+    }
+
+    fn remedy(&self) -> Option<Remedy> {
+        match self {
+            Self::LogLost(_) => Some(Remedy::Recopy),
+            Self::Paused { loses: false, .. } => Some(Remedy::Schema),
+            Self::Paused { loses: true, .. } => Some(Remedy::LossySchema),
+            _ => None,
         }
     }
 }

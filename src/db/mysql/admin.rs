@@ -9,7 +9,7 @@ use super::service::Variables;
 use super::{MySql, check, scaffold};
 use crate::db::driver::{
     AURORA_READER, Admin, Catalog, LogPosition, OpenTransaction, OpenWrites, Sequence, Service,
-    Table, unless_refused,
+    Table, Warning, unless_refused,
 };
 use crate::model::{Engine, ErrorClass, Fault, Finding};
 
@@ -120,8 +120,9 @@ impl Admin for MySql {
         Ok(lags.and_then(|lags| lags.into_iter().reduce(f64::max)))
     }
 
-    async fn warnings(&self, _position: &LogPosition) -> Result<Vec<String>, Fault> {
-        Ok(self.problems().await?.iter().map(Finding::to_string).collect())
+    async fn warnings(&self, _position: &LogPosition) -> Result<Vec<Warning>, Fault> {
+        let warning = |it: &Finding| Warning { text: it.to_string(), is_problem: it.is_problem };
+        Ok(self.problems().await?.iter().map(warning).collect())
     }
 
     async fn retention(&self) -> Result<Option<u32>, Fault> {

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use super::catalog::full_name;
 use super::{Postgres, slot, sql};
 use crate::db::driver::{
-    Admin, Catalog, LogPosition, OpenWrites, Sequence, Service, Table, unless_refused,
+    Admin, Catalog, LogPosition, OpenWrites, Sequence, Service, Table, Warning, unless_refused,
 };
 use crate::model::{Engine, Fault, Finding};
 
@@ -97,8 +97,9 @@ impl Admin for Postgres {
         Ok(self.control.value(query).await?.parse().ok())
     }
 
-    async fn warnings(&self, _position: &LogPosition) -> Result<Vec<String>, Fault> {
-        Ok(Vec::from_iter(slot::warning(&self.slot.name, self.find_slot().await?)))
+    async fn warnings(&self, _position: &LogPosition) -> Result<Vec<Warning>, Fault> {
+        let text = slot::warning(&self.slot.name, self.find_slot().await?);
+        Ok(Vec::from_iter(text.map(|text| Warning { text, is_problem: true })))
     }
 
     async fn leftovers(&self) -> Result<Vec<String>, Fault> {

@@ -27,7 +27,7 @@ pub mod rollback;
 mod sequences;
 mod tracker;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
@@ -127,6 +127,8 @@ struct Cutover<'a> {
     direction: &'a mut Direction,
     /// How many commits the job had made when the verification ended.
     commits: u64,
+    /// Each table, as it was last compared whole.
+    verified: BTreeMap<String, TableReport>,
     /// What it is waiting for, in case it runs out of time.
     waiting: String,
     frozen: Duration,
@@ -159,8 +161,9 @@ pub async fn cutover(file: &PipelineFile, options: &Options) -> Result<Outcome, 
     let starting = async { Ok(Tracker::start(&sides, &links, &watch).await?) };
     let outcome = match unless_stopped(options, starting).await {
         Ok(tracker) => {
-            let ((commits, waiting, frozen), direction) = (Default::default(), &mut direction);
-            Cutover { sides: &sides, options, tracker, direction, commits, waiting, frozen }
+            let (commits, verified, waiting, frozen) = Default::default();
+            let (sides, direction) = (&sides, &mut direction);
+            Cutover { sides, options, tracker, direction, commits, verified, waiting, frozen }
                 .run()
                 .await
         }
@@ -212,6 +215,7 @@ impl Cutover<'_> {
         if result.is_ok() && !self.options.dry_run {
             result = self.freeze().await;
         }
+        self.note_comparison(result.is_ok()).await;
         let cut_over = result.is_ok() && !self.options.dry_run;
         let outcome = result.map_or_else(Halt::end, |()| Ok(Outcome::default()))?;
         let differing = self.tracker.differing.into_values().collect();
@@ -229,6 +233,21 @@ impl Cutover<'_> {
             },
             ..outcome
         })
+    }
+
+    /// Has the job's state show what was found, in place of an older `verify`.
+    async fn note_comparison(&mut self, has_passed: bool) {
+        let mut tables = std::mem::take(&mut self.verified);
+        if tables.is_empty() {
+            return;
+        }
+        // The rows that kept changing have been compared since.
+        tables.values_mut().filter(|_| has_passed).for_each(|table| table.changing = 0);
+        tables.extend(self.tracker.differing.clone());
+        let report = verify::Report::of(&self.sides.file.name, tables.into_values().collect());
+        if let Err(fault) = report.note(&self.sides.state).await {
+            tracing::warn!("`spanferry status` will not show this comparison: {fault}");
+        }
     }
 
     /// The steps while the writers still run.
@@ -359,6 +378,7 @@ impl Cutover<'_> {
         };
         let (compared, ()) = tokio::try_join!(verifying, self.tracker.keep_up(&ended))?;
         for (table, state) in compared {
+            self.verified.insert(table.clone(), state.report.clone());
             match sides.pairs.get(&table) {
                 Some(Ok(pair)) if state.report.is_equal() => {
                     let is_unkeyed = pair.is_numbered() && state.report.changing > 0;

@@ -85,7 +85,7 @@ pub async fn verify(file: &PipelineFile, options: &Options) -> Result<Report, Fa
     report.repaired = before.saturating_sub(report.mismatches);
     report.not_compared = sides.pairs.keys().filter(|it| !tables.contains(it)).cloned().collect();
     report.resumed = resumed;
-    report.summary().save(&sides.state).await?;
+    report.note(&sides.state).await?;
     if let Some(noticed) = noticed.filter(|_| report.equal && report.changing == 0) {
         let command = serde_json::json!(reverse::Command::Verified { noticed });
         submit(file, Request::Source(command)).await?;
@@ -113,9 +113,7 @@ async fn noticed(file: &PipelineFile, options: &Options) -> Result<Option<u64>, 
 fn conclude(sides: &Sides, mut report: TableReport) -> TableReport {
     let pair = sides.pairs.get(&report.table).and_then(|pair| pair.as_ref().ok());
     if report.changing > 0 && pair.is_some_and(|pair| !pair.is_logged() || pair.is_numbered()) {
-        let cause = "the job copies it again after each change, and it never settled. Verify it \
-            while it is not written, or leave it to `cutover`";
-        report.error.get_or_insert(cause.into());
+        report.error.get_or_insert(report::UNSETTLED.into());
     }
     report
 }

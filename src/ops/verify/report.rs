@@ -1,14 +1,19 @@
 //! What a verification found.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::db::driver::cells;
-use crate::model::{Row, RowView, Timestamp, Value};
+use crate::model::{Fault, Row, RowView, Timestamp, Value};
 use crate::run::state::Verification;
+use crate::store::Store;
 
 /// Longer values are cut to this many characters.
 const LONGEST_VALUE: usize = 120;
 const LONGEST_KEY: usize = 400;
+pub(super) const UNSETTLED: &str = "the job copies it again after each change, and it never settled. \
+    Verify it while it is not written, or leave it to `cutover`";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Report {
@@ -137,16 +142,23 @@ impl Report {
         verdict
     }
 
-    /// What the job's state shows of it.
-    pub fn summary(&self) -> Verification {
-        Verification {
+    /// Leaves it for the job's state.
+    pub async fn note(&self, state: &Store) -> Result<(), Fault> {
+        let differing = self.tables.iter().filter(|it| !it.is_equal() && !it.is_unsettled());
+        let differing =
+            BTreeMap::from_iter(differing.map(|it| (it.table.clone(), it.mismatches())));
+        let note = Verification {
             finished: self.finished.clone(),
-            equal: self.equal,
+            equal: differing.is_empty(),
             complete: self.not_compared.is_empty(),
             rows: self.rows,
             mismatches: self.mismatches,
+            changing: self.changing,
             verdict: self.verdict(),
-        }
+            differing,
+            ..Verification::default()
+        };
+        note.save(state, &self.not_compared).await
     }
 }
 
@@ -161,6 +173,11 @@ impl TableReport {
 
     pub fn is_equal(&self) -> bool {
         self.mismatches() == 0 && self.error.is_none() && self.totals.iter().all(Total::agrees)
+    }
+
+    /// Whether nothing is amiss but that only `cutover` can compare it.
+    fn is_unsettled(&self) -> bool {
+        self.mismatches() == 0 && self.error.as_deref() == Some(UNSETTLED)
     }
 
     pub fn count(&mut self, mismatch: &Mismatch) {

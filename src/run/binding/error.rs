@@ -1,6 +1,6 @@
 //! How a state and a target can fail to belong together.
 
-use crate::model::{Classify, ErrorClass};
+use crate::model::{Classify, ErrorClass, Remedy};
 
 #[derive(Debug, thiserror::Error)]
 pub enum BindingError {
@@ -141,6 +141,16 @@ impl Classify for BindingError {
         match self {
             Self::CopyDue(_) => ErrorClass::Failed,
             _ => ErrorClass::Usage,
+        }
+    }
+
+    fn remedy(&self) -> Option<Remedy> {
+        match self {
+            Self::OlderTarget | Self::NoRecord | Self::Empty(_) | Self::RowsLost(_) => {
+                Some(Remedy::Reset)
+            }
+            Self::TableGone(_) => Some(Remedy::Schema),
+            _ => None,
         }
     }
 }

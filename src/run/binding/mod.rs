@@ -40,7 +40,7 @@ use tokio::sync::OnceCell;
 
 pub use self::cleanup::Remains;
 pub use self::error::BindingError;
-pub use self::origin::Origin;
+pub use self::origin::{Origin, lineage};
 pub use self::reset::Reset;
 use self::route::Routes;
 pub use self::running::Binding;

@@ -75,6 +75,9 @@ impl beam::Source for Start {
             head.check_identity(&parts.identity, &parts.state)?;
             Origin::check(&head.origins, &parts.origins)?;
             head.note_origins(&parts.origins);
+            if self.options.mode != Mode::Requests {
+                head.is_served = self.options.is_served;
+            }
             Ok(())
         };
         let checkpoint = Checkpoint::claim(&parts.state, &parts.identity, admit).await?;

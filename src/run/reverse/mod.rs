@@ -151,6 +151,9 @@ impl WayBack {
 
     /// Fails if there are [`obstacles`](Self::obstacles).
     pub fn refuse(&self, inspection: &Inspection, saved: &Saved) -> Result<(), Fault> {
+        if inspection.stream.is_none() {
+            return Err(RollbackError::Dropped(self.stream.name().to_owned()).into());
+        }
         let findings = self.obstacles(inspection, saved);
         if findings.is_empty() { Ok(()) } else { Err(RollbackError::Unfit(findings).into()) }
     }

@@ -21,6 +21,8 @@ use crate::source::change_stream::{Commit, Reader, StreamError};
 use crate::source::{Context, Draft, Feedback, Progress, Resume, Slice, Source};
 
 const FILLING_TIME: Duration = Duration::from_millis(100);
+/// Each partition has a heartbeat every second.
+const LONGEST_SILENCE: Duration = Duration::from_secs(10);
 const BETWEEN_INSPECTIONS: Duration = Duration::from_secs(10);
 /// Inspections take at most a tenth of the time.
 const REST_PER_INSPECTION: u32 = 10;
@@ -57,6 +59,8 @@ pub struct Reverse {
     retention_seconds: u32,
     /// The stream's outage, until it gives a record again.
     outage: Option<String>,
+    /// Since when it has been asked for one in vain.
+    silent_since: Option<Instant>,
     /// What ended a slice early, for the next call.
     failure: Option<Fault>,
     /// What ends the run once a checkpoint has its notice. The next run might not see the cause.
@@ -110,6 +114,7 @@ impl Reverse {
             heads: None,
             inspecting: None,
             outage: None,
+            silent_since: None,
             failure: None,
             halt: None,
             noticed: (0, 0),
@@ -207,7 +212,12 @@ impl Reverse {
     async fn fill(&mut self, draft: &mut Draft) -> Result<(), Fault> {
         let (until, place) = (Instant::now() + FILLING_TIME, Arc::from(""));
         while draft.has_room() && (self.follows || self.reader.frontier() < self.goal) {
-            let Ok(commits) = timeout_at(until, self.reader.advance()).await else { break };
+            let Ok(commits) = timeout_at(until, self.reader.advance()).await else {
+                // After a slice with work, the job may be slow to ask again.
+                let since = self.silent_since.unwrap_or(until);
+                self.silent_since = draft.slice.work.is_empty().then_some(since);
+                break;
+            };
             for Commit { at, changes } in commits? {
                 for ((shape, logged), number) in changes.into_iter().zip(1..) {
                     if is_left(&self.way.leave, &shape.table) {
@@ -218,7 +228,7 @@ impl Reverse {
                     draft.add(&shape, &place, [Change { before: logged.before, ..change }]);
                 }
             }
-            self.outage = None;
+            (self.outage, self.silent_since) = (None, None);
             if Instant::now() >= until {
                 break;
             }
@@ -315,7 +325,9 @@ impl Resume for Reverse {
         progress.lag_seconds = Some(Timestamp::now().seconds_since(self.saved.through.timestamp()));
         let failures = self.lookouts.iter().filter_map(|(_, failure)| failure.clone());
         progress.warnings.extend(self.problems.iter().cloned().chain(failures));
-        progress.waits.extend(self.outage.iter().map(|cause| WaitKind::Source.because(cause)));
+        let silence = self.silent_since.filter(|since| since.elapsed() > LONGEST_SILENCE);
+        let cause = self.outage.as_deref().or(silence.map(|_| "the change stream sends nothing"));
+        progress.waits.extend(cause.map(|cause| WaitKind::Source.because(cause)));
         progress.waits.extend(self.way.sink.trouble().map(|cause| WaitKind::Target.because(cause)));
         progress
     }

@@ -12,17 +12,23 @@ mod tests;
 use serde::{Deserialize, Serialize};
 
 pub use self::next::Next;
-pub use self::notes::{Failure, Verification};
+use self::next::Situation;
+use self::notes::Copies;
+pub use self::notes::{Done, Failure, Starting, Step, Verification};
+use super::checkpoint::{Consistency, Head};
 use super::reverse::{self, Receipt};
 use super::status::Status;
 use crate::config::PipelineFile;
 use crate::connect;
 use crate::model::{Fault, Timestamp, Wait, WaitKind};
+use crate::source::Progress;
 
 /// Stands for the pipeline file in messages, and wherever its path is not known.
 pub const PIPELINE: &str = "PIPELINE";
 /// A start or a reply that takes longer than this needs a person.
 const PATIENCE_SECONDS: f64 = 30.0;
+/// A slot that nothing has read for the first is warned of. From the second, it needs a person.
+const IDLE_SLOT_SECONDS: [f64; 2] = [3_600.0, 86_400.0];
 
 /// How far the migration has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,7 +40,7 @@ pub enum Stage {
     Copying,
     /// It applies the source's changes.
     Following,
-    /// The same, and the last `verify` found every table equal.
+    /// The same, and the last comparison found every row equal.
     Verified,
     CutOver,
     /// `reverse` applies the target's changes to the old database.
@@ -84,13 +90,18 @@ pub enum Activity {
 /// What is stored about a job.
 #[derive(Clone, Debug, Default)]
 pub struct Facts {
+    pub name: String,
     pub status: Status,
-    /// That of `reverse`, once a cutover has prepared it. The next three are then its own too.
+    /// That of `reverse`, once a cutover has prepared it. The next four are then its own too.
     pub way_back: Option<Status>,
+    pub starting: Option<Starting>,
     pub failure: Option<Failure>,
     pub verification: Option<Verification>,
     pub has_receipt: bool,
+    pub done: Option<Done>,
     pub is_live: bool,
+    /// The source keeps its log for the job, however long that is away.
+    pub has_slot: bool,
     /// Whether `verify` and `cutover` apply.
     pub can_cut_over: bool,
     pub server: Option<Served>,
@@ -99,7 +110,6 @@ pub struct Facts {
 /// What the job's server knows.
 #[derive(Clone, Debug)]
 pub struct Served {
-    pub name: String,
     /// Why it has no run. That outranks what the last run left behind.
     pub wait: Option<Wait>,
 }
@@ -107,31 +117,56 @@ pub struct Served {
 impl Facts {
     /// It writes nothing.
     pub async fn read(file: &PipelineFile) -> Result<Self, Fault> {
-        let (state, is_live) = (connect::state(file).await?, file.source.live().is_some());
-        let (status, failure, verification) = tokio::try_join!(
-            Status::read(&state),
-            Failure::read(&state),
-            Verification::read(&state)
-        )?;
-        let can_cut_over = is_live && file.target.folder().is_none();
-        let mut facts =
-            Self { status, failure, verification, is_live, can_cut_over, ..Self::default() };
+        let (mut state, identity) = (connect::state(file).await?, connect::identity(file));
+        let (head, done) = tokio::try_join!(Head::read(&state), Done::read(&state))?;
+        if let Some(head) = &head {
+            head.check_identity(&identity, &state)?;
+        }
+        let is_live = file.source.live().is_some();
+        let mut facts = Self {
+            status: Status::beside(head, &state).await?,
+            can_cut_over: is_live && file.target.folder().is_none(),
+            has_slot: identity.source == "postgres",
+            name: identity.name,
+            is_live,
+            done,
+            ..Self::default()
+        };
         if facts.status.sealed {
             let reversed = reverse::begun(file).await?;
             facts.has_receipt = Receipt::read(reversed.as_ref().unwrap_or(file)).await?.is_some();
             if let Some(reversed) = reversed {
-                let state = connect::state(&reversed).await?;
+                state = connect::state(&reversed).await?;
                 facts.way_back = Some(Status::read(&state).await?);
-                (facts.failure, facts.verification) =
-                    tokio::try_join!(Failure::read(&state), Verification::read(&state))?;
             }
+        }
+        (facts.starting, facts.failure, facts.verification) = tokio::try_join!(
+            Starting::read(&state),
+            Failure::read(&state, facts.current().generation),
+            Verification::read(&state)
+        )?;
+        if let Some(last) = facts.verification.as_mut().filter(|_| !facts.status.sealed) {
+            last.outdated = last.copies.is_some_and(|then| then != Copies::of(&facts.status));
         }
         Ok(facts)
     }
 
+    /// The status of the direction that the job has now.
+    pub fn current(&self) -> &Status {
+        self.way_back.as_ref().unwrap_or(&self.status)
+    }
+
+    fn differs(&self) -> bool {
+        self.verification.as_ref().is_some_and(|it| !it.equal)
+    }
+
+    fn has_done(&self, step: Step, since: Option<Timestamp>) -> bool {
+        self.done.as_ref().is_some_and(|done| done.step == step && Some(done.at) >= since)
+    }
+
     fn stage(&self) -> Stage {
         let Status { sealed, saved_at, progress, ledger, .. } = &self.status;
-        let is_verified = self.verification.as_ref().is_some_and(|it| it.equal && it.complete);
+        let is_verified = self.verification.as_ref().is_some_and(Verification::is_proof);
         match &self.way_back {
             Some(back) if back.sealed && self.has_receipt => Stage::CutBack,
             Some(back) if back.sealed => Stage::CutOver,
@@ -144,7 +179,7 @@ impl Facts {
             {
                 Stage::Copying
             }
-            None if is_verified && ledger.totals.severe == 0 => Stage::Verified,
+            None if is_verified && !ledger.needs_attention() => Stage::Verified,
             None => Stage::Following,
         }
     }
@@ -178,6 +213,8 @@ pub struct State {
     pub waiting: Vec<Waiting>,
     /// Those of the progress that `waiting` does not tell.
     pub warnings: Vec<String>,
+    /// Those of the warnings that need a person.
+    pub problems: Vec<String>,
     pub needs_attention: bool,
     /// How old the figures are.
     pub age_seconds: Option<f64>,
@@ -190,76 +227,137 @@ pub struct State {
 
 impl State {
     /// `pipeline` is how commands name the file.
-    pub fn of(mut facts: Facts, pipeline: &str, now: Timestamp) -> Self {
-        let stage = facts.stage();
-        let mut status = facts.way_back.take().unwrap_or_else(|| std::mem::take(&mut facts.status));
+    pub fn of(facts: Facts, pipeline: &str, now: Timestamp) -> Self {
+        let (stage, mut status) = (facts.stage(), facts.current().clone());
         let mut waits = std::mem::take(&mut status.progress.waits);
         let mut warnings = status.progress.warnings.clone();
         warnings.retain(|warning| waits.iter().all(|wait| wait.cause != *warning));
-        if let Some(wait) = why_not_running(&facts, &status).filter(|_| !stage.is_final()) {
+        // The way back gives no advice.
+        let is_way_back = stage == Stage::FlowingBack;
+        let mut problems =
+            if is_way_back { warnings.clone() } else { status.progress.problems.clone() };
+        if let Some(wait) = why_not_running(&facts, &status) {
             (waits, status.running, status.paused) = (vec![wait], false, None);
         }
+        if is_way_back || stage == Stage::CutBack {
+            let reason = why_inconsistent(&facts, &status).filter(|_| is_way_back).map(Into::into);
+            status.consistent = reason.is_none();
+            let all = Consistency { consistent: status.consistent, reason, ..Default::default() };
+            status.consistency = [(String::new(), all)].into();
+        }
         if stage.is_final() {
-            (waits, warnings) = Default::default();
+            (waits, warnings, problems) = Default::default();
         }
         if !status.running || stage.is_final() {
             (status.progress.lag_seconds, status.metrics.records_per_second) = (None, None);
         }
-        if matches!(stage, Stage::FlowingBack | Stage::CutBack) {
-            // It writes only whole transactions, but for their letters.
-            let is_whole = status.ledger.totals.severe + status.ledger.totals.skipped == 0;
-            status.consistent = stage == Stage::CutBack || (is_whole && warnings.is_empty());
-        }
         waits.sort_by_key(|wait| wait.kind);
+        let is_starting = waits.first().is_some_and(|wait| wait.kind == WaitKind::Start);
+        if let Some((warning, is_problem)) = cost_of_standing(&facts, stage, &status, now) {
+            problems.extend((is_problem && !is_starting).then(|| warning.clone()));
+            warnings.push(warning);
+        }
         let with_path =
             |text: &String| text.replace(&format!(" {PIPELINE}"), &format!(" {pipeline}"));
-        let shown = |Wait { kind, cause, since }: &Wait| Waiting {
+        let shown = |Wait { kind, cause, since, .. }: &Wait| Waiting {
             kind: *kind,
             cause: with_path(cause),
-            since: since.map(|it| Timestamp::new(it.seconds(), 0).to_string()),
+            since: since.map(to_the_second),
             seconds: since.map(|it| now.seconds_since(it)),
         };
         let waiting: Vec<_> = waits.iter().map(shown).collect();
-        let is_migrating = !stage.is_final() && stage != Stage::New;
-        let differs = is_migrating && facts.verification.as_ref().is_some_and(|it| !it.equal);
-        let is_at_risk = !stage.is_final()
-            && (status.progress.is_log_in_danger()
-                || (stage == Stage::FlowingBack && !warnings.is_empty())
-                || status.progress.copying.iter().any(|table| table.error.is_some()));
+        let needs_attention = waiting.iter().any(Waiting::needs_a_person)
+            || !problems.is_empty()
+            || status.ledger.needs_attention()
+            || (stage != Stage::New && facts.differs())
+            || status.progress.copying.iter().any(|table| table.error.is_some());
+        let next = Situation { facts: &facts, stage, status: &status }.next(waits.first());
         Self {
             stage,
             activity: activity(stage, waits.first(), status.running),
-            needs_attention: waiting.iter().any(Waiting::needs_a_person)
-                || status.ledger.needs_attention()
-                || differs
-                || is_at_risk,
+            // Once the job has ended, there is nothing that a person could do about it.
+            needs_attention: needs_attention && !stage.is_final(),
             waiting,
             warnings: warnings.iter().map(with_path).collect(),
+            problems: problems.iter().map(with_path).collect(),
             age_seconds: status.as_of.map(|it| now.seconds_since(it)),
-            next: next::step(&facts, stage, waits.first(), &status).map(|it| it.naming(pipeline)),
+            next: next.map(|it| it.naming(pipeline)),
             verification: facts.verification,
             status,
         }
     }
+
+    /// Whether its figures and letters are those of the way back.
+    pub fn is_way_back(&self) -> bool {
+        matches!(self.stage, Stage::FlowingBack | Stage::CutBack)
+    }
+}
+
+fn to_the_second(time: Timestamp) -> String {
+    Timestamp::new(time.seconds(), 0).to_string()
 }
 
 /// `None` for a job that runs, or was stopped in good order.
 fn why_not_running(facts: &Facts, status: &Status) -> Option<Wait> {
-    let failure = facts.failure.as_ref().filter(|it| it.generation == status.generation);
-    match (facts.server.as_ref().and_then(|it| it.wait.clone()), failure) {
-        (Some(wait), Some(failure)) if wait.kind == WaitKind::Failed => {
-            Some(wait.since(failure.at))
+    let failed = facts.failure.as_ref().map(Failure::wait);
+    match (facts.server.as_ref().and_then(|it| it.wait.clone()), failed) {
+        (Some(wait), Some(Wait { since, remedy, .. })) if wait.kind == WaitKind::Failed => {
+            Some(Wait { since, remedy, ..wait })
         }
         (Some(wait), _) => Some(wait),
-        (None, Some(failure)) => Some(WaitKind::Failed.because(&failure.cause).since(failure.at)),
-        (None, None) => {
-            let cause = "its process has given no sign of life: it was killed, is frozen, or has \
-                lost a peer of its cluster";
-            status
-                .heard_at
-                .filter(|_| !status.running)
-                .map(|since| WaitKind::Silent.because(cause).since(since))
+        (None, failed) => {
+            let cause = "its process has given no sign of life: it was killed, is frozen, has lost \
+                a peer of its cluster, or goes by another clock";
+            let heard_at = status.heard_at.filter(|_| !status.running);
+            let ended = failed.or(heard_at.map(|at| WaitKind::Silent.because(cause).since(at)));
+            let starting = facts.starting.as_ref().filter(|_| !status.running).map(Starting::wait);
+            // What an earlier process left is of the past.
+            ended.into_iter().chain(starting).max_by_key(|wait| wait.since)
         }
+    }
+}
+
+/// The way back writes only whole transactions, so little can keep it from being consistent.
+fn why_inconsistent(
+    facts: &Facts,
+    Status { ledger, progress, .. }: &Status,
+) -> Option<&'static str> {
+    if ledger.totals.severe + ledger.totals.skipped > 0 {
+        Some("rows of Spanner's transactions are letters")
+    } else if facts.differs() {
+        Some("the last comparison found a difference")
+    } else {
+        let is_doubt = |warning: &String| !Progress::tells_of_a_purge(warning);
+        progress.warnings.iter().any(is_doubt).then_some("the way back has a warning")
+    }
+}
+
+/// What comes of a job that does not run, and whether that needs a person. It goes by the clock,
+/// since no run is there to look.
+fn cost_of_standing(
+    facts: &Facts,
+    stage: Stage,
+    status: &Status,
+    now: Timestamp,
+) -> Option<(String, bool)> {
+    let saved_at = status.saved_at?;
+    let (since, seconds) = (to_the_second(saved_at), now.seconds_since(saved_at));
+    let slot = "its replication slot keeps all of the log, which can fill the source's disk";
+    if stage.is_final() {
+        let letters = status.ledger.totals.retry + status.ledger.totals.severe;
+        (letters > 0)
+            .then(|| (format!("the job has ended with {letters} letters unapplied"), false))
+    } else if status.running {
+        None
+    } else if stage == Stage::FlowingBack {
+        let slot = if facts.has_slot { format!(", and {slot}") } else { String::new() };
+        Some((format!("nothing has flowed back since {since}{slot}"), true))
+    } else if facts.has_slot && seconds > IDLE_SLOT_SECONDS[0] {
+        let warning =
+            format!("the job has not advanced since {since}, and {slot}; run it, or clean it up");
+        Some((warning, seconds > IDLE_SLOT_SECONDS[1]))
+    } else {
+        None
     }
 }
 

@@ -1,80 +1,165 @@
-//! What commands leave under `state.path` for the job's state: why a run failed, and what `verify`
-//! found. Nothing depends on them for safety.
+//! What commands leave under `state.path` for the job's state: why a run has not begun or has failed,
+//! what `verify` found, and which step was taken last. Nothing depends on them for safety.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
 
 use crate::beam::ErrorKind;
 use crate::config::PipelineFile;
 use crate::connect;
-use crate::model::{Fault, Timestamp};
+use crate::model::{Fault, Remedy, Timestamp, Wait, WaitKind};
+use crate::retry::telling_outages;
+use crate::run::binding::lineage;
 use crate::run::checkpoint::Head;
 use crate::run::error::JobError;
-use crate::run::heartbeat::Beat;
+use crate::run::heartbeat::{self, Beat};
+use crate::run::status::Status;
 use crate::store::{Store, versioned};
 
+const STARTING: &str = "starting.json";
 const FAILURE: &str = "failure.json";
 const VERIFICATION: &str = "verify/last.json";
-/// A run that has failed must not hang on a store that may be the cause.
+const DONE: &str = "done.json";
+/// A command must not hang on a note, least of all where the store is what has failed.
 const PATIENCE: Duration = Duration::from_secs(5);
+
+/// Stands in for the heartbeat of a run that has yet to take the checkpoint.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Starting {
+    pub since: Timestamp,
+    pub at: Timestamp,
+    /// The last outage that it has met.
+    pub outage: Option<String>,
+}
+
+impl Starting {
+    pub(super) async fn read(state: &Store) -> Result<Option<Self>, Fault> {
+        Ok(read::<Self>(state, STARTING).await?.filter(|it| heartbeat::is_recent(it.at)))
+    }
+
+    /// For a process that knows only when it began.
+    pub fn since(since: Timestamp) -> Self {
+        Self { since, at: since, outage: None }
+    }
+
+    pub fn wait(&self) -> Wait {
+        let cause = match &self.outage {
+            Some(outage) => format!("its process cannot start yet: {outage}"),
+            None => "its process is starting. If that lasts, its log says what it waits for".into(),
+        };
+        WaitKind::Start.because(cause).since(self.since)
+    }
+
+    /// Keeps the note for as long as `opening` takes. A quick start leaves none.
+    pub async fn during<T>(file: &PipelineFile, opening: impl Future<Output = T>) -> T {
+        let (since, outages) = (Timestamp::now(), watch::Sender::new(None));
+        let mut opening = Box::pin(telling_outages(outages.clone(), opening));
+        let mut is_noted = false;
+        let noting = async {
+            loop {
+                tokio::time::sleep(heartbeat::INTERVAL).await;
+                let note = Self { since, at: Timestamp::now(), outage: outages.borrow().clone() };
+                is_noted = true;
+                attempt(file, |state| async move { write(&state, STARTING, &note).await }).await;
+            }
+        };
+        let opened = tokio::select! {
+            opened = &mut opening => opened,
+            never = noting => never,
+        };
+        if is_noted {
+            attempt(file, |state| async move { Ok(state.delete(STARTING).await?) }).await;
+        }
+        opened
+    }
+}
 
 /// Why a run ended. It holds until the next one takes the checkpoint.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Failure {
-    /// The checkpoint's, when the run ended.
+    /// The checkpoint's when the run ended, or 0 if there was none.
     pub generation: u64,
     pub at: Timestamp,
     pub cause: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub remedy: Option<Remedy>,
 }
 
 impl Failure {
-    pub(super) async fn read(state: &Store) -> Result<Option<Self>, Fault> {
-        read(state, FAILURE).await
+    /// The last one, if it holds for a checkpoint of this generation.
+    pub async fn read(state: &Store, generation: u64) -> Result<Option<Self>, Fault> {
+        Ok(read::<Self>(state, FAILURE).await?.filter(|it| it.generation == generation))
+    }
+
+    /// `None` for a fault that leaves the job well.
+    pub fn of(fault: &Fault) -> Option<Self> {
+        use JobError::{Dataflow, Fenced, Sealed};
+        let (at, cause, remedy) = (Timestamp::now(), fault.to_string(), fault.remedy);
+        match fault.downcast_ref() {
+            Some(Fenced | Sealed | Dataflow { kind: ErrorKind::PeerLost, .. }) => None,
+            _ => Some(Self { generation: 0, at, cause, remedy }),
+        }
+    }
+
+    pub(super) fn wait(&self) -> Wait {
+        Wait { remedy: self.remedy, ..WaitKind::Failed.because(&self.cause).since(self.at) }
     }
 
     /// `generation` is the run's own, or 0 if it never took the checkpoint.
-    pub async fn note(file: &PipelineFile, generation: u64, fault: &Fault) {
-        use JobError::{Dataflow, Fenced, Sealed};
-        if let Some(Fenced | Sealed | Dataflow { kind: ErrorKind::PeerLost, .. }) =
-            fault.downcast_ref()
-        {
-            return;
-        }
-        let noting = async {
-            let state = connect::state(file).await?.impatient();
-            let Some(head) = Head::read(&state).await? else { return Ok(()) };
+    pub async fn note(self, file: &PipelineFile, generation: u64) {
+        attempt(file, |state| async move {
+            let head = Head::read_or_new(file).await?;
             // A run that was refused says nothing of another job, or of a run that goes on.
             let is_own = head.generation == generation
                 || (head.identity == connect::identity(file)
                     && Beat::read(&state).await?.is_none());
             if is_own {
-                let (generation, at) = (head.generation, Timestamp::now());
-                let failure = Self { generation, at, cause: fault.to_string() };
-                state.write(FAILURE, versioned::encode(&failure)).await?;
+                write(&state, FAILURE, &Self { generation: head.generation, ..self }).await?;
             }
-            Ok::<_, Fault>(())
-        };
-        if let Ok(Err(fault)) = tokio::time::timeout(PATIENCE, noting).await {
-            tracing::debug!("cannot note the failure: {fault}");
-        }
+            Ok(())
+        })
+        .await;
     }
 }
 
-/// The result of the last `verify`.
+/// The result of the last comparison, by `verify`, `cutover` or `cutback`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Verification {
     pub finished: String,
-    /// Whether none of the compared tables differs.
+    /// Whether no table is known to differ.
     pub equal: bool,
     /// Whether it was about every table.
     pub complete: bool,
     pub rows: u64,
     pub mismatches: u64,
+    /// Rows that changed too often to be compared.
+    pub changing: u64,
     /// The result in a sentence.
     pub verdict: String,
+    /// The tables that differ or could not be compared, with their mismatches.
+    pub differing: BTreeMap<String, u64>,
+    /// The job has copied a table since.
+    pub outdated: bool,
+    /// Tells whether it has.
+    pub copies: Option<Copies>,
+}
+
+/// Changes whenever a live source copies a table again, or has rows of another.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Copies {
+    lineage: u32,
+    tables: usize,
+}
+
+impl Copies {
+    pub(super) fn of(status: &Status) -> Self {
+        Self { lineage: lineage(status.position.as_ref()), tables: status.ledger.tables.len() }
+    }
 }
 
 impl Verification {
@@ -82,12 +167,56 @@ impl Verification {
         read(state, VERIFICATION).await
     }
 
-    pub async fn save(&self, state: &Store) -> Result<(), Fault> {
-        Ok(state.write(VERIFICATION, versioned::encode(self)).await?)
+    /// Whether it found every row of today's tables equal.
+    pub fn is_proof(&self) -> bool {
+        self.equal && self.complete && self.changing == 0 && !self.outdated
+    }
+
+    /// What differed in the tables that were `left_out` still does.
+    pub async fn save(mut self, state: &Store, left_out: &[String]) -> Result<(), Fault> {
+        let mut earlier = Self::read(state).await?.unwrap_or_default().differing;
+        earlier.retain(|table, _| left_out.contains(table));
+        if !earlier.is_empty() {
+            let names = Vec::from_iter(earlier.keys().map(|table| format!("`{table}`")));
+            self.verdict += &format!(" Earlier, {} did not pass.", names.join(", "));
+            (self.equal, self.mismatches) =
+                (false, self.mismatches + earlier.values().sum::<u64>());
+            self.differing.append(&mut earlier);
+        }
+        self.copies = Some(Copies::of(&Status::read(state).await?));
+        write(state, VERIFICATION, &self).await
     }
 
     pub async fn forget(state: &Store) -> Result<(), Fault> {
         Ok(state.delete(VERIFICATION).await?)
+    }
+}
+
+/// A step that leaves no trace in the checkpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Step {
+    /// `schema --apply`, without the last phase.
+    Tables,
+    Schema,
+    Cleanup,
+}
+
+/// The last such step, so that it is not named again.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Done {
+    pub step: Step,
+    pub at: Timestamp,
+}
+
+impl Done {
+    pub(super) async fn read(state: &Store) -> Result<Option<Self>, Fault> {
+        read(state, DONE).await
+    }
+
+    pub async fn note(file: &PipelineFile, step: Step) {
+        let done = Self { step, at: Timestamp::now() };
+        attempt(file, |state| async move { write(&state, DONE, &done).await }).await;
     }
 }
 
@@ -96,15 +225,33 @@ async fn read<T: DeserializeOwned>(state: &Store, name: &str) -> Result<Option<T
     Ok(state.read(name).await?.and_then(|(bytes, _)| versioned::decode(&bytes, String::new()).ok()))
 }
 
+async fn write(state: &Store, name: &str, note: &impl Serialize) -> Result<(), Fault> {
+    Ok(state.write(name, versioned::encode(note)).await?)
+}
+
+/// Changes a note, unless the store fails or is slow.
+async fn attempt<Change: Future<Output = Result<(), Fault>>>(
+    file: &PipelineFile,
+    change: impl FnOnce(Store) -> Change,
+) {
+    let changing = async { change(connect::state(file).await?.impatient()).await };
+    if let Ok(Err(fault)) = tokio::time::timeout(PATIENCE, changing).await {
+        tracing::debug!("cannot note the job's state: {fault}");
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn again<T: Serialize + DeserializeOwned>(line: &str) -> bytes::Bytes {
+        versioned::encode(&versioned::decode::<T>(line.as_bytes(), String::new()).unwrap())
+    }
+
     #[test]
     fn the_stored_forms_are_stable() {
         let golden: Vec<_> = include_str!("../../../tests/golden/notes-1.json").lines().collect();
-        let failure: Failure = versioned::decode(golden[0].as_bytes(), String::new()).unwrap();
-        let last: Verification = versioned::decode(golden[1].as_bytes(), String::new()).unwrap();
-        assert_eq!([versioned::encode(&failure), versioned::encode(&last)], golden[..]);
+        let kinds = [again::<Failure>, again::<Verification>, again::<Starting>, again::<Done>];
+        assert_eq!(Vec::from_iter(kinds.iter().zip(&golden).map(|(it, line)| it(line))), golden);
     }
 }

@@ -46,7 +46,9 @@ use crate::db::driver::{Driver, POSITION_TABLE, Writer};
 use crate::db::target::Target;
 use crate::dead_letter::Letter;
 use crate::mapping::Mapping;
-use crate::model::{Batch, Classify, ErrorClass, Fault, Finding, Row, Shape, Value, Version};
+use crate::model::{
+    Batch, Classify, ErrorClass, Fault, Finding, Remedy, Row, Shape, Value, Version,
+};
 use crate::retry::{Backoff, patiently};
 use crate::source::{HeldRows, Newest, Placement, TableEvents, TargetView};
 
@@ -68,6 +70,10 @@ pub enum RollbackError {
     Altered(String),
     #[error("the way back cannot go on:\n{}", Vec::from_iter(.0.iter().map(Finding::to_string)).join("\n"))]
     Unfit(Vec<Finding>),
+    #[error(
+        "the change stream {0}: it was dropped. Changes may be missing, so the way back has ended"
+    )]
+    Dropped(String),
     #[error("{0}")]
     Usage(String),
 }
@@ -76,9 +82,13 @@ impl Classify for RollbackError {
     fn class(&self) -> ErrorClass {
         match self {
             Self::WentBack => ErrorClass::Unavailable,
-            Self::Unfit(_) | Self::Usage(_) => ErrorClass::Usage,
+            Self::Unfit(_) | Self::Dropped(_) | Self::Usage(_) => ErrorClass::Usage,
             Self::Fenced | Self::Gone | Self::Altered(_) => ErrorClass::Failed,
         }
+    }
+
+    fn remedy(&self) -> Option<Remedy> {
+        matches!(self, Self::Dropped(_)).then_some(Remedy::GiveUp)
     }
 }
 

@@ -70,7 +70,8 @@ impl Inspector {
         self.mismatches.iter().map(|(table, rows)| {
             format!(
                 "{rows} copied rows of `{table}` are not in the target as the source has them. See \
-                 `spanferry dlq list`, and find the rows with `spanferry verify`"
+                 `spanferry dlq list`, and find the rows with `spanferry verify`. The count stands \
+                 until the job is started again"
             )
         })
     }

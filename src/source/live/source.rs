@@ -263,6 +263,7 @@ impl Resume for Live {
                 all.position.zip(shard.position).map(|(all, shard)| format!("{all}; {shard}"));
             all.copying.append(&mut shard.copying);
             all.warnings.append(&mut shard.warnings);
+            all.problems.append(&mut shard.problems);
             all.waits.append(&mut shard.waits);
             all.retention.append(&mut shard.retention);
             all

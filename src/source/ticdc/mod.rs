@@ -359,7 +359,8 @@ impl Resume for Changefeed {
             lag_seconds: lag,
             position: (self.finished_ts > 0).then(|| format!("commit ts {}", self.finished_ts)),
             waits: waiting.clone().map(|cause| WaitKind::Source.because(cause)).collect(),
-            warnings: waiting.chain(unstarted).collect(),
+            warnings: waiting.chain(unstarted.clone()).collect(),
+            problems: Vec::from_iter(unstarted),
             ..Progress::default()
         }
     }

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::Shard;
 use crate::db::driver::{Catalog, KeyRange, LiveError, LogPosition};
-use crate::model::{Fault, Shape, Timestamp, Version};
+use crate::model::{Fault, Shape, Timestamp, Version, Wait, WaitKind};
 use crate::source::live::accepted::{AcceptedSchema, Difference};
 use crate::source::live::cascades::Cascades;
 use crate::source::live::position::{About, Alteration, RereadRequest, TableCopy};
@@ -37,7 +37,7 @@ pub struct Barrier {
     /// A new start that is not in the position yet.
     started: Option<LogPosition>,
     /// What the job is paused for, and when that was last tried.
-    pub pause: Option<(String, Instant)>,
+    pub pause: Option<(Wait, Instant)>,
     keyless_rounds: u32,
     keyless_copied: Option<Instant>,
 }
@@ -156,11 +156,11 @@ impl Shard {
         if !self.db.context.follow {
             return Err(fault);
         }
-        let cause = fault.to_string();
-        if self.barrier.pause.as_ref().is_none_or(|(known, _)| *known != cause) {
-            tracing::warn!("{}", self.db.name(&cause));
+        let wait = WaitKind::SchemaChange.because(self.db.name(&fault));
+        if self.barrier.pause.as_ref().is_none_or(|(known, _)| known.cause != wait.cause) {
+            tracing::warn!("{}", wait.cause);
         }
-        self.barrier.pause = Some((cause, Instant::now()));
+        self.barrier.pause = Some((Wait { remedy: fault.remedy, ..wait }, Instant::now()));
         Ok(())
     }
 

@@ -25,7 +25,7 @@ use super::position::{About, Effect, Mark, Plans, RereadRequest, Saved, TableCop
 use super::reread_queue::RereadQueue;
 use super::scanner::Scanner;
 use super::throttle::Throttle;
-use crate::db::driver::{Catalog, Connect, LiveError, LogPosition, Table};
+use crate::db::driver::{Catalog, Connect, LiveError, LogPosition, Table, Warning};
 use crate::model::{ErrorClass, Fault, Timestamp};
 use crate::source::{Draft, StaleRows};
 
@@ -75,7 +75,7 @@ pub struct Shard {
     reread_at: HashMap<String, HashMap<u64, Instant>>,
     /// A read failed, perhaps because its table has changed.
     suspects_catalog: bool,
-    warnings: (Vec<String>, Instant),
+    warnings: (Vec<Warning>, Instant),
     outage: Option<Outage>,
     /// See [`Admin::retention`](crate::db::driver::Admin::retention).
     retention: Option<u32>,
@@ -237,8 +237,11 @@ impl Shard {
         }
         if self.scanner.is_open() && Instant::now() >= self.warnings.1 {
             let warnings = self.db.driver.warnings(&self.reach.mark.position).await;
-            let warnings =
-                warnings.unwrap_or_else(|fault| vec![format!("cannot watch the log: {fault}")]);
+            let warnings = warnings.unwrap_or_else(|fault| {
+                // An outage that lasts becomes a wait.
+                let is_problem = fault.class() != ErrorClass::Unavailable;
+                vec![Warning { text: format!("cannot watch the log: {fault}"), is_problem }]
+            });
             self.retention = self.db.driver.retention().await.unwrap_or(self.retention);
             // A batch run that has read enough would not hear that the server went back in time.
             let (driver, follows) = (&self.db.driver, self.db.context.follow);

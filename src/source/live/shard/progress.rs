@@ -177,7 +177,6 @@ impl Shard {
     fn waits(&self) -> Vec<Wait> {
         let silent = || self.scanner.silence().map(|_| "the source's log sends nothing".to_owned());
         let causes = [
-            (WaitKind::SchemaChange, self.barrier.pause.as_ref().map(|(cause, _)| cause.clone())),
             (WaitKind::Source, self.outage.as_ref().map(|it| it.cause.clone()).or_else(silent)),
             (
                 WaitKind::Throttle,
@@ -186,7 +185,8 @@ impl Shard {
         ];
         let wait =
             |(kind, cause): (WaitKind, Option<String>)| Some(kind.because(self.db.name(cause?)));
-        causes.into_iter().filter_map(wait).collect()
+        let pause = self.barrier.pause.iter().map(|(wait, _)| wait.clone());
+        pause.chain(causes.into_iter().filter_map(wait)).collect()
     }
 
     pub fn progress(&self) -> Progress {
@@ -194,9 +194,13 @@ impl Shard {
         let age = |time: Timestamp| (Timestamp::now().seconds() - time.seconds()).max(0) as f64;
         let is_known = self.scanner.is_open() || behind.is_some();
         let throttled = self.copier.throttle.cause.iter().filter(|_| !self.copier.is_empty());
-        let paused = self.barrier.pause.iter().map(|(cause, _)| cause);
-        let warnings =
-            paused.chain(&self.deploys.refusals).chain(throttled).chain(&self.warnings.0);
+        let paused = self.barrier.pause.iter().map(|(wait, _)| wait.cause.clone());
+        let found = |is_problem: bool| {
+            self.warnings.0.iter().filter(move |it| it.is_problem == is_problem).map(|it| &it.text)
+        };
+        let problems = self.deploys.refusals.iter().chain(found(true)).map(|it| self.db.name(it));
+        let problems = Vec::from_iter(problems.chain(self.inspector.failures()));
+        let advice = throttled.chain(found(false)).map(|it| self.db.name(it));
         let copying = self.copier.progress(&self.db);
         let (done, total) = self.copier.totals(&copying);
         let retention =
@@ -219,10 +223,8 @@ impl Shard {
                 _ => is_known.then(|| behind.map_or(0.0, age)),
             },
             position: self.accepted_name.as_ref().map(|_| self.db.name(&self.reach.mark.position)),
-            warnings: warnings
-                .map(|text| self.db.name(text))
-                .chain(self.inspector.failures())
-                .collect(),
+            warnings: paused.chain(problems.iter().cloned()).chain(advice).collect(),
+            problems,
             copying,
         }
     }
