@@ -156,7 +156,7 @@ fn a_job_that_was_only_cleaned_up_is_not_called_cut_over() {
     it.call("reset --yes").expect(0);
     it.run();
     it.call("cleanup --yes").expect(0).says("was not cut over");
-    it.call("cutover").expect(1).says("cleaned up without a cutover");
+    it.call("cutover").expect(1).says("cleaned up before anything proved");
 }
 
 #[test]
