@@ -346,7 +346,7 @@ fn cost_of_standing(
     if stage.is_final() {
         let letters = status.ledger.totals.retry + status.ledger.totals.severe;
         (letters > 0)
-            .then(|| (format!("the job has ended with {letters} letters unapplied"), false))
+            .then(|| (format!("the job has ended with letters unapplied: {letters}"), false))
     } else if status.running {
         None
     } else if stage == Stage::FlowingBack {
