@@ -98,21 +98,22 @@ pub fn build(
 }
 
 fn main() -> Result<(), BoxError> {
-    let (arguments, pipeline) = (Arguments::parse(), Pipeline::new());
-    let runtime = tokio::runtime::Runtime::new()?;
+    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+    let (arguments, runtime) = (Arguments::parse(), tokio::runtime::Runtime::new()?);
     let file = runtime.block_on(PipelineFile::load(&arguments.pipeline))?;
-    let read = runtime.block_on(ReadChanges::open(&file))?;
-    let read = if arguments.follow { read.follow() } else { read };
-    let written =
-        build(&pipeline, read, runtime.block_on(WriteSpanner::open(&file))?, &arguments.letters);
-
-    let applied = pipeline.counter("totals written");
-    written.success.apply("count", Map::new(move |commit: Committed| applied.add(commit.applied)));
     let mut options = arguments.standard.run_options()?.runtime(runtime.handle().clone());
     if let Some(state) = &arguments.state {
         options = options.checkpoints(StatePath::new(state));
     }
-    let result = pipeline.run(&options)?;
+    let result = Pipeline::run_resuming(&options, |pipeline| {
+        let read = runtime.block_on(ReadChanges::open(&file))?;
+        let read = if arguments.follow { read.follow() } else { read };
+        let write = runtime.block_on(WriteSpanner::open(&file))?;
+        let applied = pipeline.counter("totals written");
+        (build(pipeline, read, write, &arguments.letters).success)
+            .apply("count", Map::new(move |commit: Committed| applied.add(commit.applied)));
+        Ok(())
+    })?;
     println!("{} totals written", result.counters["totals written"]);
     Ok(())
 }

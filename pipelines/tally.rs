@@ -4,17 +4,17 @@
 
 use clap::Parser;
 use spanferry::beam::*;
-use spanferry::job::io::{ReadText, StatePath, WriteDeadLetters, WriteJsonLines};
+use spanferry::job::io::{ReadText, StatePath, Unreadable, WriteDeadLetters, WriteJsonLines};
 
 #[derive(Parser)]
 struct Arguments {
     /// A folder of *.txt files
-    #[arg(long)]
+    #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
     input: String,
     /// A folder for lines such as {"word":"a","count":3}
     #[arg(long)]
     output: String,
-    /// A folder for checkpoints
+    /// A folder for checkpoints, and for lines that cannot be read
     #[arg(long)]
     state: String,
     /// Wait for more files, without end
@@ -55,13 +55,20 @@ fn words(line: String) -> Vec<Timestamped<(String, ())>> {
     line.split_whitespace().map(|word| Timestamped::new(0, (word.to_owned(), ()))).collect()
 }
 
+fn report(line: Unreadable) -> Unreadable {
+    eprintln!("{}, line {}, is not counted: {}", line.file, line.record, line.message);
+    line
+}
+
 fn main() -> Result<(), BoxError> {
+    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
     let Arguments { input, output, state, follow, standard } = Arguments::parse();
     let options = standard.run_options()?.checkpoints(StatePath::new(&state));
     Pipeline::run_resuming(&options, |pipeline| {
-        let files = ReadText::from(&format!("{input}/*.txt"));
+        let files = ReadText::from(&format!("{input}/*.txt")).incremental();
         let lines = pipeline.apply("read", if follow { files.follow() } else { files });
-        lines.unreadable.apply("file", WriteDeadLetters::to(&format!("{output}-letters")));
+        let letters = WriteDeadLetters::to(&format!("{state}/unreadable"));
+        lines.unreadable.apply("report", Map::new(report)).apply("file", letters);
         (lines.elements)
             .apply("split", FlatMap::new(words))
             .apply("tally", StatefulParDo::saved(Tally))

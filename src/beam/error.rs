@@ -27,7 +27,6 @@ pub enum ErrorKind {
 }
 
 /// The first failure of a run.
-#[derive(Debug)]
 pub struct Error {
     kind: ErrorKind,
     transform: Option<String>,
@@ -65,6 +64,13 @@ impl fmt::Display for Error {
             Some(name) => write!(f, "transform `{name}` failed: {}", self.cause),
             None => self.cause.fmt(f),
         }
+    }
+}
+
+/// This is what `main` prints, so it is the message too.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
     }
 }
 

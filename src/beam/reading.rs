@@ -20,6 +20,8 @@ const TICK: Duration = Duration::from_millis(100);
 /// The key of a position that is one entry.
 pub const POSITION: &[u8] = b"";
 
+type Check = fn(&[u8]) -> Step;
+
 pub struct Mailbox<T> {
     pub cursor: Cursor,
     pub bundles: Vec<(Time, Vec<T>)>,
@@ -35,6 +37,8 @@ pub struct Mailbox<T> {
     replayed: u64,
     /// The keys and values that the last run kept.
     pub restored: Vec<(Vec<u8>, Vec<u8>)>,
+    /// The shape of the type that the source asked for its position as, and a check for it.
+    pub position_type: Option<(u64, Check)>,
     result: Option<Step>,
 }
 
@@ -69,11 +73,22 @@ impl<T> Mailbox<T> {
         }
     }
 
-    fn end(&mut self, result: Step) {
+    fn check_end(&self) -> Step {
+        if self.emitted < self.replayed {
+            return Err(format!(
+                "it ended after {} elements, but its checkpoint has {}; it must give the same ones \
+                 in every run",
+                self.emitted, self.replayed
+            )
+            .into());
+        }
         let unsaved = "it emitted elements after its last `set_position`, so a later run would \
                        read them again";
-        let is_covered = self.cursor.can_cut(time::END);
-        let result = result.and_then(|()| if is_covered { Ok(()) } else { Err(unsaved.into()) });
+        if self.cursor.can_cut(time::END) { Ok(()) } else { Err(unsaved.into()) }
+    }
+
+    fn end(&mut self, result: Step) {
+        let result = result.and_then(|()| self.check_end());
         self.cursor.has_ended = result.is_ok();
         self.result = Some(result);
     }
@@ -107,10 +122,11 @@ impl<S: Source> Reading<S> {
             reserved: VecDeque::new(),
             used: 0,
             woken: false,
-            resumption: shared.as_ref().map(|_| S::RESUMPTION),
+            resumption: worker.has_checkpoints().then_some(S::RESUMPTION),
             emitted: 0,
             replayed: 0,
             restored: Vec::new(),
+            position_type: None,
             result: None,
         }));
         let mut reading = Self {

@@ -6,7 +6,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
-use super::checkpoint::{Coordination, Saved, decode, encode};
+use super::checkpoint::{
+    Coordination, SELF_DESCRIBING, Saved, check, decode, decode_first, encode, shape_of, short_name,
+};
 use super::engine::time::{self, Frontier, Time};
 use super::engine::{BUNDLE_ELEMENTS, Waker, WorkerContext};
 use super::pipeline::factory;
@@ -66,11 +68,23 @@ pub trait Source: Send + 'static {
 ///
 /// TestPipeline::assert_elements([0, 1, 2], |pipeline| pipeline.apply("ticks", Read::from(Ticks)));
 /// ```
-pub struct Read<S>(S);
+pub struct Read<S> {
+    source: S,
+    /// What checkpoints know it as.
+    kind: String,
+}
+
+impl<S: Source> Read<S> {
+    /// For a private source, whose type may be renamed.
+    pub(crate) fn known_as(kind: &str, source: S) -> Self {
+        Self { source, kind: kind.to_owned() }
+    }
+}
 
 impl<S: Source> From<S> for Read<S> {
     fn from(source: S) -> Self {
-        Self(source)
+        let name = short_name(std::any::type_name::<S>());
+        Self { source, kind: format!("the {:?} state of {name}", S::RESUMPTION) }
     }
 }
 
@@ -78,14 +92,13 @@ impl<S: Source> PTransform<Pipeline> for Read<S> {
     type Output = PCollection<S::Item>;
 
     fn expand(self, pipeline: Pipeline) -> Self::Output {
-        let source = Mutex::new(Some(self.0));
+        let source = Mutex::new(Some(self.source));
         let reading = factory(move |worker| {
             let take = || lock(&source).take().ok_or("a pipeline can run only once");
             Ok(Reading::new((worker.index() == 0).then(take).transpose()?, worker))
         });
         let ports = pipeline.add(&[], Kind::Local(reading)).needs(|needs| {
-            let kind = Saved::anywhere::<S>(&format!("the {:?} state", S::RESUMPTION)).kind;
-            (needs.saved, needs.source) = (Some(Saved::on_first_worker(kind)), Some(S::RESUMPTION));
+            needs.saved = Some(Saved::on_first_worker(self.kind));
             needs.refusal = (S::RESUMPTION == Resumption::Never)
                 .then_some("its source does not say how it resumes; set `Source::RESUMPTION`");
         });
@@ -95,9 +108,9 @@ impl<S: Source> PTransform<Pipeline> for Read<S> {
 
 /// A source's end of the pipeline.
 ///
-/// It has a current time, which starts at 0, or at that of the checkpoint, and is the watermark: a promise that nothing earlier
-/// will follow. It also has a budget of bytes, which return when every transform has finished with
-/// the time at which they were emitted.
+/// It has a current time, which starts at 0, or at that of the checkpoint, and is the watermark: a
+/// promise that nothing earlier will follow. It also has a budget of bytes, which return when every
+/// transform has finished with the time at which they were emitted.
 pub struct SourceOutput<T> {
     mailbox: Arc<Mutex<Mailbox<T>>>,
     waker: Waker,
@@ -232,23 +245,39 @@ impl<T> SourceOutput<T> {
         wait_past(durable, time::last_step(time))
     }
 
-    /// Whether the run has checkpoints.
+    /// Whether the run has checkpoints that cover this source. They cover none behind a side input.
     pub fn has_checkpoints(&self) -> bool {
-        self.checkpoints.is_some()
+        self.checkpoints.as_ref().is_some_and(|(shared, node)| shared.plan.covers(*node))
     }
 
     /// The position in the checkpoint that the run started from.
     pub fn position<P: DeserializeOwned>(&self) -> Result<Option<P>, BoxError> {
-        let mailbox = lock(&self.mailbox);
-        let found = mailbox.restored.iter().find(|(key, _)| key == POSITION);
-        let misfit = |error| format!("its position in the checkpoint is of another type: {error}");
-        Ok(found.map(|(_, value)| decode(value)).transpose().map_err(misfit)?)
+        if !self.has_checkpoints() {
+            return Ok(None);
+        }
+        let shape = shape_of::<P>().ok_or_else(|| format!("its position {SELF_DESCRIBING}"))?;
+        let mut mailbox = lock(&self.mailbox);
+        mailbox.position_type = Some((shape, check::<(Option<u64>, P)>));
+        let Some((_, value)) = mailbox.restored.iter().find(|(key, _)| key == POSITION) else {
+            return Ok(None);
+        };
+        let fits = decode_first::<Option<u64>>(value)?.is_none_or(|stored| stored == shape);
+        let misfit = "its position in the checkpoint is of another type; undo that change, or \
+                      start anew with another state path";
+        let (_, position): (Option<u64>, P) = decode(value).ok().filter(|_| fits).ok_or(misfit)?;
+        Ok(Some(position))
     }
 
     /// Says where a later run goes on, after all that has been emitted so far. Call it after
     /// emitting and before advancing: a checkpoint can be taken only where it has been called.
     pub fn set_position(&mut self, position: &impl Serialize) -> Result<(), BoxError> {
-        self.keep(POSITION, position)
+        if self.has_checkpoints() {
+            let asked = lock(&self.mailbox).position_type;
+            let value = encode(&(asked.map(|(shape, _)| shape), position))?;
+            asked.map_or(Ok(()), |(_, check)| check(&value))?;
+            self.post(|mailbox| mailbox.cursor.keep(POSITION.to_vec(), value));
+        }
+        Ok(())
     }
 
     /// Whether a checkpoint waits for this source, for one whose position takes effort to find.
@@ -280,9 +309,9 @@ impl<T> SourceOutput<T> {
         let (shared, node) = self.checkpoints.as_ref()?;
         Some(CheckpointContext {
             location: shared.location(),
-            step: shared.plan.name_of(*node)?.to_owned(),
+            step: shared.plan.name_of(*node).map(str::to_owned),
+            began: *shared.began.get()?,
             generation: *shared.generation.get()?,
-            is_side: shared.plan.regions[shared.plan.region_of[*node]].is_side,
         })
     }
 
@@ -300,10 +329,11 @@ impl<T> SourceOutput<T> {
 /// For a source that keeps objects of its own beside the checkpoints.
 pub(crate) struct CheckpointContext {
     pub location: String,
-    pub step: String,
+    /// None behind a side input, where nothing is saved.
+    pub step: Option<String>,
+    /// The clock at the start of the first run, or of the first since the input last ended.
+    pub began: u64,
     pub generation: u64,
-    /// No checkpoint is taken until the source ends.
-    pub is_side: bool,
 }
 
 async fn wait_past(mut frontier: watch::Receiver<Frontier>, time: Time) {

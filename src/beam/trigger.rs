@@ -159,7 +159,7 @@ impl<T: Element> PTransform<PCollection<Timestamped<T>>> for Triggered {
         if [trigger.early, Some(trigger.late)].contains(&Some(Firing::AfterCount(0))) {
             input.pipeline().reject("a pane comes after at least one element");
         }
-        let sorted = windows.sort(&input, trigger, ["kept", "dropped"]);
+        let sorted = windows.sort(&input, Some(trigger), ["kept", "dropped"]);
         let (elements, merges) = (sorted.on_time.elements, sorted.on_time.merges);
         Triggering { kept: TriggeredCollection { elements, merges, trigger }, dropped: sorted.late }
     }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::checkpoint::Saved;
 use super::engine::Bundle;
 use super::engine::time::{self, Time};
 use super::{Element, PCollection, PTransform, Trigger, Triggered};
@@ -128,8 +129,8 @@ impl WindowInto {
         Self { size: milliseconds(size), period: Some(milliseconds(period)) }
     }
 
-    /// For each key, a window that lasts until `gap` has passed without an element. An element
-    /// behind the watermark is late, since it could belong to a session that has closed.
+    /// For each key, a window that lasts until `gap` has passed without an element. Without a
+    /// trigger, an element behind the watermark is late, since it could belong to a closed session.
     pub fn sessions(gap: Duration) -> Self {
         Self { size: milliseconds(gap), period: None }
     }
@@ -149,6 +150,18 @@ impl WindowInto {
             Some(format!("an element may be in at most {MAX_WINDOWS_PER_ELEMENT} windows"))
         } else {
             None
+        }
+    }
+
+    fn kind(self, trigger: Option<Trigger>) -> String {
+        let panes = match trigger {
+            None => "",
+            Some(trigger) if trigger.accumulates => " with accumulating panes",
+            Some(_) => " with discarding panes",
+        };
+        match self.period {
+            None => format!("sessions with a gap of {} ms{panes}", self.size),
+            Some(period) => format!("windows of {} ms every {period} ms{panes}", self.size),
         }
     }
 
@@ -181,7 +194,7 @@ impl<T: Element> PTransform<PCollection<Timestamped<T>>> for WindowInto {
     type Output = Windowing<T>;
 
     fn expand(self, input: PCollection<Timestamped<T>>) -> Windowing<T> {
-        self.sort(&input, Trigger::after_watermark(), ["on_time", "late"])
+        self.sort(&input, None, ["on_time", "late"])
     }
 }
 
@@ -190,7 +203,7 @@ impl WindowInto {
     pub(super) fn sort<T: Element>(
         self,
         input: &PCollection<Timestamped<T>>,
-        trigger: Trigger,
+        trigger: Option<Trigger>,
         [kept, dropped]: [&'static str; 2],
     ) -> Windowing<T> {
         if let Some(mistake) = self.mistake() {
@@ -201,10 +214,10 @@ impl WindowInto {
             let (mut on_time, mut late) = (Vec::with_capacity(elements.len()), Vec::new());
             for element in elements {
                 self.assign(element, |window, element| {
-                    let is_late = if merges {
-                        window.start.saturating_add(trigger.lateness) < time::public(time)
-                    } else {
-                        trigger.expires(window) < time
+                    let is_late = match trigger {
+                        Some(trigger) => trigger.expires(window) < time,
+                        None if merges => window.start < time::public(time),
+                        None => window.closes() < time,
                     };
                     if is_late {
                         late.push(Windowed { window, value: element });
@@ -217,6 +230,8 @@ impl WindowInto {
             out.bundle(1, time, Bundle::of(late));
             Ok(())
         });
+        // It has no entries, but those of the groupings after it hold only for these windows.
+        let ports = ports.saves(Saved::on_first_worker(self.kind(trigger)));
         let on_time = WindowedCollection { elements: ports.output(Some(kept)), merges };
         Windowing { on_time, late: ports.output(Some(dropped)) }
     }

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::Unreadable;
-use super::write_files::{Destination, Origin, write_batches};
+use super::destination::Destination;
+use super::write_files::{Origin, write_batches};
 use crate::beam::{Element, InBatches, Map, Output, PCollection, PTransform};
 use crate::dead_letter::{Folder, Letter, Owner, Stamp};
 use crate::format::Undecodable;

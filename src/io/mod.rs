@@ -1,6 +1,7 @@
 //! The Beam layer's sources and sinks, which users know as `spanferry::job::io`.
 
 mod change;
+mod destination;
 mod letters;
 mod objects;
 mod parts;
@@ -8,6 +9,7 @@ mod ranges;
 mod read_changes;
 mod read_files;
 mod state_path;
+mod target_mark;
 mod write_files;
 mod write_spanner;
 

@@ -10,6 +10,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
+use encoding_rs::{Encoding, UTF_8};
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::{GzDecoder, MultiGzDecoder};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
@@ -47,7 +49,7 @@ pub struct Framing {
 }
 
 impl Framing {
-    /// None for a file that is read whole: a small one, or one with gzip.
+    /// None for a file that is read whole: a small one, or one with gzip or UTF-16.
     pub async fn of(
         store: &Store,
         object: &Object,
@@ -58,7 +60,7 @@ impl Framing {
         }
         let start = fetch(store, &object.name, object.generation, 0..GLANCE).await?;
         Ok(match layout {
-            Layout::Lines if !start.starts_with(GZIP) => {
+            Layout::Lines if !start.starts_with(GZIP) && utf16(&start).is_none() => {
                 Some(Self { header: Bytes::new(), delimiter: Bytes::from_static(b"\n") })
             }
             Layout::Avro if start.starts_with(MAGIC) => {
@@ -132,7 +134,9 @@ impl FileRange {
                 let (proven, flaw) = prove(content);
                 (pieces.left.start, pieces.unread) = (0, Bytes::new());
                 let sound = MultiGzDecoder::new(BufReader::new(&mut pieces)).take(proven);
-                cut(&location, &mut BufReader::new(sound.chain(flaw)), &mut emit)
+                cut(&location, &mut as_utf8(BufReader::new(sound.chain(flaw))), &mut emit)
+            } else if start == 0 {
+                cut(&location, &mut as_utf8(content), &mut emit)
             } else {
                 cut(&location, &mut content, &mut emit)
             };
@@ -237,6 +241,22 @@ async fn fetch(
             let location = store.location(name);
             Err(format!("{location} was removed, or is not on this process's machine").into())
         }
+    }
+}
+
+/// Its byte order, if a file that starts like this is UTF-16.
+fn utf16(start: &[u8]) -> Option<&'static Encoding> {
+    Encoding::for_bom(start).map(|(encoding, _)| encoding).filter(|&encoding| encoding != UTF_8)
+}
+
+/// A file's content from its start, with UTF-16 undone.
+fn as_utf8<'a>(mut content: impl BufRead + 'a) -> Box<dyn BufRead + 'a> {
+    match content.fill_buf().map(utf16) {
+        Ok(None) => Box::new(content),
+        Ok(utf16) => {
+            Box::new(BufReader::new(DecodeReaderBytesBuilder::new().encoding(utf16).build(content)))
+        }
+        Err(error) => Box::new(BufReader::new(End(Some(error)))),
     }
 }
 

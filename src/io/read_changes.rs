@@ -19,6 +19,7 @@ use crate::config::PipelineFile;
 use crate::connect;
 use crate::model::{Fault, Row, Shape, Timestamp, Version};
 use crate::retry::patiently;
+use crate::run::binding::{BindingError, Origin};
 use crate::run::error::JobError;
 use crate::run::feed::Feed;
 use crate::run::read::{Assignment, Decode, Fetch, Task};
@@ -91,7 +92,8 @@ impl PTransform<Pipeline> for ReadChanges {
         let decode = Decode::new(connect::restarts(&self.file), false);
         let (noted, notes) = mpsc::unbounded_channel();
         let slices = Slices { file: self.file, follow: self.follow, notes };
-        let assignments = Read::from(slices).expand(pipeline.clone());
+        let assignments =
+            Read::known_as("a position in a source of changes", slices).expand(pipeline.clone());
         let [free, addressed] =
             Partition::by(|it: &Assignment| usize::from(worker_of(it).is_some()))
                 .expand(assignments);
@@ -131,9 +133,33 @@ struct Slices {
 /// What a checkpoint has of the source.
 #[derive(PartialEq, Serialize, Deserialize)]
 struct Position {
+    source: Identity,
+    json: String,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Identity {
     job: String,
     kind: String,
-    json: String,
+    origins: Vec<Origin>,
+}
+
+impl Identity {
+    fn of(file: &PipelineFile) -> Result<Self, Fault> {
+        let connect::Identity { name, source, .. } = connect::identity(file);
+        Ok(Self { job: name, kind: source, origins: Origin::of(file)? })
+    }
+
+    /// Refuses a position that was saved for another source.
+    fn admit(&self, Self { job, kind, origins }: &Self) -> Result<(), BoxError> {
+        let other = match Origin::check(origins, &self.origins) {
+            _ if (job, kind) != (&self.job, &self.kind) => format!("the {kind} source of `{job}`"),
+            Err(BindingError::OtherSource { stored, given }) => format!("{stored}, not {given}"),
+            checked => return Ok(checked?),
+        };
+        let remedy = "undo that change, or start anew with another state path";
+        Err(format!("its checkpoint is of {other}; {remedy}").into())
+    }
 }
 
 impl beam::Source for Slices {
@@ -143,27 +169,18 @@ impl beam::Source for Slices {
 
     async fn run(self, out: SourceOutput<Assignment>) -> Result<(), BoxError> {
         let Self { file, follow, notes } = self;
-        let (scratch, identity) = (tempfile::tempdir()?, connect::identity(&file));
+        let (scratch, identity) = (tempfile::tempdir()?, Identity::of(&file)?);
         let (state, generation) = match out.checkpoint_context() {
             None => (Store::local(scratch.path()), 1),
-            Some(it) if it.is_side => {
-                return Err("with checkpoints, changes cannot feed a side input; join them".into());
-            }
             Some(it) => {
-                let own =
-                    format!("sources/{:016x}", xxhash_rust::xxh3::xxh3_64(it.step.as_bytes()));
-                (Store::open(&it.location, Path::new("")).await?.child(&own), it.generation)
+                let side = "with checkpoints, changes cannot feed a side input; join them";
+                let step = xxhash_rust::xxh3::xxh3_64(it.step.ok_or(side)?.as_bytes());
+                let state = Store::open(&it.location, Path::new("")).await?;
+                (state.child(&format!("sources/{step:016x}")), it.generation)
             }
         };
         let stored: Option<Position> = out.position()?;
-        if let Some(Position { job, kind, .. }) =
-            stored.as_ref().filter(|it| (&it.job, &it.kind) != (&identity.name, &identity.source))
-        {
-            let remedy = "undo that change, or start anew with another state path";
-            return Err(
-                format!("its checkpoint is of the {kind} source of `{job}`; {remedy}").into()
-            );
-        }
+        stored.iter().try_for_each(|stored| identity.admit(&stored.source))?;
         let context = Context {
             job: file.name.clone(),
             base: file.base.clone(),
@@ -195,7 +212,7 @@ impl beam::Source for Slices {
 struct Reading {
     feed: Feed,
     out: SourceOutput<Assignment>,
-    identity: connect::Identity,
+    identity: Identity,
     notes: mpsc::UnboundedReceiver<Epoch<Vec<u8>>>,
     noted: BTreeMap<u64, Vec<Vec<u8>>>,
     /// The times of the slices that the source has not heard back about.
@@ -269,8 +286,8 @@ impl Reading {
         let is_stale = self.stored.is_some()
             && self.unsaved.is_none()
             && self.acknowledged_at.elapsed() >= BETWEEN_ACKNOWLEDGEMENTS;
-        let is_wanted = |it: &Self| it.stored.is_none() && it.out.wants_position();
-        if !(is_urgent || is_stale || is_wanted(self)) {
+        let is_wanted = self.stored.is_none() && self.out.wants_position();
+        if !(is_urgent || is_stale || is_wanted) {
             return Ok(());
         }
         // A position lies after the finished slices, and has to cover all that were emitted.
@@ -278,7 +295,7 @@ impl Reading {
             self.out.finished(last).await;
             self.report_finished()?;
         }
-        if self.feed.at_boundary() && (is_urgent || is_stale || is_wanted(self)) {
+        if self.feed.at_boundary() {
             self.give_position().await?;
             if is_urgent {
                 self.out.hurry();
@@ -289,8 +306,7 @@ impl Reading {
 
     async fn give_position(&mut self) -> Result<u64, BoxError> {
         let json = self.feed.position().await?.to_string();
-        let (job, kind) = (self.identity.name.clone(), self.identity.source.clone());
-        let (position, time) = (Position { job, kind, json }, self.out.time());
+        let (position, time) = (Position { source: self.identity.clone(), json }, self.out.time());
         if self.stored.as_ref() != Some(&position) {
             self.out.set_position(&position)?;
         }

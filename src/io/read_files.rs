@@ -23,7 +23,8 @@ const CHUNK_RECORDS: usize = 1024;
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Records<T> {
-    /// What could be read, in no order, at time 0 unless the reader follows.
+    /// What could be read, in no order. Unless the reader follows or is incremental, all is at one
+    /// time: 0, or that of the checkpoint.
     pub elements: PCollection<T>,
     /// The rest.
     pub unreadable: PCollection<Unreadable>,
@@ -70,16 +71,26 @@ macro_rules! file_options {
             self.0.follows = true;
             self
         }
+
+        /// Moves the source's time on by one after each 8 MiB or 64 files. Steps that wait for a
+        /// time to be complete then work as the input comes, and checkpoints can fall between.
+        /// The time is the watermark, so a timestamp below it is late.
+        #[must_use]
+        pub fn incremental(mut self) -> Self {
+            self.0.is_incremental = true;
+            self
+        }
     };
 }
 
-/// Reads the lines of UTF-8 files, without their ends.
+/// Reads the lines of UTF-8 files, or of UTF-16 ones with a byte order mark, without their ends.
 ///
 /// The pattern is a file, a folder, or a glob such as `gs://bucket/logs/*.txt`; gzip is recognised.
-/// The workers share the files, in ranges of 8 MiB unless they have gzip. Each line is delivered once.
+/// The workers share the files, in ranges of 8 MiB unless they have gzip or UTF-16. Each line is
+/// delivered once.
 ///
-/// With checkpoints, a later run reads only what is new. A file that changes after it was read ends
-/// the run.
+/// With checkpoints, a later run reads only what is new. A file that changes or is renamed after
+/// it was read ends the run. A local folder may then be empty.
 ///
 /// ```
 /// # use spanferry::{beam::*, job::io::*};
@@ -271,7 +282,8 @@ fn read<C: Portable, T: Element>(
     parse: impl Fn(C, bool) -> Vec<Result<T, Unreadable>> + Send + Sync + 'static,
 ) -> Records<T> {
     let (reader, is_shared) = (RangeReader::new(cut), files.is_shared);
-    let ranges = Read::from(ListRanges { files, layout }).expand(pipeline.clone());
+    let ranges = Read::known_as("the files that were read", ListRanges { files, layout })
+        .expand(pipeline.clone());
     let chunks = ReadSplits::new(reader.clone()).within_process(!is_shared).expand(ranges);
     // One file may be all that there is, and may not be divisible.
     let chunks = if is_shared { WithinProcess.expand(chunks) } else { Reshuffle.expand(chunks) };

@@ -4,13 +4,13 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 
-use super::write_files::Destination;
+use super::destination::Destination;
 use crate::beam::{BoxError, CheckpointStore};
-use crate::run::error::JobError;
 use crate::store::fenced::Fenced;
 use crate::store::{Store, versioned};
 
 const HEAD: &str = "pipeline.json";
+const FENCED: &str = "a later run has taken over its state, so this one stops; nothing is lost";
 
 /// Keeps a pipeline's checkpoints in a folder or under `gs://bucket/prefix`, which no other
 /// pipeline may use. As with a migration, each start fences the run before it.
@@ -28,7 +28,6 @@ const HEAD: &str = "pipeline.json";
 /// # Ok::<(), BoxError>(())
 /// ```
 pub struct StatePath {
-    location: String,
     folder: Destination,
     claimed: Mutex<Option<(Fenced, u64)>>,
 }
@@ -42,8 +41,7 @@ struct Stored {
 impl StatePath {
     /// It opens nothing until the pipeline runs.
     pub fn new(location: &str) -> Self {
-        let (location, claimed) = (location.to_owned(), Mutex::default());
-        Self { folder: Destination::new(location.clone()), location, claimed }
+        Self { folder: Destination::new(location.to_owned()), claimed: Mutex::default() }
     }
 
     async fn segments(&self) -> Result<Store, BoxError> {
@@ -54,7 +52,7 @@ impl StatePath {
 #[async_trait]
 impl CheckpointStore for StatePath {
     fn location(&self) -> String {
-        self.location.clone()
+        self.folder.location.clone()
     }
 
     async fn head(&self) -> Result<Option<serde_json::Value>, BoxError> {
@@ -63,11 +61,9 @@ impl CheckpointStore for StatePath {
     }
 
     async fn claim(&self) -> Result<u64, BoxError> {
-        let raise = |stored: Option<Stored>| {
-            let stored = stored.unwrap_or_default();
-            Ok(Stored { generation: stored.generation + 1, ..stored })
-        };
-        let (fenced, stored) = Fenced::claim(self.folder.store().await?, HEAD, raise).await?;
+        let (store, admit) =
+            (self.folder.store().await?, |it: Option<Stored>| Ok(it.unwrap_or_default()));
+        let (fenced, stored) = Fenced::claim(store, HEAD, admit, |it| &mut it.generation).await?;
         *self.claimed.lock().await = Some((fenced, stored.generation));
         Ok(stored.generation)
     }
@@ -76,9 +72,9 @@ impl CheckpointStore for StatePath {
         let mut claimed = self.claimed.lock().await;
         // Runs that were given the same options share this store.
         let own = claimed.as_mut().filter(|(_, latest)| *latest == generation);
-        let (fenced, _) = own.ok_or(JobError::Fenced)?;
+        let (fenced, _) = own.ok_or(FENCED)?;
         let is_saved = fenced.save(&Stored { generation, head: Some(head) }).await?;
-        if is_saved { Ok(()) } else { Err(JobError::Fenced.into()) }
+        if is_saved { Ok(()) } else { Err(FENCED.into()) }
     }
 
     async fn write(&self, name: &str, bytes: Vec<u8>) -> Result<(), BoxError> {

@@ -1,13 +1,12 @@
 //! Writing text, JSON Lines and Avro.
 
-use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use apache_avro::{Schema, Writer};
 use serde::Serialize;
-use tokio::sync::OnceCell;
 
-use super::parts::{self, Parts};
+use super::destination::Destination;
+use super::parts::{self, NoOldParts, Parts};
 use crate::beam::{
     AsyncDoFn, AsyncParDo, BoxError, BoxFuture, DoFn, Element, Epoch, InBatches, Map, Output,
     PCollection, PTransform, ParDo, Publish, Read, WorkerContext,
@@ -25,7 +24,8 @@ const FILE_BYTES: usize = 16 << 20;
 ///
 /// With checkpoints, each element is written exactly once across all runs. A file waits in
 /// `.staged/` and appears, with `-gGENERATION` at the end of its name, once a checkpoint covers it;
-/// its location is given before that. In a cluster, process 0 must see the folder that all write to.
+/// its location is given before that. The folder then belongs to this step of this state. In a
+/// cluster, process 0 must see the folder that all write to.
 ///
 /// ```
 /// # use spanferry::{beam::*, job::io::*};
@@ -149,7 +149,7 @@ fn write<T: Element + Sync>(
     let folder = Arc::new(Destination::new(folder));
     let pipeline = input.pipeline().clone();
     // As a side input, the check ends before anything is written.
-    let checked = Read::from(Parts(folder.clone())).expand(pipeline);
+    let checked = Read::from(NoOldParts(folder.clone())).expand(pipeline);
     let encoding = Encode { encode: Arc::new(encode), bundle: Vec::new() };
     let encoded = ParDo::new(encoding).side_input(&checked, |_, _| {}).expand(input);
     let files = InBatches::of(FILE_BYTES, Vec::len).expand(encoded);
@@ -158,30 +158,14 @@ fn write<T: Element + Sync>(
         let name = parts::name(part.time, worker, number, generation, extension);
         part.elements.insert(0, header.clone());
         Box::pin(async move {
-            let first_name = if generation.is_some() { parts::staged(&name) } else { name.clone() };
-            store.write(&first_name, part.elements.concat().into()).await?;
-            Ok(Output::from_iter([store.location(&name)]))
+            parts::write(&store, &name, generation.is_some(), part.elements.concat().into())
+                .await?;
+            Ok(Output::from_iter([(store.location(&name), name)]))
         })
     });
-    let name = |location: String| location.rsplit('/').next().unwrap_or_default().to_owned();
-    Publish(Arc::new(Parts(folder))).expand(Map::new(name).expand(written.clone()));
-    written
-}
-
-/// A folder that is opened when it is first needed.
-pub(super) struct Destination {
-    pub location: String,
-    store: OnceCell<Store>,
-}
-
-impl Destination {
-    pub fn new(location: String) -> Self {
-        Self { location, store: OnceCell::new() }
-    }
-
-    pub async fn store(&self) -> Result<&Store, BoxError> {
-        Ok(self.store.get_or_try_init(|| Store::open(&self.location, Path::new(""))).await?)
-    }
+    let names = Map::new(|(_, name): (String, String)| name).expand(written.clone());
+    Publish(Arc::new(Parts { folder, extension })).expand(names);
+    Map::new(|(location, _): (String, String)| location).expand(written)
 }
 
 type Encoder<T> = dyn Fn(&[T]) -> Result<Vec<u8>, BoxError> + Send + Sync;
@@ -208,8 +192,8 @@ impl<T: Element + Sync> DoFn for Encode<T> {
     }
 }
 
-/// A write in progress, which gives the locations of its files.
-type Writing = BoxFuture<'static, Result<Output<String>, BoxError>>;
+/// A write in progress, which gives an `F` for each of its files.
+type Writing<F> = BoxFuture<'static, Result<Output<F>, BoxError>>;
 
 /// What makes the name of a batch's file unique.
 pub(super) struct Origin {
@@ -221,11 +205,11 @@ pub(super) struct Origin {
 }
 
 /// Calls `write` with the opened folder and each batch.
-pub(super) fn write_batches<T: Element>(
+pub(super) fn write_batches<T: Element, F: Element>(
     batches: PCollection<Epoch<T>>,
     folder: Arc<Destination>,
-    write: impl Fn(Store, Epoch<T>, Origin) -> Writing + Send + Sync + 'static,
-) -> PCollection<String> {
+    write: impl Fn(Store, Epoch<T>, Origin) -> Writing<F> + Send + Sync + 'static,
+) -> PCollection<F> {
     let write = Arc::new(write);
     AsyncParDo::new(WriteBatches {
         folder,
@@ -238,17 +222,17 @@ pub(super) fn write_batches<T: Element>(
 }
 
 #[derive(Clone)]
-struct WriteBatches<T> {
+struct WriteBatches<T, F> {
     folder: Arc<Destination>,
-    write: Arc<dyn Fn(Store, Epoch<T>, Origin) -> Writing + Send + Sync>,
+    write: Arc<dyn Fn(Store, Epoch<T>, Origin) -> Writing<F> + Send + Sync>,
     worker: usize,
     written: u64,
     generation: Arc<OnceLock<u64>>,
 }
 
-impl<T: Element> AsyncDoFn for WriteBatches<T> {
+impl<T: Element, F: Element> AsyncDoFn for WriteBatches<T, F> {
     type Input = Epoch<T>;
-    type Outputs = Output<String>;
+    type Outputs = Output<F>;
 
     fn setup(&mut self, worker: &WorkerContext) -> Result<(), BoxError> {
         (self.worker, self.generation) = (worker.index(), worker.generation());
@@ -259,7 +243,7 @@ impl<T: Element> AsyncDoFn for WriteBatches<T> {
         4
     }
 
-    fn process(&mut self, batch: Epoch<T>) -> Writing {
+    fn process(&mut self, batch: Epoch<T>) -> Writing<F> {
         let Self { folder, write, worker, written, generation } = self.clone();
         self.written += 1;
         Box::pin(async move {

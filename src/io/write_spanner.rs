@@ -1,14 +1,15 @@
 //! The migration's writer, for a user's pipeline.
 
-use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::target_mark::TargetMark;
 use super::{DeadLetter, RowChange};
 use crate::beam::{
-    BoxError, Carried, Count, DoFn, Flatten, Map, Output, PCollection, PTransform, ParDo,
-    Partition, Read, Resumption, Source, SourceOutput, WorkerContext,
+    BoxError, Carried, Count, DoFn, FlatMap, Flatten, Map, Output, PCollection, PTransform, ParDo,
+    Partition, Publish, Read, Resumption, Source, SourceOutput, WorkerContext, clock,
 };
 use crate::config::PipelineFile;
 use crate::connect;
@@ -58,7 +59,9 @@ pub struct Committed {
 /// With checkpoints, a change that the pipeline made is written only once a checkpoint has it, as
 /// by [`AfterCheckpoint`](crate::beam::AfterCheckpoint), so the target never shows what a restart
 /// would take back. Waiting changes are saved too. After a restart some changes are written, and
-/// come out of [`Written`], a second time.
+/// come out of [`Written`], a second time. A run that resumes compares versions as if it had not
+/// stopped; only one that follows the end of the input outranks the last. A row in the target's
+/// `spanferry_jobs` binds it to the state, so another or a restored target is refused.
 ///
 /// A waiting change is tried again as later ones are written. A delete whose cascade would reach
 /// other rows waits for their own deletes, or for the end of the input.
@@ -72,7 +75,7 @@ pub struct Committed {
 /// written.severe.apply("file", WriteDeadLetters::to("dlq"));
 /// # Ok(()) }
 /// ```
-pub struct WriteSpanner(TableSink);
+pub struct WriteSpanner(TableSink, TargetMark);
 
 impl WriteSpanner {
     /// Connects, and reads the target's schema. The runtime must outlive the pipeline's run.
@@ -85,9 +88,9 @@ impl WriteSpanner {
         }
         let mapping = connect::mapping(file).await?;
         let catalog = connect::catalog(file, &mapping, connect::target(file).await?).await?;
-        let sink = connect::sink::with_tables(file, mapping, catalog, None, 1);
+        let sink = connect::sink::with_tables(file, mapping, catalog.clone(), None, 1);
         sink.begin(None);
-        Ok(Self(sink))
+        Ok(Self(sink, TargetMark(catalog)))
     }
 }
 
@@ -102,7 +105,8 @@ impl PTransform<PCollection<RowChange>> for WriteSpanner {
         });
 
         // A global result comes at the end of time, and so after every change.
-        let the_end = Count::globally().expand(Read::from(Once).expand(pipeline.clone()));
+        let the_end = Count::globally()
+            .expand(Read::known_as("the end of each run", Once).expand(pipeline.clone()));
         let last_pass =
             Signal { settled: Settled::Wholly, thorough: true, patient: true, spill: true };
         // A source gives its changes again after a restart, with the same versions.
@@ -119,8 +123,11 @@ impl PTransform<PCollection<RowChange>> for WriteSpanner {
             let (total, at) = (success.tally.total(), success.commit.map(|(at, _)| at));
             Committed { applied: total.applied, superseded: total.superseded, at }
         };
+        let success = Map::new(committed).expand(outcomes.success);
+        let wrote = |it: Committed| (it.applied + it.superseded > 0).then(|| "rows".to_owned());
+        Publish(Arc::new(self.1)).expand(FlatMap::new(wrote).expand(success.clone()));
         Written {
-            success: Map::new(committed).expand(outcomes.success),
+            success,
             retry: Map::new(DeadLetter).expand(outcomes.spilled),
             severe: Map::new(DeadLetter).expand(outcomes.severe),
             skipped: Map::new(DeadLetter).expand(outcomes.skipped),
@@ -163,18 +170,17 @@ impl Source for Once {
     }
 }
 
-/// The next second of the clock. It waits for that second, so that a later run gets a greater one.
+/// The second after the run began, or the run that it resumes. It waits for that second, so that a
+/// later run gets a greater one.
 struct Lineage;
 
 impl Source for Lineage {
     type Item = u32;
 
-    const RESUMPTION: Resumption = Resumption::Afresh;
-
     async fn run(self, mut out: SourceOutput<u32>) -> Result<(), BoxError> {
-        let now = SystemTime::UNIX_EPOCH.elapsed()?;
-        let next = now.as_secs() + 1;
-        tokio::time::sleep(Duration::from_secs(next) - now).await;
+        let next = out.checkpoint_context().map_or_else(clock, |it| it.began) / 1000 + 1;
+        let rest = (next * 1000).saturating_sub(clock()).min(1000);
+        tokio::time::sleep(Duration::from_millis(rest)).await;
         out.emit(next.try_into()?, 0).await;
         Ok(())
     }
@@ -184,6 +190,7 @@ impl Source for Lineage {
 struct IntoBatches {
     lineage: u32,
     worker: usize,
+    generation: Arc<OnceLock<u64>>,
     made: u64,
     bundle: Vec<RowChange>,
 }
@@ -193,7 +200,7 @@ impl DoFn for IntoBatches {
     type Outputs = Output<Batch>;
 
     fn setup(&mut self, worker: &WorkerContext) -> Result<(), BoxError> {
-        self.worker = worker.index();
+        (self.worker, self.generation) = (worker.index(), worker.generation());
         Ok(())
     }
 
@@ -203,7 +210,8 @@ impl DoFn for IntoBatches {
     }
 
     fn finish_bundle(&mut self, out: &mut Output<Batch>) -> Result<(), BoxError> {
-        let place: Arc<str> = format!("run {}, worker {}", self.lineage, self.worker).into();
+        let start = self.generation.get().map(|it| format!(".{it}")).unwrap_or_default();
+        let place: Arc<str> = format!("run {}{start}, worker {}", self.lineage, self.worker).into();
         let mut batches = Vec::new();
         self.bundle
             .drain(..)

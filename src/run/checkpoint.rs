@@ -191,17 +191,16 @@ impl Checkpoint {
         identity: &Identity,
         admit: impl Fn(&mut Head) -> Result<(), JobError>,
     ) -> Result<Self, Fault> {
-        let raise = |head: Option<Head>| {
+        let admitted = |head: Option<Head>| {
             let new =
                 || Head { identity: identity.clone(), id: fastrand::u32(..), ..Head::default() };
             let mut head = head.unwrap_or_else(new);
             admit(&mut head)?;
             head.check_identity(identity, state)?;
-            head.generation += 1;
             head.saved_at = Timestamp::now();
             Ok(head)
         };
-        let (fenced, head) = Fenced::claim(state, NAME, raise).await?;
+        let (fenced, head) = Fenced::claim(state, NAME, admitted, |it| &mut it.generation).await?;
         Ok(Self { saved: head.clone(), head, fenced })
     }
 

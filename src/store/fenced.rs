@@ -16,17 +16,28 @@ pub struct Fenced {
     stored: Generation,
 }
 
+/// A swap whose reply was lost knows itself by its bytes, so no two claims may have the same.
+#[derive(Serialize)]
+struct Claim<'a, T> {
+    nonce: u64,
+    #[serde(flatten)]
+    content: &'a T,
+}
+
 impl Fenced {
-    /// Replaces the object with what `raise` makes of it, which must have a higher generation.
+    /// Replaces the object with what `admit` makes of it, and raises its `generation`.
     pub async fn claim<T: Serialize + DeserializeOwned>(
         store: &Store,
         name: &'static str,
-        raise: impl Fn(Option<T>) -> Result<T, Fault>,
+        admit: impl Fn(Option<T>) -> Result<T, Fault>,
+        generation: fn(&mut T) -> &mut u64,
     ) -> Result<(Self, T), Fault> {
         loop {
             let (found, stored) = versioned::read::<T>(store, name).await?.unzip();
-            let raised = raise(found)?;
-            match store.swap(name, versioned::encode(&raised), stored).await {
+            let mut raised = admit(found)?;
+            *generation(&mut raised) += 1;
+            let claim = versioned::encode(&Claim { nonce: fastrand::u64(..), content: &raised });
+            match store.swap(name, claim, stored).await {
                 Err(StoreError::Conflict { .. }) => {}
                 stored => {
                     return Ok((Self { store: store.clone(), name, stored: stored? }, raised));

@@ -1,5 +1,6 @@
-//! What checkpoints refuse and store, and how the sources and sinks go on from them.
+//! What checkpoints store, and how the sources and sinks go on from them.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
@@ -9,33 +10,53 @@ use spanferry::job::io::*;
 use spanferry::job::{PipelineFile, Value};
 
 use super::io::{albums, at, rows};
-use super::kills::{KINDS, Paced, published, results, unkilled};
+use super::kills::published;
 use super::sorted;
 use crate::cluster::event;
 use crate::support::{Project, block_on, wait_for};
 
-const OFTEN: Duration = Duration::from_millis(20);
-const NEVER: Duration = Duration::from_secs(3600);
+pub const OFTEN: Duration = Duration::from_millis(20);
+pub const NEVER: Duration = Duration::from_secs(3600);
 
-fn options(project: &Project, interval: Duration) -> RunOptions {
+pub fn options(project: &Project, interval: Duration) -> RunOptions {
     let state = StatePath::new(&at(project, "state"));
     RunOptions::default().workers(2).checkpoints(Checkpoints::to(state).every(interval))
 }
 
-fn run<T: Element + Ord>(
+pub fn run<T: Element + Ord>(
     project: &Project,
     build: impl Fn(&Pipeline) -> PCollection<T>,
 ) -> Result<Vec<T>, Error> {
     TestPipeline::on_workers(2).run_with(&options(project, OFTEN), build).map(sorted)
 }
 
-fn head(project: &Project) -> serde_json::Value {
+pub fn head(project: &Project) -> serde_json::Value {
     let bytes = std::fs::read(project.path("state/pipeline.json")).unwrap_or(b"{}".into());
     serde_json::from_slice(&bytes).unwrap()
 }
 
-/// Fails once its flag is set.
-struct Switch(Arc<AtomicBool>);
+/// Whether a segment of the checkpoint holds this text.
+pub fn is_saved(project: &Project, text: &str) -> bool {
+    let segments = head(project)["head"]["segments"].as_array().cloned().unwrap_or_default();
+    segments.iter().any(|it| {
+        let path = project.path(&format!("state/segments/{}", it["name"].as_str().unwrap()));
+        String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()).contains(text)
+    })
+}
+
+pub fn copy_folder(from: &Path, to: &Path) {
+    std::fs::create_dir_all(to).unwrap();
+    for entry in std::fs::read_dir(from).unwrap().map(Result::unwrap) {
+        if entry.path().is_dir() {
+            copy_folder(&entry.path(), &to.join(entry.file_name()));
+        } else {
+            std::fs::copy(entry.path(), to.join(entry.file_name())).unwrap();
+        }
+    }
+}
+
+/// Fails once its flag is set. Without one, it ends.
+pub struct Switch(pub Option<Arc<AtomicBool>>);
 
 impl Source for Switch {
     type Item = ();
@@ -43,7 +64,8 @@ impl Source for Switch {
     const RESUMPTION: Resumption = Resumption::Afresh;
 
     async fn run(self, mut out: SourceOutput<()>) -> Result<(), BoxError> {
-        while !self.0.load(SeqCst) {
+        let Some(is_off) = self.0 else { return Ok(()) };
+        while !is_off.load(SeqCst) {
             out.advance_to(out.time() + 1).await;
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
@@ -52,9 +74,9 @@ impl Source for Switch {
 }
 
 /// Runs a pipeline while `meanwhile` does, and then has it fail.
-fn run_until(options: &RunOptions, build: impl Fn(&Pipeline), meanwhile: impl FnOnce()) {
+pub fn run_until(options: &RunOptions, build: impl Fn(&Pipeline), meanwhile: impl FnOnce()) {
     let (pipeline, is_off) = (Pipeline::new(), Arc::new(AtomicBool::new(false)));
-    pipeline.apply("switch", Read::from(Switch(is_off.clone())));
+    pipeline.apply("switch", Read::from(Switch(Some(is_off.clone()))));
     build(&pipeline);
     let options = options.clone();
     let running = std::thread::spawn(move || pipeline.run(&options));
@@ -111,7 +133,7 @@ fn a_pipeline_that_does_not_fit_is_refused_by_name_and_fences_nobody() {
     let retyped =
         run(&project, |it| amounts(it, 1, 1).apply("sum", StatefulParDo::saved(running::<i64>())));
     let wanted =
-        "step `sum` had keyed state of (u32, (u8, u64)), and has keyed state of (u32, (u8, i64))";
+        "step `sum` had keyed state of (u32, u8, u64), and has keyed state of (u32, u8, i64)";
     assert!(retyped.as_ref().unwrap_err().to_string().contains(wanted), "{retyped:?}");
     let unsaved =
         run(&project, |it| amounts(it, 1, 1).apply("sum", StatefulParDo::new(running::<u64>())));
@@ -218,32 +240,6 @@ fn what_waits_for_the_clock_outlives_the_run() {
     assert_eq!(wait(false).unwrap(), [[7], [7]]);
 }
 
-/// Runs every kind of pipeline, and gives its results even if it fails.
-fn run_every_kind(project: &Project, stops_after: Option<u64>) -> Vec<String> {
-    let pipeline = Pipeline::new();
-    let source = Paced { seed: 1, pause: Duration::ZERO, stops_after };
-    let events = pipeline.apply("events", Read::from(source));
-    let all = pipeline.apply("all", Flatten::of(KINDS.map(|kind| results(kind, &events))));
-    let collected = all.apply("collect", Collect);
-    let ran = pipeline.run(&options(project, Duration::from_millis(500)));
-    assert_eq!(ran.is_ok(), stops_after.is_none(), "{ran:?}");
-    collected.take()
-}
-
-#[test]
-fn the_golden_checkpoint_is_resumed() {
-    let (project, other) = (Project::new(), Project::new());
-    let mut found = run_every_kind(&other, Some(24));
-    let golden = std::path::Path::new("tests/golden/pipeline-1");
-    let segments = std::fs::read_dir(golden.join("segments")).unwrap().map(|it| it.unwrap().path());
-    for file in segments.chain([golden.join("pipeline.json")]) {
-        let name = format!("state/{}", file.strip_prefix(golden).unwrap().display());
-        project.write(&name, std::fs::read(file).unwrap());
-    }
-    found.extend(run_every_kind(&project, None));
-    assert_eq!(sorted(found), unkilled(1, &KINDS));
-}
-
 #[test]
 fn a_followed_folder_is_copied_once_and_a_later_run_fences_the_first() {
     let project = Project::new();
@@ -262,19 +258,20 @@ fn a_followed_folder_is_copied_once_and_a_later_run_fences_the_first() {
         copy(&pipeline, true);
         std::thread::spawn(move || pipeline.run(&options))
     };
+    project.write("in/draft", "");
     let first = start(OFTEN);
     deliver("a");
     wait_for("the first file", || published(&out) == ["a"]);
     run(&project, |it| copy(it, false)).unwrap();
     deliver("b");
     let fenced = first.join().unwrap().unwrap_err();
-    assert!(fenced.to_string().contains("a later run of this job has taken over"), "{fenced}");
+    assert!(fenced.to_string().contains("a later run has taken over"), "{fenced}");
     assert_eq!(published(&out), ["a"]);
 
     std::fs::remove_file(project.path("in/a.txt")).unwrap();
     run(&project, |it| copy(it, false)).unwrap();
     assert_eq!(published(&out), ["a", "b"]);
-    assert_eq!(std::fs::read_dir(project.path("out/.staged")).unwrap().count(), 0);
+    assert_eq!(std::fs::read_dir(project.path("out/.staged")).unwrap().count(), 1, "its owner");
 
     project.write("in/b.txt", "b\nmore");
     let changed = run(&project, |it| copy(it, false)).unwrap_err().to_string();
@@ -285,9 +282,18 @@ fn a_followed_folder_is_copied_once_and_a_later_run_fences_the_first() {
 
 #[test]
 fn a_batch_run_goes_on_in_the_middle_of_a_file() {
+    go_on_in_the_middle_of_a_file(false);
+}
+
+#[test]
+fn an_incremental_reader_does_so_before_a_step_that_needs_whole_times() {
+    go_on_in_the_middle_of_a_file(true);
+}
+
+fn go_on_in_the_middle_of_a_file(whole_times: bool) {
     let project = Project::new();
     let lengths = 1_000_000..1_000_030;
-    project.write("in", String::from_iter(lengths.clone().map(|it| "x".repeat(it) + "\n")));
+    project.write("in/a", String::from_iter(lengths.clone().map(|it| "x".repeat(it) + "\n")));
     let copy = |fails: bool| {
         let (pipeline, out) = (Pipeline::new(), at(&project, "out"));
         let (read, folder) = (pipeline.counter("lines"), out.clone());
@@ -299,17 +305,26 @@ fn a_batch_run_goes_on_in_the_middle_of_a_file() {
             read.add(1);
             line.len().to_string()
         };
-        let lines = pipeline.apply("read", ReadText::from(&at(&project, "in"))).elements;
-        lines.apply("measure", Map::new(measure)).apply("write", WriteText::to(&out));
+        let files = ReadText::from(&at(&project, "in"));
+        let lines =
+            pipeline.apply("read", if whole_times { files.incremental() } else { files }).elements;
+        let lengths = lines.apply("measure", Map::new(measure));
+        lengths.apply("write", WriteText::to(&out));
+        if whole_times {
+            lengths.apply("gather", PerEpoch);
+        }
         pipeline.run(&options(&project, OFTEN).budget(1))
     };
     assert!(copy(true).unwrap_err().to_string().ends_with("killed"));
     assert!((1..30).contains(&published(&at(&project, "out")).len()));
+    std::fs::rename(project.path("in/a"), project.path("a")).unwrap();
+    assert!(copy(false).unwrap_err().to_string().contains("in/a was read only in part"));
+    std::fs::rename(project.path("a"), project.path("in/a")).unwrap();
     assert_eq!(copy(false).unwrap().counters["lines"], 30);
     assert_eq!(published(&at(&project, "out")), Vec::from_iter(lengths.map(|it| it.to_string())));
 }
 
-fn read(file: &PipelineFile) -> ReadChanges {
+pub fn read(file: &PipelineFile) -> ReadChanges {
     block_on(ReadChanges::open(file)).unwrap()
 }
 
@@ -324,16 +339,9 @@ fn changes_are_not_read_again_and_one_that_waits_outlives_the_run() {
         let tables = changes.apply("table", Map::new(|it: RowChange| it.table().to_owned()));
         seen.lock().unwrap().push(tables.apply("collect", Collect));
     };
-    let is_saved = |text: &str| {
-        let segments = head(&project)["head"]["segments"].as_array().cloned().unwrap_or_default();
-        segments.iter().any(|it| {
-            let path = project.path(&format!("state/segments/{}", it["name"].as_str().unwrap()));
-            String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()).contains(text)
-        })
-    };
     project.write("input/a.jsonl", event("albums", 5, serde_json::json!({"id": 1, "album": 7})));
     run_until(&options(&project, OFTEN), copy, || {
-        wait_for("the waiting change", || is_saved("a.jsonl#1"))
+        wait_for("the waiting change", || is_saved(&project, "a.jsonl#1"))
     });
     assert_eq!(rows(&file, "albums"), [""; 0]);
 

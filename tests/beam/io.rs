@@ -56,6 +56,8 @@ fn a_pattern_is_a_file_a_folder_or_a_glob() {
     assert_eq!(found("in/deep/"), "in/deep/c.txt");
     assert_eq!(found("in*/?.txt"), "in/a.txt in2/d.txt");
     assert_eq!(found("in/**/?.txt"), "in/a.txt in/deep/c.txt");
+    project.write("data[1]/e.txt", "e");
+    assert_eq!(found("data[1]/*.txt"), "e");
     // Tests run in the crate's folder.
     assert!(lines_of("Cargo.toml").unwrap().contains(&"[package]".to_owned()));
     let missing = at(&project, "i");
@@ -72,9 +74,22 @@ fn text_is_read_as_people_save_it_and_damage_is_set_aside() {
     let project = Project::new();
     project.write("in/windows", b"\xEF\xBB\xBFa\r\n\r\n\xFF\r\nb");
     project.write("in/empty", "");
+    project.write("in/only a mark", b"\xFF\xFE");
     project.write("in/packed", [gzip("c\n"), gzip("d\n")].concat());
     project.write("in/cut", [gzip("e\n"), gzip("lost\n")[..5].to_vec()].concat());
-    assert_eq!(lines_of(&at(&project, "in")).unwrap(), ["", "a", "b", "c", "d", "e"]);
+    let utf16 = |text: &str| Vec::from_iter(text.encode_utf16());
+    project.write(
+        "in/notepad",
+        utf16("\u{FEFF}f\r\né").into_iter().flat_map(u16::to_le_bytes).collect::<Vec<_>>(),
+    );
+    project.write(
+        "in/big end",
+        utf16("\u{FEFF}g\n").into_iter().flat_map(u16::to_be_bytes).collect::<Vec<_>>(),
+    );
+    assert_eq!(
+        lines_of(&at(&project, "in")).unwrap(),
+        ["", "a", "b", "c", "d", "e", "f", "g", "é"]
+    );
 
     let expected =
         [(at(&project, "in/cut"), 2, vec![]), (at(&project, "in/windows"), 3, vec![0xFF])];

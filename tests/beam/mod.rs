@@ -4,9 +4,11 @@ mod changing;
 mod checkpoints;
 mod examples;
 mod flow;
+mod golden;
 mod grouping;
 mod io;
 mod kills;
+mod refusals;
 mod splittable;
 mod triggers;
 

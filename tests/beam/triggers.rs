@@ -1,5 +1,5 @@
-//! Triggers, processing time and joins of many inputs. The expected results follow the worked
-//! examples of Beam's programming guide, whose sections are named.
+//! Triggers, processing time and joins of many inputs. A test that names a section of Beam's
+//! programming guide follows its rules. Those of accumulation and `CoGroupByKey` have its data too.
 
 use std::time::Duration;
 
@@ -94,6 +94,21 @@ fn a_late_element_joins_two_sessions_and_an_empty_window_has_no_pane_on_time() {
         let events = pipeline.apply("events", stream(&script));
         fire(&events, WindowInto::sessions(MINUTE).triggering(trigger))
     });
+}
+
+#[test]
+fn a_session_takes_an_element_until_its_end_has_expired() {
+    for (lateness, watermark, timing) in
+        [(3 * MINUTE, 249_999, Late), (Duration::ZERO, 10_001, OnTime)]
+    {
+        let expiry = 70_000 + lateness.as_millis() as u64;
+        let script = vec![(watermark, vec![at(10, 1)]), (expiry, vec![at(10, 2)])];
+        let sessions = WindowInto::sessions(MINUTE);
+        let sessions = sessions.triggering(Trigger::after_watermark().allowed_lateness(lateness));
+        TestPipeline::assert_elements([((10, 70), (0, timing, timing == OnTime), vec![1])], |it| {
+            fire(&it.apply("events", stream(&script)), sessions)
+        });
+    }
 }
 
 /// Emits each list, and waits with its watermark at 0 until the counter `results` has risen.
@@ -216,7 +231,38 @@ fn a_processing_time_timer_sends_a_batch_when_it_is_due_or_the_input_ends() {
     });
 }
 
-/// "CoGroupByKey": a key has one or two values in an input, or none. Here with two inputs more.
+/// "CoGroupByKey".
+#[test]
+fn emails_and_phones_are_joined_by_name() {
+    let emails = [
+        ("amy", "amy@example.com"),
+        ("carl", "carl@example.com"),
+        ("julia", "julia@example.com"),
+        ("carl", "carl@email.com"),
+    ];
+    let phones = [
+        ("amy", "111-222-3333"),
+        ("james", "222-333-4444"),
+        ("amy", "333-444-5555"),
+        ("carl", "444-555-6666"),
+    ];
+    let expected = [
+        "amy; amy@example.com; 111-222-3333, 333-444-5555",
+        "carl; carl@email.com, carl@example.com; 444-555-6666",
+        "james; ; 222-333-4444",
+        "julia; julia@example.com; ",
+    ];
+    TestPipeline::assert_elements(expected.map(String::from), |it| {
+        let [emails, phones] = [emails, phones].map(|pairs| {
+            it.apply("pairs", Create::of(pairs.map(|(name, it)| (name.to_owned(), it.to_owned()))))
+        });
+        let show = |(name, (emails, phones)): (String, (Vec<String>, Vec<String>))| {
+            format!("{name}; {}; {}", sorted(emails).join(", "), sorted(phones).join(", "))
+        };
+        emails.apply("join", CoGroupByKey::with(phones)).apply("show", Map::new(show))
+    });
+}
+
 #[test]
 fn four_collections_are_joined() {
     let expected = [

@@ -9,6 +9,7 @@ use std::os::unix::{ffi::OsStrExt, fs::symlink};
 use std::path::Path;
 use std::sync::Arc;
 
+use spanferry::internal::store::fenced::Fenced;
 use spanferry::internal::store::{Store, StoreError, read_text};
 
 use crate::support::{Project, block_on, free_port};
@@ -134,4 +135,23 @@ async fn settings_are_read_as_editors_save_them() {
         "{error}"
     );
     assert!(matches!(read_text("none", project.folder()).await, Err(StoreError::Missing { .. })));
+}
+
+/// A swap that is tried again takes bytes equal to its own for its own.
+#[test]
+fn two_claims_of_one_generation_differ() {
+    #[derive(Default, serde::Serialize, serde::Deserialize)]
+    struct Head {
+        generation: u64,
+    }
+
+    let [one, other] = [Project::new(), Project::new()].map(|project| {
+        let (store, admit) = (Store::local(&project.path(".")), |_| Ok(Head::default()));
+        block_on(async {
+            let claimed = Fenced::claim(&store, "head", admit, |it| &mut it.generation).await;
+            assert_eq!(claimed.unwrap().1.generation, 1);
+            text(&store, "head").await
+        })
+    });
+    assert_ne!(one, other);
 }

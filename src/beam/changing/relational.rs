@@ -8,6 +8,7 @@ use bincode::deserialize;
 use super::ChangingCollection;
 use super::differential::{decode, encode, join, reduce};
 use super::replay::{only_new, remember};
+use crate::beam::checkpoint::SavedType;
 use crate::beam::error::from_panic;
 use crate::beam::{
     BoxError, CountPerElement, CountPerKey, Distinct, Element, FlatMap, Map, PTransform, Portable,
@@ -38,8 +39,8 @@ impl<K: Portable, A: Portable, B: Portable> PTransform<ChangingCollection<(K, A)
     type Output = ChangingCollection<(K, (A, B))>;
 
     fn expand(self, left: ChangingCollection<(K, A)>) -> Self::Output {
-        let left = remember::<(K, A)>(&encode(&left.updates, |pair| pair));
-        let right = remember::<(K, B)>(&encode(&self.0.updates, |pair| pair));
+        let left = remember::<K, A>(&encode(&left.updates, |pair| pair), None);
+        let right = remember::<K, B>(&encode(&self.0.updates, |pair| pair), None);
         let rows = only_new(&join(&left, &right));
         let updates =
             decode(&rows, |key, both, _, diff| Ok(((deserialize(key)?, deserialize(both)?), diff)));
@@ -92,7 +93,8 @@ where
                 .or_else(|error| bincode::serialize(&Err::<(), String>(error.to_string())))
                 .unwrap_or_default()
         };
-        let rows = remember::<(K, V, R)>(&encode(&input.updates, |pair| pair));
+        let rows =
+            remember::<K, V>(&encode(&input.updates, |pair| pair), Some(SavedType::of::<R>()));
         let rows = only_new(&reduce(&rows, Arc::new(reducer)));
         let updates = decode(&rows, |key, result, _, diff| {
             Ok(((deserialize(key)?, deserialize::<Result<R, String>>(result)??), diff))

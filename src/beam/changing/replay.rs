@@ -7,20 +7,22 @@
 use serde_bytes::{ByteBuf, Bytes};
 
 use super::differential::{Row, Rows};
-use crate::beam::checkpoint::{Changes, Entry, Saved, decode};
+use crate::beam::Portable;
+use crate::beam::checkpoint::{Changes, Entry, Saved, SavedType, decode};
 use crate::beam::engine::time::{Frontier, Time};
 use crate::beam::engine::{Bundle, Emitter, Operator, Step};
 use crate::beam::pipeline::factory;
 
-/// Saves the input of an operator whose types are `T`.
-pub fn remember<T>(rows: &Rows) -> Rows {
+/// Saves the input of an operator, and for a reduction the type of its results.
+pub fn remember<K: Portable, V: Portable>(rows: &Rows, result: Option<SavedType>) -> Rows {
     let logging = factory(|worker| {
         Ok(Logging {
             unsaved: worker.has_checkpoints().then(Changes::default),
             replayed: Vec::new(),
         })
     });
-    rows.feed(logging).saves(Saved::anywhere::<T>("a changing collection")).output(None)
+    let saved = Saved::anywhere("a changing collection").of::<K>().of::<V>().with(result);
+    rows.feed(logging).saves(saved).output(None)
 }
 
 /// Drops the results of what `remember` replayed.

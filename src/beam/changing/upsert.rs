@@ -48,7 +48,7 @@ impl<K: Key, V: Portable, N: Portable + PartialOrd> PTransform<PCollection<Upser
         let by_key = Exchange::by(|upsert: &Upsert<K, V, N>| hash_of(&upsert.key)).expand(input);
         let replacing =
             factory(|worker| Ok(Replacing::<K, V, N>(Tracked::new(worker.has_checkpoints()))));
-        let saved = Saved::by_key::<K, (N, V)>("the latest rows");
+        let saved = Saved::by_key::<K>("the latest rows").of::<N>().of::<V>();
         ChangingCollection {
             updates: PerEpoch.expand(by_key).feed(replacing).saves(saved).output(None),
         }

@@ -10,6 +10,7 @@ use foldhash::HashMap;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::short_name;
 use crate::beam::BoxError;
 use crate::beam::engine::Step;
 
@@ -28,8 +29,20 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, BoxError> {
     Ok(bincode::options().deserialize(bytes)?)
 }
 
+/// Fails unless a later run could read what was just encoded.
+pub fn check<T: DeserializeOwned>(bytes: &[u8]) -> Step {
+    decode::<T>(bytes).map(drop).map_err(|error| {
+        format!(
+            "a checkpoint could not give its `{}` back ({error}). Bincode needs every field written \
+             as it is read; remove `skip_serializing_if` and the like",
+            short_name(std::any::type_name::<T>())
+        )
+        .into()
+    })
+}
+
 /// The first field of a tuple.
-pub(super) fn decode_first<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, BoxError> {
+pub fn decode_first<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, BoxError> {
     Ok(bincode::options().allow_trailing_bytes().deserialize(bytes)?)
 }
 
@@ -46,8 +59,15 @@ pub struct Entry<'a> {
 }
 
 impl Changes {
-    pub fn put(&mut self, key: &impl Serialize, value: &impl Serialize) -> Step {
-        self.record(PUT, key, value)
+    /// Sets an entry, which must read back as a `K` and a `V`.
+    pub fn put<K: DeserializeOwned, V: DeserializeOwned>(
+        &mut self,
+        key: &impl Serialize,
+        value: &impl Serialize,
+    ) -> Step {
+        self.0.push(PUT);
+        check::<K>(self.field(key)?)?;
+        check::<V>(self.field(value)?)
     }
 
     pub fn delete(&mut self, key: &impl Serialize) -> Step {
@@ -102,17 +122,17 @@ impl Changes {
     fn record(&mut self, kind: u8, key: &impl Serialize, value: &impl Serialize) -> Step {
         self.0.push(kind);
         self.field(key)?;
-        self.field(value)
+        self.field(value).map(drop)
     }
 
-    fn field(&mut self, value: &impl Serialize) -> Step {
+    fn field(&mut self, value: &impl Serialize) -> Result<&[u8], BoxError> {
         self.0.extend([0; 4]);
         let start = self.0.len();
         (bincode::options().serialize_into(&mut self.0, value))
             .map_err(|error| format!("its state cannot be saved with bincode: {error}"))?;
         let length = length(self.0.len() - start)?;
         self.0[start - 4..start].copy_from_slice(&length);
-        Ok(())
+        Ok(&self.0[start..])
     }
 
     /// One record for each key. Deletions are kept only if `has_older` records lie beneath.
@@ -177,8 +197,8 @@ mod tests {
     #[test]
     fn merging_keeps_a_deletion_until_nothing_is_beneath_it() {
         let mut changes = Changes::default();
-        [1_u8, 2].iter().for_each(|value| changes.put(&b'a', value).unwrap());
-        changes.put(&b'b', &3_u8).unwrap();
+        [1_u8, 2].iter().for_each(|value| changes.put::<u8, u8>(&b'a', value).unwrap());
+        changes.put::<u8, u8>(&b'b', &3_u8).unwrap();
         changes.delete(&b'b').unwrap();
         for (key, amount) in [(b'c', 1), (b'd', 2), (b'c', -1), (b'd', 1)] {
             changes.add(&key, amount).unwrap();

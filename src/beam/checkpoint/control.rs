@@ -33,6 +33,8 @@ pub struct Coordination {
     pub durable: Vec<watch::Sender<Frontier>>,
     /// Known before any element enters.
     pub generation: Arc<OnceLock<u64>>,
+    /// On process 0, before any source starts: see `Head::began`.
+    pub began: OnceLock<u64>,
     /// Has the next checkpoint taken without a pause.
     pub hurry: Notify,
     inlets: Mutex<Vec<Inlet>>,
@@ -86,6 +88,7 @@ impl Coordination {
             durable: watches().collect(),
             plan,
             generation: Arc::default(),
+            began: OnceLock::new(),
             hurry: Notify::new(),
             inlets: Mutex::default(),
             events: Mutex::default(),

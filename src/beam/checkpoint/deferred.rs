@@ -80,10 +80,8 @@ impl<T: Portable> PTransform<PCollection<T>> for Carried<T> {
                 trail: Trail::default(),
             })
         });
-        let ports = input.feed(deferring).needs(|needs| {
-            (needs.saved, needs.defers) = (Some(Saved::anywhere::<T>("deferred elements")), true);
-        });
-        ports.output(None)
+        let saved = Saved::anywhere("deferred elements").of::<T>();
+        input.feed(deferring).saves(saved).needs(|needs| needs.defers = true).output(None)
     }
 }
 
@@ -138,14 +136,14 @@ impl<T: Portable> Operator for Deferring<T> {
         while fresh.len() > 0 {
             let id = (fastrand::u64(..), fastrand::u64(..));
             let elements = Vec::from_iter(fresh.by_ref().take(BUNDLE_ELEMENTS));
-            changes.put(&id, &elements)?;
+            changes.put::<Id, Vec<T>>(&id, &elements)?;
             self.saved.push((id, elements));
         }
         // Nothing moves during a cut, so any worker may save the notes of its whole process.
         let Some(mut notes) = self.carried.as_ref().map(|it| lock(&it.0)) else { return Ok(()) };
         let nonce = notes.nonce;
         notes.changed.drain().try_for_each(|(id, element)| match element {
-            Some(element) => changes.put(&(nonce, id), &vec![element]),
+            Some(element) => changes.put::<Id, Vec<T>>(&(nonce, id), &vec![element]),
             None => changes.delete(&(nonce, id)),
         })
     }

@@ -18,8 +18,11 @@ use crate::beam::lock;
 /// Which of a source's elements may enter the pipeline.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Permit {
+    /// Those up to this time, and those at it.
     Through(Time),
+    /// Only earlier ones, since this is a cut.
     Before(Time),
+    /// Any, and the end of the input too.
     #[default]
     All,
 }
@@ -160,7 +163,8 @@ impl Gate {
     pub fn reopen(&mut self) -> (Time, Vec<(usize, Time)>) {
         let cut = self.cut.take().unwrap_or(self.open);
         self.taken = cut;
-        // A source that had moved its watermark beyond the cut may not do so again.
+        // A source that idles at time 9 behind a cut at 5 goes on at 9: its position is after its
+        // move there, so a later run would not repeat that.
         let resumes = |cursor: &mut Cursor| {
             let next = cursor.recent.front().map_or(cursor.now, |activity| activity.time);
             cut.max(time::first_step(time::public(next)))
@@ -231,7 +235,9 @@ impl Gate {
         cuts.find(|&cut| cut >= self.open.max(1) && Some(cut) > entered && self.can_cut(cut))
     }
 
-    /// Where only the start of a time can be a cut, mere steps do not pass it before it has been one.
+    /// Where only the start of a time can be a cut, the gate waits there until it has been one, unless
+    /// an element or a position follows. A source that idles at time 7 still takes steps for the
+    /// clock. If those opened the gate, no cut could be had before time 8.
     fn leave_room_to_cut(&self, limit: Time) -> Time {
         let start = time::first_step(time::public(limit));
         let is_active = |cursor: &mut Cursor| {

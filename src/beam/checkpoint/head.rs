@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::Plan;
+use super::{Mark, Plan};
 use crate::beam::engine::time::{self, Time};
 use crate::beam::{Error, ErrorKind};
 
@@ -16,6 +16,11 @@ const MERGED_AT_ONCE: usize = 8;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Head {
     version: u32,
+    /// Random. Places of output know the state by it.
+    pub id: String,
+    /// The clock at the start of the first run, or of the first since the input last ended.
+    pub began: u64,
+    pub has_ended: bool,
     pub steps: BTreeMap<String, StepRecord>,
     /// Oldest first.
     pub segments: Vec<SegmentRecord>,
@@ -25,10 +30,15 @@ pub struct Head {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct StepRecord {
     kind: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    shapes: Vec<String>,
     pub cut: Moment,
     /// For a source, the time that it goes on at.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resumes: Option<Moment>,
+    /// For a step that publishes, see [`Mark::number`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mark: Option<u64>,
     /// Output that this checkpoint covers, and that may not have been published yet.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unpublished: Vec<String>,
@@ -59,10 +69,30 @@ pub struct SegmentRecord {
 impl Head {
     pub fn new(plan: &Plan) -> Self {
         let steps = plan.steps.iter().map(|(name, step)| {
-            (name.clone(), StepRecord { kind: step.saved.kind.clone(), ..StepRecord::default() })
+            let (kind, shapes) = (step.saved.kind(), step.shapes.clone());
+            (name.clone(), StepRecord { kind, shapes, ..StepRecord::default() })
         });
-        let (segments, counters) = Default::default();
-        Self { version: VERSION, steps: steps.collect(), segments, counters }
+        Self {
+            version: VERSION,
+            id: format!("{:016x}", fastrand::u64(..)),
+            began: 0,
+            has_ended: true,
+            steps: steps.collect(),
+            segments: Vec::new(),
+            counters: BTreeMap::new(),
+        }
+    }
+
+    /// Notes that a run starts. `began` rises by a second at least, whatever the clock does.
+    pub fn begin(&mut self) {
+        if std::mem::take(&mut self.has_ended) {
+            self.began = time::clock().max(self.began.saturating_add(1000));
+        }
+    }
+
+    pub fn mark<'a>(&'a self, step: &'a str) -> Mark<'a> {
+        let StepRecord { mark, unpublished, .. } = &self.steps[step];
+        Mark { state: &self.id, step, number: mark.unwrap_or(0), tokens: unpublished }
     }
 
     /// Reads a stored head, and refuses one that the pipeline does not fit.
@@ -83,16 +113,24 @@ impl Head {
         let gone = head.steps.keys().filter(|name| !plan.steps.contains_key(*name));
         let mut misfits = Vec::from_iter(gone.map(|name| format!("step `{name}` is gone")));
         for (name, step) in &plan.steps {
-            match head.steps.get(name).map(|stored| &stored.kind) {
-                None => misfits.push(format!("step `{name}` is new")),
-                Some(kind) if *kind == step.saved.kind => {}
-                Some(kind) => {
-                    misfits.push(format!("step `{name}` had {kind}, and has {}", step.saved.kind));
+            let kind = step.saved.kind();
+            misfits.push(match head.steps.get(name) {
+                None => format!("step `{name}` is new"),
+                Some(it) if it.kind != kind => {
+                    format!("step `{name}` had {}, and has {kind}", it.kind)
                 }
-            }
+                Some(it) if it.shapes != step.shapes => {
+                    format!("step `{name}` has other fields or variants in its {kind}")
+                }
+                Some(_) => continue,
+            });
         }
         if misfits.is_empty() {
             return Ok(head);
+        }
+        // A first run that failed before it saved anything may be corrected.
+        if head.segments.is_empty() && head.steps.values().all(|step| step.mark.is_none()) {
+            return Ok(Self { steps: Self::new(plan).steps, ..head });
         }
         Err(invalid(format!(
             "the pipeline does not fit its checkpoint in {location}: {}. Undo that change, or \

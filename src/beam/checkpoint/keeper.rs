@@ -1,17 +1,18 @@
 //! The task on process 0 that reads and writes checkpoints, beside the running pipeline.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt};
 use tokio::sync::mpsc;
-use tokio::task::spawn_blocking;
+use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::Instant;
 
 use super::changes::Segment;
 use super::control::{Command, Coordination, Event, Snapshot};
 use super::head::{Head, SegmentRecord};
-use super::{Changes, CheckpointStore, Publisher, Route};
+use super::{Changes, CheckpointStore, Plan, Publisher};
 use crate::beam::engine::time::Time;
 use crate::beam::{BoxError, Counters, Error, ErrorKind};
 
@@ -25,6 +26,8 @@ pub struct Keeper {
     generation: u64,
     /// How many segments this run has written.
     written: u64,
+    /// At most one: the segments that it replaces, and the new one.
+    merging: JoinSet<Result<(Range<usize>, SegmentRecord), Error>>,
 }
 
 fn failed(cause: impl Into<BoxError>) -> Error {
@@ -38,26 +41,26 @@ impl Keeper {
         counters: Counters,
         peers: usize,
     ) -> Result<Self, Error> {
-        let (store, plan) = (&shared.options.store, &shared.plan);
-        let admitted = async || {
-            let stored = store.head().await.map_err(failed)?;
-            stored.map(|head| Head::admit(head, plan, &store.location())).transpose()
-        };
+        let store = &*shared.options.store;
         // A pipeline that is refused must not fence the one that is running.
-        admitted().await?;
+        admit(store, &shared.plan).await?;
         let generation = store.claim().await.map_err(failed)?;
-        let stored = admitted().await?;
-        let is_new = stored.is_none();
-        let head = stored.unwrap_or_else(|| Head::new(plan));
-        let keeper = Self { shared: shared.clone(), head, generation, written: 0 };
+        let head = admit(store, &shared.plan).await?;
+        let merging = JoinSet::new();
+        let mut keeper = Self { shared: shared.clone(), head, generation, written: 0, merging };
 
-        keeper.publish().await?;
-        for (name, publisher, _) in keeper.publishers() {
-            let recovered = publisher.recover(generation, is_new).await;
-            recovered.map_err(|cause| Error::in_transform(name, cause))?;
+        // Its id and its beginning are durable before anything outside learns of them.
+        if keeper.head.has_ended {
+            keeper.head.begin();
+            keeper.commit().await?;
+        }
+        let _ = shared.began.set(keeper.head.began);
+        for (name, publisher) in publishers(&shared.plan) {
+            let recovered = publisher.recover(keeper.head.mark(name), generation).await;
+            recovered.map_err(|cause| shared.plan.blame(name, cause))?;
         }
         keeper.remove_orphans().await?;
-        let segments = keeper.read(0).await?;
+        let segments = read(store, &keeper.head.segments, false).await?;
         let dealt =
             spawn_blocking(move || deal(&shared, segments, peers)).await.map_err(failed)??;
         keeper.head.counters.iter().for_each(|(name, &count)| counters.counter(name).add(count));
@@ -89,35 +92,41 @@ impl Keeper {
     }
 
     async fn save(&mut self, snapshot: Snapshot) -> Result<(), Error> {
-        let Snapshot { mut changes, counters, cuts, resumes, .. } = snapshot;
+        let Snapshot { mut changes, counters, cuts, resumes, is_last } = snapshot;
+        if changes.is_empty() && counters == self.head.counters && !is_last {
+            return Ok(());
+        }
         let (shared, mut segment) = (self.shared.clone(), Segment::default());
-        let mut is_changed = counters != self.head.counters;
+        (self.head.counters, self.head.has_ended) = (counters, is_last);
+        let mut publishing = Vec::new();
         for ((name, step), record) in shared.plan.steps.iter().zip(self.head.steps.values_mut()) {
             record.cut = cuts[shared.plan.region_of[step.node]].into();
             record.resumes = resumes.get(&step.node).map(|&time| time.into());
             record.unpublished.clear();
             let Some(changes) = changes.remove(&step.node) else { continue };
-            is_changed = true;
             if let Some(publisher) = &step.publisher {
                 let tokens = changes.entries().map(|it| String::from_utf8_lossy(it.key).into());
-                record.unpublished.extend(tokens);
-                let checked = publisher.check(&record.unpublished).await;
-                checked.map_err(|cause| Error::in_transform(name, cause))?;
+                record.unpublished.extend(BTreeSet::<String>::from_iter(tokens));
+                *record.mark.get_or_insert(0) += 1;
+                publishing.push((name, publisher));
             } else {
                 segment.0.insert(name.clone(), changes);
             }
         }
-        if !is_changed {
-            return Ok(());
-        }
-        self.head.counters = counters;
         if !segment.0.is_empty() {
-            self.write(segment).await?;
+            let name = self.next_name();
+            self.head.segments.push(write(self.store(), name, segment).await?);
         }
-        let retired = self.merge().await?;
-        let head = serde_json::to_value(&self.head).map_err(failed)?;
-        self.store().commit(self.generation, head).await.map_err(failed)?;
-        self.publish().await?;
+        let retired = self.merge(is_last).await?;
+        for (name, publisher) in &publishing {
+            let prepared = publisher.prepare(self.head.mark(name)).await;
+            prepared.map_err(|cause| shared.plan.blame(name, cause))?;
+        }
+        self.commit().await?;
+        for (name, publisher) in &publishing {
+            let published = publisher.publish(self.head.mark(name)).await;
+            published.map_err(|cause| shared.plan.blame(name, cause))?;
+        }
         for segment in retired {
             self.store().delete(&segment.name).await.map_err(failed)?;
         }
@@ -128,20 +137,9 @@ impl Keeper {
         &*self.shared.options.store
     }
 
-    /// Each publishing step's name, its publisher, and what it has to publish.
-    fn publishers(&self) -> Vec<(&str, &dyn Publisher, &[String])> {
-        let steps = self.shared.plan.steps.iter().zip(self.head.steps.values());
-        let publishing = steps.filter_map(|((name, step), record)| {
-            Some((name.as_str(), step.publisher.as_deref()?, record.unpublished.as_slice()))
-        });
-        publishing.collect()
-    }
-
-    async fn publish(&self) -> Result<(), Error> {
-        for (name, publisher, tokens) in self.publishers() {
-            publisher.publish(tokens).await.map_err(|cause| Error::in_transform(name, cause))?;
-        }
-        Ok(())
+    async fn commit(&self) -> Result<(), Error> {
+        let head = serde_json::to_value(&self.head).map_err(failed)?;
+        self.store().commit(self.generation, head).await.map_err(failed)
     }
 
     /// Each region's cut, and the time at which each node goes on.
@@ -160,43 +158,27 @@ impl Keeper {
         (cuts, times)
     }
 
-    async fn write(&mut self, segment: Segment) -> Result<(), Error> {
+    fn next_name(&mut self) -> String {
         self.written += 1;
-        let name = format!("{}-{}", self.generation, self.written);
-        let bytes = spawn_blocking(move || segment.to_bytes()).await.map_err(failed)?;
-        let bytes = bytes.map_err(failed)?;
-        let record = SegmentRecord { name, bytes: bytes.len() as u64 };
-        self.store().write(&record.name, bytes).await.map_err(failed)?;
-        self.head.segments.push(record);
-        Ok(())
+        format!("{}-{}", self.generation, self.written)
     }
 
-    /// The segments from number `from` on, merged.
-    async fn read(&self, from: usize) -> Result<Segment, Error> {
-        let (store, mut all) = (self.store(), Segment::default());
-        let names = Vec::from_iter(self.head.segments[from..].iter().map(|it| it.name.as_str()));
-        let reads = Vec::from_iter(names.iter().map(|name| store.read(name)));
-        let mut reads = futures::stream::iter(reads).buffered(READS_AT_ONCE);
-        for name in &names {
-            let bytes = reads.try_next().await.map_err(failed)?.flatten();
-            all.append(bytes.and_then(|bytes| Segment::from_bytes(&bytes)).ok_or_else(|| {
-                failed(format!(
-                    "segment {name} of the checkpoint in {} is missing or damaged. Unless a later \
-                     run has taken over, restore it, or start anew with another state path",
-                    store.location()
-                ))
-            })?);
+    /// Starts to merge the newest segments if there are many. If a merge is done, the head takes
+    /// it, and this gives the segments that it replaces. Only the last checkpoint waits for one.
+    async fn merge(&mut self, waits: bool) -> Result<Vec<SegmentRecord>, Error> {
+        if let Some(from) = self.head.merge_from().filter(|_| self.merging.is_empty()) {
+            let (store, name) = (self.shared.options.store.clone(), self.next_name());
+            let segments = self.head.segments[from..].to_vec();
+            self.merging.spawn(async move {
+                let merged = read(&*store, &segments, from > 0).await?;
+                Ok((from..from + segments.len(), write(&*store, name, merged).await?))
+            });
         }
-        spawn_blocking(move || all.merged(from > 0)).await.map_err(failed)?.map_err(failed)
-    }
-
-    /// Merges the newest segments if there are many, and gives those that the head no longer has.
-    async fn merge(&mut self) -> Result<Vec<SegmentRecord>, Error> {
-        let Some(from) = self.head.merge_from() else { return Ok(Vec::new()) };
-        let merged = self.read(from).await?;
-        let retired = self.head.segments.split_off(from);
-        self.write(merged).await?;
-        Ok(retired)
+        let done =
+            if waits { self.merging.join_next().await } else { self.merging.try_join_next() };
+        let Some(done) = done else { return Ok(Vec::new()) };
+        let (replaced, merged) = done.map_err(failed)??;
+        Ok(self.head.segments.splice(replaced, [merged]).collect())
     }
 
     /// A later run's segments are left alone, since it may have taken over already.
@@ -213,6 +195,65 @@ impl Keeper {
     }
 }
 
+fn publishers(plan: &Plan) -> Vec<(&str, &dyn Publisher)> {
+    let steps = plan.steps.iter();
+    steps.filter_map(|(name, step)| Some((name.as_str(), step.publisher.as_deref()?))).collect()
+}
+
+/// The head to go on from, if the pipeline and its places of output fit it.
+async fn admit(store: &dyn CheckpointStore, plan: &Plan) -> Result<Head, Error> {
+    'reading: loop {
+        let stored = store.head().await.map_err(failed)?;
+        let fitted = stored.clone().map(|head| Head::admit(head, plan, &store.location()));
+        let head = fitted.unwrap_or_else(|| Ok(Head::new(plan)))?;
+        for (name, publisher) in publishers(plan) {
+            if let Err(cause) = publisher.admit(head.mark(name)).await {
+                // A running pipeline may have moved both on meanwhile.
+                if store.head().await.map_err(failed)? != stored {
+                    continue 'reading;
+                }
+                return Err(plan.blame(name, cause));
+            }
+        }
+        return Ok(head);
+    }
+}
+
+async fn write(
+    store: &dyn CheckpointStore,
+    name: String,
+    segment: Segment,
+) -> Result<SegmentRecord, Error> {
+    let bytes = spawn_blocking(move || segment.to_bytes()).await.map_err(failed)?;
+    let bytes = bytes.map_err(failed)?;
+    let record = SegmentRecord { name, bytes: bytes.len() as u64 };
+    store.write(&record.name, bytes).await.map_err(failed)?;
+    Ok(record)
+}
+
+/// These segments, merged. `has_older` if others lie beneath them.
+async fn read(
+    store: &dyn CheckpointStore,
+    segments: &[SegmentRecord],
+    has_older: bool,
+) -> Result<Segment, Error> {
+    let reads = Vec::from_iter(segments.iter().map(|segment| store.read(&segment.name)));
+    let (mut reads, mut all) =
+        (futures::stream::iter(reads).buffered(READS_AT_ONCE), Segment::default());
+    for SegmentRecord { name, bytes } in segments {
+        let found = reads.try_next().await.map_err(failed)?.flatten();
+        let found = found.filter(|found| found.len() as u64 == *bytes);
+        all.append(found.and_then(|found| Segment::from_bytes(&found)).ok_or_else(|| {
+            failed(format!(
+                "segment {name} of the checkpoint in {} is missing or damaged. Unless a later run \
+                 has taken over, restore it, or start anew with another state path",
+                store.location()
+            ))
+        })?);
+    }
+    spawn_blocking(move || all.merged(has_older)).await.map_err(failed)?.map_err(failed)
+}
+
 /// Addresses each entry to the worker that now has its key.
 fn deal(
     shared: &Coordination,
@@ -225,20 +266,12 @@ fn deal(
         let mut send =
             |worker, changes| commands.push((worker, Command::Restore(step.node, changes)));
         for entry in all.entries() {
-            let route = (step.saved.route)(entry.key);
-            let workers = match route.map_err(|cause| shared.misfit(name, &cause))? {
-                Route::Everywhere => 0..peers,
-                Route::Hash(hash) => {
-                    let worker = (hash % peers as u64) as usize;
-                    worker..worker + 1
-                }
-            };
-            for worker in workers {
-                let share: &mut Changes = shares.entry(worker).or_default();
-                share.push(entry).map_err(failed)?;
-                if share.len() >= MESSAGE_BYTES {
-                    send(worker, std::mem::take(share));
-                }
+            let hash = (step.saved.route)(entry.key).map_err(|it| shared.misfit(name, &it))?;
+            let worker = (hash % peers as u64) as usize;
+            let share: &mut Changes = shares.entry(worker).or_default();
+            share.push(entry).map_err(failed)?;
+            if share.len() >= MESSAGE_BYTES {
+                send(worker, std::mem::take(share));
             }
         }
         shares.into_iter().for_each(|(worker, share)| send(worker, share));

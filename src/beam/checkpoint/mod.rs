@@ -19,6 +19,7 @@
 //! finishes that step. Each start raises the generation, so an earlier run can commit nothing more.
 //!
 //! Entries are stored by step and key, not by worker, so any number of workers can take them over.
+//! What feeds a side input is not saved: each run makes that anew.
 
 mod changes;
 mod control;
@@ -28,6 +29,8 @@ mod head;
 mod keeper;
 mod plan;
 mod publish;
+mod saved;
+mod shape;
 mod tracked;
 
 use std::fmt;
@@ -36,13 +39,15 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-pub(super) use changes::{Changes, Entry, decode, encode};
+pub(super) use changes::{Changes, Entry, check, decode, decode_first, encode};
 pub(super) use control::{Coordination, install_control};
 pub use deferred::AfterCheckpoint;
 pub(crate) use deferred::Carried;
 pub(super) use gate::{Cursor, Lane, Permit};
-pub(super) use plan::{Needs, Plan, Route, Saved};
-pub(crate) use publish::{Publish, Publisher};
+pub(super) use plan::{Needs, Plan};
+pub(crate) use publish::{Mark, Publish, Publisher};
+pub(super) use saved::{Saved, SavedType, short_name};
+pub(super) use shape::{SELF_DESCRIBING, shape_of};
 pub(super) use tracked::Tracked;
 
 use super::BoxError;

@@ -3,11 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::Publisher;
-use super::changes::decode_first;
+use super::{Publisher, Saved};
 use crate::beam::recipe::Recipe;
-use crate::beam::transforms::hash_of;
-use crate::beam::{BoxError, Error, ErrorKind, Key, Resumption};
+use crate::beam::{BoxError, Error, ErrorKind};
 
 /// What a node needs of the run.
 #[derive(Clone, Default)]
@@ -15,7 +13,7 @@ pub struct Needs {
     pub saved: Option<Saved>,
     /// Why it cannot run with checkpoints, and the remedy.
     pub refusal: Option<&'static str>,
-    pub source: Option<Resumption>,
+    /// It has output that goes with a checkpoint.
     pub publisher: Option<Arc<dyn Publisher>>,
     /// How many of its inputs, the last ones, are side inputs.
     pub sides: usize,
@@ -25,45 +23,6 @@ pub struct Needs {
     pub defers: bool,
     /// It goes by the clock, so sources must take a step now and then.
     pub ticks: bool,
-}
-
-/// The state of a node.
-#[derive(Clone)]
-pub struct Saved {
-    /// What it is, with its types. State of another kind is refused.
-    pub kind: String,
-    pub route: fn(&[u8]) -> Result<Route, BoxError>,
-}
-
-/// Which worker takes over an entry.
-pub enum Route {
-    Hash(u64),
-    Everywhere,
-}
-
-impl Saved {
-    /// State of type `T`, whose entries any worker can take.
-    pub fn anywhere<T>(what: &str) -> Self {
-        let kind = format!("{what} of {}", short_name(std::any::type_name::<T>()));
-        Self { kind, route: |key| Ok(Route::Hash(hash_of(&key))) }
-    }
-
-    /// State whose entries' keys begin with the `K` that the node's input is exchanged by.
-    pub fn by_key<K: Key, T>(what: &str) -> Self {
-        let route = |key: &[u8]| Ok(Route::Hash(hash_of(&decode_first::<K>(key)?)));
-        Self { route, ..Self::anywhere::<(K, T)>(what) }
-    }
-
-    pub fn on_first_worker(kind: String) -> Self {
-        Self { kind, route: |_| Ok(Route::Hash(0)) }
-    }
-}
-
-/// A type's name without its modules, which a new compiler or a tidy-up may change.
-fn short_name(name: &str) -> String {
-    let is_in_path = |letter: char| letter.is_alphanumeric() || "_:{}".contains(letter);
-    let parts = name.split_inclusive(|letter| !is_in_path(letter));
-    parts.map(|part| part.rsplit("::").next().unwrap_or(part)).collect()
 }
 
 pub struct Plan {
@@ -77,15 +36,18 @@ pub struct Plan {
 /// Nodes that are connected by more than a side input. Each region has a cut of its own.
 #[derive(Clone, Copy, Default)]
 pub struct Region {
-    /// It feeds a side input, so it has to end before the first cut.
+    /// It feeds a side input. Nothing of it is saved, and it has to end before the first cut.
     pub is_side: bool,
     pub whole_times: bool,
     pub defers: bool,
 }
 
 pub struct Stateful {
+    /// The name that the user applied it by.
+    pub transform: String,
     pub node: usize,
     pub saved: Saved,
+    pub shapes: Vec<String>,
     pub publisher: Option<Arc<dyn Publisher>>,
 }
 
@@ -99,30 +61,45 @@ impl Plan {
             regions[region].defers |= node.needs.defers;
         }
 
-        let mut steps = BTreeMap::new();
+        let (mut steps, mut applications) = (BTreeMap::new(), BTreeMap::new());
         for (index, node) in recipe.nodes.iter().enumerate() {
             let (name, needs) = (&recipe.applications[node.application], &node.needs);
-            let may_not_end = needs.source == Some(Resumption::Position) && node.has_budget;
-            let is_mixed = may_not_end && regions[region_of[index]].is_side;
-            let mixed = "its elements meet those of a source that also feeds a side input; give \
-                         the side input a source of its own";
-            if let Some(reason) = needs.refusal.or(is_mixed.then_some(mixed)) {
+            // A node without a budget feeds a side input.
+            let Some(saved) = needs.saved.clone().filter(|_| node.has_budget) else { continue };
+            let refuse = |reason: &str| {
                 let reason = format!("transform `{name}` cannot run with checkpoints: {reason}");
-                return Err(Error::new(ErrorKind::Invalid, reason));
+                Error::new(ErrorKind::Invalid, reason)
+            };
+            if regions[region_of[index]].is_side {
+                return Err(refuse(
+                    "its elements meet those of a source that also feeds a side input, which each \
+                     run reads again; give the side input a source of its own",
+                ));
             }
-            if let Some(saved) = needs.saved.clone() {
-                let mut unique = name.clone();
-                for number in 2.. {
-                    if !steps.contains_key(&unique) {
-                        break;
-                    }
-                    unique = format!("{name} #{number}");
-                }
-                let publisher = needs.publisher.clone();
-                steps.insert(unique, Stateful { node: index, saved, publisher });
+            if let Some(reason) = needs.refusal {
+                return Err(refuse(reason));
+            }
+            let (first, nodes) = applications.entry(name).or_insert((node.application, 0));
+            *nodes += 1;
+            let unique = if *nodes == 1 { name.clone() } else { format!("{name} #{nodes}") };
+            let shapes = saved.shapes().map_err(|reason| refuse(&reason))?;
+            let (transform, publisher) = (name.clone(), needs.publisher.clone());
+            let step = Stateful { transform, node: index, saved, shapes, publisher };
+            if *first != node.application || steps.insert(unique, step).is_some() {
+                return Err(refuse("another that has state has the same name; rename one"));
             }
         }
         Ok(Self { regions, region_of, steps })
+    }
+
+    /// The error of a step's publisher.
+    pub fn blame(&self, step: &str, cause: BoxError) -> Error {
+        Error::in_transform(&self.steps[step].transform, cause)
+    }
+
+    /// Whether checkpoints cover the node.
+    pub fn covers(&self, node: usize) -> bool {
+        !self.regions[self.region_of[node]].is_side
     }
 
     pub fn name_of(&self, node: usize) -> Option<&str> {

@@ -1,5 +1,7 @@
-//! Output that is staged at once, and made visible only with the checkpoint that covers it.
+//! Output that goes with a checkpoint: it is made visible only then, and its place proves that it
+//! belongs to this state.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -10,49 +12,63 @@ use crate::beam::engine::{Bundle, Emitter, Operator, Step};
 use crate::beam::pipeline::factory;
 use crate::beam::{BoxError, PCollection, PTransform};
 
-/// Makes staged output visible, on process 0. A token names one piece of it.
-#[async_trait]
-pub trait Publisher: Send + Sync {
-    /// Where it publishes. A checkpoint that was made for another place is refused.
-    fn place(&self) -> String;
-
-    /// Fails unless `publish` will find all of these. It is called before their checkpoint commits.
-    async fn check(&self, tokens: &[String]) -> Result<(), BoxError>;
-
-    /// After a crash it is called again, with tokens that may have been published.
-    async fn publish(&self, tokens: &[String]) -> Result<(), BoxError>;
-
-    /// Discards what earlier generations staged. `is_new` if there is no checkpoint.
-    async fn recover(&self, generation: u64, is_new: bool) -> Result<(), BoxError>;
+/// How far a checkpoint has a step's output. A place keeps the mark that it has reached, so it shows
+/// when it is another place, or when it or the state has gone back in time.
+#[derive(Clone, Copy)]
+pub struct Mark<'a> {
+    /// Random for each state.
+    pub state: &'a str,
+    pub step: &'a str,
+    /// How many checkpoints have had output of the step.
+    pub number: u64,
+    /// Names the output of the last of those, unless it is known to have been published.
+    pub tokens: &'a [String],
 }
 
-/// Has each token published with its checkpoint. Without checkpoints it does nothing.
+/// Looks after a place of output, on process 0.
+#[async_trait]
+pub trait Publisher: Send + Sync {
+    /// What it writes, for a checkpoint to know the step by.
+    fn kind(&self) -> String;
+
+    /// Fails unless a run may go on from `mark`. It changes nothing, as another may be running.
+    async fn admit(&self, mark: Mark<'_>) -> Result<(), BoxError>;
+
+    /// Takes the place over, and finishes or discards what earlier generations left.
+    async fn recover(&self, mark: Mark<'_>, generation: u64) -> Result<(), BoxError>;
+
+    /// Called before a checkpoint that has output commits.
+    async fn prepare(&self, mark: Mark<'_>) -> Result<(), BoxError>;
+
+    /// Called after it has.
+    async fn publish(&self, mark: Mark<'_>) -> Result<(), BoxError>;
+}
+
+/// Hands each token to a publisher with its checkpoint. Without checkpoints it does nothing.
 pub struct Publish(pub Arc<dyn Publisher>);
 
 impl PTransform<PCollection<String>> for Publish {
     type Output = ();
 
     fn expand(self, tokens: PCollection<String>) {
-        let staging =
-            factory(|worker| Ok(Staging(worker.has_checkpoints().then(Changes::default))));
-        let ports = tokens.feed(staging).needs(|needs| {
-            needs.saved = Some(Saved::on_first_worker(format!("output to {}", self.0.place())));
-            needs.publisher = Some(self.0);
-        });
-        ports.output::<()>(None);
+        let staging = factory(|worker| Ok(Staging(worker.has_checkpoints().then(BTreeSet::new))));
+        let ports = tokens.feed(staging).saves(Saved::on_first_worker(self.0.kind()));
+        ports.needs(|needs| needs.publisher = Some(self.0)).output::<()>(None);
     }
 }
 
-struct Staging(Option<Changes>);
+struct Staging(Option<BTreeSet<String>>);
 
 impl Operator for Staging {
     fn receive(&mut self, _: usize, _: Time, bundle: Bundle, _: &mut Emitter) -> Step {
-        let Some(staged) = &mut self.0 else { return Ok(()) };
-        bundle.into_vec::<String>().iter().try_for_each(|it| staged.put_encoded(it.as_bytes(), &[]))
+        if let Some(tokens) = &mut self.0 {
+            tokens.extend(bundle.into_vec::<String>());
+        }
+        Ok(())
     }
 
     fn save(&mut self, changes: &mut Changes) -> Step {
-        changes.append(self.0.replace(Changes::default()).unwrap_or_default());
-        Ok(())
+        let tokens = self.0.as_mut().map(std::mem::take).unwrap_or_default();
+        tokens.iter().try_for_each(|token| changes.put_encoded(token.as_bytes(), &[]))
     }
 }

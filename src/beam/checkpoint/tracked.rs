@@ -5,6 +5,7 @@ use std::hash::Hash;
 
 use foldhash::HashMap;
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use super::Changes;
 use crate::beam::engine::Step;
@@ -77,11 +78,11 @@ impl<K: Clone + Hash + Eq, V> Tracked<K, V> {
     /// Saves keys and values as they are.
     pub fn save_whole(&mut self, changes: &mut Changes) -> Step
     where
-        K: Serialize,
-        V: Serialize,
+        K: Serialize + DeserializeOwned,
+        V: Serialize + DeserializeOwned,
     {
         self.save(|key, value| match value {
-            Some(value) => changes.put(key, value),
+            Some(value) => changes.put::<K, V>(key, value),
             None => changes.delete(key),
         })
     }

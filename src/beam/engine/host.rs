@@ -93,7 +93,7 @@ pub fn install<'scope>(
 
     let place = builder.index();
     let activator = scope.activator_for(address);
-    let node = node.filter(|_| worker.has_checkpoints());
+    let node = node.filter(|_| run.checkpoints.is_some());
     let seat = Seat { name: name.to_owned(), operator, is_waiting: node.is_some(), activator };
     let (run, seat) = (run.clone(), Rc::new(RefCell::new(seat)));
     if let Some((node, roster)) = node {

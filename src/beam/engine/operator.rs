@@ -123,9 +123,9 @@ impl WorkerContext {
         self.index / self.run.workers
     }
 
-    /// Whether the run has checkpoints.
+    /// Whether the run has checkpoints that cover this step. They cover none behind a side input.
     pub fn has_checkpoints(&self) -> bool {
-        self.run.checkpoints.is_some()
+        self.run.checkpoints.as_ref().is_some_and(|shared| shared.plan.covers(self.node))
     }
 
     /// Has the run's generation by the time that an element arrives, if there are checkpoints.

@@ -11,9 +11,10 @@ use crate::beam::pipeline::factory;
 use crate::beam::{Element, Key, PCollection, Pane, Portable, Window};
 
 /// Folds the values of each window and key, which must be on one worker. When the window closes it
-/// emits what `finish` makes of each accumulator.
+/// emits what `finish` makes of each accumulator. Checkpoints know the fold by the name `fold`.
 pub fn per_window<K: Key, V: Element, A: Portable, R: Element>(
     input: &PCollection<(Window, K, V)>,
+    fold: &str,
     create: impl Fn() -> A + Send + Sync + 'static,
     add: impl Fn(&mut A, V) + Send + Sync + 'static,
     finish: impl Fn(Window, Pane, K, A) -> R + Send + Sync + 'static,
@@ -28,7 +29,8 @@ pub fn per_window<K: Key, V: Element, A: Portable, R: Element>(
             value: PhantomData,
         })
     });
-    input.feed(tabulating).saves(Saved::by_key::<K, A>("windows")).output(None)
+    let saved = Saved::by_key::<K>(&format!("{fold} in windows")).of::<A>();
+    input.feed(tabulating).saves(saved).output(None)
 }
 
 struct Tabulating<K, V, A, Steps> {
@@ -89,9 +91,9 @@ where
     fn save(&mut self, changes: &mut Changes) -> Step {
         changes.append(std::mem::take(&mut self.closed));
         self.windows.iter_mut().try_for_each(|(&(_, window), table)| {
-            table.save(|key, folded| match folded {
-                Some(folded) => changes.put(&(key, window), folded),
-                None => changes.delete(&(key, window)),
+            // A table loses no key until it closes.
+            table.save(|key, folded| {
+                folded.map_or(Ok(()), |it| changes.put::<(K, Window), A>(&(key, window), it))
             })
         })
     }

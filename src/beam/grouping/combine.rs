@@ -8,6 +8,7 @@ use super::panes::per_pane;
 use super::partial::fold_locally;
 use super::sessions::per_session;
 use super::{CombineFn, Groupable};
+use crate::beam::checkpoint::short_name;
 use crate::beam::transforms::hash_of;
 use crate::beam::{
     Create, Element, Exchange, Flatten, Key, Map, PCollection, PTransform, Portable, Window,
@@ -76,7 +77,7 @@ pub(super) fn combine<I: Groupable, K: Key, V: 'static, F: CombineFn<V>, R: Elem
     result: impl Fn(K, F::Output) -> R + Send + Sync + 'static,
 ) -> PCollection<I::InWindow<R>> {
     let (elements, Windows { is_global, merges, trigger }) = input.into_parts();
-    let combine_fn = Arc::new(combine_fn);
+    let (combine_fn, fold) = (Arc::new(combine_fn), &short_name(std::any::type_name::<F>()));
     let [creates, adds, merging, extracts] = [(); 4].map(|()| combine_fn.clone());
     let create = move || creates.create();
     let add = move |folded: &mut _, value| adds.add(folded, value);
@@ -100,8 +101,8 @@ pub(super) fn combine<I: Groupable, K: Key, V: 'static, F: CombineFn<V>, R: Elem
         });
         let parts = by_key(alone.expand(elements));
         return match trigger {
-            Some(trigger) => per_pane(&parts, (trigger, merges), empty, merge, finish),
-            None => per_session(&parts, merge, finish),
+            Some(trigger) => per_pane(&parts, fold, (trigger, merges), empty, merge, finish),
+            None => per_session(&parts, fold, merge, finish),
         };
     }
     let mut parts = fold_locally(&elements, split, create.clone(), add);
@@ -110,7 +111,7 @@ pub(super) fn combine<I: Groupable, K: Key, V: 'static, F: CombineFn<V>, R: Elem
             Create::of([(Window::GLOBAL, key, create())]).expand(parts.pipeline().clone());
         parts = Flatten::of([parts, nothing]).expand(elements.pipeline().clone());
     }
-    per_window(&by_key(parts), create, merge, finish)
+    per_window(&by_key(parts), fold, create, merge, finish)
 }
 
 pub(super) fn by_key<K: Key, V: Portable>(

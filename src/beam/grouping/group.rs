@@ -45,14 +45,14 @@ pub(super) fn group<K: Key, V: Portable, R: Element>(
     Windows { merges, trigger, .. }: Windows,
     finish: impl Fn(Window, Pane, K, Vec<V>) -> R + Send + Sync + 'static,
 ) -> PCollection<R> {
-    let pairs = by_key(pairs);
+    let (pairs, fold) = (by_key(pairs), "lists");
     if !merges && trigger.is_none() {
-        return per_window(&pairs, Vec::new, Vec::push, finish);
+        return per_window(&pairs, fold, Vec::new, Vec::push, finish);
     }
     let alone = Map::new(|(window, key, value): (Window, K, V)| (window, key, vec![value]));
     let (lists, merge) = (alone.expand(pairs), |values: &mut Vec<V>, more| values.extend(more));
     match trigger {
-        Some(trigger) => per_pane(&lists, (trigger, merges), Vec::new, merge, finish),
-        None => per_session(&lists, merge, finish),
+        Some(trigger) => per_pane(&lists, fold, (trigger, merges), Vec::new, merge, finish),
+        None => per_session(&lists, fold, merge, finish),
     }
 }

@@ -19,6 +19,7 @@ use crate::beam::{Element, Firing, Key, PCollection, Pane, Portable, Timing, Tri
 /// Merges the accumulators of each key and window, one for each element, which must be on one worker.
 pub fn per_pane<K: Key, A: Portable, R: Element>(
     input: &PCollection<(Window, K, A)>,
+    fold: &str,
     (trigger, merges): (Trigger, bool),
     create: impl Fn() -> A + Send + Sync + 'static,
     merge: impl Fn(&mut A, A) + Send + Sync + 'static,
@@ -37,7 +38,7 @@ pub fn per_pane<K: Key, A: Portable, R: Element>(
         })
     });
     let is_delay = |firing| matches!(firing, Some(Firing::AfterDelay(_)));
-    let saved = Saved::by_key::<K, A>(if merges { "panes of sessions" } else { "panes" });
+    let saved = Saved::by_key::<K>(&format!("{fold} in panes")).of::<A>();
     let ticks = is_delay(trigger.early) || is_delay(Some(trigger.late));
     input.feed(paning).saves(saved).needs(|needs| needs.ticks = ticks).output(None)
 }
@@ -165,7 +166,8 @@ impl<K: Key, A: Portable, R: Element> Paning<K, A, R> {
         result
     }
 
-    fn ring(&mut self, deadline: u64, (key, window): (K, Window)) -> Option<R> {
+    /// The clock has reached `deadline`, which a firing by delay had set.
+    fn fire_delayed(&mut self, deadline: u64, (key, window): (K, Window)) -> Option<R> {
         let open = self.keys.get_mut(&key)?.get_mut(&window)?;
         let timing = open.timing();
         (open.deadline == Some(deadline))
@@ -185,7 +187,10 @@ impl<K: Key, A: Portable, R: Element> Operator for Paning<K, A, R> {
             let now = time::clock();
             while let Some(first) = self.delayed.first_entry().filter(|it| *it.key() <= now) {
                 let (deadline, windows) = first.remove_entry();
-                out.elements(time, windows.into_iter().filter_map(|it| self.ring(deadline, it)));
+                out.elements(
+                    time,
+                    windows.into_iter().filter_map(|it| self.fire_delayed(deadline, it)),
+                );
             }
         }
         loop {

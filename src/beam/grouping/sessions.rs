@@ -12,6 +12,7 @@ use crate::beam::{Element, Key, PCollection, Pane, Portable, Window};
 /// Merges the accumulators of each key's overlapping windows, which must be on one worker.
 pub fn per_session<K: Key, A: Portable, R: Element>(
     input: &PCollection<(Window, K, A)>,
+    fold: &str,
     merge: impl Fn(&mut A, A) + Send + Sync + 'static,
     finish: impl Fn(Window, Pane, K, A) -> R + Send + Sync + 'static,
 ) -> PCollection<R> {
@@ -20,7 +21,8 @@ pub fn per_session<K: Key, A: Portable, R: Element>(
         let keys = Tracked::new(worker.has_checkpoints());
         Ok(Merging { keys, due: BTreeMap::new(), steps: steps.clone() })
     });
-    input.feed(merging).saves(Saved::by_key::<K, A>("sessions")).output(None)
+    let saved = Saved::by_key::<K>(&format!("{fold} in sessions")).of::<A>();
+    input.feed(merging).saves(saved).output(None)
 }
 
 struct Merging<K, A, Merge, Finish> {
@@ -125,7 +127,7 @@ where
 
     fn save(&mut self, changes: &mut Changes) -> Step {
         self.keys.save(|key, sessions| match sessions {
-            Some(sessions) => changes.put(key, &sessions.open),
+            Some(sessions) => changes.put::<K, BTreeMap<Window, A>>(key, &sessions.open),
             None => changes.delete(key),
         })
     }

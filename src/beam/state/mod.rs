@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::checkpoint::{Saved, decode, encode};
+use super::checkpoint::{Saved, SavedType, check, decode, encode};
 use super::engine::time;
 use super::pipeline::factory;
 use super::transforms::hash_of;
@@ -74,14 +74,14 @@ pub struct KeyContext<K, S> {
     /// Timers that the agenda does not have yet.
     new_timers: Vec<u64>,
     /// The same two for processing time.
-    alarms: BTreeSet<u64>,
-    new_alarms: Vec<u64>,
+    processing_timers: BTreeSet<u64>,
+    new_processing_timers: Vec<u64>,
 }
 
 impl<K, S: Default> KeyContext<K, S> {
     fn new(key: K) -> Self {
-        let (timers, new_timers, alarms, new_alarms) = Default::default();
-        Self { key, state: None, timers, new_timers, alarms, new_alarms }
+        let (timers, new_timers, processing_timers, new_processing_timers) = Default::default();
+        Self { key, state: None, timers, new_timers, processing_timers, new_processing_timers }
     }
 
     /// The key.
@@ -119,14 +119,14 @@ impl<K, S: Default> KeyContext<K, S> {
     /// Has `on_processing_timer` called once when the clock has reached `time`, whatever the
     /// watermark. The clock is read about ten times a second.
     pub fn set_processing_timer(&mut self, time: u64) {
-        if self.alarms.insert(time) {
-            self.new_alarms.push(time);
+        if self.processing_timers.insert(time) {
+            self.new_processing_timers.push(time);
         }
     }
 
     /// Removes the processing-time timer for `time`, if there is one.
     pub fn cancel_processing_timer(&mut self, time: u64) {
-        self.alarms.remove(&time);
+        self.processing_timers.remove(&time);
     }
 }
 
@@ -181,7 +181,14 @@ impl<F: StatefulDoFn> StatefulParDo<F> {
     where
         F::State: Serialize + DeserializeOwned,
     {
-        Self { do_fn, codec: Some((encode, decode)) }
+        let write = |state: &F::State| {
+            let bytes = encode(state)?;
+            check::<F::State>(&bytes).map(|()| bytes)
+        };
+        Self {
+            do_fn,
+            codec: Some(Codec { write, read: decode, saved: SavedType::of::<F::State>() }),
+        }
     }
 }
 
@@ -198,7 +205,8 @@ impl<F: StatefulDoFn> PTransform<PCollection<Pair<F>>> for StatefulParDo<F> {
             do_fn.setup(worker)?;
             Ok(Remembering::new(do_fn, codec.filter(|_| worker.has_checkpoints())))
         });
-        let saved = Saved::by_key::<F::Key, (F::Value, F::State)>("keyed state");
+        let saved = Saved::by_key::<F::Key>("keyed state").of::<F::Value>();
+        let saved = saved.with(codec.map(|codec| codec.saved));
         F::Outputs::declare(&by_key.feed(remembering).saves(saved).needs(|needs| {
             needs.ticks = true;
             needs.refusal =

@@ -8,14 +8,26 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_bytes::ByteBuf;
 
 use super::{KeyContext, Pair, StatefulDoFn};
-use crate::beam::checkpoint::{Changes, Entry, Tracked, decode};
+use crate::beam::checkpoint::{Changes, Entry, SavedType, Tracked, decode};
 use crate::beam::engine::time::{self, Frontier, Time, Trail, earliest};
 use crate::beam::engine::{Bundle, Emitter, Operator, Step};
 use crate::beam::output::flush;
 use crate::beam::{BoxError, Timestamped};
 
 /// How a key's state becomes bytes, and back.
-pub type Codec<S> = (fn(&S) -> Result<Vec<u8>, BoxError>, fn(&[u8]) -> Result<S, BoxError>);
+pub struct Codec<S> {
+    pub write: fn(&S) -> Result<Vec<u8>, BoxError>,
+    pub read: fn(&[u8]) -> Result<S, BoxError>,
+    pub saved: SavedType,
+}
+
+impl<S> Clone for Codec<S> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<S> Copy for Codec<S> {}
 
 /// After its key, an entry's name has nothing for a context, and for an element its time and number.
 type Waiting = Option<(u64, u64)>;
@@ -29,7 +41,7 @@ pub struct Remembering<F: StatefulDoFn> {
     keys: Tracked<F::Key, KeyContext<F::Key, F::State>>,
     agenda: BTreeMap<u64, Due<F>>,
     /// The keys that have, or had, a processing-time timer at each time of the clock.
-    alarms: BTreeMap<u64, Vec<F::Key>>,
+    processing_timers: BTreeMap<u64, Vec<F::Key>>,
     trail: Trail,
     /// The times that have elements which no checkpoint has.
     unsaved: BTreeSet<u64>,
@@ -55,7 +67,7 @@ impl<F: StatefulDoFn> Default for Due<F> {
 enum Event<V> {
     Element(Timestamped<V>),
     Timer(u64),
-    Alarm(u64),
+    ProcessingTimer(u64),
 }
 
 impl<F: StatefulDoFn> Remembering<F> {
@@ -66,7 +78,7 @@ impl<F: StatefulDoFn> Remembering<F> {
             codec,
             keys: Tracked::new(codec.is_some()),
             agenda: BTreeMap::new(),
-            alarms: BTreeMap::new(),
+            processing_timers: BTreeMap::new(),
             trail: Trail::default(),
             unsaved: BTreeSet::new(),
             processed: Changes::default(),
@@ -82,20 +94,23 @@ impl<F: StatefulDoFn> Remembering<F> {
             Event::Timer(time) if context.timers.remove(&time) => {
                 do_fn.on_timer(time, context, out)?
             }
-            Event::Alarm(time) if context.alarms.remove(&time) => {
+            Event::ProcessingTimer(time) if context.processing_timers.remove(&time) => {
                 do_fn.on_processing_timer(time, context, out)?;
             }
-            Event::Timer(_) | Event::Alarm(_) => {}
+            Event::Timer(_) | Event::ProcessingTimer(_) => {}
         }
         for time in context.new_timers.drain(..) {
             let due = self.agenda.entry(time.max(time::public(at))).or_default();
             due.timers.push((time, context.key.clone()));
         }
-        for time in context.new_alarms.drain(..) {
-            self.alarms.entry(time).or_default().push(context.key.clone());
+        for time in context.new_processing_timers.drain(..) {
+            self.processing_timers.entry(time).or_default().push(context.key.clone());
             self.trail.touch(at);
         }
-        if context.state.is_none() && context.timers.is_empty() && context.alarms.is_empty() {
+        if context.state.is_none()
+            && context.timers.is_empty()
+            && context.processing_timers.is_empty()
+        {
             let key = context.key.clone();
             self.keys.remove(&key);
         }
@@ -127,10 +142,14 @@ impl<F: StatefulDoFn> Remembering<F> {
     }
 
     /// Fires the processing-time timers up to `clock`, but none that they set.
-    fn ring(&mut self, at: Time, clock: u64, out: &mut Emitter) -> Step {
-        let later = clock.checked_add(1).map(|it| self.alarms.split_off(&it)).unwrap_or_default();
-        for (time, keys) in std::mem::replace(&mut self.alarms, later) {
-            keys.into_iter().try_for_each(|key| self.handle(at, key, Event::Alarm(time)))?;
+    fn fire_processing_timers(&mut self, at: Time, clock: u64, out: &mut Emitter) -> Step {
+        let later = clock
+            .checked_add(1)
+            .map(|it| self.processing_timers.split_off(&it))
+            .unwrap_or_default();
+        for (time, keys) in std::mem::replace(&mut self.processing_timers, later) {
+            keys.into_iter()
+                .try_for_each(|key| self.handle(at, key, Event::ProcessingTimer(time)))?;
         }
         flush(&mut self.outputs, at, out);
         Ok(())
@@ -153,14 +172,14 @@ impl<F: StatefulDoFn> Operator for Remembering<F> {
     fn advance(&mut self, inputs: &[Frontier], out: &mut Emitter) -> Step {
         let frontier = inputs[0];
         if let Some(at) = self.trail.passed(frontier).filter(|_| !frontier.has_ended()) {
-            self.ring(at, time::clock(), out)?;
+            self.fire_processing_timers(at, time::clock(), out)?;
         }
         self.follow_agenda(frontier, out)?;
         if frontier.has_ended() && self.trail.hold().is_some() {
-            self.ring(time::END, u64::MAX, out)?;
+            self.fire_processing_timers(time::END, u64::MAX, out)?;
             self.follow_agenda(frontier, out)?;
         }
-        self.trail.follow(frontier, !self.alarms.is_empty());
+        self.trail.follow(frontier, !self.processing_timers.is_empty());
         Ok(())
     }
 
@@ -178,14 +197,18 @@ impl<F: StatefulDoFn> Operator for Remembering<F> {
             self.next_number = self.next_number.max(number.saturating_add(1));
             return Ok(());
         }
-        let (state, timers, alarms): SavedContext = decode(entry.value)?;
-        let state = state.zip(self.codec).map(|(bytes, (_, read))| read(&bytes)).transpose()?;
+        let (state, timers, processing_timers): SavedContext = decode(entry.value)?;
+        let state = state.zip(self.codec).map(|(bytes, it)| (it.read)(&bytes)).transpose()?;
         for &time in &timers {
             self.agenda.entry(time).or_default().timers.push((time, key.clone()));
         }
-        alarms.iter().for_each(|&time| self.alarms.entry(time).or_default().push(key.clone()));
-        self.keys
-            .restore(key.clone(), KeyContext { state, timers, alarms, ..KeyContext::new(key) });
+        processing_timers
+            .iter()
+            .for_each(|&time| self.processing_timers.entry(time).or_default().push(key.clone()));
+        self.keys.restore(
+            key.clone(),
+            KeyContext { state, timers, processing_timers, ..KeyContext::new(key) },
+        );
         Ok(())
     }
 
@@ -212,12 +235,13 @@ impl<F: StatefulDoFn> Operator for Remembering<F> {
     }
 
     fn save(&mut self, changes: &mut Changes) -> Step {
-        let Some((write, _)) = self.codec else { return Ok(()) };
+        let Some(Codec { write, .. }) = self.codec else { return Ok(()) };
         changes.append(std::mem::take(&mut self.processed));
         for time in std::mem::take(&mut self.unsaved) {
             let Some(Due { elements, numbers, .. }) = self.agenda.get_mut(&time) else { continue };
             for Timestamped { timestamp, value: (key, value) } in &elements[numbers.len()..] {
-                changes.put(&(key, Some((time, self.next_number))), &(timestamp, value))?;
+                let name = (key, Some((time, self.next_number)));
+                changes.put::<(F::Key, Waiting), (u64, F::Value)>(&name, &(timestamp, value))?;
                 numbers.push(self.next_number);
                 self.next_number += 1;
             }
@@ -226,7 +250,8 @@ impl<F: StatefulDoFn> Operator for Remembering<F> {
             let name = (key, Waiting::None);
             let Some(context) = context else { return changes.delete(&name) };
             let state = context.state.as_ref().map(write).transpose()?.map(ByteBuf::from);
-            changes.put(&name, &(state, &context.timers, &context.alarms))
+            let saved = (state, &context.timers, &context.processing_timers);
+            changes.put::<(F::Key, Waiting), SavedContext>(&name, &saved)
         })
     }
 }

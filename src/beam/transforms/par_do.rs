@@ -1,6 +1,6 @@
 //! Element-wise work with the user's own function object.
 
-use super::side_input::{self, AfterSides, SideInput};
+use super::side_input::{AfterSides, SideInput};
 use crate::beam::engine::time::{self, Time};
 use crate::beam::engine::{BUNDLE_ELEMENTS, Bundle, Emitter, Operator, Step};
 use crate::beam::output::flush;
@@ -75,6 +75,7 @@ impl<F: DoFn> ParDo<F> {
 
     /// Has `install` give each worker's `DoFn` all of `side`, after `setup` and before the first
     /// element. The side input must be bounded, and its sources are not held to the budget.
+    /// Checkpoints have nothing of it, so each run makes it anew.
     ///
     /// ```
     /// # use spanferry::beam::*;
@@ -117,15 +118,14 @@ impl<F: DoFn> PTransform<PCollection<F::Input>> for ParDo<F> {
     fn expand(self, input: PCollection<F::Input>) -> Self::Output {
         let (sides, installs): (Vec<_>, Vec<_>) =
             self.sides.into_iter().map(SideInput::connect).unzip();
-        let saved = side_input::saved(&installs);
         let doing = factory(move |worker| {
             let mut do_fn = self.do_fn.clone();
             do_fn.setup(worker)?;
-            Ok(AfterSides::new(Doing { do_fn, outputs: F::Outputs::default() }, &installs, worker))
+            Ok(AfterSides::new(Doing { do_fn, outputs: F::Outputs::default() }, &installs))
         });
         let inputs: Vec<_> = [&input.edge].into_iter().chain(&sides).collect();
         let ports = input.pipeline().add(&inputs, Kind::Local(doing));
-        F::Outputs::declare(&ports.needs(|needs| (needs.saved, needs.sides) = (saved, sides.len())))
+        F::Outputs::declare(&ports.needs(|needs| needs.sides = sides.len()))
     }
 }
 

@@ -40,7 +40,8 @@ impl<T: Element> PTransform<PCollection<T>> for PerEpoch {
 }
 
 /// Gathers a worker's elements of one time, for I/O that is cheaper in bulk. A batch leaves when it
-/// has reached a weight, or when its time is complete. With checkpoints it may leave earlier.
+/// has reached a weight, or when its time is complete. With checkpoints it also leaves at each step
+/// that its source takes within a time: for a checkpoint, a quarter of the budget, or the clock.
 ///
 /// ```
 /// # use spanferry::beam::*;
