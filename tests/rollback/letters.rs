@@ -44,19 +44,27 @@ fn a_value_is_never_changed_and_a_row_never_overwritten() {
 fn what_stays_behind_is_neither_written_nor_compared() {
     let source = Source::new(
         Engine::MySql,
-        "CREATE TABLE t (id BIGINT PRIMARY KEY, n BIGINT, pin BIGINT DEFAULT 0, seen BIGINT);
+        "CREATE TABLE t (id BIGINT PRIMARY KEY, n BIGINT, pin BIGINT DEFAULT 0, seen BIGINT, word VARCHAR(9));
          CREATE TABLE drafts (id BIGINT PRIMARY KEY); CREATE TABLE tags (id BIGINT PRIMARY KEY);
-         INSERT INTO t VALUES (1, 1, 11, 1), (2, 2, 22, 2); INSERT INTO tags VALUES (1)",
+         CREATE TABLE kept (id BIGINT PRIMARY KEY, t BIGINT,
+             CONSTRAINT loose FOREIGN KEY (t) REFERENCES t (id) ON DELETE CASCADE);
+         INSERT INTO t VALUES (1, 1, 11, 1, 'longer'), (2, 2, 22, 2, 'longer'), (3, 3, 3, 3, '');
+         INSERT INTO tags VALUES (1); INSERT INTO kept VALUES (1, 3)",
     );
-    let mapping = "[mapping.tables.t]\ndrop_columns = ['pin']\ncomputed.twice = 'n * 2'";
+    let mapping = "[mapping]\ndrop_tables = ['kept']
+        [mapping.tables.t]
+        drop_columns = ['pin']
+        computed.twice = 'n * 2'
+        column_types.word = 'STRING(4)'
+        column_rules.word = ['truncate']";
     let job = cut_over(&source, Dialect::GoogleSql, mapping);
     job.edit("[rollback]", "[rollback]\nleave = ['drafts', 't.seen']");
     job.target.execute("INSERT INTO drafts (id) VALUES (1)");
     job.target.execute("UPDATE t SET n = 5, seen = 5 WHERE id = 1");
-    job.target.execute("DELETE FROM t WHERE id = 2");
+    job.target.execute("DELETE FROM t WHERE id >= 2");
     job.target.execute("INSERT INTO t (id, n, seen) VALUES (2, 6, 6)");
     job.call("reverse").expect(0);
-    assert_eq!(source.sql("SELECT * FROM t ORDER BY id"), ["1|5|11|1", "2|6|0|NULL"]);
+    assert_eq!(source.sql("SELECT * FROM t ORDER BY id"), ["1|5|11|1|longer", "2|6|0|NULL|NULL"]);
     assert_eq!(source.sql("SELECT COUNT(*) FROM drafts"), ["0"]);
 
     source.sql("ALTER TABLE t MODIFY n DECIMAL(30)");
@@ -64,7 +72,10 @@ fn what_stays_behind_is_neither_written_nor_compared() {
     source.sql("ALTER TABLE t MODIFY n BIGINT; DROP TABLE tags");
     says(cutback(&job).expect(3), "table tags: no table of the old database goes to it");
     job.edit("'drafts'", "'drafts', 'tags'");
+    says(cutback(&job).expect(3), "foreign key loose: rows break it");
+    source.sql("DELETE FROM kept");
     cutback(&job).expect(0);
+    says(job.cutover().expect(1), "was cut back");
 }
 
 fn notices(engine: Engine) {

@@ -44,11 +44,17 @@ fn the_statements_that_mysql_needs_are_given() {
         Engine::MySql,
         "CREATE TABLE users (id INT UNSIGNED AUTO_INCREMENT PRIMARY KEY, name VARCHAR(9)) ;
          CREATE TABLE orders (id INT PRIMARY KEY, owner INT UNSIGNED DEFAULT 0,
+             placed DATETIME NOT NULL DEFAULT CURRENT_TIMESTAMP,
              FOREIGN KEY (owner) REFERENCES users (id) ON DELETE CASCADE);
          CREATE TABLE flat (id INT PRIMARY KEY) ENGINE = MyISAM;
          CREATE TRIGGER loud BEFORE INSERT ON users FOR EACH ROW SET NEW.name = UPPER(NEW.name)",
     );
-    let causes = ["lacks INSERT, UPDATE", "do not fit users.id, orders.owner", "MyISAM has no"];
+    let causes = [
+        "lacks INSERT, UPDATE",
+        "do not fit users.id, orders.owner",
+        "not fit orders.placed",
+        "MyISAM has no",
+    ];
     mend(&source, &source.url(), &causes);
 }
 

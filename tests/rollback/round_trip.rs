@@ -86,10 +86,17 @@ fn swaps_cascades_triggers_and_counters_with_postgresql() {
 #[test]
 #[ignore = "needs PostgreSQL and the Spanner emulator"]
 fn a_job_that_starts_over_has_a_new_way_back() {
-    let source = Source::new(Engine::Postgres, "CREATE TABLE t (id bigint PRIMARY KEY)");
-    let job = cut_over(&source, Dialect::GoogleSql, "");
+    let source = Source::new(
+        Engine::Postgres,
+        "CREATE TABLE t (id bigint PRIMARY KEY); CREATE TABLE kept (t bigint REFERENCES t);
+         INSERT INTO t VALUES (0); INSERT INTO kept VALUES (0), (NULL)",
+    );
+    let job = cut_over(&source, Dialect::GoogleSql, "[mapping]\ndrop_tables = ['kept']");
     says(job.call("reset --yes").expect(2), "the job flows back");
     job.target.execute("INSERT INTO t (id) VALUES (1)");
+    job.target.execute("DELETE FROM t WHERE id = 0");
+    says(cutback(&job).expect(3), "foreign key kept_t_fkey: rows break it");
+    source.sql("DELETE FROM kept WHERE t = 0");
     cutback(&job).expect(0);
     job.call("cleanup --yes").expect(0);
 

@@ -18,6 +18,31 @@ pub type Attempt<T> = Result<Result<T, Refusal>, Fault>;
 /// A column, by its table and its position there.
 pub type ColumnOf = (Arc<Table>, usize);
 
+/// A foreign key of a table, by its name.
+pub type KeyOf = (Arc<Table>, String);
+
+/// A foreign key of any table, selected or not.
+pub struct Reference {
+    pub name: String,
+    /// A query for the rows that break it.
+    pub orphans: String,
+}
+
+impl Reference {
+    /// The tables and the pairs of their columns are names in SQL.
+    pub fn new(name: String, [child, parent]: [&str; 2], columns: &[[String; 2]]) -> Self {
+        let given =
+            String::from_iter(columns.iter().map(|[own, _]| format!("c.{own} IS NOT NULL AND ")));
+        let equal =
+            Vec::from_iter(columns.iter().map(|[own, theirs]| format!("p.{theirs} = c.{own}")));
+        let orphans = format!(
+            "SELECT c.* FROM {child} c WHERE {given}NOT EXISTS (SELECT 1 FROM {parent} p WHERE {})",
+            equal.join(" AND ")
+        );
+        Self { name, orphans }
+    }
+}
+
 /// One database, through a login that may write. It connects when first used, and retries no call.
 #[async_trait]
 pub trait Writer: Send + Sync {
@@ -30,6 +55,19 @@ pub trait Writer: Send + Sync {
 
     /// The statements that make these columns hold 64-bit numbers, or times to the microsecond.
     fn widening(&self, catalog: &Catalog, columns: &[ColumnOf]) -> String;
+
+    /// The foreign keys that lead from or to these tables, but for the `known` ones.
+    async fn references(
+        &self,
+        _tables: &[Arc<Table>],
+        _known: &[KeyOf],
+    ) -> Result<Vec<Reference>, Fault> {
+        Ok(Vec::new())
+    }
+
+    async fn has_orphans(&self, _reference: &Reference) -> Result<bool, Fault> {
+        Ok(false)
+    }
 
     /// The name in SQL of one of its own tables, if that exists.
     async fn find_own(&self, name: &str) -> Result<Option<String>, Fault>;

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use super::Halt;
 use super::rollback::require_none;
 use crate::db::stream::ChangeStream;
-use crate::model::{ErrorClass, Fault, Row};
+use crate::model::{ErrorClass, Fault, Finding, Row};
 use crate::ops::verify::pair::Pair;
 use crate::ops::verify::sides::Sides;
 use crate::retry::{Backoff, patiently};
@@ -33,6 +33,20 @@ impl Cutback {
         let inspection = patiently(|| self.0.inspect()).await?;
         self.0.refuse(&inspection, &saved)?;
         require_none("not everything has come back", &self.0.problems(&inspection, &saved))
+    }
+
+    /// Rows that stayed behind may refer to one that Spanner has deleted, and the other way round.
+    pub(super) async fn require_no_orphans(&self) -> Result<(), Halt> {
+        let (sink, mut findings) = (&self.0.sink, Vec::new());
+        let routes = patiently(|| sink.survey()).await?;
+        for (shard, key) in patiently(|| sink.loose_keys(&routes)).await? {
+            if patiently(|| shard.writer.has_orphans(&key)).await? {
+                let place = shard.place(&format!("foreign key {}", key.name));
+                let remedy = format!("Delete or mend the rows of {};", key.orphans);
+                findings.push(Finding::problem(place, "rows break it", remedy));
+            }
+        }
+        require_none("the old database has orphans", &findings)
     }
 
     /// Moves the old database's counters past the keys that it has now.

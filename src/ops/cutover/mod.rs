@@ -42,7 +42,7 @@ use super::verify::{self, TableReport};
 use crate::config::PipelineFile;
 use crate::db::driver::LiveError;
 use crate::model::{Fault, Timestamp};
-use crate::run::reverse::{RECEIPT, Receipt};
+use crate::run::reverse::{self, RECEIPT, Receipt};
 use crate::run::watch::Watch;
 use crate::run::{Request, status, submit};
 use crate::store::versioned;
@@ -137,6 +137,13 @@ struct Cutover<'a> {
 pub async fn cutover(file: &PipelineFile, options: &Options) -> Result<Outcome, Fault> {
     let job = status(file).await?;
     if job.sealed {
+        if let Some(reversed) = reverse::begun(file).await?
+            && Receipt::read(&reversed).await?.is_some()
+        {
+            let message = "the job was cut back, so Spanner lacks what the old database has taken \
+                since; `spanferry reset` starts the migration over";
+            return Err(LiveError::Failed(message.into()).into());
+        }
         if Receipt::read(file).await?.is_some() {
             return Ok(Outcome { cut_over: true, earlier: true, ..Outcome::default() });
         }
@@ -260,6 +267,9 @@ impl Cutover<'_> {
         self.tracker.catch_up().await?;
         self.compare_whole().await?;
         self.require_no_letters(false).await?;
+        if let Direction::Back(cutback) = self.direction {
+            cutback.require_no_orphans().await?;
+        }
         if let Direction::There { sequences, rollback } = self.direction {
             sequences.advance(self.sides, true, self.options.dry_run).await?;
             if let Some(rollback) = rollback {
@@ -320,6 +330,7 @@ impl Cutover<'_> {
                     Direction::Back(cutback) => {
                         cutback.advance_counters(self.sides).await?;
                         cutback.require_everything(self.sides).await?;
+                        cutback.require_no_orphans().await?;
                     }
                 }
                 preconditions::require_same_target(self.sides).await?;
@@ -417,8 +428,9 @@ impl Cutover<'_> {
             Some((table, cause)) => format!("`{table}` was not compared: {cause}"),
             None if differing.is_empty() => return Ok(()),
             None if self.sides.file.is_reversed => {
-                "the old database does not equal Spanner; write each row that differs again in \
-                 Spanner, or mend it in the old database"
+                "the old database (the source) does not equal Spanner (the target); mend any letters \
+                 of `spanferry dlq list`, then write each other row that differs again in Spanner, \
+                 or mend it in the old database"
                     .into()
             }
             None => {

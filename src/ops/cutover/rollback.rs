@@ -33,6 +33,31 @@ async fn survey(file: &PipelineFile) -> Result<(Preparation, Vec<Finding>), Faul
     let routes = way.sink.survey().await?;
     let mut findings = way.denials(&routes, true).await?;
     findings.extend(routes.findings(way.sink.shards()));
+    let loose = if findings.iter().any(|it| it.is_problem) {
+        Vec::new()
+    } else {
+        way.sink.loose_keys(&routes).await?
+    };
+    for (shard, key) in loose {
+        let cause = "one of its ends stays behind, so it neither refuses nor cascades a change that \
+            comes back";
+        let remedy =
+            "`cutback` reads its table, with the login of `rollback.url`, and stops at an orphan.";
+        findings.push(Finding::warning(
+            shard.place(&format!("foreign key {}", key.name)),
+            cause,
+            remedy,
+        ));
+    }
+    for name in &rollback::settings(file)?.leave {
+        let is_column = |(table, column)| {
+            routes.schema.table(table).is_some_and(|it| it.position(column).is_some())
+        };
+        if routes.schema.table(name).is_none() && !name.rsplit_once('.').is_some_and(is_column) {
+            let cause = format!("Spanner has no table or column `{name}`");
+            findings.push(Finding::warning("rollback.leave", cause, "Correct it, or remove it."));
+        }
+    }
     let tables = BTreeSet::from_iter(routes.all().map(|route| route.plan.layout.table.clone()));
     let behind = way.others(&routes).map(|it| it.name.as_str()).filter(|it| !routes.leads_to(it));
     let behind = Vec::from_iter(behind).join(", ");

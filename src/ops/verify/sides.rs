@@ -368,10 +368,10 @@ fn as_if_returned(
         let Ok(Some(projection)) = mapping.project(&Arc::new(source.shape())) else { continue };
         let Ok(plan) = Plan::new(&projection, schema) else { continue };
         let Route { plan, passed_over, .. } = Route::new(source.clone(), plan, schema, leave);
-        for planned in &plan.columns[plan.key_len..] {
-            let column = &mut tables[plan.table].columns[planned.position];
-            if passed_over.contains(&column.name.to_lowercase()) {
-                column.generated = Some("NULL".into());
+        let key = schema.tables()[plan.table].key_columns();
+        for (at, column) in tables[plan.table].columns.iter_mut().enumerate() {
+            if passed_over.contains(&column.name.to_lowercase()) && !key.contains(&at) {
+                column.generated.get_or_insert("NULL".into());
             }
         }
     }

@@ -78,7 +78,8 @@ pub async fn required(file: &PipelineFile) -> Result<PipelineFile, Fault> {
              without one. Spanner's changes since then were not recorded"
         }
         (false, Some(_)) => {
-            "the job has not been cut over; `spanferry cutover` prepares the way back"
+            "by its `state.path`, the job has not been cut over; `spanferry cutover` prepares the way \
+             back. If it has been, put that folder back: the way back cannot go on without it"
         }
         (false, None) => "the pipeline file has no [rollback]; add it before `spanferry cutover`",
     };

@@ -93,7 +93,7 @@ impl Inverse {
 
     /// A row's values for those.
     pub fn sought(&self, row: &Row) -> Result<Row, Refusal> {
-        self.restore_all(&self.route.sought, row).map(|mut values| values.finish())
+        self.restore_all(&self.route.sought, row, None).map(|mut values| values.finish())
     }
 
     /// The positions of the columns that an insert gives, when it replaces a row and when not.
@@ -109,19 +109,35 @@ impl Inverse {
             let message = format!("the old database's `{table}` has no column for `{column}`");
             return Err(Refusal::new(Reason::UnknownColumn, message));
         }
-        let mut values = self.restore_all(&self.written, row)?;
+        let mut values = self.restore_all(&self.written, row, replaced)?;
         if let Some(replaced) = replaced {
             self.kept.iter().for_each(|&at| values.push(replaced.view().get(at)));
         }
         Ok(values.finish())
     }
 
-    fn restore_all(&self, columns: &[(usize, usize)], row: &Row) -> Result<RowBuilder, Refusal> {
+    /// A stored value that lost something on its way there stays, until Spanner's changes.
+    fn restore_all(
+        &self,
+        columns: &[(usize, usize)],
+        row: &Row,
+        replaced: Option<&Row>,
+    ) -> Result<RowBuilder, Refusal> {
         let (cells, mut out) = (Vec::from_iter(row.iter()), RowBuilder::default());
         out.reserve(row.size());
         for &(at, source) in columns {
             let (planned, column) =
                 (&self.route.plan.columns[at], &self.route.table.columns[source]);
+            let is_unchanged = |stored: &&Row| {
+                let converted = self.convert(stored, [at].into_iter(), &mut Buffers::default());
+                converted == Some(self.pick(row, [at].into_iter()))
+            };
+            if planned.projected.rules.may_lose()
+                && let Some(stored) = replaced.filter(is_unchanged)
+            {
+                out.push(stored.view().get(source));
+                continue;
+            }
             let shape = &self.route.plan.projection.shape;
             restore(shape, planned, column, self.held(&cells, at), &mut out)
                 .ok_or_else(|| self.refusal(at, "no value that it holds becomes Spanner's"))?;

@@ -42,7 +42,7 @@ use super::{Outcomes, Sink, WaitingRows};
 use crate::beam::{
     self, AsyncDoFn, AsyncParDo, BoxError, Epoch, Exchange, FlatMap, PCollection, PerEpoch, lock,
 };
-use crate::db::driver::{Driver, POSITION_TABLE, Writer};
+use crate::db::driver::{Driver, POSITION_TABLE, Reference, Writer};
 use crate::db::target::Target;
 use crate::dead_letter::Letter;
 use crate::mapping::Mapping;
@@ -170,6 +170,18 @@ impl RollbackSink {
             findings.extend(own.map(|it| Finding { place: shard.place(&it.place), ..it }));
         }
         Ok(findings)
+    }
+
+    /// The foreign keys that nothing enforces while rows come back: they are off in the old
+    /// database, and Spanner lacks one of their ends.
+    pub async fn loose_keys(&self, routes: &Routes) -> Result<Vec<(&Shard, Reference)>, Fault> {
+        let mut keys = Vec::new();
+        for (at, shard) in self.shards().iter().enumerate() {
+            let tables = Vec::from_iter(routes.in_shard(at).map(|route| route.table.clone()));
+            let own = shard.writer.references(&tables, &routes.foreign_keys(at)).await?;
+            keys.extend(own.into_iter().map(|key| (shard, key)));
+        }
+        Ok(keys)
     }
 
     /// Fences earlier runs in each shard. It must come before any epoch.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::db::driver::{Column, Kind, Table};
 use crate::mapping::convert::{Plan, Planned};
 use crate::mapping::{ColumnSource, Projection, Rule};
-use crate::model::{self, Finding, Schema};
+use crate::model::{self, Finding, Reason, Schema};
 
 /// How the rows of a table of Spanner return to a table of one shard.
 pub struct Route {
@@ -176,13 +176,21 @@ impl Route {
                 Finding::problem(place, cause, remedy)
             });
         }
-        let is_lossy =
-            |(at, _): &&(usize, usize)| self.plan.columns[*at].projected.rules.may_lose();
-        if self.carried.iter().any(|it| is_lossy(&it)) {
+        let place = format!("table {}", table.name);
+        for refusal in self.plan.obstacles.iter().filter(|it| it.reason == Reason::UnknownColumn) {
+            let remedy = "Add it there, or list it in the mapping's `drop_columns`.";
+            findings.push(Finding::problem(
+                &place,
+                format!("in Spanner, {}", refusal.message),
+                remedy,
+            ));
+        }
+        if self.plan.projection.has_filter() {
+            let cause = "a row of Spanner that its filter leaves out becomes a letter";
             findings.push(Finding::warning(
-                format!("table {}", table.name),
-                "its rules may have changed values on their way to Spanner",
-                "A row that is updated there comes back with Spanner's values.",
+                place,
+                cause,
+                "Have the application write no such row.",
             ));
         }
         findings

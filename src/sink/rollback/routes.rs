@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::Shard;
 use super::route::{Route, stays_behind};
-use crate::db::driver::{Action, Catalog, Column, ColumnOf, Kind};
+use crate::db::driver::{Catalog, Column, ColumnOf, KeyOf, Kind};
 use crate::mapping::Mapping;
 use crate::mapping::convert::Plan;
 use crate::model::{self, Engine, Finding, Reason, Refusal, Schema, Shape};
@@ -48,7 +48,8 @@ impl Routes {
             let plan = match projection.and_then(|it| Plan::new(&it, &schema)) {
                 Ok(plan) => plan,
                 Err(refusal) => {
-                    obstacles.push(problem(refusal.message, "Mend the mapping or the schema."));
+                    let remedy = "Create it with `spanferry schema --apply`, or mend the mapping.";
+                    obstacles.push(problem(refusal.message, remedy));
                     continue;
                 }
             };
@@ -109,7 +110,6 @@ impl Routes {
         findings.extend(self.all().flat_map(|route| route.findings(&self.schema)));
         for (at, shard) in shards.iter().enumerate() {
             findings.extend(self.narrow_columns(at, shard));
-            findings.extend(self.cascades_out(at));
             let unlogged = self.in_shard(at).filter(|route| !shard.driver.logs(&route.table));
             findings.extend(unlogged.map(|route| {
                 let cause =
@@ -136,7 +136,7 @@ impl Routes {
                 let (column, own) = (&route.table.columns[source], (route.table.clone(), source));
                 if is_counted(held) {
                     counted.push(own);
-                } else if cuts_time(column, route.table.engine) && held.stamps_updates {
+                } else if cuts_time(column, route.table.engine) && is_stamped(held) {
                     stamped.push(own);
                 } else if cuts_time(column, route.table.engine)
                     || column.declared.starts_with("character(")
@@ -146,10 +146,11 @@ impl Routes {
             }
         }
         let mut narrow = with_children(counted, catalog);
+        findings.extend(beyond_keys(&narrow, catalog, shard));
         narrow.retain(|(table, at)| is_narrow(&table.columns[*at]));
         for (columns, cause) in [
             (narrow, "Spanner's counters give 64-bit keys, which do not fit"),
-            (stamped, "Spanner sets a commit's time to the microsecond, which does not fit"),
+            (stamped, "Spanner fills in the time to the microsecond, which does not fit"),
         ] {
             if !columns.is_empty() {
                 let remedy = shard.writer.widening(catalog, &columns);
@@ -171,22 +172,54 @@ impl Routes {
         findings
     }
 
-    /// The way back switches cascades off, and Spanner has none into a table that stayed behind.
-    fn cascades_out(&self, shard: usize) -> Vec<Finding> {
-        let routes = Vec::from_iter(self.in_shard(shard));
-        let returns = |name: &str| routes.iter().any(|route| route.table.name == name);
-        let behind = self.catalogs[shard].tables.iter().filter(|table| !returns(&table.name));
-        let keys = behind.flat_map(|table| table.foreign_keys.iter().map(move |key| (table, key)));
-        let finding = |table: &str, parent: &str, action| {
-            let what =
-                if action == Action::NoAction { "does not guard" } else { "does not follow" };
-            let cause =
-                format!("it stays behind, and its foreign key {what} changes of `{parent}`");
-            Finding::warning(format!("table {table}"), cause, "Look for orphans before a cutback.")
-        };
-        let keys = keys.filter(|(_, key)| returns(&key.parent));
-        keys.map(|(table, key)| finding(&table.name, &key.parent, key.on_delete)).collect()
+    /// The foreign keys of a shard that Spanner has too, since both of their ends come back.
+    pub fn foreign_keys(&self, shard: usize) -> Vec<KeyOf> {
+        let (routes, mut keys) = (Vec::from_iter(self.in_shard(shard)), Vec::new());
+        for route in &routes {
+            let is_carried = |at: &usize| route.carried.iter().any(|(_, source)| source == at);
+            let own = route.table.foreign_keys.iter().filter(|key| {
+                key.columns.iter().all(is_carried)
+                    && routes.iter().any(|it| it.table.name == key.parent)
+            });
+            keys.extend(own.map(|key| (route.table.clone(), key.name.clone())));
+        }
+        keys
     }
+}
+
+/// What a wider key may overflow, although no foreign key leads there.
+fn beyond_keys(keys: &[ColumnOf], catalog: &Catalog, shard: &Shard) -> Vec<Finding> {
+    let (mut namesakes, mut findings) = (Vec::new(), Vec::new());
+    for table in &catalog.tables {
+        for (at, column) in table.columns.iter().enumerate() {
+            let mut same =
+                keys.iter().filter(|(it, at)| it.columns[*at].name == column.name).peekable();
+            if is_narrow(column)
+                && !column.name.eq_ignore_ascii_case("id")
+                && same.peek().is_some()
+                && same.all(|(it, _)| it.name != table.name)
+            {
+                namesakes.push((table.clone(), at));
+            }
+        }
+    }
+    let place = shard.place("the old database");
+    if !namesakes.is_empty() {
+        let cause = format!(
+            "going by its name, a 64-bit key of Spanner's may go into {}",
+            names(&namesakes)
+        );
+        findings.push(Finding::warning(&place, cause, shard.writer.widening(catalog, &namesakes)));
+    }
+    if !keys.is_empty()
+        && catalog.objects.iter().any(|it| ["routine", "trigger"].contains(&&*it.kind))
+    {
+        let cause = "after a cutback, its routines and triggers meet Spanner's 64-bit keys";
+        let remedy =
+            "Widen their parameters and variables, and the columns that they copy keys to.";
+        findings.push(Finding::warning(place, cause, remedy));
+    }
+    findings
 }
 
 fn names(columns: &[ColumnOf]) -> String {
@@ -203,6 +236,11 @@ fn is_counted(column: &model::Column) -> bool {
     let default = column.default.as_deref().unwrap_or_default().to_lowercase();
     column.is_identity
         || ["get_next_sequence_value", "nextval("].iter().any(|it| default.contains(it))
+}
+
+fn is_stamped(column: &model::Column) -> bool {
+    let default = column.default.as_deref().unwrap_or_default().to_lowercase();
+    column.stamps_updates || ["current_timestamp", "now("].iter().any(|it| default.contains(it))
 }
 
 /// A domain's type is not told by its name, so it passes.

@@ -16,7 +16,8 @@ use super::charset::Charsets;
 use super::server::Server;
 use crate::beam::lock;
 use crate::db::driver::{
-    Catalog, Column, ColumnOf, Kind, Settings, Table, Writer, Writing, own_definition,
+    Catalog, Column, ColumnOf, KeyOf, Kind, Reference, Settings, Table, Writer, Writing,
+    own_definition,
 };
 use crate::format::sql::quote;
 use crate::model::{Fault, Finding};
@@ -28,6 +29,12 @@ const VARIABLE: &str = "@spanferry";
 const SESSION: &str = "SET sql_mode = 'STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,ALLOW_INVALID_DATES', \
     foreign_key_checks = 0, unique_checks = 1, sql_safe_updates = 0, wait_timeout = 60, \
     @spanferry = 1";
+const REFERENCES: &str =
+    "SELECT table_schema, table_name, constraint_name, referenced_table_schema,
+        referenced_table_name, column_name, referenced_column_name
+    FROM information_schema.key_column_usage WHERE referenced_table_name IS NOT NULL
+        AND DATABASE() IN (table_schema, referenced_table_schema)
+    ORDER BY BINARY table_schema, BINARY table_name, constraint_name, ordinal_position";
 
 /// The writer for the database of `settings.url`.
 pub fn writer(settings: &Settings, base: &Path) -> Result<Arc<dyn Writer>, Fault> {
@@ -84,6 +91,37 @@ impl Writer for MySqlWriter {
             format!("ALTER TABLE {} MODIFY {};", table.sql_name, widened(&table.columns[*at]))
         };
         [first, columns.iter().map(modify).collect(), last].concat().join(" ")
+    }
+
+    async fn references(
+        &self,
+        tables: &[Arc<Table>],
+        known: &[KeyOf],
+    ) -> Result<Vec<Reference>, Fault> {
+        let server = &self.0.server;
+        let (rows, mut references) = (server.table::<7>(REFERENCES).await?, Vec::new());
+        for parts in rows.chunk_by(|one, other| one[..3] == other[..3]) {
+            let [schema, child, name, parent_schema, parent, ..] = &parts[0];
+            let ends = [(schema, child), (parent_schema, parent)];
+            let is = |table: &Table, (schema, name): (&String, &String)| {
+                **schema == *server.database && table.name == *name
+            };
+            if tables.iter().any(|table| ends.iter().any(|end| is(table, *end)))
+                && !known.iter().any(|(table, key)| is(table, ends[0]) && key == name)
+            {
+                let [child, parent] =
+                    ends.map(|(schema, name)| format!("{}.{}", quote(schema), quote(name)));
+                let columns = Vec::from_iter(
+                    parts.iter().map(|[.., own, theirs]| [quote(own), quote(theirs)]),
+                );
+                references.push(Reference::new(name.clone(), [&child, &parent], &columns));
+            }
+        }
+        Ok(references)
+    }
+
+    async fn has_orphans(&self, reference: &Reference) -> Result<bool, Fault> {
+        Ok(self.0.server.value(&format!("SELECT EXISTS ({})", reference.orphans)).await? == "1")
     }
 
     async fn find_own(&self, name: &str) -> Result<Option<String>, Fault> {
@@ -151,7 +189,16 @@ fn widened(column: &Column) -> String {
     let (name, null) = (quote(&column.name), if column.nullable { "NULL" } else { "NOT NULL" });
     if column.kind == Kind::Timestamp {
         let now = "CURRENT_TIMESTAMP(6)";
-        return format!("{name} TIMESTAMP(6) {null} DEFAULT {now} ON UPDATE {now}");
+        let kind = if column.declared.starts_with("datetime") { "DATETIME" } else { "TIMESTAMP" };
+        let default = match &column.default {
+            Some(it) if it.to_lowercase().contains("current_timestamp") => {
+                format!(" DEFAULT {now}")
+            }
+            Some(other) => format!(" DEFAULT {other}"),
+            None => String::new(),
+        };
+        let stamp = if column.stamps_updates { format!(" ON UPDATE {now}") } else { String::new() };
+        return format!("{name} {kind}(6) {null}{default}{stamp}");
     }
     match &column.default {
         Some(default) => format!("{name} BIGINT {null} DEFAULT {default}"),

@@ -13,7 +13,8 @@ use super::endpoint::Endpoint;
 use super::pool::Pool;
 use super::sql;
 use crate::db::driver::{
-    Catalog, Column, ColumnOf, Kind, LiveError, Settings, Table, Writer, Writing, own_definition,
+    Catalog, Column, ColumnOf, KeyOf, Kind, LiveError, Reference, Settings, Table, Writer, Writing,
+    own_definition,
 };
 use crate::model::{Fault, Finding};
 
@@ -25,6 +26,16 @@ const AS_REPLICA: &str = "SET LOCAL session_replication_role = replica";
 const OPEN_SCHEMAS: &str = "SELECT nspname FROM pg_namespace
     WHERE has_schema_privilege(oid, 'CREATE') AND nspname !~ '^(pg_|information_schema$)'
     ORDER BY nspname <> 'public', nspname LIMIT 1";
+/// A row for each column of each foreign key that holds. A partition's key is its parent's.
+const REFERENCES: &str = "SELECT c.oid, conname,
+        CASE child.relkind WHEN 'p' THEN '' ELSE 'ONLY ' END || conrelid::regclass,
+        CASE parent.relkind WHEN 'p' THEN '' ELSE 'ONLY ' END || confrelid::regclass,
+        quote_ident(own.attname), quote_ident(theirs.attname)
+    FROM pg_constraint c CROSS JOIN unnest(conkey, confkey) parts(here, there)
+    JOIN pg_class child ON child.oid = conrelid JOIN pg_class parent ON parent.oid = confrelid
+    JOIN pg_attribute own ON (own.attrelid, own.attnum) = (conrelid, here)
+    JOIN pg_attribute theirs ON (theirs.attrelid, theirs.attnum) = (confrelid, there)
+    WHERE contype = 'f' AND convalidated AND conparentid = 0";
 const CONNECTIONS: usize = 2;
 
 /// The writer for the database of `settings.url`.
@@ -48,13 +59,48 @@ impl Writer for PostgresWriter {
     fn widening(&self, _: &Catalog, columns: &[ColumnOf]) -> String {
         let widen = |(table, at): &ColumnOf| {
             let (column, table) = (&table.columns[*at], name(table));
-            let kind = if column.kind == Kind::Timestamp { "timestamptz" } else { "bigint" };
+            let kind = match column.kind {
+                Kind::Timestamp if column.declared.contains("without") => "timestamp",
+                Kind::Timestamp => "timestamptz",
+                _ => "bigint",
+            };
             let own = format!("ALTER TABLE {table} ALTER {} TYPE {kind};", sql::name(&column.name));
             // An identity's sequence follows its column, and a `serial`'s does not.
             let serial = serial(column).map(|it| format!(" ALTER SEQUENCE {it} AS bigint;"));
             own + &serial.unwrap_or_default()
         };
         Vec::from_iter(columns.iter().map(widen)).join(" ")
+    }
+
+    async fn references(
+        &self,
+        tables: &[Arc<Table>],
+        known: &[KeyOf],
+    ) -> Result<Vec<Reference>, Fault> {
+        let oid = |table: &Table| format!("{}::regclass::oid", sql::literal(name(table)));
+        let tables = sql::list(tables.iter().map(|table| oid(table)));
+        let known = sql::list(
+            known
+                .iter()
+                .map(|(table, key)| format!("{} || ' ' || {}", oid(table), sql::literal(key))),
+        );
+        let query = format!(
+            "{REFERENCES} AND ARRAY[conrelid, confrelid] && ARRAY[{tables}]::oid[]
+                AND conrelid || ' ' || conname <> ALL (ARRAY[{known}]::text[]) ORDER BY 1"
+        );
+        let rows = self.0.query(&query).await?;
+        let text =
+            |row: &[Option<String>], at: usize| row.get(at).cloned().flatten().unwrap_or_default();
+        let references = rows.chunk_by(|one, other| one.first() == other.first()).map(|parts| {
+            let [name, child, parent] = [1, 2, 3].map(|at| text(&parts[0], at));
+            let columns = Vec::from_iter(parts.iter().map(|part| [4, 5].map(|at| text(part, at))));
+            Reference::new(name, [&child, &parent], &columns)
+        });
+        Ok(references.collect())
+    }
+
+    async fn has_orphans(&self, reference: &Reference) -> Result<bool, Fault> {
+        Ok(self.0.value(&format!("SELECT EXISTS ({})", reference.orphans)).await? == "t")
     }
 
     async fn find_own(&self, name: &str) -> Result<Option<String>, Fault> {
