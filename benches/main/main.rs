@@ -18,7 +18,7 @@ mod spanner;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
-const BENCHMARKS: [(&str, fn()); 10] = [
+const BENCHMARKS: &[(&str, fn())] = &[
     ("beam", beam::run),
     ("checkpoints", checkpoints::run),
     ("files", files::run),
@@ -35,7 +35,7 @@ const BENCHMARKS: [(&str, fn()); 10] = [
 fn main() {
     let wanted: Vec<String> =
         std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-    for (name, run) in BENCHMARKS {
+    for &(name, run) in BENCHMARKS {
         if wanted.is_empty() || wanted.iter().any(|word| word == name) {
             println!("# {name}");
             run();
