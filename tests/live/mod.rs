@@ -4,6 +4,7 @@
 
 mod cascades;
 mod deploys;
+mod keyless;
 mod keys;
 mod letters;
 mod remapping;

@@ -4,7 +4,7 @@ use super::migration::{Migration, assert_says};
 use super::server::{MARIADB, MYSQL, Server, numbers};
 use crate::support::wait_for;
 
-on_both_servers!(a_keyless_table_keeps_its_duplicates_and_is_copied_again_when_it_changes);
+on_both_servers!(a_keyless_table_keeps_its_duplicates);
 
 fn table(name: &str, rows: u32) -> String {
     format!(
@@ -77,13 +77,13 @@ fn a_writers_locks_do_not_hold_the_copy_back() {
     job.converge("");
 }
 
-fn a_keyless_table_keeps_its_duplicates_and_is_copied_again_when_it_changes(server: &Server) {
+fn a_keyless_table_keeps_its_duplicates(server: &Server) {
     let job = Migration::new(
         server,
         "CREATE TABLE t (a INT UNIQUE, b VARCHAR(9));
          INSERT INTO t VALUES (NULL, 'same'), (NULL, 'same'), (1, 'x'), (2, 'y'), (3, 'z')",
     );
-    assert_says(&job.command(&["check"]).expect(0), &["copied again whenever it changes"]);
+    assert_says(&job.command(&["check"]).expect(0), &["one connection reads it whole"]);
     job.converge("");
     job.converge("DELETE FROM t WHERE b = 'same' LIMIT 1; UPDATE t SET b = 'new' WHERE a = 2");
     let running = job.follow();

@@ -26,6 +26,7 @@ mod alone;
 mod cascades;
 mod copy;
 mod influences;
+mod keyless;
 mod keys;
 mod log;
 mod migration;

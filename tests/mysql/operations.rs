@@ -99,7 +99,8 @@ fn a_replica_serves_the_copy_and_then_takes_over(server: &Server) {
     let (primary, replica) = (Server::start(server.flavor, &[]), Server::start(server.flavor, &[]));
     // The primary's files and offsets run far ahead of the replica's.
     primary.sql("FLUSH BINARY LOGS; FLUSH BINARY LOGS");
-    let mut job = Migration::new(&primary, TABLE);
+    let keyless = "CREATE TABLE bag (n INT); INSERT INTO bag VALUES (1), (1), (1)";
+    let mut job = Migration::new(&primary, &format!("{keyless}; {TABLE}"));
     let promoted = Database { server: &replica, name: job.source.name.clone() };
     let caught_up = |expected: &str| {
         let sql = format!("SELECT SUM(v) FROM {}.t", promoted.name);
@@ -129,14 +130,15 @@ fn a_replica_serves_the_copy_and_then_takes_over(server: &Server) {
     // A copy that has not ended would start over after the failover.
     job.run();
 
-    job.source.sql("UPDATE t SET v = 20 WHERE id = 1");
+    job.source.sql("DELETE FROM bag LIMIT 1; UPDATE t SET v = 20 WHERE id = 1");
     caught_up("40");
     primary.shut_down();
     replica.sql("STOP REPLICA");
     job.source = promoted;
     job.configure("");
-    // Three rows were copied and five changed, and none is read twice.
-    assert_eq!(job.converge("UPDATE t SET v = 30 WHERE id = 2")["read"], 8);
+    // Six rows were copied and seven changed, and none is read twice.
+    let changes = "UPDATE t SET v = 30 WHERE id = 2; UPDATE bag SET n = 2 LIMIT 1";
+    assert_eq!(job.converge(changes)["read"], 13);
 }
 
 #[test]

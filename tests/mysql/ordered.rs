@@ -24,7 +24,7 @@ const SHOP: &str = "
     INSERT INTO g VALUES (100, 10), (200, 20), (300, 30)";
 
 impl Migration<'_> {
-    fn set_consistency(&self, mode: &str) {
+    pub fn set_consistency(&self, mode: &str) {
         let file = std::fs::read_to_string(self.project.path(FILE)).unwrap();
         let lines = Vec::from_iter(file.lines().filter(|line| !line.starts_with("consistency")));
         let section = format!("[target]\nconsistency = \"{mode}\"");
@@ -33,7 +33,7 @@ impl Migration<'_> {
 
     /// How often it has lapsed, for a target that is consistent now.
     #[track_caller]
-    fn lapses(&self) -> Json {
+    pub fn lapses(&self) -> Json {
         let status = self.status();
         assert_eq!(status["consistent"], true, "{status}");
         assert_eq!(
@@ -153,7 +153,7 @@ fn a_column_that_the_log_cannot_spell_is_not_taken_for_unchanged(server: &Server
 }
 
 fn what_the_log_does_not_tell_lapses_and_returns(server: &Server) {
-    let job = ordered(server, &format!("{SHOP}; CREATE TABLE keyless (n INT)"));
+    let job = ordered(server, &format!("{SHOP}; CREATE TABLE keyless (n INT) ENGINE = MyISAM"));
     job.converge("SET SESSION foreign_key_checks = 0; BEGIN; DELETE FROM p WHERE id = 1; INSERT INTO p VALUES (1, 'r', ''); COMMIT");
     job.converge("TRUNCATE g; INSERT INTO g VALUES (1, 10)");
     job.converge("INSERT INTO keyless VALUES (1), (1)");

@@ -121,7 +121,10 @@ fn cut_connections_are_opened_again() {
 #[test]
 #[ignore = "needs PostgreSQL and the Spanner emulator"]
 fn a_replica_is_copied_from_only_once_it_shows_the_start() {
-    let it = Migration::new(TABLE);
+    let it = Migration::new(&format!(
+        "{TABLE}; CREATE TABLE bag (n int); ALTER TABLE bag REPLICA IDENTITY FULL;
+         INSERT INTO bag VALUES (1), (1)"
+    ));
     let server = SERVER.replica();
     let replica = Database { port: server.port, name: it.source.name.clone() };
     replica.execute("SELECT pg_wal_replay_pause()");
@@ -132,6 +135,17 @@ fn a_replica_is_copied_from_only_once_it_shows_the_start() {
     replica.execute("SELECT pg_wal_replay_resume()");
     assert!(job.wait().success());
     assert_eq!(it.target.rows(ALL), ["1", "2"]);
+
+    // This transaction begins before a copy and commits after it.
+    let mut late = it.source.session();
+    late.send("BEGIN; INSERT INTO bag VALUES (2)");
+    it.source.wait_for_session("state = 'idle in transaction' AND backend_xid IS NOT NULL");
+    it.source.execute("INSERT INTO t VALUES (3)");
+    it.call("recopy bag").expect(0);
+    late.send("COMMIT");
+    late.end().unwrap();
+    assert_eq!(it.run()["read"], 8);
+    it.assert_same("SELECT n FROM bag ORDER BY n");
 }
 
 #[test]

@@ -118,11 +118,13 @@ pub enum Event {
         position: LogPosition,
         /// Its own rising number, above 0, such as an LSN. Without one, transactions are counted.
         number: Option<u64>,
+        /// See [`Committed::tag`](super::Committed).
+        tag: u32,
         time: Timestamp,
     },
     /// Whole rows of a table of the catalog. The shape is [`Table::shape`], unless the table had
     /// other columns then; share one `Arc` for as long as it holds. A keyless table is copied
-    /// again, so its `changes` matter only for hidden cascades.
+    /// again unless they have that shape, so its rows must then be exact, the old ones too.
     Rows { shape: Arc<Shape>, changes: Vec<Logged> },
     /// This many rows were left out. They are counted so that later rows get the same versions on
     /// every reading of the log.

@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 
 use super::{Catalog, Column, ForeignKey, LogPosition, Table, cells};
 use crate::model::{Fault, Row};
@@ -35,6 +35,22 @@ pub trait Rows: Send + Sync {
     /// Sends every row, from one consistent read, about a megabyte at a time.
     async fn read_all(&self, table: &Table, rows: mpsc::Sender<Vec<Row>>) -> Result<(), Fault>;
 
+    /// Like [`Rows::read_all`], but before the first row it tells what the read shows of the log,
+    /// if it can.
+    async fn read_snapshot(
+        &self,
+        table: &Table,
+        _snapshot: oneshot::Sender<Snapshot>,
+        rows: mpsc::Sender<Vec<Row>>,
+    ) -> Result<(), Fault> {
+        self.read_all(table, rows).await
+    }
+
+    /// Whether that read shows a transaction of the log; `None` if that cannot be told.
+    fn is_in(&self, _snapshot: &Snapshot, _transaction: &Committed) -> Option<bool> {
+        None
+    }
+
     /// Has the server work out each aggregate over a range of the column at that position. A result
     /// is a decimal number, 0 if there are no values, or `None` if the server cannot give it for
     /// that column. [`Aggregate::Rows`] always has one.
@@ -64,6 +80,26 @@ pub trait Rows: Send + Sync {
     ) -> Result<Vec<Vec<u8>>, Fault> {
         Ok(texts.iter().map(|&text| text.into()).collect())
     }
+}
+
+/// What one consistent read shows of the log. It is saved in checkpoints.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Snapshot {
+    /// In the engine's own notation.
+    pub shown: String,
+    /// It shows no transaction after this.
+    pub end: LogPosition,
+}
+
+/// A transaction of the log, for [`Rows::is_in`].
+#[derive(Clone, Debug)]
+pub struct Committed {
+    /// Where the log was before it.
+    pub before: LogPosition,
+    /// That of its [`Event::Begin`](super::Event).
+    pub position: LogPosition,
+    /// What else the engine needs: PostgreSQL's transaction ID, or MariaDB's flags.
+    pub tag: u32,
 }
 
 /// Keys in the order of [`Table::key`], with its directions, as the server compares them. The

@@ -18,6 +18,7 @@ mod scaffold;
 mod select;
 mod server;
 mod service;
+mod snapshot;
 mod types;
 mod write;
 
@@ -30,7 +31,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use tokio::sync::{Mutex, mpsc};
+use mysql_async::Conn;
+use tokio::sync::{Mutex, mpsc, oneshot};
 
 use self::charset::Charsets;
 use self::gtid::Gtids;
@@ -39,8 +41,9 @@ use self::read::RowStream;
 use self::select::Select;
 use self::server::{Flavor, Server};
 use super::driver::{
-    AURORA_READER, Aggregate, Catalog, Column, Driver, FirstRows, Following, ForeignKey, KeyRange,
-    LiveError, Log, LogPosition, Page, Renames, Rows, Settings, Table, aggregate_in_sql,
+    AURORA_READER, Aggregate, Catalog, Column, Committed, Driver, FirstRows, Following, ForeignKey,
+    KeyRange, LiveError, Log, LogPosition, Page, Renames, Rows, Settings, Snapshot, Table,
+    aggregate_in_sql,
 };
 use crate::format::sql::quote;
 use crate::model::{Fault, Row};
@@ -96,6 +99,31 @@ impl MySql {
             page.rows.push(row);
         }
         rows.end().await.map(|()| page)
+    }
+
+    async fn send_all(
+        &self,
+        mut conn: Conn,
+        table: &Table,
+        chunks: mpsc::Sender<Vec<Row>>,
+    ) -> Result<(), Fault> {
+        let columns: Vec<_> = table.columns.iter().collect();
+        let sql = select::all(table);
+        let mut rows =
+            RowStream::of(self.reader(), &self.charsets, &mut conn, sql, &columns).await?;
+        let (mut chunk, mut size) = (Vec::new(), 0);
+        loop {
+            let row = rows.next().await?;
+            let is_last = row.is_none();
+            size += row.as_ref().map_or(0, |row| row.size() + crate::model::Change::OVERHEAD / 3);
+            chunk.extend(row);
+            if is_last || size >= CHUNK_BYTES {
+                size = 0;
+                if chunks.send(std::mem::take(&mut chunk)).await.is_err() || is_last {
+                    return Ok(());
+                }
+            }
+        }
     }
 
     /// The columns that a foreign key refers to, as a table.
@@ -235,23 +263,24 @@ impl Rows for MySql {
     }
 
     async fn read_all(&self, table: &Table, chunks: mpsc::Sender<Vec<Row>>) -> Result<(), Fault> {
-        let columns: Vec<_> = table.columns.iter().collect();
-        let (mut conn, sql) = (self.reader().connect().await?, select::all(table));
-        let mut rows =
-            RowStream::of(self.reader(), &self.charsets, &mut conn, sql, &columns).await?;
-        let (mut chunk, mut size) = (Vec::new(), 0);
-        loop {
-            let row = rows.next().await?;
-            let is_last = row.is_none();
-            size += row.as_ref().map_or(0, |row| row.size() + crate::model::Change::OVERHEAD / 3);
-            chunk.extend(row);
-            if is_last || size >= CHUNK_BYTES {
-                size = 0;
-                if chunks.send(std::mem::take(&mut chunk)).await.is_err() || is_last {
-                    return Ok(());
-                }
-            }
+        self.send_all(self.reader().connect().await?, table, chunks).await
+    }
+
+    async fn read_snapshot(
+        &self,
+        table: &Table,
+        told: oneshot::Sender<Snapshot>,
+        chunks: mpsc::Sender<Vec<Row>>,
+    ) -> Result<(), Fault> {
+        let mut conn = self.reader().connect().await?;
+        if let Some(snapshot) = snapshot::start(self, &mut conn, table).await? {
+            let _ = told.send(snapshot);
         }
+        self.send_all(conn, table, chunks).await
+    }
+
+    fn is_in(&self, snapshot: &Snapshot, transaction: &Committed) -> Option<bool> {
+        snapshot::is_in(snapshot, transaction)
     }
 
     async fn aggregate(

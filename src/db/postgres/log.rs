@@ -225,7 +225,8 @@ impl Log<'_> {
                 self.transaction = Some((commit_lsn, transaction));
                 let position = Position::bare(commit_lsn + 1).spell();
                 let time = pgoutput::instant(transaction.time);
-                self.send(Event::Begin { position, number: Some(commit_lsn), time }).await;
+                self.send(Event::Begin { position, number: Some(commit_lsn), tag: xid, time })
+                    .await;
             }
             Message::Commit { end_lsn } => {
                 self.flush().await?;
@@ -325,13 +326,16 @@ impl Log<'_> {
     async fn flush(&mut self) -> Result<(), PostgresError> {
         let Some(Run { of, rows, lacking, .. }) = self.run.take() else { return Ok(()) };
         let shape = || of.shape.clone();
-        // Of a keyless table it matters only that it changed, and to a bystander only which keys did.
-        if lacking == 0 || of.table.key.is_empty() || self.source.settings.bystander {
+        // To a bystander it matters only which keys changed.
+        if lacking == 0 || self.source.settings.bystander {
             let changes = rows.into_iter().map(|row| row.change).collect();
             self.send(Event::Rows { shape: shape(), changes }).await;
             return Ok(());
         }
-        if self.is_exact && rows.iter().all(|row| of.is_told_but_for_gaps(row)) {
+        // A row without a key cannot be read, so its table is copied again.
+        if of.table.key.is_empty()
+            || (self.is_exact && rows.iter().all(|row| of.is_told_but_for_gaps(row)))
+        {
             let mut rows = rows.into_iter().peekable();
             while let Some(first) = rows.next() {
                 let gaps = first.gaps.clone();

@@ -60,10 +60,14 @@ impl Known {
     }
 
     /// Whether the replica identity that the table, or this partition, had then gives the old values
-    /// of both sides' keys. With none at all, the server refused updates and deletes.
+    /// of both sides' keys, or all if there is no key. With none at all, the server refused updates
+    /// and deletes.
     pub fn is_identified_in(&self, relation: &Relation<'_>, encoding: &Encoding) -> bool {
         let identity = relation.columns.iter().filter(|column| column.identifies);
         let identity: Vec<_> = identity.map(|column| encoding.decode_lossy(column.name)).collect();
+        if self.table.key.is_empty() {
+            return identity.is_empty() || identity.len() == relation.columns.len();
+        }
         let key = self.table.key.iter().map(|part| &self.table.columns[part.column].name);
         identity.is_empty() || key.chain(&self.revision.placing).all(|it| identity.contains(it))
     }

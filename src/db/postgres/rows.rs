@@ -1,18 +1,19 @@
 //! Reading a table's rows. Only the server orders and compares keys.
 
 use async_trait::async_trait;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 
 use super::encoding::Encoding;
 use super::error::PostgresError;
 use super::pool::Pool;
 use super::revision::Revision;
 use super::values::Decoder;
-use super::wire::take_cell;
+use super::watch::Visibility;
+use super::wire::{Connection, take_cell};
 use super::{Postgres, large_objects, literals, padding, position, sql};
 use crate::db::driver::{
-    AURORA_READER, Aggregate, Catalog, FirstRows, KeyRange, LiveError, LogPosition, Page, Rows,
-    Service, Table, aggregate_in_sql,
+    AURORA_READER, Aggregate, Catalog, Committed, FirstRows, KeyRange, LiveError, LogPosition,
+    Page, Rows, Service, Snapshot, Table, aggregate_in_sql,
 };
 use crate::model::{Fault, Row, RowBuilder, Value, lsn_text};
 
@@ -21,6 +22,9 @@ const VALUES_PER_QUERY: usize = 500;
 const BYTES_PER_SEND: usize = 1 << 20;
 /// The SQLSTATE class of a literal that its type cannot hold.
 const BAD_VALUE: &str = "22";
+const ON_STANDBY: &str = "standby ";
+const BEGIN_SNAPSHOT: &str = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY;
+    SELECT concat(CASE WHEN pg_is_in_recovery() THEN 'standby ' END, pg_current_snapshot())";
 
 #[async_trait]
 impl Rows for Postgres {
@@ -70,21 +74,31 @@ impl Rows for Postgres {
     async fn read_all(&self, table: &Table, to: mpsc::Sender<Vec<Row>>) -> Result<(), Fault> {
         let (select, mut connection) = (Select::all(&self.rows, table), self.rows.lease().await?);
         connection.start(&select.query(&[], "")).await?;
-        let (mut rows, mut size, mut builder) = (Vec::new(), 0, RowBuilder::default());
-        while let Some(cells) = connection.next_row().await? {
-            rows.push(select.decode(&cells, &connection.encoding, &mut builder)?);
-            size += cells.len() + size_of::<Row>();
-            if size >= BYTES_PER_SEND {
-                size = 0;
-                if to.send(std::mem::take(&mut rows)).await.is_err() {
-                    return Ok(());
-                }
-            }
-        }
-        if !rows.is_empty() {
-            let _ = to.send(rows).await;
-        }
-        Ok(())
+        Ok(select.send_all(&mut connection, to).await?)
+    }
+
+    async fn read_snapshot(
+        &self,
+        table: &Table,
+        told: oneshot::Sender<Snapshot>,
+        to: mpsc::Sender<Vec<Row>>,
+    ) -> Result<(), Fault> {
+        let (select, mut connection) = (Select::all(&self.rows, table), self.rows.lease().await?);
+        let shown = connection.value(BEGIN_SNAPSHOT).await?;
+        let _ = told.send(Snapshot { shown, end: self.log_head().await? });
+        connection.start(&format!("{}; COMMIT", select.query(&[], ""))).await?;
+        Ok(select.send_all(&mut connection, to).await?)
+    }
+
+    fn is_in(&self, snapshot: &Snapshot, transaction: &Committed) -> Option<bool> {
+        let (shown, xid) = (snapshot.shown.as_str(), transaction.tag);
+        let Some(shown) = shown.strip_prefix(ON_STANDBY) else {
+            return Some(Visibility::parse(shown).shows(xid));
+        };
+        // A standby does not list those that were running, so only its two bounds tell.
+        let (oldest, _) = shown.split_once(':')?;
+        let is_older = Visibility::parse(&format!(":{oldest}")).shows(xid);
+        (is_older || !Visibility::parse(shown).shows(xid)).then_some(is_older)
     }
 
     async fn aggregate(
@@ -120,6 +134,29 @@ impl<'a> Select<'a> {
         let revision = Revision::of(table);
         let decoders = columns.iter().map(|&at| Decoder::new(&table.columns[at], &revision));
         Self { pool, table, decoders: decoders.collect(), columns, revision }
+    }
+
+    /// Sends the rows of the query that the connection has started.
+    async fn send_all(
+        &self,
+        connection: &mut Connection,
+        to: mpsc::Sender<Vec<Row>>,
+    ) -> Result<(), PostgresError> {
+        let (mut rows, mut size, mut builder) = (Vec::new(), 0, RowBuilder::default());
+        while let Some(cells) = connection.next_row().await? {
+            rows.push(self.decode(&cells, &connection.encoding, &mut builder)?);
+            size += cells.len() + size_of::<Row>();
+            if size >= BYTES_PER_SEND {
+                size = 0;
+                if to.send(std::mem::take(&mut rows)).await.is_err() {
+                    return Ok(());
+                }
+            }
+        }
+        if !rows.is_empty() {
+            let _ = to.send(rows).await;
+        }
+        Ok(())
     }
 
     fn is_descending(&self) -> bool {

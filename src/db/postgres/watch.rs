@@ -164,13 +164,13 @@ impl Visibility {
     }
 
     /// Reads `xmin:xmax:running,…`. The log has only the low 32 bits of each ID.
-    fn parse(snapshot: &str) -> Self {
+    pub fn parse(snapshot: &str) -> Self {
         let ids = snapshot.split([':', ',']).skip(1).filter_map(|id| id.parse::<u64>().ok());
         let mut ids = ids.map(|id| id as u32);
         Self { next: ids.next(), running: ids.collect() }
     }
 
-    fn shows(&self, xid: u32) -> bool {
+    pub fn shows(&self, xid: u32) -> bool {
         self.next.is_some_and(|next| (xid.wrapping_sub(next) as i32) < 0)
             && !self.running.contains(&xid)
     }

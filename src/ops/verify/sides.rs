@@ -266,7 +266,7 @@ impl Sides {
     }
 
     /// Waits a while for a copy of the table to end, and says whether there is none now. A table
-    /// without a key is copied again after each change, so only its first copy counts.
+    /// without a key may be copied again after each change, so only its first copy counts.
     pub async fn await_copy(&self, pair: &Pair) -> Result<bool, Fault> {
         let (saved, _) = self.checkpoint().await?;
         let is_first = |saved: &Saved, table: &String| {

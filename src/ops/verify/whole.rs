@@ -65,8 +65,8 @@ impl Share {
 
     /// Compares rows that are known only by their contents.
     ///
-    /// The job copies such a table again some seconds after each change, so under writes it never
-    /// settles. It is waited for only as long as the source's rows stay the same.
+    /// No one row of such a table can be checked again, so under writes it never settles. It is
+    /// waited for only as long as the source's rows stay the same.
     pub async fn compare_contents(self, sides: &Sides, pair: &Pair) -> Result<Contents, Fault> {
         let (started, mut rounds, mut changes) = (Instant::now(), 0, 0);
         let (mut earlier, mut is_copying, mut is_stuck) = (None, true, true);

@@ -2,6 +2,7 @@
 //!
 //! Each database is a `shard` with three jobs: the `scanner` follows its log, the `copier` reads its
 //! tables in pages, and the `reread_queue` reads rows again that changed without being logged.
+//! The changes of tables without a key get theirs from `keyless`.
 //!
 //! # Why the copy and the log agree
 //!
@@ -26,6 +27,7 @@ mod copier;
 mod database;
 mod deploy;
 mod inspector;
+pub mod keyless;
 mod pages;
 mod position;
 mod references;

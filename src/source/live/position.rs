@@ -1,9 +1,10 @@
 //! What a checkpoint keeps of a live source.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use super::keyless::SavedIndex;
 use crate::db::driver::{KeyRange, LiveError, LogPosition, cells};
 use crate::model::{Row, Version};
 use crate::source::StaleRows;
@@ -33,6 +34,9 @@ pub struct Saved {
     pub copies: Vec<TableCopy>,
     #[serde(rename = "doubts")]
     pub rereads: Vec<RereadRequest>,
+    /// The keyless tables whose changes can be given keys.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub keyless: BTreeMap<String, SavedIndex>,
 }
 
 /// A place between two transactions, with the numbers that versions go on from.

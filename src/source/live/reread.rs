@@ -4,8 +4,8 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::collation;
-use super::copier::synthetic_key;
 use super::database::Database;
+use super::keyless::synthetic_key;
 use super::position::{About, Children, Effect, RereadRequest};
 use super::reread_queue::write_journal;
 use crate::db::driver::{Kind, LogPosition, Table};

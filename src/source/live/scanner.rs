@@ -7,7 +7,9 @@ use tokio::time::Instant;
 
 use super::database::{Call, Database, result_of};
 use super::position::Mark;
-use crate::db::driver::{Event, EventReceiver, Following, LiveError, LogPosition, event_channel};
+use crate::db::driver::{
+    Committed, Event, EventReceiver, Following, LiveError, LogPosition, event_channel,
+};
 use crate::model::{Fault, Timestamp, Version};
 
 /// An idle log sends a heartbeat every second or sooner.
@@ -30,6 +32,7 @@ pub struct Scanner {
 struct Transaction {
     number: u64,
     position: LogPosition,
+    tag: u32,
     /// The rows read since the log was last opened.
     read: u64,
     /// The rows given out. After a lost connection, the log brings them again.
@@ -113,6 +116,13 @@ impl Scanner {
         }
     }
 
+    /// The transaction under way, with its number.
+    pub fn committed(&self) -> Option<(u64, Committed)> {
+        let Transaction { number, position, tag, .. } = self.transaction.as_ref()?;
+        let (before, position) = (self.mark.position.clone(), position.clone());
+        Some((*number, Committed { before, position, tag: *tag }))
+    }
+
     /// The next event, if one comes before `deadline`. It is cancel-safe.
     pub async fn next(
         &mut self,
@@ -159,10 +169,10 @@ impl Scanner {
         }
     }
 
-    pub fn begin(&mut self, position: LogPosition, number: Option<u64>, time: Timestamp) {
+    pub fn begin(&mut self, position: LogPosition, number: Option<u64>, tag: u32, time: Timestamp) {
         let number = number.unwrap_or(self.mark.transaction + 1);
         self.transaction =
-            Some(Transaction { number, position, read: 0, given: self.rows_given() });
+            Some(Transaction { number, position, tag, read: 0, given: self.rows_given() });
         self.behind = Some(time);
         self.as_of = self.as_of.max(Some(time.seconds()));
     }

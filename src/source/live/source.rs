@@ -236,7 +236,8 @@ impl Resume for Live {
     }
 
     async fn position(&mut self) -> Result<serde_json::Value, Fault> {
-        Ok(position::write(self.shards.iter_mut().map(Shard::position).collect())?)
+        let shards = futures::future::try_join_all(self.shards.iter_mut().map(Shard::position));
+        Ok(position::write(shards.await?)?)
     }
 
     async fn saved(&mut self) -> Result<(), Fault> {

@@ -62,8 +62,9 @@ async fn look(settings: &Settings, connect: Connect<'_>, survey: &mut Survey) ->
         if let Some(cause) = &table.unsupported {
             survey.problem(&table.name, cause, leave_out);
         } else if table.key.is_empty() {
-            let cause = "it has no primary key and no unique index without NULLs, so the whole \
-                table is copied again whenever it changes";
+            let cause = "it has no primary key and no unique index without NULLs, so one \
+                connection reads it whole, and does so again after a change that the log does not \
+                give in full";
             let remedy = format!("run `ALTER TABLE {} ADD PRIMARY KEY (…)`", table.sql_name);
             survey.findings.push(Finding::warning(&table.name, cause, remedy));
         } else {

@@ -154,7 +154,7 @@ impl<'a> Reader<'a> {
     fn begin_mysql(&mut self, sent: &Sent, out: &mut Vec<Event>) -> Option<()> {
         let Commit { uuid, tag, number, .. } = Commit::of(sent)?;
         self.gtids.add(&uuid_text(&uuid), &tag, number, number);
-        self.begin(sent.header().timestamp(), out).map(drop)
+        self.begin(sent.header().timestamp(), 0, out).map(drop)
     }
 
     fn begin_mariadb(&mut self, sent: &Sent, out: &mut Vec<Event>) -> Option<()> {
@@ -163,17 +163,17 @@ impl<'a> Reader<'a> {
         let (header, mut input) = (sent.header(), Input(sent.data()));
         let (number, domain, flags) = (input.little(8)?, input.little(4)?, input.byte()?);
         self.gtids.advance(domain as u32, header.server_id(), number);
-        let transaction = self.begin(header.timestamp(), out)?;
+        let transaction = self.begin(header.timestamp(), flags.into(), out)?;
         transaction.is_open = flags & STANDALONE == 0;
         transaction.xa = (flags & PREPARED_XA != 0).then(Default::default);
         Some(())
     }
 
     /// Gives `None` if the last transaction has not ended, as when its rows could not be unpacked.
-    fn begin(&mut self, seconds: u32, out: &mut Vec<Event>) -> Option<&mut Transaction> {
+    fn begin(&mut self, seconds: u32, tag: u32, out: &mut Vec<Event>) -> Option<&mut Transaction> {
         self.transaction.is_none().then_some(())?;
         let (position, time) = (self.gtids.position(), Timestamp::new(seconds.into(), 0));
-        out.push(Event::Begin { position: position.clone(), number: None, time });
+        out.push(Event::Begin { position: position.clone(), number: None, tag, time });
         Some(self.transaction.insert(Transaction { position, ..Transaction::default() }))
     }
 

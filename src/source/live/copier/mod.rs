@@ -12,9 +12,9 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-pub use self::table::synthetic_key;
 use self::table::{Copying, Flight};
 use super::database::Database;
+use super::keyless::Keyless;
 use super::pages::{self, PageNote};
 use super::position::TableCopy;
 use super::throttle::Throttle;
@@ -132,6 +132,7 @@ impl Copier {
         db: &Database,
         scanned: &LogPosition,
         held: &(dyn Fn(&str) -> bool + Sync),
+        keyless: &mut Keyless,
         draft: &mut Draft,
     ) -> Result<(), Fault> {
         let (mut passed, mut served) = (0, false);
@@ -151,7 +152,14 @@ impl Copier {
             if !self.ancestors.get(&table.name).is_some_and(|all| all.contains(&table.name)) {
                 copy.stripe(db, table);
             }
-            match copy.read(db, table, scanned, self.pages, &self.throttle, draft).await {
+            let read = match copy.begin(db, table, scanned, keyless).await {
+                Ok(true) if table.key.is_empty() => {
+                    copy.read_whole(db, table, keyless, draft).await
+                }
+                Ok(true) => copy.read(db, table, self.pages, &self.throttle, draft).await,
+                waits => waits.map(|_| 0),
+            };
+            match read {
                 Ok(0) => {}
                 Ok(rows) => {
                     self.throttle.spend(rows);
@@ -159,6 +167,7 @@ impl Copier {
                 }
                 Err(fault) => {
                     if copy.whole.take().is_some() {
+                        keyless.forget(&table.name);
                         self.news.broken.push(table.name.clone());
                     }
                     if fault.class() == ErrorClass::Unavailable {

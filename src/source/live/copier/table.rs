@@ -3,14 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
 use super::News;
 use super::bounds::{Cut, Cutter, PageBounds, STRIPES, reversed};
-use crate::db::driver::{KeyRange, LiveError, LogPosition, Table};
-use crate::model::{Batch, Change, Fault, Op, Row, RowBuilder, Shape, Value};
+use crate::db::driver::{KeyRange, LiveError, LogPosition, Snapshot, Table};
+use crate::model::{Batch, Change, Fault, Op, Row, RowBuilder, Shape};
 use crate::source::live::database::{Call, Database, result_of};
+use crate::source::live::keyless::{Keyless, with_key};
 use crate::source::live::pages::{self, PageTask};
 use crate::source::live::position::TableCopy;
 use crate::source::live::throttle::Throttle;
@@ -124,22 +125,23 @@ impl Copying {
         Some(if self.stripe_page.is_some() { 0 } else { last })
     }
 
-    /// Adds a page, if it can, and says about how many rows that is.
-    pub async fn read(
+    /// Says whether rows may be read.
+    pub async fn begin(
         &mut self,
         db: &Database,
-        table: &Arc<Table>,
+        table: &Table,
         scanned: &LogPosition,
-        page: u64,
-        throttle: &Throttle,
-        draft: &mut Draft,
-    ) -> Result<usize, Fault> {
+        keyless: &mut Keyless,
+    ) -> Result<bool, Fault> {
         if let Some(cause) = &table.unsupported {
             return Err(LiveError::Failed(cause.clone()).into());
         }
         if self.began.is_none() {
+            if self.gate.is_none() && table.key.is_empty() {
+                keyless.open(db, table);
+            }
             if !db.driver.shows(self.gate.get_or_insert_with(|| scanned.clone())).await? {
-                return Ok(0);
+                return Ok(false);
             }
             if self.state.again {
                 let shape = Arc::new(table.shape());
@@ -147,10 +149,22 @@ impl Copying {
             }
             self.began = Some((Instant::now(), self.state.rows));
         }
-        let place = db.name(format_args!("copy {} of {}", self.state.lineage, table.name));
-        if table.key.is_empty() {
-            return self.read_whole(db, table, &place, draft).await;
-        }
+        Ok(true)
+    }
+
+    fn place(&self, db: &Database) -> String {
+        db.name(format_args!("copy {} of {}", self.state.lineage, self.state.table))
+    }
+
+    /// Adds a page, if it can, and says about how many rows that is.
+    pub async fn read(
+        &mut self,
+        db: &Database,
+        table: &Arc<Table>,
+        page: u64,
+        throttle: &Throttle,
+        draft: &mut Draft,
+    ) -> Result<usize, Fault> {
         let Some(at) = self.next_range().await else { return Ok(0) };
         let estimate = table.estimated_bytes.zip(table.estimated_rows);
         let estimate = estimate.and_then(|(bytes, rows)| bytes.checked_div(rows));
@@ -172,8 +186,8 @@ impl Copying {
             self.state.unread.push(KeyRange { after: Some(end), through });
         }
         let place = match &range.after {
-            Some(key) => format!("{place} after ({})", key.view()),
-            None => place,
+            Some(key) => format!("{} after ({})", self.place(db), key.view()),
+            None => self.place(db),
         };
         // The limits leave room for rows that are inserted meanwhile, or larger than expected.
         let (most_rows, most_bytes) = (2 * rows, (share / 3).max(2 * rows * row_bytes));
@@ -185,39 +199,51 @@ impl Copying {
         Ok(rows)
     }
 
-    async fn read_whole(
+    /// The same for a table without a key.
+    pub async fn read_whole(
         &mut self,
         db: &Database,
         table: &Arc<Table>,
-        place: &str,
+        keyless: &mut Keyless,
         draft: &mut Draft,
     ) -> Result<usize, Fault> {
+        let place = self.place(db).into();
         let whole = self.whole.get_or_insert_with(|| {
-            let (sender, rows) = mpsc::channel(2);
+            let ((sender, rows), (told, snapshot)) = (mpsc::channel(2), oneshot::channel());
             let (driver, table, shape) =
                 (db.driver.clone(), table.clone(), Arc::new(table.shape()));
-            let task = tokio::spawn(async move { driver.read_all(&table, sender).await });
-            WholeRead { shape, rows, task: Call::new(task), count: 0 }
+            let is_indexed = keyless.has(&table.name);
+            let task = tokio::spawn(async move {
+                match is_indexed {
+                    true => driver.read_snapshot(&table, told, sender).await,
+                    false => driver.read_all(&table, sender).await,
+                }
+            });
+            WholeRead { shape, snapshot: Some(snapshot), rows, task: Call::new(task), count: 0 }
         });
         let Ok(rows) = tokio::time::timeout(PATIENCE, whole.rows.recv()).await else {
             return Ok(0);
         };
+        if let Some(mut snapshot) = whole.snapshot.take() {
+            keyless.begin_reading(db, &table.name, snapshot.try_recv().ok());
+        }
         let Some(rows) = rows else {
             result_of(&mut whole.task).await?;
             self.whole = None;
+            keyless.end_reading(&table.name, draft.newest());
             let flight = |range| Flight { slice: draft.newest(), page: None, range };
             self.flights.extend(self.state.unread.pop().map(flight));
             return Ok(0);
         };
-        let (version, mut keyed) = (self.state.version(), RowBuilder::default());
+        keyless.add_copied(db, &table.name, &rows, whole.count + 1).await;
+        let (version, mut builder) = (self.state.version(), RowBuilder::default());
         let changes = rows.iter().map(|row| {
             whole.count += 1;
-            keyed.extend(row.view());
-            keyed.push(Value::Int(synthetic_key(whole.count) as i64));
-            Change::new(Op::Insert, version.clone(), keyed.finish(), whole.count)
+            let row = with_key(row, whole.count, &mut builder);
+            Change::new(Op::Insert, version.clone(), row, whole.count)
         });
         let changes = changes.collect();
-        draft.add_batch(Batch { shape: whole.shape.clone(), place: place.into(), changes });
+        draft.add_batch(Batch { shape: whole.shape.clone(), place, changes });
         self.state.rows += rows.len() as u64;
         Ok(rows.len())
     }
@@ -226,13 +252,9 @@ impl Copying {
 /// The one read of a table that has no key, which numbers its rows.
 pub struct WholeRead {
     shape: Arc<Shape>,
+    /// It comes before the first rows, or never.
+    snapshot: Option<oneshot::Receiver<Snapshot>>,
     rows: mpsc::Receiver<Vec<Row>>,
     task: Call,
     count: u64,
-}
-
-/// The synthetic key of the `number`th row. Its bits are reversed, so that writes spread over
-/// Spanner's servers; doing it twice gives the number back.
-pub fn synthetic_key(number: u64) -> u64 {
-    number.reverse_bits() >> 1
 }

@@ -240,6 +240,10 @@ impl Shard {
             key(&accepted) == key(&self.accepted)
         };
         self.rereads.retain(|request| keeps_key(&request.table));
+        self.keyless.retain(|table| {
+            let both = self.accepted.get(table).zip(accepted.get(table));
+            both.is_some_and(|(old, new)| new.keyless && old.shape.columns == new.shape.columns)
+        });
         self.inspector.clear();
         self.accepted = accepted;
         self.use_catalog(catalog);
@@ -310,6 +314,7 @@ impl Shard {
     /// Raises the lineage and starts the planned copies. Nothing is given out until that is saved.
     fn renumber(&mut self, again: bool) {
         let lineage = self.next_lineage();
+        self.keyless.go_back(&self.db, &self.scanner.mark);
         let stale: Vec<_> = self.stale_and_due().cloned().collect();
         if !stale.is_empty() {
             self.barrier.keyless_rounds += 1;
@@ -326,8 +331,9 @@ impl Shard {
         self.rereads.retain(|request| !(is_purge(request) && tables.contains(&request.table)));
         self.inspector.clear();
         for table in tables {
-            if self.accepted.get(&table).is_none() {
-                continue;
+            let Some(known) = self.accepted.get(&table) else { continue };
+            if known.keyless {
+                self.keyless.plan(&self.db, &table);
             }
             self.plans.stale.remove(&table);
             let cascaded = self.copier.state_of(&table).is_some_and(|earlier| earlier.cascaded);

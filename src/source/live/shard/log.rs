@@ -58,11 +58,14 @@ impl Shard {
                         _ => self.scanner.mark.server = Some(server),
                     }
                 }
-                Event::Begin { position, number, time } => {
-                    self.scanner.begin(position, number, time)
+                Event::Begin { position, number, tag, time } => {
+                    if self.scanner.rows_given() == 0 {
+                        self.keyless.go_back(&self.db, &self.scanner.mark);
+                    }
+                    self.scanner.begin(position, number, tag, time)
                 }
                 Event::Rows { shape, changes } => {
-                    is_full = self.take_rows(&shape, changes, &mut origin, draft)
+                    is_full = self.take_rows(&shape, changes, &mut origin, draft).await
                         && self.rereads.is_full();
                     if deadline.is_none() && !copying {
                         deadline = Some(Instant::now() + LINGER);
@@ -140,8 +143,26 @@ impl Shard {
         !has_enough && !self.is_at_barrier() && !self.is_held()
     }
 
+    /// The changes of a keyless table that can go now, with their keys. After `None` the table must
+    /// be copied again.
+    pub(super) async fn give_keys(
+        &mut self,
+        logged: &Shape,
+        place: &Arc<str>,
+        changes: Vec<Change>,
+        limit: usize,
+    ) -> Option<Vec<Change>> {
+        let table = &logged.table;
+        let is_whole =
+            self.accepted.get(table).is_some_and(|it| it.shape.columns == logged.columns);
+        if !is_whole || self.plans.stale.contains(table) || self.plans.recopy.contains(table) {
+            self.keyless.forget(table);
+        }
+        self.keyless.take(&self.db, &self.scanner, (table, place), changes, limit).await
+    }
+
     /// Says whether they call for re-reads.
-    fn take_rows(
+    async fn take_rows(
         &mut self,
         logged: &Arc<Shape>,
         mut changes: Vec<Logged>,
@@ -169,21 +190,30 @@ impl Shard {
             }
         }
         self.plans.stale.extend(self.db.cascades.untraced(logged, &changes));
+        let versioned = |changes: Vec<Logged>| {
+            let changes = changes.into_iter().zip(versions).zip(first_record..);
+            changes.map(|((Logged { op, row, before }, version), record)| Change {
+                before,
+                ..Change::new(op, version, row, record)
+            })
+        };
         match self.accepted.get(&logged.table).cloned() {
             // A table that has yet to be adopted will be copied then.
             None => {}
-            Some(known) if known.keyless => _ = self.plans.stale.insert(logged.table.clone()),
+            Some(known) if known.keyless => {
+                let changes = versioned(changes).collect();
+                match self.give_keys(logged, &origin.place, changes, draft.limit).await {
+                    Some(keyed) => draft.add(&known.shape, &origin.place, keyed),
+                    None => _ = self.plans.stale.insert(logged.table.clone()),
+                }
+            }
             // The coming copy shows these changes, and the target may no longer fit them.
             Some(_) if self.plans.recopy.contains(&logged.table) => {}
             Some(known)
                 if logged.columns == known.shape.columns
                     && !(open_depth.is_some() && self.db.cascades.looks_past_key(&known.shape)) =>
             {
-                let changes = changes.into_iter().zip(versions).zip(first_record..);
-                let changes = changes.map(|((Logged { op, row, before }, version), record)| {
-                    Change { before, ..Change::new(op, version, row, record) }
-                });
-                draft.add(&known.shape, &origin.place, changes);
+                draft.add(&known.shape, &origin.place, versioned(changes));
             }
             // The table has other columns by now, or these rows would hide what a cascade has yet to
             // find. So they are read as they are now.

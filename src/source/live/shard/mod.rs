@@ -21,6 +21,7 @@ use super::cascades::Cascades;
 use super::copier::Copier;
 use super::database::Database;
 use super::inspector::Inspector;
+use super::keyless::Keyless;
 use super::position::{About, Effect, Mark, Plans, RereadRequest, Saved, TableCopy};
 use super::reread_queue::RereadQueue;
 use super::scanner::Scanner;
@@ -54,6 +55,7 @@ pub struct Shard {
     pub scanner: Scanner,
     copier: Copier,
     rereads: RereadQueue,
+    keyless: Keyless,
     inspector: Inspector,
 
     /// Where each unfinished slice ends, oldest first.
@@ -98,7 +100,9 @@ impl Shard {
         saved: Saved,
         was_killed: bool,
     ) -> Result<Self, Fault> {
-        let Saved { mark, as_of, accepted: accepted_name, mut plans, copies, rereads, .. } = saved;
+        let Saved {
+            mark, as_of, accepted: accepted_name, mut plans, copies, rereads, keyless, ..
+        } = saved;
         let catalog = Arc::new(db.driver.catalog().await?);
         let accepted = match &accepted_name {
             Some(name) => AcceptedSchema::load(&db.context.state, name, &db.settings.shard).await?,
@@ -125,6 +129,7 @@ impl Shard {
             reach: Reach { mark: mark.clone(), as_of, ..Reach::default() },
             scanner: Scanner::new(mark, as_of),
             rereads,
+            keyless: Keyless::default(),
             inspector: Inspector::default(),
             flights: VecDeque::new(),
             finished: 0,
@@ -141,6 +146,7 @@ impl Shard {
             retention,
         };
         shard.use_catalog(catalog);
+        shard.keyless = Keyless::resume(&shard.db, keyless).await?;
         shard.note_standing(true).await?;
         journaled.into_iter().for_each(|request| shard.request_reread(request));
         Ok(shard)
@@ -199,6 +205,7 @@ impl Shard {
         }
         self.watch().await?;
         self.finish_deploy().await?;
+        self.keyless.merge(&self.db).await;
         if self.order.whole.is_some() {
             self.gather_whole(draft).await?;
         } else {
@@ -213,6 +220,11 @@ impl Shard {
         }
         let [few, most] = FLIGHTS;
         if self.flights.len() >= most {
+            return Ok(());
+        }
+        self.keyless.release(&self.db, &self.accepted, draft).await;
+        // More of the log would only add to the changes that are held.
+        if self.keyless.has_due() {
             return Ok(());
         }
         self.reread(draft).await?;
@@ -301,13 +313,15 @@ impl Shard {
         let purging = self.rereads.all().filter(|request| matches!(request.about, About::Below(_)));
         let purging: Vec<_> = purging.map(|request| request.table.as_str()).collect();
         let held = |table: &str| purging.contains(&table) || self.plans.recopy.contains(table);
-        let result = self.copier.fill(&self.db, &self.scanner.mark.position, &held, draft).await;
+        let (scanned, _) = self.scanner.begun();
+        let result = self.copier.fill(&self.db, scanned, &held, &mut self.keyless, draft).await;
         result.and(self.take_news())
     }
 
     fn take_news(&mut self) -> Result<(), Fault> {
         let news = std::mem::take(&mut self.copier.news);
         self.plans.stale.extend(news.broken);
+        self.plans.stale.append(&mut self.keyless.stale);
         self.inspector.pages.extend(news.copied);
         self.suspects_catalog |= news.failure.is_some();
         match news.failure {
@@ -331,6 +345,7 @@ impl Shard {
             self.unsaved_until.take_if(|head| self.db.driver.reaches(finished, head));
         }
         self.copier.finished(&self.db, self.finished, &notes)?;
+        self.keyless.finish(&self.db, self.finished, &self.reach.mark);
         let (follow_ups, head) = self.rereads.finished(self.finished);
         follow_ups.into_iter().for_each(|request| self.request_reread(request));
         head.into_iter().for_each(|head| self.extend(head, true));

@@ -178,7 +178,9 @@ impl Shard {
         let plans = &self.plans;
         if self.adopt_by.is_some() || plans.alteration.is_some() {
             Some(LapseKind::SchemaChange.because("the source's schema or the mapping has changed"))
-        } else if let Some(table) = plans.recopy.iter().chain(&plans.stale).next() {
+        } else if let Some(table) =
+            plans.recopy.iter().chain(&plans.stale).chain(self.keyless.behind()).next()
+        {
             Some(LapseKind::Copy.because(format!("`{table}` is copied again")))
         } else {
             (plans.restart || self.accepted_name.is_none() || !self.copier.is_empty())

@@ -12,6 +12,7 @@ use crate::source::{LogReach, Progress, Retention};
 /// The time that the job has reached is saved in this many steps over its log's retention, so that
 /// an idle job writes few checkpoints.
 const TIME_STEPS: u32 = 100;
+const REMOVALS_AT_ONCE: usize = 32;
 
 /// Whether work is held back until the position is durable.
 #[derive(Default)]
@@ -19,7 +20,7 @@ pub struct Save {
     pub wanted: bool,
     /// What the position last given holds, and whether it was the wanted one.
     given: Option<(LogPosition, Option<String>, bool)>,
-    /// The entries of the journal that it makes needless.
+    /// The objects that it makes needless.
     spent: Vec<String>,
     /// The accepted schema that the durable position names.
     accepted: Option<String>,
@@ -52,7 +53,8 @@ impl Shard {
     }
 
     pub fn is_caught_up(&self) -> bool {
-        self.has_read_all() && (self.db.context.follow || !self.deploys.is_busy())
+        self.has_read_all()
+            && (self.db.context.follow || !(self.deploys.is_busy() || self.keyless.is_merging()))
     }
 
     pub(super) fn has_read_all(&self) -> bool {
@@ -63,6 +65,7 @@ impl Shard {
             && self.is_quiet()
             && self.has_passed_goals()
             && !self.copier.is_busy()
+            && !self.keyless.has_due()
             && !self.rereads.is_busy(&self.db, scanned)
             && !self.inspector.is_busy(&self.db, scanned)
     }
@@ -71,6 +74,7 @@ impl Shard {
         self.is_quiet()
             && self.scanner.is_between_transactions()
             && self.copier.is_empty()
+            && !self.keyless.has_due()
             && self.plans.recopy.is_empty()
             && self.rereads.is_settled()
     }
@@ -106,21 +110,26 @@ impl Shard {
             && !self.deploys.is_busy()
     }
 
-    pub fn position(&mut self) -> Saved {
+    pub async fn position(&mut self) -> Result<Saved, Fault> {
+        let keyless = self.keyless.save(self.finished).await?;
+        let mut plans = self.plans.clone();
+        plans.stale.extend(self.keyless.behind().cloned());
         let step = self.retention.map(|kept| i64::from(kept.div_ceil(TIME_STEPS).max(1)));
         let saved = Saved {
             as_of: self.reach.as_of.zip(step).map(|(time, step)| time - time % step),
             shard: self.db.settings.shard.clone(),
             mark: self.reach.mark.clone(),
             accepted: self.accepted_name.clone(),
-            plans: self.plans.clone(),
+            plans,
             copies: self.copier.saved(),
             rereads: self.rereads.all().cloned().collect(),
+            keyless,
         };
         self.save.spent.append(&mut self.rereads.spent);
+        self.save.spent.append(&mut self.keyless.spent);
         self.save.given =
             Some((saved.mark.position.clone(), saved.accepted.clone(), self.save.wanted));
-        saved
+        Ok(saved)
     }
 
     /// Says whether the durable position names another accepted schema than before.
@@ -131,10 +140,12 @@ impl Shard {
         std::mem::replace(&mut self.save.accepted, accepted) != self.save.accepted
     }
 
-    /// Removes the entries of the journal that the durable position covers.
+    /// Removes the objects that the durable position has made needless.
     pub async fn tidy(&mut self) -> Result<(), Fault> {
-        while let Some(name) = self.save.spent.pop() {
-            self.db.context.state.delete(&name).await?;
+        let (spent, state) = (&mut self.save.spent, &self.db.context.state);
+        while !spent.is_empty() {
+            let names = spent.split_off(spent.len().saturating_sub(REMOVALS_AT_ONCE));
+            futures::future::try_join_all(names.iter().map(|name| state.delete(name))).await?;
         }
         Ok(())
     }

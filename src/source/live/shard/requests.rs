@@ -8,6 +8,7 @@ use tokio::time::Instant;
 use super::Shard;
 use crate::db::driver::{LiveError, cells};
 use crate::model::{Fault, Row, Shape};
+use crate::source::live::keyless;
 use crate::source::live::position::{About, RereadRequest};
 use crate::source::live::reread::digest;
 
@@ -41,10 +42,15 @@ impl Command {
 impl Shard {
     /// Reads the row of a change that is stuck again.
     pub fn reread_stuck(&mut self, shape: &Shape, row: &Row) {
-        let known = self.accepted.get(&shape.table).filter(|known| !known.keyless);
-        let Some(key) = known.and_then(|known| shape.positions(&known.shape.primary_key)) else {
+        let Some(known) = self.accepted.get(&shape.table) else { return };
+        if known.keyless {
+            // Only a new copy can tell whether a cascade took it. A copied row asks for no other.
+            if self.db.cascades.reaches(&shape.table) && keyless::is_logged(row) {
+                self.plans.stale.insert(shape.table.clone());
+            }
             return;
-        };
+        }
+        let Some(key) = shape.positions(&known.shape.primary_key) else { return };
         let (rested, digest) =
             (self.reread_at.entry(shape.table.clone()).or_default(), digest(row));
         if rested.get(&digest).is_some_and(|at| at.elapsed() < REREAD_REST) {

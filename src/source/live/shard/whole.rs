@@ -114,6 +114,10 @@ impl Shard {
             let Some(event) = self.scanner.next(&self.db, deadline).await? else { break };
             match event {
                 Event::Commit { position } => {
+                    whole.halt = self.key_transaction(whole, &place, draft.limit).await.err();
+                    if whole.halt.is_some() {
+                        break;
+                    }
                     let Transaction { time, changes, cascades, partial, .. } =
                         std::mem::take(&mut whole.open);
                     self.scanner.commit(position);
@@ -147,6 +151,27 @@ impl Shard {
         Ok(())
     }
 
+    /// Gives the keys of their rows to the changes of keyless tables in the transaction that ends.
+    async fn key_transaction(
+        &mut self,
+        whole: &mut Whole,
+        place: &Arc<str>,
+        limit: usize,
+    ) -> Result<(), Lapse> {
+        // The sink carries these out, and tells no index which rows they reach.
+        for cascade in &whole.open.cascades {
+            let child = &whole.references.all[cascade.reference].child.shape.table;
+            self.keyless.retain(|table| !self.db.cascades.leads(child, table));
+        }
+        for (shape, changes) in &mut whole.open.changes {
+            if self.accepted.get(&shape.table).is_some_and(|known| known.keyless) {
+                let keyed = self.give_keys(shape, place, std::mem::take(changes), limit).await;
+                *changes = keyed.ok_or_else(|| copied_again(&shape.table))?;
+            }
+        }
+        Ok(())
+    }
+
     /// Takes any event but a commit, or says why it cannot.
     fn take(&mut self, whole: &mut Whole, event: Event, limit: usize) -> Result<(), Lapse> {
         let unlogged = |what: &str| Err(LapseKind::Unlogged.because(what));
@@ -158,8 +183,9 @@ impl Shard {
                 }
                 self.scanner.rewind();
             }
-            Event::Begin { position, number, time } => {
-                self.scanner.begin(position, number, time);
+            Event::Begin { position, number, tag, time } => {
+                self.keyless.go_back(&self.db, &self.scanner.mark);
+                self.scanner.begin(position, number, tag, time);
                 whole.open = Transaction { time, ..Transaction::default() };
             }
             Event::Rows { shape, changes } => self.hold_rows(whole, shape, changes)?,
@@ -209,9 +235,10 @@ impl Shard {
         let shape = match known {
             Some(known) if known.keyless => {
                 match self.db.context.target.destination(&known.shape) {
-                    Some(_) => {
-                        return Err(unlogged("has no key, and is copied again after a change"));
+                    Some(_) if is_partial || logged.columns != known.shape.columns => {
+                        return Err(copied_again(table));
                     }
+                    Some(_) => Some(known.shape.clone()),
                     None => None,
                 }
             }
@@ -256,4 +283,8 @@ impl Shard {
         }
         Ok(())
     }
+}
+
+fn copied_again(table: &str) -> Lapse {
+    LapseKind::Unlogged.because(format!("`{table}` has no key, and is copied again after a change"))
 }

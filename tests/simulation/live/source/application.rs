@@ -214,7 +214,10 @@ impl Application {
 
     fn insert(&mut self, transaction: &mut Transaction, name: &str) -> Option<()> {
         let database = &transaction.database;
-        let cells = self.new_row(database, &database.tables[name].definition);
+        let table = &database.tables[name].definition;
+        let is_twin = table.key.is_empty() && self.random.bool();
+        let twin = is_twin.then(|| self.any_row(database, name)).flatten();
+        let cells = twin.map_or_else(|| self.new_row(database, table), |(_, cells)| cells);
         transaction.write(name, self.next(), Some(cells), Cause::Statement)
     }
 

@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use spanferry::internal::db::driver::{
-    Admin, Aggregate, Catalog, Column, FirstRows, ForeignKey, KeyRange, LiveError, LogPosition,
-    OpenWrites, Page, Rows, Settings, Table,
+    Admin, Aggregate, Catalog, Column, Committed, FirstRows, ForeignKey, KeyRange, LiveError,
+    LogPosition, OpenWrites, Page, Rows, Settings, Snapshot, Table,
 };
 use spanferry::internal::model::{Fault, Finding, Row, Value};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 
 use super::database::{compare, packed, weight};
-use super::server::{Position, Server};
+use super::server::{Era, Position, Server};
 use crate::simulation::faults::Life;
 
 pub struct Connection {
@@ -129,12 +129,33 @@ impl Rows for Connection {
     }
 
     async fn read_all(&self, table: &Table, chunks: mpsc::Sender<Vec<Row>>) -> Result<(), Fault> {
-        for chunk in self.ask(|| self.select(table)).await?.chunks(4) {
+        self.read_snapshot(table, oneshot::channel().0, chunks).await
+    }
+
+    async fn read_snapshot(
+        &self,
+        table: &Table,
+        told: oneshot::Sender<Snapshot>,
+        chunks: mpsc::Sender<Vec<Row>>,
+    ) -> Result<(), Fault> {
+        let read = || Ok((self.select(table)?, self.server.visible(self.lag()).0));
+        let (rows, commit) = self.ask(read).await?;
+        // At times the server leaves its last commit in doubt.
+        let shown = commit.saturating_sub((commit % 7 == 0).into()).to_string();
+        let _ =
+            told.send(Snapshot { shown, end: Position { commit, era: Era::default() }.spell() });
+        for chunk in rows.chunks(4) {
             if chunks.send(self.ask(|| Ok(chunk.to_vec())).await?).await.is_err() {
                 break;
             }
         }
         Ok(())
+    }
+
+    fn is_in(&self, snapshot: &Snapshot, transaction: &Committed) -> Option<bool> {
+        let commit = Position::parse(&transaction.position).commit;
+        let is_shown = commit <= snapshot.shown.parse().unwrap();
+        (is_shown || commit > Position::parse(&snapshot.end).commit).then_some(is_shown)
     }
 
     async fn aggregate(

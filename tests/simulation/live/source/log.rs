@@ -186,7 +186,8 @@ impl Reader<'_> {
             self.look_at_catalog().await?;
         }
         let number = is_postgres.then_some(self.position.commit as u64);
-        self.send(Event::Begin { position: position.clone(), number, time: commit.time }).await?;
+        self.send(Event::Begin { position: position.clone(), number, tag: 0, time: commit.time })
+            .await?;
         let mut run: Option<Event> = None;
         for entry in &commit.entries {
             let event = match entry {
