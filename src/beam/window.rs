@@ -209,10 +209,16 @@ impl WindowInto {
         if let Some(mistake) = self.mistake() {
             input.pipeline().reject(mistake);
         }
-        let merges = self.period.is_none();
+        let (merges, is_fixed) = (self.period.is_none(), self.period == Some(self.size));
         let ports = input.per_bundle(move |time, elements, out| {
             let (mut on_time, mut late) = (Vec::with_capacity(elements.len()), Vec::new());
+            // Neighbours mostly share a fixed window, so the last one that was on time is tried first.
+            let mut last = Window { start: 0, end: 0 };
             for element in elements {
+                if (last.start..last.end).contains(&element.timestamp) {
+                    on_time.push(Windowed { window: last, value: element.value });
+                    continue;
+                }
                 self.assign(element, |window, element| {
                     let is_late = match trigger {
                         Some(trigger) => trigger.expires(window) < time,
@@ -222,6 +228,7 @@ impl WindowInto {
                     if is_late {
                         late.push(Windowed { window, value: element });
                     } else {
+                        last = if is_fixed { window } else { last };
                         on_time.push(Windowed { window, value: element.value });
                     }
                 });

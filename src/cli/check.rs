@@ -5,6 +5,7 @@ use super::{Exit, terminal};
 use crate::config::PipelineFile;
 use crate::model::{Fault, Finding};
 use crate::ops::check::{check, unreadable};
+use crate::run::status;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -16,9 +17,14 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<Exit, Fault> {
-    let findings = match PipelineFile::load(&args.pipeline).await {
-        Ok(file) => check(&file).await,
-        Err(error) => unreadable(error),
+    let (findings, is_cut_over) = match PipelineFile::load(&args.pipeline).await {
+        Ok(file) => {
+            let findings = check(&file).await;
+            // With a problem it names no next step, and the state may be out of reach.
+            let is_ready = findings.iter().all(|finding| !finding.is_problem);
+            (findings, is_ready && status(&file).await?.sealed)
+        }
+        Err(error) => (unreadable(error), false),
     };
     let problems = findings.iter().filter(|finding| finding.is_problem).count();
     let warnings = findings.len() - problems;
@@ -34,7 +40,8 @@ pub async fn run(args: Args) -> Result<Exit, Fault> {
         }
         let counted = |count, word| format!("{count} {word}{}", if count == 1 { "" } else { "s" });
         let next = if problems == 0 {
-            format!(" Next: spanferry run {}", args.pipeline)
+            let verb = if is_cut_over { "status" } else { "run" };
+            format!(" Next: spanferry {verb} {}", args.pipeline)
         } else {
             String::new()
         };

@@ -115,7 +115,11 @@ pub async fn untold_keys(
 ) -> Result<Vec<Finding>, Fault> {
     let mut findings = Vec::new();
     for (_, driver) in drivers(file)? {
-        for table in driver.catalog().await?.tables.iter().filter(|table| !table.key.is_empty()) {
+        for table in &driver.catalog().await?.tables {
+            if table.key.is_empty() {
+                findings.extend(wider_than_its_number(table, mapping, target));
+                continue;
+            }
             findings.extend(partly_unique_key(table, mapping, target));
             let Some(remedy) = driver.to_log_old_rows(table) else { continue };
             let shape = Arc::new(table.shape());
@@ -145,6 +149,23 @@ pub async fn untold_keys(
         }
     }
     Ok(findings)
+}
+
+/// A new copy of a keyless table removes the old one's rows by their numbers alone.
+fn wider_than_its_number(table: &Table, mapping: &Mapping, target: &Schema) -> Option<Finding> {
+    let sources = mapping.key_sources(target, &Arc::new(table.shape()))?;
+    let other = sources.iter().find_map(|&at| table.columns.get(at))?;
+    sources.contains(&table.columns.len()).then(|| {
+        Finding::problem(
+            format!("table {}", table.name),
+            format!(
+                "it has no key, and the target's key has `{}` beside the row's number, so a new copy \
+                 would leave old rows behind",
+                other.name
+            ),
+            "Give the source's table a primary key, or key the target's by the number alone",
+        )
+    })
 }
 
 /// A problem if the target's key is refused only because the unique index on it is partial.

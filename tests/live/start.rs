@@ -45,6 +45,17 @@ fn a_target_keyed_by_a_partial_unique_index_is_refused() {
 
 #[test]
 #[ignore = "needs PostgreSQL"]
+fn a_keyless_table_under_a_wider_key_than_its_number_is_refused() {
+    let source = Database::create("CREATE TABLE audit (owner int)");
+    let target = "CREATE TABLE audit (owner INT64, synth_id INT64) PRIMARY KEY (owner, synth_id)";
+    Migration::between(source, Spanner::create(target))
+        .call("run")
+        .expect(2)
+        .says("`owner` beside");
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
 fn a_table_keyed_by_a_unique_index_is_made_anew_when_that_becomes_partial() {
     let source = Database::create(
         "CREATE TABLE users (id int PRIMARY KEY, login text NOT NULL, gone bool);

@@ -70,6 +70,16 @@ fn transactions_stay_whole_through_kills_and_the_retention_is_never_skipped() {
             "half a transaction shows: {seen:?}"
         );
     }
+    let Source::Postgres(database) = &source else { unreachable!() };
+    let (following, mut holder) =
+        (project.start(&["reverse", "pipeline.toml", "--follow"]), database.session());
+    holder.send("BEGIN; LOCK TABLE accounts");
+    wait_for("the wait", || {
+        transfer("");
+        call("status").stdout.contains("waits for the old database")
+    });
+    drop(following);
+    holder.end().unwrap();
     assert_eq!(call("reverse").expect(0).json()["read"], changes);
     let held = source.sql("SELECT balance FROM accounts WHERE balance <> 0 ORDER BY id");
     assert_eq!(held, Vec::from_iter(balances.iter().filter(|it| **it != 0).map(i64::to_string)));

@@ -16,7 +16,7 @@ use crate::schema::object::Name;
 use crate::schema::wanted::Wanted;
 
 const LEAST_ROOM: i64 = 1 << 32;
-/// More than the rows of any table without a key.
+/// Above the numbers of a keyless table's copied rows, and far below those of its logged ones.
 const PAST_ROW_NUMBERS: i64 = 1 << 40;
 const TEXT: Type = Type::String(None);
 

@@ -42,6 +42,8 @@ pub struct Reverse {
     saved: Saved,
     /// The frontier after each slice in flight, or after the empty ones that followed it.
     ends: VecDeque<CommitTime>,
+    /// When the oldest of those slices got its turn.
+    writing_since: Instant,
     /// Spanner's time when the run began. A batch run reads no further.
     goal: CommitTime,
     follows: bool,
@@ -109,6 +111,7 @@ impl Reverse {
             follows: context.follow,
             inspected: (began, began),
             ends: VecDeque::new(),
+            writing_since: began,
             saving: Vec::new(),
             problems: Vec::new(),
             heads: None,
@@ -254,6 +257,9 @@ impl Source for Reverse {
         }
         let (mut slice, frontier) = (draft.slice, self.reader.frontier());
         if !slice.work.is_empty() {
+            if self.ends.is_empty() {
+                self.writing_since = Instant::now();
+            }
             self.ends.push_back(frontier);
             return Ok(slice);
         }
@@ -274,6 +280,7 @@ impl Source for Reverse {
     fn feedback(&mut self, feedback: Feedback) -> Result<(), Fault> {
         if let Feedback::Finished(_) = feedback {
             self.saved.through = self.ends.pop_front().ok_or(JobError::Interrupted)?;
+            self.writing_since = Instant::now();
         }
         Ok(())
     }
@@ -329,6 +336,11 @@ impl Resume for Reverse {
         let cause = self.outage.as_deref().or(silence.map(|_| "the change stream sends nothing"));
         progress.waits.extend(cause.map(|cause| WaitKind::Source.because(cause)));
         progress.waits.extend(self.way.sink.trouble().map(|cause| WaitKind::Target.because(cause)));
+        if !self.ends.is_empty() && self.writing_since.elapsed() > LONGEST_SILENCE {
+            let cause =
+                "a commit waits for the old database: it does not answer, or a row is locked";
+            progress.waits.push(WaitKind::Reply.because(cause));
+        }
         progress
     }
 }

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::Shard;
 use super::route::{Route, stays_behind};
-use crate::db::driver::{Catalog, Column, ColumnOf, KeyOf, Kind};
+use crate::db::driver::{Catalog, Column, ColumnOf, KeyOf, Kind, Table};
 use crate::mapping::Mapping;
 use crate::mapping::convert::Plan;
 use crate::model::{self, Engine, Finding, Reason, Refusal, Schema, Shape};
@@ -140,6 +140,8 @@ impl Routes {
                     stamped.push(own);
                 } else if cuts_time(column, route.table.engine)
                     || column.declared.starts_with("character(")
+                    || (held.kind != model::Type::Int64
+                        && matches!(column.kind, Kind::Decimal { precision: Some(_), scale: ..9 }))
                 {
                     strict.push(own);
                 }
@@ -156,7 +158,7 @@ impl Routes {
                 let remedy = shard.writer.widening(catalog, &columns);
                 findings.push(Finding::problem(
                     shard.place("the old database"),
-                    format!("{cause} {}", names(&columns)),
+                    format!("{cause} {}{}", names(&columns), views_in_the_way(&columns, catalog)),
                     remedy,
                 ));
             }
@@ -220,6 +222,23 @@ fn beyond_keys(keys: &[ColumnOf], catalog: &Catalog, shard: &Shard) -> Vec<Findi
         findings.push(Finding::warning(place, cause, remedy));
     }
     findings
+}
+
+/// PostgreSQL alters no column that a view uses.
+fn views_in_the_way(columns: &[ColumnOf], catalog: &Catalog) -> String {
+    let is_read = |query: &str, table: &Table| {
+        table.engine == Engine::Postgres
+            && table.name.rsplit('.').next().is_some_and(|it| query.contains(it))
+    };
+    let views = catalog.views.iter().filter(|view| {
+        view.query
+            .as_ref()
+            .is_some_and(|query| columns.iter().any(|(table, _)| is_read(query, table)))
+    });
+    match Vec::from_iter(views.map(|view| view.name.as_str())).join(", ") {
+        views if views.is_empty() => views,
+        views => format!(". While they are altered, these views may have to be dropped: {views}"),
+    }
 }
 
 fn names(columns: &[ColumnOf]) -> String {

@@ -41,6 +41,7 @@ pub async fn open(options: &Opts) -> mysql_async::Result<Conn> {
             tokio::try_join!(Conn::new(tapped.socket(Some(path))), accept)?
         }
         None => {
+            // Whoever connects first gets only a way to the server, and has yet to log in.
             let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
             let own = listener.local_addr()?;
             let host = options.ip_or_hostname().trim_matches(['[', ']']);

@@ -69,7 +69,7 @@ impl Writer for PostgresWriter {
             let serial = serial(column).map(|it| format!(" ALTER SEQUENCE {it} AS bigint;"));
             own + &serial.unwrap_or_default()
         };
-        Vec::from_iter(columns.iter().map(widen)).join(" ")
+        format!("BEGIN; {} COMMIT;", Vec::from_iter(columns.iter().map(widen)).join(" "))
     }
 
     async fn references(
