@@ -290,7 +290,10 @@ fn a_resumed_run_keeps_the_order_of_versions_and_needs_its_own_target() {
 
         async fn run(self, mut out: SourceOutput<RowChange>) -> Result<(), BoxError> {
             out.emit(self.0, 1).await;
-            while self.1 {
+            if !self.1 {
+                return Ok(());
+            }
+            loop {
                 let (time, commits) = (out.time(), out.counters().counter("commits").get());
                 out.advance_to(time + 1).await;
                 out.saved(time).await;
@@ -298,7 +301,6 @@ fn a_resumed_run_keeps_the_order_of_versions_and_needs_its_own_target() {
                     return Err("stopped".into());
                 }
             }
-            Ok(())
         }
     }
 
