@@ -9,6 +9,8 @@ mod rows;
 mod service;
 mod settings;
 #[cfg(any(feature = "mysql", feature = "postgres"))]
+pub mod socket;
+#[cfg(any(feature = "mysql", feature = "postgres"))]
 pub mod tls;
 mod write;
 

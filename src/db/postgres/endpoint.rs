@@ -3,24 +3,19 @@
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use percent_encoding::percent_decode_str;
 use rustls::pki_types::ServerName;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::TcpStream;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_rustls::TlsConnector;
 
 use super::error::PostgresError;
+use crate::db::driver::socket::{Socket, dial};
 use crate::db::driver::{SecretUrl, Tls, TlsMode as Mode, tls};
 
 const SSL_REQUEST: [u8; 8] = [0, 0, 0, 8, 0x04, 0xD2, 0x16, 0x2F];
-const KEEPALIVE: Duration = Duration::from_secs(20);
 const LOGIN_REFUSED: &str = "28000";
 const FORM: &str = "postgres://user:password@host:5432/database";
-
-pub trait Socket: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
-impl<S: AsyncRead + AsyncWrite + Send + Sync + Unpin> Socket for S {}
 
 pub struct Endpoint {
     /// A name, an address, or the folder of a Unix socket.
@@ -118,10 +113,7 @@ impl Endpoint {
             let path = format!("{}/.s.PGSQL.{}", self.host, self.port);
             return Ok(Box::new(tokio::net::UnixStream::connect(path).await?));
         }
-        let mut socket = TcpStream::connect((self.host.as_str(), self.port)).await?;
-        socket.set_nodelay(true)?;
-        let keepalive = socket2::TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE);
-        socket2::SockRef::from(&socket).set_tcp_keepalive(&keepalive)?;
+        let mut socket = dial(&self.host, self.port).await?;
         if self.mode == Mode::Disable {
             return Ok(Box::new(socket));
         }

@@ -15,8 +15,9 @@ use postgres_protocol::message::frontend;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::encoding::{CHARACTERS, Encoding};
-use super::endpoint::{Endpoint, Socket};
+use super::endpoint::Endpoint;
 use super::error::{PostgresError, ServerError};
+use crate::db::driver::socket::Socket;
 use crate::retry::Backoff;
 
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(20);
