@@ -111,6 +111,35 @@ fn a_user_logs_in_by_ed25519() {
 
 #[test]
 #[ignore = "needs MySQL"]
+fn a_password_is_sent_whole_by_tls_a_socket_or_rsa() {
+    let url = MYSQL.database(TABLE).url();
+    let socket = format!("?socket={}'", MYSQL.folder().join("socket").display());
+    let plugins = ["sha256_password", "caching_sha2_password"];
+    for plugin in &plugins[..if MYSQL.is_5_7() { 1 } else { 2 }] {
+        for (at, route) in
+            ["'\ntls.mode = 'require'", "'\ntls.mode = 'disable'", &socket].iter().enumerate()
+        {
+            // The server has not cached a new user's password.
+            let user = format!("{plugin}{at}");
+            let host = if *route == socket { "localhost" } else { "127.0.0.1" };
+            MYSQL.sql(&format!(
+                "SET sql_log_bin = 0;
+                 CREATE USER {user}@'{host}' IDENTIFIED WITH {plugin} BY 'pass word, longer than a nonce';
+                 GRANT SELECT, REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO {user}@'{host}'"
+            ));
+            let wrong = format!("url = '{}{route}", url.replace("ferry", &user));
+            let error = connect(&wrong, Path::new("")).unwrap_err();
+            assert!(error.contains("Check the user and password"), "{wrong}: {error}");
+            let right = wrong.replace("word@", "word,%20longer%20than%20a%20nonce@");
+            for _ in 0..2 {
+                connect(&right, Path::new("")).unwrap();
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs MySQL"]
 fn certificates_of_version_1_are_verified_and_shown() {
     let keys = Project::new();
     let made = Command::new("sh")

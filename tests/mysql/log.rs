@@ -1,7 +1,11 @@
 //! What clients can put in the log.
 
+use spanferry::internal::db::driver::{Event, Following, event_channel};
+use tokio::sync::watch;
+
 use super::migration::{Migration, assert_says};
 use super::server::{Flavor, MYSQL, Server};
+use crate::support::block_on;
 
 on_both_servers!(
     key_changes_and_unique_swaps_converge,
@@ -9,6 +13,7 @@ on_both_servers!(
     a_statement_in_place_of_rows_stops_the_job_until_a_recopy,
     an_xa_transaction_counts_only_once_it_commits,
     rows_that_are_rolled_back_to_a_savepoint_do_not_stay,
+    a_position_has_the_hash_of_the_files_bytes,
 );
 
 const TABLE: &str = "CREATE TABLE t (id INT PRIMARY KEY, name VARCHAR(9) UNIQUE, n INT UNSIGNED);
@@ -97,12 +102,54 @@ fn compressed_transactions_and_tagged_gtids_are_read_and_resumed_from() {
     assert!(job.status()["progress"]["position"].as_str().unwrap().contains(":tagged:1-1"));
 }
 
+/// Stored positions rest on this being what is hashed.
+fn a_position_has_the_hash_of_the_files_bytes(server: &Server) {
+    const ANNOTATION: u8 = 160;
+    let checksum = if server.sql("SELECT @@binlog_checksum") == ["NONE"] { 0 } else { 4 };
+    let source = server.database("CREATE TABLE t (id INT PRIMARY KEY)");
+    let driver = source.driver();
+    let catalog = block_on(driver.catalog()).unwrap();
+    let start = block_on(driver.start(&catalog)).unwrap();
+    source.sql("INSERT INTO t VALUES (1), (2)");
+    let ((events, mut told), saved) = (event_channel(), watch::channel(start.clone()).1);
+    let committed = async {
+        while !matches!(told.next().await, Some(Event::Rows { .. })) {}
+        let Some(Event::Commit { position }) = told.next().await else { panic!("no commit") };
+        position.0
+    };
+    let following = Following { from: &start, catalog: &catalog, events, saved, is_exact: false };
+    let position = block_on(async {
+        tokio::select! {
+            ended = driver.follow(following) => panic!("{ended:?}"),
+            position = committed => position,
+        }
+    });
+    let [.., from, to, stored, _, file] = position.split(' ').collect::<Vec<_>>()[..] else {
+        panic!("{position}")
+    };
+    let log = std::fs::read(server.folder().join("data").join(file)).unwrap();
+    let (mut events, mut hash) = (&log[from.parse().unwrap()..to.parse().unwrap()], 0);
+    assert!(!events.is_empty(), "{position}");
+    while !events.is_empty() {
+        let [seconds, size] =
+            [0, 9].map(|at| u32::from_le_bytes(events[at..at + 4].try_into().unwrap()));
+        let event = events.split_off(..size as usize).unwrap();
+        if event[4] != ANNOTATION {
+            let data = &event[19..event.len() - checksum];
+            hash = xxhash_rust::xxh3::xxh3_64_with_seed(data, hash ^ u64::from(seconds));
+        }
+    }
+    assert_eq!(stored, format!("{hash:x}"), "{position}");
+}
+
 #[test]
 #[cfg(target_os = "linux")]
 #[ignore = "needs MySQL"]
 fn a_compressed_transaction_is_not_unpacked_whole() {
     const MEGABYTES: u32 = 200;
-    let server = Server::start(Flavor::MySql, &["--binlog-transaction-compression=ON"]);
+    let flags = ["--binlog-transaction-compression=ON", "--binlog-checksum=NONE"];
+    let server = Server::start(Flavor::MySql, &flags);
+    a_position_has_the_hash_of_the_files_bytes(&server);
     let job = Migration::new(
         &server,
         &format!("{TABLE}; CREATE TABLE _bulk (b LONGBLOB) ENGINE = BLACKHOLE"),
@@ -165,12 +212,14 @@ fn a_partial_json_update_gives_the_whole_document() {
 #[test]
 #[ignore = "needs MariaDB"]
 fn mariadbs_compressed_events_are_read() {
-    let server =
-        Server::start(Flavor::MariaDb, &["--log-bin-compress=ON", "--log-bin-compress-min-len=10"]);
+    let flags =
+        ["--log-bin-compress=ON", "--log-bin-compress-min-len=10", "--binlog-checksum=NONE"];
+    let server = Server::start(Flavor::MariaDb, &flags);
     let job = Migration::new(&server, "CREATE TABLE t (id INT PRIMARY KEY, body TEXT)");
     job.converge("INSERT INTO t VALUES (1, 'copied')");
     job.converge(
         "TRUNCATE TABLE t; INSERT INTO t VALUES (2, REPEAT('x', 900)), (3, REPEAT('z', 900));
          UPDATE t SET body = REPEAT('y', 900) WHERE id = 2; DELETE FROM t WHERE id = 3",
     );
+    a_position_has_the_hash_of_the_files_bytes(&server);
 }

@@ -40,3 +40,4 @@ mod source;
 mod statements;
 mod unnamed;
 pub mod values;
+mod wire;

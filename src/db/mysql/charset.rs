@@ -10,7 +10,7 @@ use tokio::sync::Mutex;
 use super::server::{Flavor, Server};
 use super::types::Cells;
 use crate::db::driver::LiveError;
-use crate::model::{Fault, Value};
+use crate::model::{Cell, Fault, Value};
 
 const BINARY: u16 = 63;
 /// The character sets that have several codes for some character.
@@ -189,7 +189,15 @@ impl Charset {
     }
 
     /// Adds a value of a string column. What is not valid text stays bytes, and is refused later.
+    #[inline]
     pub fn push(&self, bytes: &[u8], is_json: bool, cells: &mut Cells) {
+        if matches!(self, Self::Utf8 | Self::Table { has_ascii: true, .. }) && bytes.is_ascii() {
+            return cells.row.push_cell(if is_json {
+                Cell::Json(bytes)
+            } else {
+                Cell::Text(bytes)
+            });
+        }
         let is_text = is_json || !matches!(self, Self::Binary);
         cells.row.push(match is_text.then(|| self.decode(bytes, &mut cells.text)).flatten() {
             Some(text) if is_json => Value::Json(text),

@@ -1,7 +1,8 @@
 //! What a server's errors mean for the job.
 
-use mysql_async::{DriverError, Error, IoError};
+use std::{fmt, io};
 
+use super::input::Input;
 use crate::db::driver::{LiveError, SecretUrl};
 use crate::model::Fault;
 
@@ -24,19 +25,67 @@ const NEEDS_TLS: u16 = 3159;
 const LOG_UNREADABLE: u16 = 1236;
 
 pub const ALLOW_TLS: &str = "Remove `mode = \"disable\"` from [source.tls]";
+pub const CHECK_LOGIN: &str = "Check the user and password in `url`";
 pub const GRANT: &str = "GRANT SELECT, REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO";
 
-pub fn fault(place: &SecretUrl, error: Error) -> Fault {
+/// Why a connection did not do what it was asked.
+pub enum WireError {
+    Server(ServerError),
+    Io(io::Error),
+    /// It does not keep the packet, which may hold a row.
+    Garbled,
+    /// There can be no login, for this cause and with this remedy.
+    Refused(String),
+}
+
+pub struct ServerError {
+    pub code: u16,
+    /// Its SQLSTATE; empty before a login.
+    pub state: String,
+    message: String,
+}
+
+impl From<io::Error> for WireError {
+    fn from(error: io::Error) -> Self {
+        Self::Io(error)
+    }
+}
+
+impl ServerError {
+    pub fn read(packet: &[u8]) -> Option<Self> {
+        let mut input = Input(packet.get(1..)?);
+        let code = input.little(2)? as u16;
+        let state = if input.0.starts_with(b"#") { &input.take(6)?[1..] } else { &[] };
+        let [state, message] = [state, input.0].map(|it| String::from_utf8_lossy(it).into_owned());
+        Some(Self { code, state, message })
+    }
+
+    /// The server says the same of a wrong password, and of a connection without the TLS that its
+    /// user requires.
+    pub fn is_denial(&self) -> bool {
+        self.code == ACCESS_DENIED
+    }
+
+    /// SQLSTATE's class 08 is that of connections.
+    pub fn may_disconnect(&self) -> bool {
+        PASSING.contains(&self.code) || self.state.starts_with("08")
+    }
+}
+
+impl fmt::Display for ServerError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} (error {})", self.message, self.code)
+    }
+}
+
+pub fn fault(place: &SecretUrl, error: WireError) -> Fault {
     let error = match error {
-        Error::Server(error) => {
-            let (code, message) = (error.code, error.message);
-            let said = format!("{place}: {message} (error {code})");
+        WireError::Server(error) => {
+            let (said, ServerError { code, message, .. }) = (format!("{place}: {error}"), error);
             let advise = |remedy: &str| LiveError::Failed(format!("{said}. {remedy}"));
             match code {
                 _ if PASSING.contains(&code) => LiveError::Unavailable(said),
-                _ if LOGIN_REFUSED.contains(&code) => {
-                    advise("Check the user and password in `url`")
-                }
+                _ if LOGIN_REFUSED.contains(&code) => advise(CHECK_LOGIN),
                 _ if message.contains("SLAVE MONITOR") => {
                     advise("Run `GRANT SLAVE MONITOR ON *.* TO` this user")
                 }
@@ -49,33 +98,16 @@ pub fn fault(place: &SecretUrl, error: Error) -> Fault {
                 _ => LiveError::Failed(said),
             }
         }
-        Error::Io(IoError::Io(error)) if !is_tls(&error) => {
-            LiveError::Unavailable(format!("cannot reach {place}: {error}"))
-        }
-        Error::Io(error) => {
+        WireError::Io(error) if is_tls(&error) => {
             LiveError::Failed(format!("{place}: {error}. Check the files in [source.tls]"))
         }
-        Error::Driver(
-            error @ (DriverError::ConnectionClosed
-            | DriverError::PacketOutOfOrder
-            | DriverError::PoolDisconnected),
-        ) => LiveError::Unavailable(format!("cannot reach {place}: {error}")),
-        Error::Driver(error @ DriverError::UnknownAuthPlugin { .. }) => {
-            LiveError::Failed(format!("{place}: {error} Check the user and password in `url`"))
-        }
-        // Its text would show the packet, which may hold a row.
-        Error::Driver(DriverError::UnexpectedPacket { .. }) => {
+        WireError::Io(error) => LiveError::Unavailable(format!("cannot reach {place}: {error}")),
+        WireError::Garbled => {
             LiveError::Failed(format!("{place} does not answer as MySQL does. Check `url`"))
         }
-        error => LiveError::Failed(format!("{place}: {error}")),
+        WireError::Refused(cause) => LiveError::Failed(format!("{place}: {cause}")),
     };
     error.into()
-}
-
-/// The server says the same of a wrong password, and of a connection without the TLS that its user
-/// requires.
-pub fn is_denied(error: &Error) -> bool {
-    matches!(error, Error::Server(error) if error.code == ACCESS_DENIED)
 }
 
 pub fn is_missing(fault: &Fault) -> bool {
@@ -95,6 +127,6 @@ fn has_code(fault: &Fault, code: u16) -> bool {
 }
 
 /// A refused certificate stays refused, however long the job waits.
-fn is_tls(error: &std::io::Error) -> bool {
+fn is_tls(error: &io::Error) -> bool {
     error.get_ref().is_some_and(|cause| cause.is::<rustls::Error>())
 }

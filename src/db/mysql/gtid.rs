@@ -71,6 +71,15 @@ impl Gtids {
         });
     }
 
+    /// Adds one transaction, which mostly follows the last of its server.
+    pub fn add_next(&mut self, uuid: &str, tag: &str, number: u64) {
+        let known = self.sets.iter_mut().find(|(origin, _)| origin.0 == uuid && origin.1 == tag);
+        match known.and_then(|(_, ranges)| ranges.last_mut()) {
+            Some((_, last)) if last.checked_add(1) == Some(number) => *last = number,
+            _ => self.add(uuid, tag, number, number),
+        }
+    }
+
     /// Adds transactions that come later in the log.
     pub fn append(&mut self, later: Self) {
         for ((uuid, tag), ranges) in later.sets {
@@ -124,23 +133,39 @@ impl Gtids {
         }
     }
 
+    /// Writes each tag as a part of its own, a form that MySQL accepts too.
     pub fn position(&self) -> LogPosition {
-        LogPosition(self.to_string())
+        let mut text = String::with_capacity(64 * self.sets.len() + 32 * self.domains.len());
+        let mut comma = "";
+        for ((uuid, tag), ranges) in &self.sets {
+            text.extend([std::mem::replace(&mut comma, ","), uuid]);
+            if !tag.is_empty() {
+                text.extend([":", tag]);
+            }
+            for &(first, last) in ranges {
+                push_number(&mut text, ":", first);
+                push_number(&mut text, "-", last);
+            }
+        }
+        for (&domain, &(server, number)) in &self.domains {
+            push_number(&mut text, std::mem::replace(&mut comma, ","), domain.into());
+            push_number(&mut text, "-", server.into());
+            push_number(&mut text, "-", number);
+        }
+        LogPosition(text)
     }
 }
 
-/// Writes each tag as a part of its own, a form that MySQL accepts too.
+/// Each transaction has two positions written, and `format!` takes several times as long.
+#[inline]
+pub fn push_number(text: &mut String, before: &str, number: u64) {
+    text.push_str(before);
+    text.push_str(itoa::Buffer::new().format(number));
+}
+
 impl fmt::Display for Gtids {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut comma = "";
-        for ((uuid, tag), ranges) in &self.sets {
-            let colon = if tag.is_empty() { "" } else { ":" };
-            write!(f, "{}{uuid}{colon}{tag}", std::mem::replace(&mut comma, ","))?;
-            ranges.iter().try_for_each(|(first, last)| write!(f, ":{first}-{last}"))?;
-        }
-        self.domains.iter().try_for_each(|(domain, (server, number))| {
-            write!(f, "{}{domain}-{server}-{number}", std::mem::replace(&mut comma, ","))
-        })
+        f.write_str(&self.position().0)
     }
 }
 

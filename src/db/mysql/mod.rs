@@ -9,6 +9,7 @@ mod error;
 mod gtid;
 mod home;
 mod influence;
+mod input;
 mod literal;
 mod log;
 mod read;
@@ -31,7 +32,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use mysql_async::Conn;
 use tokio::sync::{Mutex, mpsc, oneshot};
 
 use self::charset::Charsets;
@@ -39,14 +39,14 @@ use self::gtid::Gtids;
 use self::home::Home;
 use self::read::RowStream;
 use self::select::Select;
-use self::server::{Flavor, Server};
+use self::server::{Conn, Flavor, Server};
 use super::driver::{
     AURORA_READER, Aggregate, Catalog, Column, Committed, Driver, FirstRows, Following, ForeignKey,
     KeyRange, LiveError, Log, LogPosition, Page, Renames, Rows, Settings, Snapshot, Table,
     aggregate_in_sql,
 };
 use crate::format::sql::quote;
-use crate::model::{Fault, Row};
+use crate::model::{Change, Fault, Row, RowArena};
 use crate::retry::Backoff;
 
 /// How many values one query matches.
@@ -84,21 +84,20 @@ impl MySql {
         *self.lookahead.lock().await = log::Lookahead::default();
     }
 
-    /// The first rows of a query, up to about `bytes` of them, and whether that left any out.
-    async fn rows(&self, sql: String, columns: &[&Column], bytes: usize) -> Result<Page, Fault> {
+    async fn rows(&self, sql: String, columns: &[&Column]) -> Result<Vec<Row>, Fault> {
         let mut conn = self.reader().borrow().await?;
-        let mut rows =
+        RowStream::of(self.reader(), &self.charsets, &mut conn, sql, columns).await?.all().await
+    }
+
+    /// The first rows of a query, up to about `bytes` of them, and whether that left any out.
+    async fn page(&self, sql: String, columns: &[&Column], bytes: usize) -> Result<Page, Fault> {
+        let mut conn = self.reader().borrow().await?;
+        let mut stream =
             RowStream::of(self.reader(), &self.charsets, &mut conn, sql, columns).await?;
-        let (mut page, mut size) = (Page::default(), 0);
-        while let Some(row) = rows.next().await? {
-            page.more = size > bytes;
-            if page.more {
-                break;
-            }
-            size += row.size();
-            page.rows.push(row);
-        }
-        rows.end().await.map(|()| page)
+        let mut arena = RowArena::with_capacity(bytes.min(CHUNK_BYTES));
+        let mut rows = stream.take(bytes, 0, |row| arena.keep(row)).await?;
+        arena.close(rows.iter_mut());
+        Ok(Page { rows, more: stream.end().await? })
     }
 
     async fn send_all(
@@ -111,17 +110,10 @@ impl MySql {
         let sql = select::all(table);
         let mut rows =
             RowStream::of(self.reader(), &self.charsets, &mut conn, sql, &columns).await?;
-        let (mut chunk, mut size) = (Vec::new(), 0);
         loop {
-            let row = rows.next().await?;
-            let is_last = row.is_none();
-            size += row.as_ref().map_or(0, |row| row.size() + crate::model::Change::OVERHEAD / 3);
-            chunk.extend(row);
-            if is_last || size >= CHUNK_BYTES {
-                size = 0;
-                if chunks.send(std::mem::take(&mut chunk)).await.is_err() || is_last {
-                    return Ok(());
-                }
+            let chunk = rows.take(CHUNK_BYTES, Change::OVERHEAD / 3, |row| row.to_row()).await?;
+            if chunks.send(chunk).await.is_err() || rows.is_over() {
+                return Ok(());
             }
         }
     }
@@ -228,7 +220,7 @@ impl Rows for MySql {
         let select = Select::of(table, &self.charsets).await?;
         let within = select.within(self.reader(), range, rows.max(1)).await?;
         let key: Vec<_> = select.key().collect();
-        Ok(self.rows(select.nth_key(&within, rows), &key, usize::MAX).await?.rows.pop())
+        Ok(self.rows(select.nth_key(&within, rows), &key).await?.pop())
     }
 
     async fn read_page(&self, first: FirstRows<'_>, bytes: usize) -> Result<Page, Fault> {
@@ -236,10 +228,10 @@ impl Rows for MySql {
         let columns: Vec<_> = table.columns.iter().collect();
         let (select, rows) = (Select::of(table, &self.charsets).await?, rows.max(1));
         let within = select.within(self.reader(), range, rows).await?;
-        let by_keys = || self.rows(select.page_by_keys(&within, rows), &columns, bytes);
+        let by_keys = || self.page(select.page_by_keys(&within, rows), &columns, bytes);
         let mut page = match select.sorts() {
             true => by_keys().await?,
-            false => match self.rows(select.page(&within, rows), &columns, bytes).await {
+            false => match self.page(select.page(&within, rows), &columns, bytes).await {
                 Err(fault) if error::is_out_of_sort_memory(&fault) => by_keys().await?,
                 page => page?,
             },
@@ -257,7 +249,7 @@ impl Rows for MySql {
         let (all, mut rows): (Vec<_>, _) = (table.columns.iter().collect(), Vec::new());
         let select = Select::of(table, &self.charsets).await?;
         for values in values.chunks(VALUES_AT_ONCE) {
-            rows.extend(self.rows(select.matching(columns, values)?, &all, usize::MAX).await?.rows);
+            rows.extend(self.rows(select.matching(columns, values)?, &all).await?);
         }
         Ok(rows)
     }

@@ -3,32 +3,40 @@
 use std::net::Ipv6Addr;
 use std::sync::Arc;
 
-use mysql_async::consts::ColumnType;
-use mysql_async::prelude::Queryable;
-use mysql_async::{BinaryProtocol, Conn, QueryResult, Value as Sent};
+use mysql_common::constants::ColumnType::{self, *};
 
 use super::charset::{Charset, Charsets};
-use super::server::Server;
+use super::error::WireError;
+use super::input::{Input, bit};
+use super::server::{Conn, Field, Next, Server};
 use super::types::{Cells, Clock, family};
 use crate::db::driver::{Column, Kind};
-use crate::model::{Fault, Row, Value};
+use crate::model::{Cell, Fault, Row, RowView, Value};
+
+/// The bits of a row's map of `NULL`s that come before the first column's.
+const UNUSED_BITS: usize = 2;
 
 /// The rows of a query as they arrive.
 pub struct RowStream<'a> {
     server: &'a Server,
-    result: QueryResult<'a, 'static, BinaryProtocol>,
+    conn: &'a mut Conn,
     forms: Vec<Form>,
     cells: Cells,
+    is_over: bool,
 }
 
-/// What a column's values mean, where their type on the wire does not tell.
+/// How a column's values are sent, and what they mean.
 enum Form {
-    String { charset: Arc<Charset>, is_json: bool },
+    Integer { bytes: usize, is_unsigned: bool },
+    Float,
+    Double,
     Decimal,
     Bits { is_one_bit: bool },
     Date,
+    DateTime,
     Time { digits: usize },
     Inet6,
+    String { charset: Arc<Charset>, is_json: bool },
 }
 
 impl<'a> RowStream<'a> {
@@ -40,84 +48,164 @@ impl<'a> RowStream<'a> {
         sql: String,
         columns: &[&Column],
     ) -> Result<Self, Fault> {
-        let result = conn.exec_iter(sql, ()).await.map_err(|error| server.fault(error))?;
-        Self::over(server, charsets, result, columns).await
+        let fields = conn.select(sql, &[]).await.map_err(|error| server.fault(error))?;
+        Self::over(server, charsets, conn, &fields, columns).await
     }
 
     /// The same for a query that has been sent.
     pub async fn over(
         server: &'a Server,
         charsets: &Charsets,
-        result: QueryResult<'a, 'static, BinaryProtocol>,
+        conn: &'a mut Conn,
+        fields: &[Field],
         columns: &[&Column],
     ) -> Result<Self, Fault> {
+        let garbled = || server.fault(WireError::Garbled);
+        if fields.is_empty() || fields.len() != columns.len() {
+            return Err(garbled());
+        }
         let mut forms = Vec::new();
-        for (sent, column) in result.columns().iter().flat_map(|all| all.iter()).zip(columns) {
-            forms.push(match sent.column_type() {
-                ColumnType::MYSQL_TYPE_NEWDECIMAL => Form::Decimal,
-                ColumnType::MYSQL_TYPE_BIT => Form::Bits { is_one_bit: column.kind == Kind::Bool },
-                ColumnType::MYSQL_TYPE_DATE => Form::Date,
-                ColumnType::MYSQL_TYPE_TIME => Form::Time { digits: sent.decimals().into() },
+        for (field, column) in fields.iter().zip(columns) {
+            let integer = |bytes| Form::Integer { bytes, is_unsigned: field.is_unsigned };
+            forms.push(match ColumnType::try_from(field.kind).map_err(|_| garbled())? {
+                MYSQL_TYPE_TINY => integer(1),
+                MYSQL_TYPE_SHORT | MYSQL_TYPE_YEAR => integer(2),
+                MYSQL_TYPE_INT24 | MYSQL_TYPE_LONG => integer(4),
+                MYSQL_TYPE_LONGLONG => integer(8),
+                MYSQL_TYPE_FLOAT => Form::Float,
+                MYSQL_TYPE_DOUBLE => Form::Double,
+                MYSQL_TYPE_NEWDECIMAL => Form::Decimal,
+                MYSQL_TYPE_BIT => Form::Bits { is_one_bit: column.kind == Kind::Bool },
+                MYSQL_TYPE_DATE => Form::Date,
+                MYSQL_TYPE_DATETIME | MYSQL_TYPE_TIMESTAMP => Form::DateTime,
+                MYSQL_TYPE_TIME => Form::Time { digits: field.decimals.into() },
+                // The log's own types.
+                MYSQL_TYPE_NEWDATE
+                | MYSQL_TYPE_TIMESTAMP2
+                | MYSQL_TYPE_DATETIME2
+                | MYSQL_TYPE_TIME2 => return Err(garbled()),
                 _ if family(&column.declared) == "inet6" => Form::Inet6,
                 _ => Form::String {
-                    charset: charsets.get(sent.character_set()).await?,
+                    charset: charsets.get(field.collation).await?,
                     is_json: column.kind == Kind::Json,
                 },
             });
         }
-        Ok(Self { server, result, forms, cells: Cells::default() })
+        Ok(Self { server, conn, forms, cells: Cells::default(), is_over: false })
     }
 
-    pub async fn next(&mut self) -> Result<Option<Row>, Fault> {
-        let sent = self.result.next().await.map_err(|error| self.server.fault(error))?;
-        Ok(sent.map(|sent| {
-            for (at, form) in self.forms.iter().enumerate() {
-                push(sent.as_ref(at).unwrap_or(&Sent::NULL), form, &mut self.cells);
+    pub fn is_over(&self) -> bool {
+        self.is_over
+    }
+
+    /// The next rows, as `keep` makes them, until they are more than `bytes`. Each counts as
+    /// `overhead` larger than it is.
+    pub async fn take(
+        &mut self,
+        bytes: usize,
+        overhead: usize,
+        mut keep: impl FnMut(RowView<'_>) -> Row,
+    ) -> Result<Vec<Row>, Fault> {
+        let Self { server, conn, forms, cells, is_over } = self;
+        let (mut rows, mut size) = (Vec::new(), 0);
+        while !*is_over && size <= bytes {
+            match conn.advance().map_err(|error| server.fault(error))? {
+                Next::Item => {
+                    unpack(Input(conn.item()), forms, cells)
+                        .ok_or_else(|| server.fault(WireError::Garbled))?;
+                    size += cells.row.size() + overhead;
+                    rows.push(keep(cells.row.view()));
+                }
+                Next::Unknown => conn.receive().await.map_err(|error| server.fault(error))?,
+                Next::End => *is_over = true,
             }
-            self.cells.row.finish()
-        }))
+        }
+        Ok(rows)
     }
 
-    /// Passes over the rest, which frees the connection.
-    pub async fn end(self) -> Result<(), Fault> {
-        self.result.drop_result().await.map_err(|error| self.server.fault(error))
+    pub async fn all(mut self) -> Result<Vec<Row>, Fault> {
+        self.take(usize::MAX, 0, |row| row.to_row()).await
+    }
+
+    /// Passes over the rest, which frees the connection. Says whether there was any.
+    pub async fn end(self) -> Result<bool, Fault> {
+        let mut has_more = false;
+        while !self.is_over && self.conn.next().await.map_err(|error| self.server.fault(error))? {
+            has_more = true;
+        }
+        Ok(has_more)
     }
 }
 
-fn push(sent: &Sent, form: &Form, cells: &mut Cells) {
-    match (sent, form) {
-        (Sent::NULL, _) => cells.row.push(Value::Null),
-        (Sent::Int(number), _) => cells.row.push(Value::Int(*number)),
-        (Sent::UInt(number), _) => cells.unsigned(*number),
-        (Sent::Float(number), _) => cells.row.push(Value::Float32(*number)),
-        (Sent::Double(number), _) => cells.row.push(Value::Float(*number)),
-        (&Sent::Date(year, month, day, hours, minutes, seconds, micros), _) => {
-            let day = [year.into(), month.into(), day.into()];
-            let (hours, minutes, seconds) = (hours.into(), minutes.into(), seconds.into());
-            match form {
-                Form::Date => cells.date(day),
-                _ => cells.datetime(day, Clock { hours, minutes, seconds, micros }),
-            }
-        }
-        (&Sent::Time(negative, days, hours, minutes, seconds, micros), _) => {
-            let hours = days.saturating_mul(24).saturating_add(hours.into());
-            let clock = Clock { hours, minutes: minutes.into(), seconds: seconds.into(), micros };
-            cells.time(negative, clock, if let Form::Time { digits } = form { *digits } else { 6 });
-        }
-        (Sent::Bytes(bytes), Form::String { charset, is_json }) => {
-            charset.push(bytes, *is_json, cells)
-        }
-        (Sent::Bytes(bytes), Form::Bits { is_one_bit }) => cells.bits(bytes, *is_one_bit),
-        (Sent::Bytes(bytes), Form::Decimal) => {
-            // ZEROFILL pads a number on its way to a client.
-            let padding =
-                bytes.windows(2).take_while(|pair| pair[0] == b'0' && pair[1] != b'.').count();
-            let digits = std::str::from_utf8(&bytes[padding..]);
-            cells.row.push(digits.map_or(Value::Bytes(bytes), Value::Decimal));
-        }
-        (Sent::Bytes(bytes), _) => match String::from_utf8_lossy(bytes).parse::<Ipv6Addr>() {
-            Ok(address) => cells.row.push(Value::Text(&address.to_string())),
-            Err(_) => cells.row.push(Value::Bytes(bytes)),
-        },
+/// Makes `cells` the row that is all of `input`.
+fn unpack(mut input: Input<'_>, forms: &[Form], cells: &mut Cells) -> Option<()> {
+    (input.byte()? == 0).then_some(())?;
+    let nulls = input.take((UNUSED_BITS + forms.len()).div_ceil(8))?;
+    cells.row.clear();
+    for (form, at) in forms.iter().zip(UNUSED_BITS..) {
+        if bit(nulls, at) { cells.row.push(Value::Null) } else { form.unpack(&mut input, cells)? }
     }
+    input.is_empty().then_some(())
+}
+
+impl Form {
+    #[inline]
+    fn unpack(&self, input: &mut Input<'_>, cells: &mut Cells) -> Option<()> {
+        match *self {
+            Self::Integer { bytes, is_unsigned: true } => cells.unsigned(input.little(bytes)?),
+            Self::Integer { bytes, .. } => cells.row.push(Value::Int(input.signed(bytes)?)),
+            Self::Float => cells.row.push(Value::Float32(f32::from_bits(input.little(4)? as u32))),
+            Self::Double => cells.row.push(Value::Float(f64::from_bits(input.little(8)?))),
+            Self::Decimal => {
+                let mut digits = input.string().filter(|digits| digits.is_ascii())?;
+                // ZEROFILL pads a number on its way to a client.
+                while let [b'0', b'0'..=b'9', ..] = digits {
+                    digits = &digits[1..];
+                }
+                cells.row.push_cell(Cell::Decimal(digits));
+            }
+            Self::Bits { is_one_bit } => cells.bits(input.string()?, is_one_bit),
+            Self::Date | Self::DateTime => {
+                let mut parts = Input(input.counted(1)?);
+                let day = match parts.is_empty() {
+                    true => [0; 3],
+                    false => [parts.little(2)? as u32, parts.byte()?.into(), parts.byte()?.into()],
+                };
+                match self {
+                    Self::Date => cells.date(day),
+                    _ => cells.datetime(day, clock(parts.0)?),
+                }
+            }
+            Self::Time { digits } => {
+                let mut parts = Input(input.counted(1)?);
+                let (negative, days) = match parts.is_empty() {
+                    true => (false, 0),
+                    false => (parts.byte()? != 0, parts.little(4)? as u32),
+                };
+                let clock = clock(parts.0)?;
+                let hours = days.checked_mul(24)?.checked_add(clock.hours)?;
+                cells.time(negative, Clock { hours, ..clock }, digits);
+            }
+            Self::Inet6 => {
+                let bytes = input.string()?;
+                match String::from_utf8_lossy(bytes).parse::<Ipv6Addr>() {
+                    Ok(address) => cells.row.push(Value::Text(&address.to_string())),
+                    Err(_) => cells.row.push(Value::Bytes(bytes)),
+                }
+            }
+            Self::String { ref charset, is_json } => charset.push(input.string()?, is_json, cells),
+        }
+        Some(())
+    }
+}
+
+/// The server leaves out a fraction of zero, and all of a time of zero.
+#[inline]
+fn clock(bytes: &[u8]) -> Option<Clock> {
+    let &[hours, minutes, seconds, ref fraction @ ..] = bytes else {
+        return bytes.is_empty().then(Clock::default);
+    };
+    let micros =
+        if fraction.is_empty() { 0 } else { u32::from_le_bytes(fraction.try_into().ok()?) };
+    Some(Clock { hours: hours.into(), minutes: minutes.into(), seconds: seconds.into(), micros })
 }

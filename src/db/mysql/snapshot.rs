@@ -1,11 +1,8 @@
 //! Tells which transactions of the log a consistent read shows, without a lock.
 
-use mysql_async::Conn;
-use mysql_async::prelude::Queryable;
-
 use super::MySql;
 use super::gtid::Gtids;
-use super::server::{Flavor, Server, first};
+use super::server::{Conn, Flavor, Server, first};
 use crate::db::driver::{Committed, Snapshot, Table};
 use crate::model::Fault;
 
@@ -88,15 +85,7 @@ async fn values<const N: usize>(
     conn: &mut Conn,
     statements: &str,
 ) -> Result<[String; N], Fault> {
-    let asking = async {
-        let (mut result, mut values) = (conn.query_iter(statements).await?, Vec::new());
-        while !result.is_empty() {
-            let rows = result.map(|row| row.get_opt::<String, _>(0).and_then(Result::ok));
-            values.extend(rows.await?);
-        }
-        result.drop_result().await.map(|()| values)
-    };
-    Ok(first(asking.await.map_err(|error| server.fault(error))?))
+    Ok(first(server.query_on(conn, statements).await?.1.concat()))
 }
 
 pub fn is_in(snapshot: &Snapshot, committed: &Committed) -> Option<bool> {

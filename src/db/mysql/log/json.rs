@@ -5,8 +5,8 @@ use std::fmt::Write;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use prost::encoding::decode_varint;
 
-use super::input::Input;
-use super::numbers::{datetime, decimal, time};
+use super::numbers::{DECIMAL_ROOM, datetime, decimal, time};
+use crate::db::mysql::input::Input;
 use crate::db::mysql::types::write_day;
 
 /// The server refuses a document that is nested more than 100 deep.
@@ -115,7 +115,9 @@ fn opaque(kind: u8, mut input: Input<'_>, text: &mut String) -> Option<()> {
     match kind {
         DECIMAL => {
             let (precision, scale) = (input.byte()?.into(), input.byte()?.into());
-            decimal(&mut input, precision, scale, text)
+            let mut room = DECIMAL_ROOM;
+            text.push_str(str::from_utf8(decimal(&mut input, precision, scale, &mut room)?).ok()?);
+            Some(())
         }
         TIMESTAMP | DATE | TIME | DATETIME => {
             let packed = input.little(8)? as i64;

@@ -2,7 +2,6 @@
 
 use super::alter::Alter;
 use super::code;
-use super::input::Input;
 use super::is_cut_short;
 use super::query::Query;
 use super::statement::{Statement, classify};
@@ -12,6 +11,7 @@ use crate::db::driver::LiveError;
 use crate::db::mysql::charset::Charsets;
 use crate::db::mysql::gtid::Gtids;
 use crate::db::mysql::home::Home;
+use crate::db::mysql::input::Input;
 use crate::db::mysql::server::{Flavor, Server};
 use crate::format::sql::Name;
 use crate::model::{Fault, uuid_text};
@@ -124,14 +124,13 @@ impl Lookahead {
         charsets: &Charsets,
         end: &(String, u64),
     ) -> Result<(), Fault> {
-        let (flavor, conn) = (server.flavor().await?, server.connect_for_log().await?);
+        let (flavor, conn) = (server.flavor().await?, server.connect().await?);
         let mut stream = Stream::open(server, conn, Start::After(&self.to)).await?;
         let (mut place, mut gtid) = ((String::new(), 0), Gtids::default());
         let mut idle_at = None;
         while !has_reached(&place, end) {
             let sent = stream.next().await?;
-            let (header, mut input) = (sent.header(), Input(sent.data()));
-            let kind = header.event_type_raw();
+            let (kind, mut input) = (sent.kind, Input(sent.data));
             let garbled = || {
                 LiveError::LogLost(format!(
                     "the log has an event of type {kind} that is not understood, after {}",
@@ -144,7 +143,7 @@ impl Lookahead {
                     let (number, domain) =
                         input.little(8).zip(input.little(4)).ok_or_else(garbled)?;
                     self.to.append(std::mem::take(&mut gtid));
-                    gtid.advance(domain as u32, header.server_id(), number);
+                    gtid.advance(domain as u32, sent.server_id, number);
                 }
                 _ if code::GTIDS.contains(&kind) => {
                     let Commit { uuid, tag, number, .. } = Commit::of(&sent).ok_or_else(garbled)?;
@@ -152,8 +151,7 @@ impl Lookahead {
                     gtid.add(&uuid_text(&uuid), &tag, number, number);
                 }
                 code::QUERY | code::COMPRESSED_QUERY => {
-                    let query =
-                        Query::read(input, kind, header.flags_raw(), flavor).ok_or_else(garbled)?;
+                    let query = Query::read(input, kind, sent.flags, flavor).ok_or_else(garbled)?;
                     let sql = query.decode(charsets).await?;
                     let statement = classify(&sql, &query.database, query.dialect);
                     self.found
@@ -161,25 +159,24 @@ impl Lookahead {
                 }
                 _ if code::HEARTBEATS.contains(&kind) => {
                     // The server also sends these while it skips what precedes the start.
-                    let at = (place.0.clone(), header.log_pos());
+                    let at = (place.0.clone(), sent.end);
                     if idle_at.replace(at.clone()) == Some(at) {
                         let short = format!("{} has not sent its log up to its end", server.url);
                         return Err(LiveError::Unavailable(short).into());
                     }
-                    if memchr::memmem::find(sent.data(), place.0.as_bytes()).is_none() {
+                    if memchr::memmem::find(sent.data, place.0.as_bytes()).is_none() {
                         continue;
                     }
                 }
                 _ => {}
             }
             // A compressed transaction's events come after the one that has its offset.
-            if kind != code::ROTATE && !code::PAYLOADS.contains(&kind) {
-                place.1 = place.1.max(header.log_pos().into());
+            if kind != code::ROTATE && kind != code::PAYLOAD {
+                place.1 = place.1.max(sent.end.into());
             }
         }
         self.to.append(gtid);
         self.place = place;
-        stream.close().await;
         Ok(())
     }
 }

@@ -6,7 +6,6 @@ mod columns;
 mod effects;
 #[cfg(fuzzing)]
 pub mod fuzz;
-mod input;
 mod json;
 mod lookahead;
 mod numbers;
@@ -16,6 +15,7 @@ mod query;
 mod reader;
 mod renames;
 mod rows;
+mod sent;
 mod statement;
 mod stream;
 mod table_map;
@@ -47,7 +47,7 @@ pub async fn follow(source: &MySql, following: Following<'_>) -> Result<(), Faul
     let (flavor, gtids) = (server.flavor().await?, Gtids::parse(&from.0)?);
     // Opened before the checks below. If it still works after them, the server that they checked is
     // the one that sends the log.
-    let mut conn = server.connect_for_log().await?;
+    let mut conn = server.connect().await?;
     check::refuse(server, check::gaps(server).await?)?;
     open_memory_tables(server, catalog).await?;
     let facts = format!("SELECT ({}), ({})", identity_query(flavor), Gtids::head_query(flavor));
@@ -104,19 +104,8 @@ pub async fn follow(source: &MySql, following: Following<'_>) -> Result<(), Faul
     loop {
         let ending = match stream.next().await {
             Ok(sent) => {
-                let kind = sent.header().event_type_raw();
-                if code::HEARTBEATS.contains(&kind) {
-                    watchdog.heartbeat(&reader.gtids, sent.header().log_pos()).await?;
-                } else if kind == code::PAYLOAD
-                    && server.learns_of_compression()
-                    // A cutover would have to start over.
-                    && !source.settings.bystander
-                {
-                    let cause = format!(
-                        "{} has begun to compress transactions, so its log is opened anew",
-                        server.url
-                    );
-                    return Err(LiveError::Unavailable(cause).into());
+                if code::HEARTBEATS.contains(&sent.kind) {
+                    watchdog.heartbeat(&reader.gtids, sent.end).await?;
                 }
                 reader.read(&sent, &mut out).await?;
                 None

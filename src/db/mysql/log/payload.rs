@@ -1,45 +1,57 @@
 //! Unpacks a compressed transaction, one event at a time.
 
-use std::io::{self, BufRead, BufReader, Cursor, Read};
+use std::io::{self, BufRead, BufReader, Cursor, ErrorKind, Read};
 
-use mysql_async::binlog::events::{
-    BinlogEventHeader, Event as Sent, FormatDescriptionEvent, TransactionPayloadEvent,
-};
-use mysql_async::binlog::{BinlogVersion, TransactionPayloadCompressionType as Compression};
+use super::sent::{HEADER_BYTES, Sent};
+use crate::db::mysql::input::Input;
 
-/// Where an event's header has its size.
-const SIZE_AT: usize = 9;
+const ZSTD: usize = 0;
+const UNCOMPRESSED: usize = 255;
 
 pub struct Payload {
     events: Box<dyn BufRead + Send + Sync>,
-    /// It says that events have no checksum, as those in a payload do not.
-    format: FormatDescriptionEvent<'static>,
+    event: Vec<u8>,
 }
 
 impl Payload {
-    pub fn open(sent: &Sent) -> io::Result<Self> {
-        let payload = sent.read_event::<TransactionPayloadEvent<'_>>()?;
-        let bytes = Cursor::new(payload.payload_raw().to_vec());
-        let events: Box<dyn BufRead + Send + Sync> = match payload.algorithm() {
-            Compression::NONE => Box::new(bytes),
-            Compression::ZSTD => Box::new(BufReader::new(zstd::Decoder::with_buffer(bytes)?)),
+    pub fn open(data: &[u8]) -> io::Result<Self> {
+        let (compression, bytes) = contents(Input(data)).ok_or(ErrorKind::InvalidData)?;
+        let bytes = Cursor::new(bytes.to_vec());
+        let events: Box<dyn BufRead + Send + Sync> = match compression {
+            UNCOMPRESSED => Box::new(bytes),
+            ZSTD => Box::new(BufReader::new(zstd::Decoder::with_buffer(bytes)?)),
+            _ => return Err(io::Error::other("its compression is unknown")),
         };
-        Ok(Self { events, format: FormatDescriptionEvent::new(BinlogVersion::Version4) })
+        Ok(Self { events, event: Vec::new() })
     }
 
-    pub fn next(&mut self) -> io::Result<Option<Sent>> {
-        if self.events.fill_buf()?.is_empty() {
-            return Ok(None);
+    pub fn is_over(&mut self) -> io::Result<bool> {
+        Ok(self.events.fill_buf()?.is_empty())
+    }
+
+    pub fn next(&mut self) -> io::Result<Sent<'_>> {
+        let mut header = [0; HEADER_BYTES];
+        self.events.read_exact(&mut header)?;
+        let size = Sent::of_header(&header).map_or(0, |sent| u64::from(sent.size));
+        self.event.clear();
+        header.as_slice().chain(&mut self.events).take(size).read_to_end(&mut self.event)?;
+        // The events of a payload have no checksum.
+        Sent::read(&self.event).ok_or(ErrorKind::UnexpectedEof.into())
+    }
+}
+
+/// How the events are compressed, and their bytes. Numbered fields come before those.
+fn contents(mut input: Input<'_>) -> Option<(usize, &[u8])> {
+    const END: usize = 0;
+    const SIZE: usize = 1;
+    const COMPRESSION: usize = 2;
+    let (mut size, mut compression) = (None, None);
+    loop {
+        match input.packed()? {
+            END => return (size? == input.0.len()).then_some((compression?, input.0)),
+            SIZE => size = Input(input.string()?).packed(),
+            COMPRESSION => compression = Input(input.string()?).packed(),
+            _ => _ = input.string()?,
         }
-        let mut event = vec![0; BinlogEventHeader::LEN];
-        self.events.read_exact(&mut event)?;
-        let size = u32::from_le_bytes(std::array::from_fn(|at| event[SIZE_AT + at])) as usize;
-        let rest = size.saturating_sub(event.len()) as u64;
-        self.events.by_ref().take(rest).read_to_end(&mut event)?;
-        // The library panics at an event that is cut short.
-        if event.len() != size {
-            return Err(io::ErrorKind::UnexpectedEof.into());
-        }
-        Sent::read(&self.format, &event[..]).map(Some)
     }
 }

@@ -2,9 +2,9 @@
 
 use std::borrow::Cow;
 
-use super::input::Input;
 use super::{code, rows};
 use crate::db::mysql::charset::{Charset, Charsets};
+use crate::db::mysql::input::Input;
 use crate::db::mysql::server::Flavor;
 use crate::format::sql::Dialect;
 use crate::model::Fault;

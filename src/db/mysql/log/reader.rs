@@ -3,15 +3,13 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use mysql_async::binlog::events::Event as Sent;
-
 use super::code;
 use super::columns::Columns;
 use super::effects::{Effects, copy_again, unlogged};
-use super::input::Input;
 use super::lookahead::Reshaping;
 use super::query::Query;
 use super::rows::{self, Form};
+use super::sent::Sent;
 use super::statement::{Statement, classify};
 use super::table_map::{self, Description, Layout, Names};
 use super::witness::{Commit, Trail};
@@ -20,6 +18,7 @@ use crate::db::mysql::charset::Charsets;
 use crate::db::mysql::error::is_log_lost;
 use crate::db::mysql::gtid::Gtids;
 use crate::db::mysql::influence::Influence;
+use crate::db::mysql::input::Input;
 use crate::db::mysql::server::Flavor;
 use crate::db::mysql::types::Cells;
 use crate::format::sql::Name;
@@ -40,9 +39,13 @@ pub struct Reader<'a> {
     /// After the last whole transaction.
     position: LogPosition,
     trail: Trail,
+    /// The UUID of the last GTID, and its text.
+    origin: Option<([u8; 16], String)>,
     /// By table id.
     tables: HashMap<u64, Mapped<'a>, foldhash::fast::RandomState>,
     transaction: Option<Transaction>,
+    /// The migrated tables whose rows it has given.
+    touched: Vec<&'a Table>,
     /// XA transactions that may yet commit, by their id.
     prepared: HashMap<String, Held>,
     cells: Cells,
@@ -65,8 +68,6 @@ struct Transaction {
     position: LogPosition,
     /// It lasts until a commit, and not for one statement only.
     is_open: bool,
-    /// The migrated tables whose rows it has given.
-    touched: BTreeSet<String>,
     /// Those that are copied again if it commits.
     unlogged: BTreeSet<String>,
     xa: Option<(String, Held)>,
@@ -101,8 +102,10 @@ impl<'a> Reader<'a> {
             gtids,
             position,
             trail,
+            origin: None,
             tables,
             transaction,
+            touched: Vec::new(),
             prepared,
             cells,
             is_exact: false,
@@ -111,16 +114,15 @@ impl<'a> Reader<'a> {
     }
 
     /// Adds what an event means to `out`.
-    pub async fn read(&mut self, sent: &Sent, out: &mut Vec<Event>) -> Result<(), Fault> {
-        let (header, mut input) = (sent.header(), Input(sent.data()));
-        let kind = header.event_type_raw();
+    pub async fn read(&mut self, sent: &Sent<'_>, out: &mut Vec<Event>) -> Result<(), Fault> {
+        let (kind, mut input) = (sent.kind, Input(sent.data));
         self.trail.note(sent).ok_or_else(|| self.stop("the log was reset".to_owned()))?;
         let understood = match kind {
             _ if let Some(form) = Form::of(kind) => self.rows(input, form, out)?,
             code::TABLE_MAP => self.table_map(input.0, out).await?,
             code::XID => self.transaction.is_some().then(|| self.commit(out)),
             code::QUERY | code::COMPRESSED_QUERY | code::EXECUTE_LOAD => {
-                match Query::read(input, kind, header.flags_raw(), self.flavor) {
+                match Query::read(input, kind, sent.flags, self.flavor) {
                     Some(query) => Some(self.statement(&query, out).await?),
                     None => None,
                 }
@@ -139,7 +141,7 @@ impl<'a> Reader<'a> {
             code::FORMAT if self.flavor == Flavor::MariaDb => Some(self.abandon(out)?),
             _ => (code::FRAMING.contains(&kind)
                 || code::WITHOUT_CHANGES.contains(&kind)
-                || header.flags_raw() & IGNORABLE != 0)
+                || sent.flags & IGNORABLE != 0)
                 .then_some(()),
         };
         understood.ok_or_else(|| {
@@ -152,18 +154,21 @@ impl<'a> Reader<'a> {
     }
 
     fn begin_mysql(&mut self, sent: &Sent, out: &mut Vec<Event>) -> Option<()> {
-        let Commit { uuid, tag, number, .. } = Commit::of(sent)?;
-        self.gtids.add(&uuid_text(&uuid), &tag, number, number);
-        self.begin(sent.header().timestamp(), 0, out).map(drop)
+        // The trail has just read it.
+        let Commit { uuid, tag, number, .. } = self.trail.witness.commit.as_ref()?;
+        let origin = self.origin.take().filter(|(last, _)| last == uuid);
+        let (_, text) = self.origin.insert(origin.unwrap_or_else(|| (*uuid, uuid_text(uuid))));
+        self.gtids.add_next(text, tag, *number);
+        self.begin(sent.seconds, 0, out).map(drop)
     }
 
     fn begin_mariadb(&mut self, sent: &Sent, out: &mut Vec<Event>) -> Option<()> {
         const STANDALONE: u8 = 1;
         const PREPARED_XA: u8 = 64;
-        let (header, mut input) = (sent.header(), Input(sent.data()));
+        let mut input = Input(sent.data);
         let (number, domain, flags) = (input.little(8)?, input.little(4)?, input.byte()?);
-        self.gtids.advance(domain as u32, header.server_id(), number);
-        let transaction = self.begin(header.timestamp(), flags.into(), out)?;
+        self.gtids.advance(domain as u32, sent.server_id, number);
+        let transaction = self.begin(sent.seconds, flags.into(), out)?;
         transaction.is_open = flags & STANDALONE == 0;
         transaction.xa = (flags & PREPARED_XA != 0).then(Default::default);
         Some(())
@@ -172,6 +177,7 @@ impl<'a> Reader<'a> {
     /// Gives `None` if the last transaction has not ended, as when its rows could not be unpacked.
     fn begin(&mut self, seconds: u32, tag: u32, out: &mut Vec<Event>) -> Option<&mut Transaction> {
         self.transaction.is_none().then_some(())?;
+        self.touched.clear();
         let (position, time) = (self.gtids.position(), Timestamp::new(seconds.into(), 0));
         out.push(Event::Begin { position: position.clone(), number: None, tag, time });
         Some(self.transaction.insert(Transaction { position, ..Transaction::default() }))
@@ -194,7 +200,7 @@ impl<'a> Reader<'a> {
     pub fn abandon(&mut self, out: &mut Vec<Event>) -> Result<(), LiveError> {
         if let Some(mut transaction) = self.transaction.take() {
             self.gtids = Gtids::parse(&self.position.0)?;
-            transaction.unlogged.append(&mut transaction.touched);
+            transaction.unlogged.append(&mut take_names(&mut self.touched));
             out.extend(unlogged(transaction.unlogged));
             out.push(Event::Commit { position: self.position.clone() });
         }
@@ -320,15 +326,16 @@ impl<'a> Reader<'a> {
             transaction.give(Event::Inexact, 0, out);
         }
         let has_key = |shape: &Shape| shape.primary_key.iter().all(|it| shape.columns.contains(it));
-        if !layout.keyless && has_key(&layout.shape) && !has_key(&shape) {
+        let is_partial = !Arc::ptr_eq(&shape, &layout.shape);
+        if is_partial && !layout.keyless && has_key(&layout.shape) && !has_key(&shape) {
             let cause = format!(
                 "a client with its own `binlog_row_image` logged a row of `{}` without its key",
                 shape.table
             );
             return Err(self.stop(cause));
         }
-        if !transaction.touched.contains(&shape.table) {
-            transaction.touched.insert(shape.table.clone());
+        if !self.touched.iter().rev().any(|&it| std::ptr::eq(it, table)) {
+            self.touched.push(table);
         }
         if let Some((_, held)) = &mut transaction.xa
             && !held.tables.contains(&shape.table)
@@ -353,7 +360,7 @@ impl<'a> Reader<'a> {
             Statement::Begin => transaction.is_open = true,
             Statement::Commit => transaction.is_open = false,
             Statement::Rollback { ends } => {
-                out.extend(copy_again(std::mem::take(&mut transaction.touched)));
+                out.extend(copy_again(take_names(&mut self.touched)));
                 transaction.is_open = !ends;
             }
             Statement::XaStart => {
@@ -399,6 +406,10 @@ impl<'a> Reader<'a> {
         }
         Ok(())
     }
+}
+
+fn take_names(tables: &mut Vec<&Table>) -> BTreeSet<String> {
+    tables.drain(..).map(|table| table.name.clone()).collect()
 }
 
 impl Transaction {

@@ -4,12 +4,16 @@ use std::borrow::Cow;
 use std::io::Read;
 use std::sync::Arc;
 
-use super::input::{Input, bit};
 use super::table_map::Layout;
 use super::values::Packing;
 use crate::db::driver::{Event, Logged};
+use crate::db::mysql::input::{Input, bit};
 use crate::db::mysql::types::Cells;
-use crate::model::{Op, Row, Shape, Value};
+use crate::model::{Op, Row, RowArena, RowView, Shape, Value};
+
+/// The first change tells how much room the others need. It may be far off, so these are limits.
+const MOST_EXPECTED: usize = 1_024;
+const MOST_EXPECTED_BYTES: usize = 64 << 10;
 
 /// What an event's type says of its form.
 #[derive(Clone, Copy)]
@@ -72,13 +76,7 @@ pub fn decode(
     let second = if form.op == Op::Update { input.take(count.div_ceil(8))? } else { first };
     let bytes = if form.compressed { Cow::Owned(inflate(input)?) } else { Cow::Borrowed(input.0) };
     let (old, new) = (Image::new(layout, first)?, Image::new(layout, second)?);
-    let mut changes = Input(&bytes).all(|input| {
-        let before = match form.op {
-            Op::Update => Some(old.unpack(input, false, cells)?),
-            _ => None,
-        };
-        Some(Logged { op: form.op, row: new.unpack(input, form.has_edits, cells)?, before })
-    })?;
+    let mut changes = changes(Input(&bytes), form, [&old, &new], cells)?;
 
     let is_edited =
         |at: usize| form.has_edits && matches!(layout.columns[at].packing, Packing::Json { .. });
@@ -111,6 +109,45 @@ pub fn decode(
     Some(((Arc::new(Shape { columns, types, ..Shape::clone(&layout.shape) }), changes), marks))
 }
 
+/// Most events of small transactions have one change, so only those after it share an arena.
+fn changes(
+    mut input: Input<'_>,
+    form: Form,
+    [old, new]: [&Image<'_>; 2],
+    cells: &mut Cells,
+) -> Option<Vec<Logged>> {
+    let mut next = |input: &mut Input<'_>, mut arena: Option<&mut RowArena>| {
+        let mut keep = |row: RowView<'_>| match &mut arena {
+            Some(arena) => arena.keep(row),
+            None => row.to_row(),
+        };
+        let before = match form.op {
+            Op::Update => Some(keep(old.unpack(input, false, cells)?)),
+            _ => None,
+        };
+        Some(Logged { op: form.op, row: keep(new.unpack(input, form.has_edits, cells)?), before })
+    };
+    let size = input.0.len();
+    if size == 0 {
+        return Some(Vec::new());
+    }
+    let first = next(&mut input, None)?;
+    if input.is_empty() {
+        return Some(vec![first]);
+    }
+    let expected = (size / (size - input.0.len())).min(MOST_EXPECTED);
+    let expected = expected + expected / 8 + 1;
+    let each = first.row.size() + first.before.as_ref().map_or(0, Row::size);
+    let mut arena = RowArena::with_capacity(expected.saturating_mul(each).min(MOST_EXPECTED_BYTES));
+    let mut changes = Vec::with_capacity(expected);
+    changes.push(first);
+    while !input.is_empty() {
+        changes.push(next(&mut input, Some(&mut arena))?);
+    }
+    arena.close(changes.iter_mut().flat_map(|it| it.before.iter_mut().chain([&mut it.row])));
+    Some(changes)
+}
+
 /// The old or the new rows of an event.
 struct Image<'a> {
     layout: &'a Layout,
@@ -125,7 +162,12 @@ impl<'a> Image<'a> {
     }
 
     /// A value that it lacks, or has only edits to, is `NULL`.
-    fn unpack(&self, input: &mut Input<'_>, has_edits: bool, cells: &mut Cells) -> Option<Row> {
+    fn unpack<'c>(
+        &self,
+        input: &mut Input<'_>,
+        has_edits: bool,
+        cells: &'c mut Cells,
+    ) -> Option<RowView<'c>> {
         let columns = &self.layout.columns;
         if has_edits && input.packed()? & 1 == 1 {
             let documents =
@@ -149,6 +191,6 @@ impl<'a> Image<'a> {
                 (packing, true, false) => packing.unpack(input, cells)?,
             }
         }
-        Some(cells.row.finish())
+        Some(cells.row.view())
     }
 }

@@ -2,15 +2,17 @@
 
 use std::time::Duration;
 
-use futures::{FutureExt, StreamExt};
-use mysql_async::binlog::events::Event as Sent;
-use mysql_async::{BinlogStream, BinlogStreamRequest, Conn};
+use mysql_common::binlog::events::BinlogEventFooter;
+use mysql_common::packets::binlog_request::BinlogRequest;
+use mysql_common::packets::{ComRegisterSlave, Sid};
 
 use super::code;
 use super::payload::Payload;
+use super::sent::Sent;
 use crate::db::driver::LiveError;
+use crate::db::mysql::error::WireError;
 use crate::db::mysql::gtid::Gtids;
-use crate::db::mysql::server::{Flavor, Server};
+use crate::db::mysql::server::{Conn, Flavor, Next, Server, serialized};
 use crate::model::Fault;
 
 /// An idle server is asked for a heartbeat each second, so a longer silence is a lost connection.
@@ -24,7 +26,9 @@ pub enum Start<'a> {
 
 pub struct Stream<'a> {
     server: &'a Server,
-    events: BinlogStream,
+    conn: Conn,
+    /// What the last format description said.
+    has_checksums: bool,
     /// The rest of a compressed transaction.
     payload: Option<Payload>,
 }
@@ -32,13 +36,15 @@ pub struct Stream<'a> {
 impl<'a> Stream<'a> {
     pub async fn open(server: &'a Server, mut conn: Conn, start: Start<'_>) -> Result<Self, Fault> {
         let mut setup = "SET @master_heartbeat_period = 1000000000, \
-            @source_heartbeat_period = 1000000000, @mariadb_slave_capability = 4"
+            @source_heartbeat_period = 1000000000, @mariadb_slave_capability = 4, \
+            @master_binlog_checksum = 'ALL'"
             .to_owned();
         // The server drops an earlier reader of the same id, so each takes a new one.
-        let mut request = BinlogStreamRequest::new(fastrand::u32(1 << 30..u32::MAX));
+        let id = fastrand::u32(1 << 30..u32::MAX);
+        let mut request = BinlogRequest::new(id);
         match (start, server.flavor().await?) {
             (Start::Offset(file, offset), _) => {
-                request = request.with_filename(file.as_bytes()).with_pos(offset.into());
+                request = request.with_filename(file.as_bytes()).with_pos(offset);
             }
             (Start::After(gtids), Flavor::MariaDb) => {
                 setup += &format!(", @slave_connect_state = '{gtids}'");
@@ -46,47 +52,70 @@ impl<'a> Stream<'a> {
             (Start::After(gtids), Flavor::MySql) => {
                 let position = gtids.to_string();
                 let sets = position.split_terminator(',').map(str::parse);
-                let sets = sets.collect::<Result<Vec<_>, _>>().map_err(|error| {
+                let sets = sets.collect::<Result<Vec<Sid<'_>>, _>>().map_err(|error| {
                     LiveError::Failed(format!("bad position `{position}`: {error}"))
                 })?;
-                request = request.with_gtid().with_gtid_set(sets);
+                request = request.with_use_gtid(true).with_sids(sets);
             }
         }
-        server.query_on(&mut conn, &setup).await?;
-        let events = conn.get_binlog_stream(request).await.map_err(|error| server.fault(error))?;
-        Ok(Self { server, events, payload: None })
+        let (register, dump) =
+            (serialized(&ComRegisterSlave::new(id)), serialized(&request.as_cmd()));
+        let asking = async {
+            conn.run(&setup).await?;
+            conn.command(&register).await?;
+            conn.send(&dump).await
+        };
+        asking.await.map_err(|error| server.fault(error))?;
+        Ok(Self { server, conn, has_checksums: false, payload: None })
     }
 
-    pub async fn next(&mut self) -> Result<Sent, Fault> {
-        let Self { server, events, payload } = self;
-        let garbled = |error| {
+    pub async fn next(&mut self) -> Result<Sent<'_>, Fault> {
+        let Self { server, conn, has_checksums, payload } = self;
+        let packed = |error| -> Fault {
             let cause = "has a compressed transaction that cannot be unpacked";
-            LiveError::LogLost(format!("the log of {} {cause}: {error}", server.url))
+            LiveError::LogLost(format!("the log of {} {cause}: {error}", server.url)).into()
         };
-        if let Some(rest) = payload {
-            // No socket is waited for meanwhile, which would let other tasks run.
-            tokio::task::consume_budget().await;
-            match rest.next().map_err(garbled)? {
-                Some(sent) => return Ok(sent),
-                None => *payload = None,
-            }
+        if let Some(rest) = payload
+            && rest.is_over().map_err(packed)?
+        {
+            *payload = None;
         }
-        // Most events have arrived already, and need no timer.
-        let sent = match events.next().now_or_never() {
-            Some(sent) => sent,
-            None => tokio::time::timeout(LONGEST_SILENCE, events.next()).await.ok().flatten(),
+        let payload = match payload {
+            Some(rest) => {
+                // No socket is waited for meanwhile, which would let other tasks run.
+                tokio::task::consume_budget().await;
+                return rest.next().map_err(packed);
+            }
+            none => none,
         };
         let silent =
             || LiveError::Unavailable(format!("{} has stopped sending its log", server.url));
-        let sent = sent.ok_or_else(silent)?.map_err(|error| server.fault(error))?;
-        if sent.header().event_type_raw() == code::PACKED {
-            *payload = Some(Payload::open(&sent).map_err(garbled)?);
+        loop {
+            match conn.advance().map_err(|error| server.fault(error))? {
+                Next::Item => break,
+                Next::Unknown => {
+                    let received = tokio::time::timeout(LONGEST_SILENCE, conn.receive()).await;
+                    received.map_err(|_| silent())?.map_err(|error| server.fault(error))?;
+                }
+                Next::End => return Err(silent().into()),
+            }
+        }
+        let sent = event(conn.item(), has_checksums);
+        let sent = sent.ok_or_else(|| server.fault(WireError::Garbled))?;
+        if sent.kind == code::PAYLOAD {
+            *payload = Some(Payload::open(sent.data).map_err(packed)?);
         }
         Ok(sent)
     }
+}
 
-    pub async fn close(self) {
-        // All that was wanted has been read.
-        let _ = self.events.close().await;
+/// The event of a packet. A format description says whether the later ones have checksums.
+#[inline]
+pub fn event<'a>(packet: &'a [u8], has_checksums: &mut bool) -> Option<Sent<'a>> {
+    let whole = Sent::read(packet.strip_prefix(&[0])?)?;
+    if whole.kind == code::FORMAT {
+        let algorithm = BinlogEventFooter::read(whole.data).ok()?.get_checksum_alg().ok()?;
+        *has_checksums = algorithm.is_some_and(|it| it as u8 != 0);
     }
+    if *has_checksums { whole.without_checksum() } else { Some(whole) }
 }

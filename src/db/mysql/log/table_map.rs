@@ -4,10 +4,10 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::columns::{ListedColumn, Past};
-use super::input::{Input, bit};
 use super::values::{Label, Meaning, Packing};
 use crate::db::driver::{Kind, LiveError, Table};
 use crate::db::mysql::charset::{Charset, Charsets};
+use crate::db::mysql::input::{Input, bit};
 use crate::db::mysql::server::Flavor;
 use crate::db::mysql::types::{exact_labels, family};
 use crate::model::{Fault, Shape};

@@ -1,17 +1,17 @@
 //! Values as the log packs them.
 //!
-//! They are decoded here and not by the client crate, which gets negative `MEDIUMINT` and `TIME`
+//! They are decoded here and not by `mysql_common`, which gets negative `MEDIUMINT` and `TIME`
 //! and the year zero wrong.
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 
-use super::input::Input;
 use super::json;
-use super::numbers::{datetime, decimal, time};
+use super::numbers::{DECIMAL_ROOM, datetime, decimal, time};
 use crate::db::mysql::charset::Charset;
+use crate::db::mysql::input::Input;
 use crate::db::mysql::types::{Cells, Clock};
-use crate::model::{Value, uuid_text};
+use crate::model::{Cell, Value, uuid_text};
 
 /// How one column is packed. A value with a `width` follows a count that is so many bytes wide.
 ///
@@ -51,17 +51,15 @@ impl Packing {
         match *self {
             Self::Integer { bytes, unsigned: true } => cells.unsigned(input.little(bytes)?),
             Self::Integer { bytes, unsigned: false } => {
-                let unused = 64 - 8 * bytes;
-                cells.row.push(Value::Int((input.little(bytes)? << unused) as i64 >> unused));
+                cells.row.push(Value::Int(input.signed(bytes)?));
             }
             Self::Year => {
                 cells.unsigned(input.little(1).map(|year| if year == 0 { 0 } else { year + 1900 })?)
             }
             Self::Bits { bytes, is_one_bit } => cells.bits(input.take(bytes)?, is_one_bit),
             Self::Decimal { precision, scale } => {
-                cells.text.clear();
-                decimal(input, precision, scale, &mut cells.text)?;
-                cells.row.push(Value::Decimal(&cells.text));
+                let mut room = DECIMAL_ROOM;
+                cells.row.push_cell(Cell::Decimal(decimal(input, precision, scale, &mut room)?));
             }
             Self::Float => cells.row.push(Value::Float32(f32::from_bits(input.little(4)? as u32))),
             Self::Double => cells.row.push(Value::Float(f64::from_bits(input.little(8)?))),

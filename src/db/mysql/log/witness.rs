@@ -8,14 +8,19 @@
 //! Another server has other files. There MySQL is asked when the last transaction first committed,
 //! which replication preserves. MariaDB's GTIDs name their server, and it checks that itself.
 
-use mysql_async::binlog::events::{Event as Sent, GtidEvent};
+use mysql_common::binlog::BinlogCtx;
+use mysql_common::binlog::consts::BinlogVersion;
+use mysql_common::binlog::events::{FormatDescriptionEvent, GtidEvent};
+use mysql_common::io::ParseBuf;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::code;
+use super::sent::Sent;
 use super::stream::{Start, Stream};
 use crate::db::driver::{LiveError, LogPosition};
 use crate::db::mysql::error::is_log_lost;
-use crate::db::mysql::gtid::{BEFORE_WITNESS, Gtids};
+use crate::db::mysql::gtid::{BEFORE_WITNESS, Gtids, push_number};
+use crate::db::mysql::input::Input;
 use crate::db::mysql::server::{Flavor, Server};
 use crate::model::{Fault, uuid_text};
 
@@ -34,7 +39,7 @@ pub struct Witness {
     created: u32,
     events: Span,
     /// The last transaction, on MySQL.
-    commit: Option<Commit>,
+    pub commit: Option<Commit>,
 }
 
 /// The events between two offsets of a file.
@@ -70,22 +75,45 @@ impl Span {
     }
 
     fn add(&mut self, sent: &Sent) {
-        let header = sent.header();
-        self.hash = xxh3_64_with_seed(sent.data(), self.hash ^ u64::from(header.timestamp()));
-        self.to = header.log_pos();
+        self.hash = xxh3_64_with_seed(sent.data, self.hash ^ u64::from(sent.seconds));
+        self.to = sent.end;
     }
 }
 
 /// Whether an event is part of a transaction, and tells where it is in its file.
 fn is_placed(sent: &Sent) -> bool {
-    sent.header().log_pos() != 0 && !code::FRAMING.contains(&sent.header().event_type_raw())
+    sent.end != 0 && !code::FRAMING.contains(&sent.kind)
 }
 
 impl Commit {
     /// `None` unless the event is one of MySQL's GTIDs.
     pub fn of(sent: &Sent) -> Option<Self> {
-        code::GTIDS.contains(&sent.header().event_type_raw()).then_some(())?;
-        let gtid = sent.read_event::<GtidEvent>().ok()?;
+        match sent.kind {
+            code::GTID => Self::untagged(Input(sent.data)),
+            code::TAGGED_GTID => Self::tagged(sent),
+            _ => None,
+        }
+    }
+
+    fn untagged(mut input: Input<'_>) -> Option<Self> {
+        const HAS_LOGICAL_CLOCK: u8 = 2;
+        /// The mark on the time of the immediate commit that the original one follows.
+        const HAS_ORIGINAL: u64 = 1 << 55;
+        let (_flags, uuid) = (input.byte()?, input.take(16)?.try_into().ok()?);
+        let (number, mut micros) = (input.little(8)?, 0);
+        if input.byte() == Some(HAS_LOGICAL_CLOCK) {
+            // MySQL 5.7 logs no time.
+            let (_clock, immediate) = (input.take(16)?, input.little(7).unwrap_or(0));
+            let original = if immediate & HAS_ORIGINAL != 0 { input.little(7)? } else { 0 };
+            micros = if original != 0 { original } else { immediate & !HAS_ORIGINAL };
+        }
+        Some(Self { uuid, tag: String::new(), number, micros })
+    }
+
+    fn tagged(sent: &Sent) -> Option<Self> {
+        let format = FormatDescriptionEvent::new(BinlogVersion::Version4);
+        let context = BinlogCtx::new(sent.header.len() + sent.data.len(), &format, sent.kind);
+        let gtid: GtidEvent = ParseBuf(sent.data).parse(context).ok()?;
         let tag = gtid.tag().map_or("", |tag| tag.as_str()).to_owned();
         // The server omits the original time where it equals the immediate one.
         let micros = match gtid.original_commit_timestamp() {
@@ -113,26 +141,25 @@ impl Trail {
 
     /// Gives `None` if the log has gone back to an earlier file, as after a reset.
     pub fn note(&mut self, sent: &Sent) -> Option<()> {
-        let (header, witness) = (sent.header(), &mut self.witness);
-        let kind = header.event_type_raw();
-        let start = header.log_pos().wrapping_sub(header.event_size());
+        let (kind, witness) = (sent.kind, &mut self.witness);
+        let start = sent.end.wrapping_sub(sent.size);
         if kind == code::ROTATE {
             self.next_file = next_file(sent)?;
         } else if kind == code::FORMAT {
             (!is_later(&witness.file, &self.next_file)).then_some(())?;
             let is_new = witness.file != self.next_file;
-            (is_new || witness.created == header.timestamp()).then_some(())?;
-            (witness.file, witness.created) = (self.next_file.clone(), header.timestamp());
+            (is_new || witness.created == sent.seconds).then_some(())?;
+            (witness.file, witness.created) = (self.next_file.clone(), sent.seconds);
         } else if kind == code::MARIADB_GTID || code::GTIDS.contains(&kind) {
             (witness.events, witness.commit) = (Span::at(start), Commit::of(sent));
             self.is_unpacking = false;
         }
         if is_placed(sent) && !self.is_unpacking {
-            if header.log_pos().wrapping_sub(witness.events.from) > MOST_BYTES {
+            if sent.end.wrapping_sub(witness.events.from) > MOST_BYTES {
                 witness.events = Span::at(start);
             }
             witness.events.add(sent);
-            self.is_unpacking = code::PAYLOADS.contains(&kind);
+            self.is_unpacking = kind == code::PAYLOAD;
         }
         Some(())
     }
@@ -144,17 +171,10 @@ pub fn next_file(sent: &Sent) -> Option<String> {
 }
 
 /// MariaDB's first event has a checksum, though only the second says whether events have one.
-fn without_checksum(sent: &Sent) -> &[u8] {
-    let Some((body, end)) = sent.data().split_last_chunk() else { return sent.data() };
-    let (header, mut crc) = (sent.header(), flate2::Crc::new());
-    crc.update(&header.timestamp().to_le_bytes());
-    crc.update(&[header.event_type_raw()]);
-    for number in [header.server_id(), header.event_size(), header.log_pos()] {
-        crc.update(&number.to_le_bytes());
-    }
-    crc.update(&header.flags_raw().to_le_bytes());
-    crc.update(body);
-    if crc.sum().to_le_bytes() == *end { body } else { sent.data() }
+fn without_checksum<'a>(sent: &Sent<'a>) -> &'a [u8] {
+    let Some((body, end)) = sent.data.split_last_chunk() else { return sent.data };
+    let crc = crc32fast::hash(&[&sent.header[..], body].concat());
+    if crc.to_le_bytes() == *end { body } else { sent.data }
 }
 
 /// Whether two files are of one log, and `file` is the later.
@@ -205,14 +225,26 @@ impl Witness {
     /// The position after `gtids`, with this witness.
     pub fn position(&self, gtids: &LogPosition) -> LogPosition {
         let Self { server, file, created, events: Span { from, to, hash }, commit } = self;
-        let commit =
-            commit.as_ref().map_or("-".to_owned(), |Commit { uuid, tag, number, micros }| {
-                format!("{}:{tag}:{number}:{micros}", hex::encode(uuid))
-            });
-        let gtids = &gtids.0;
-        LogPosition(format!(
-            "{gtids}{BEFORE_WITNESS}{FORMAT} {server} {created} {from} {to} {hash:x} {commit} {file}"
-        ))
+        let mut text = String::with_capacity(gtids.0.len() + server.len() + file.len() + 128);
+        text.extend([&gtids.0, BEFORE_WITNESS, FORMAT, " ", server]);
+        for number in [created, from, to] {
+            push_number(&mut text, " ", (*number).into());
+        }
+        text.push(' ');
+        // The hash has no leading zeros.
+        push_hex(&mut text, &hash.to_be_bytes(), (hash | 1).leading_zeros() as usize / 4);
+        text.push(' ');
+        match commit {
+            Some(Commit { uuid, tag, number, micros }) => {
+                push_hex(&mut text, uuid, 0);
+                text.extend([":", tag]);
+                push_number(&mut text, ":", *number);
+                push_number(&mut text, ":", *micros);
+            }
+            None => text.push('-'),
+        }
+        text.extend([" ", file]);
+        LogPosition(text)
     }
 
     pub fn is_of(&self, identity: &str) -> bool {
@@ -274,20 +306,19 @@ impl Witness {
     /// When the file of that name was created, and what it holds at those offsets.
     async fn read_again(&self, server: &Server) -> Result<(u32, Span), Fault> {
         let start = Start::Offset(&self.file, self.events.from);
-        let mut stream = Stream::open(server, server.connect_for_log().await?, start).await?;
+        let mut stream = Stream::open(server, server.connect().await?, start).await?;
         let (mut created, mut events) = (None, Span::at(self.events.from));
         // The offsets of another file may be in the middle of an event.
         let is_same = |created| self.created == created;
         while created.is_none_or(|it| is_same(it) && events.to < self.events.to) {
             let sent = stream.next().await?;
-            match sent.header().event_type_raw() {
-                code::FORMAT if created.is_none() => created = Some(sent.header().timestamp()),
+            match sent.kind {
+                code::FORMAT if created.is_none() => created = Some(sent.seconds),
                 kind if kind == code::FORMAT || code::HEARTBEATS.contains(&kind) => break,
                 _ if is_placed(&sent) => events.add(&sent),
                 _ => {}
             }
         }
-        stream.close().await;
         Ok((created.unwrap_or_default(), events))
     }
 
@@ -298,7 +329,7 @@ impl Witness {
         };
         let before = read.except(&uuid_text(&commit.uuid), &commit.tag, commit.number);
         let mut stream =
-            Stream::open(server, server.connect_for_log().await?, Start::After(&before)).await?;
+            Stream::open(server, server.connect().await?, Start::After(&before)).await?;
         let mut last_offset = None;
         let found = loop {
             let sent = match stream.next().await {
@@ -312,16 +343,25 @@ impl Witness {
             let found = Commit::of(&sent).filter(is_it);
             // The server also sends heartbeats while it skips earlier transactions. Only two at the
             // same offset mean that the log has ended.
-            let (kind, offset) = (sent.header().event_type_raw(), sent.header().log_pos());
+            let (kind, offset) = (sent.kind, sent.end);
             let is_at_end =
                 code::HEARTBEATS.contains(&kind) && last_offset.replace(offset) == Some(offset);
             if found.is_some() || is_at_end {
                 break found;
             }
         };
-        stream.close().await;
         Ok(found.is_none_or(|found| found == *commit))
     }
+}
+
+/// Appends up to 16 bytes in hex, without the first `skipped` digits.
+#[inline]
+fn push_hex(text: &mut String, bytes: &[u8], skipped: usize) {
+    let mut digits = [[0; 2]; 16];
+    for (pair, byte) in digits.iter_mut().zip(bytes) {
+        *pair = [byte >> 4, byte & 15].map(|half| b"0123456789abcdef"[usize::from(half)]);
+    }
+    text.push_str(str::from_utf8(&digits.as_flattened()[skipped..2 * bytes.len()]).unwrap_or(""));
 }
 
 pub fn identity_query(flavor: Flavor) -> &'static str {

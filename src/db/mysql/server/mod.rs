@@ -1,29 +1,30 @@
 //! Connections to one server.
+//!
+//! They are our own, over the packets of `mysql_common`, since client libraries lend no bytes: they
+//! allocate for each value, copy each event of the log, and unpack a compressed transaction whole.
+//! Nor do they take our verifier of certificates.
 
+mod conn;
+mod endpoint;
 mod login;
-mod relay;
-mod routes;
-pub mod tap;
-mod tls;
+mod packets;
+mod pool;
 
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use mysql_async::prelude::Queryable;
-use mysql_async::{Conn, Opts, OptsBuilder, PoolConstraints, PoolOpts, Value};
 use tokio::sync::OnceCell;
 
-use self::routes::Routes;
-use super::error::{fault, is_denied};
+pub use self::conn::{Conn, Field, Next, serialized};
+use self::endpoint::Endpoint;
+use self::pool::{Lease, Pool};
+use super::error::{WireError, fault};
 use super::gtid::Gtids;
 use super::service::Variables;
-use crate::db::driver::{LiveError, SecretUrl, Service, Settings};
+use crate::db::driver::{LiveError, SecretUrl, Service, Settings, Tls};
 use crate::model::Fault;
 
 const CONNECT_WITHIN: Duration = Duration::from_secs(20);
-const KEEPALIVE: Duration = Duration::from_secs(30);
-const IDLE_FOR: Duration = Duration::from_secs(60);
 
 /// Undoes whatever the server's defaults could do to a read. Text comes in its column's own
 /// character set, as it does in the log, and a slow target may keep a read waiting for long.
@@ -50,115 +51,60 @@ pub enum Flavor {
 pub struct Server {
     pub url: SecretUrl,
     pub database: String,
-    routes: Routes,
+    endpoint: Endpoint,
+    pool: Pool,
     flavor: OnceCell<Flavor>,
     service: OnceCell<Option<Service>>,
-    /// Its log is known to have compressed transactions.
-    compresses: AtomicBool,
 }
 
 impl Server {
     pub fn new(url: &SecretUrl, settings: &Settings, base: &Path) -> Result<Self, LiveError> {
-        // The parser's own words could quote a part of the password.
-        let malformed = || {
-            LiveError::Settings(format!(
-                "the URL of {url} is not of the form mysql://user:password@host:3306/database. \
-                 Percent-encode any of `@ / ? # %` in the password"
-            ))
-        };
-        let text = match url.expose().strip_prefix("mariadb://") {
-            Some(rest) => format!("mysql://{rest}"),
-            None => url.expose().to_owned(),
-        };
-        let parsed = Opts::from_url(&text).map_err(|_| malformed())?;
-        let database = parsed.db_name().ok_or_else(malformed)?.to_owned();
-        let limits = PoolConstraints::new(0, settings.connections()).unwrap_or_default();
-        let pooling = PoolOpts::new().with_constraints(limits).with_reset_connection(false);
-        let mode = tls::mode(&parsed, settings.tls.as_ref())?;
-        let section = settings.tls.clone().unwrap_or_default();
-        let options = OptsBuilder::from_opts(parsed)
-            .prefer_socket(false)
-            .tcp_keepalive(Some(KEEPALIVE))
-            .max_allowed_packet(Some(1 << 30))
-            .stmt_cache_size(1)
-            .setup(SESSION.to_vec())
-            .pool_opts(pooling.with_inactive_connection_ttl(IDLE_FOR));
+        let endpoint = Endpoint::new(url, settings.tls.as_ref(), base)?;
         Ok(Self {
             url: url.clone(),
-            database,
-            routes: Routes::new(options.into(), mode, section, base)?,
+            database: endpoint.database.clone(),
+            endpoint,
+            pool: Pool::new(settings.connections()),
             service: OnceCell::new(),
             flavor: OnceCell::new(),
-            compresses: AtomicBool::new(false),
         })
     }
 
-    pub fn fault(&self, error: mysql_async::Error) -> Fault {
+    pub fn fault(&self, error: WireError) -> Fault {
         fault(&self.url, error)
     }
 
     /// A connection of the pool.
-    pub async fn borrow(&self) -> Result<Conn, Fault> {
-        self.in_time(true).await
+    pub async fn borrow(&self) -> Result<Lease<'_>, Fault> {
+        self.in_time(self.pool.lease(self.open())).await
     }
 
     /// A connection outside the pool, for a read that lasts.
     pub async fn connect(&self) -> Result<Conn, Fault> {
-        self.in_time(false).await
+        self.in_time(self.open()).await
     }
 
-    /// The same, for the log. A [`tap`] costs time, so only a log that needs one gets it.
-    pub async fn connect_for_log(&self) -> Result<Conn, Fault> {
-        let mut direct = self.connect().await?;
-        let setting = "SHOW GLOBAL VARIABLES LIKE 'binlog\\_transaction\\_compression'";
-        let setting = self.query_on(&mut direct, setting).await?.1.concat();
-        let is_on = setting.last().is_some_and(|value| value.as_deref() == Some("ON"));
-        if !(self.compresses.fetch_or(is_on, Relaxed) || is_on) {
-            return Ok(direct);
+    async fn open(&self) -> Result<Conn, WireError> {
+        // A login's state is large, and would otherwise be part of every query's.
+        let mut conn = Box::pin(login::open(&self.endpoint)).await?;
+        for sql in SESSION {
+            conn.run(sql).await?;
         }
-        let opening = login::guarded(self.routes.open_tapped(direct.opts()));
-        let cause = match tokio::time::timeout(CONNECT_WITHIN, opening).await {
-            Ok(Some(Ok(tapped))) => {
-                let _ = direct.disconnect().await;
-                return Ok(tapped);
-            }
-            Ok(Some(Err(error))) => self.fault(error).to_string(),
-            Ok(None) | Err(_) => format!("cannot log in to {} a second time", self.url),
-        };
-        tracing::warn!("compressed transactions are unpacked whole, in memory: {cause}");
-        Ok(direct)
+        Ok(conn)
     }
 
-    /// Notes that a session compresses its transactions, and says whether that is news.
-    pub fn learns_of_compression(&self) -> bool {
-        !self.compresses.swap(true, Relaxed)
-    }
-
-    async fn in_time(&self, is_pooled: bool) -> Result<Conn, Fault> {
-        let url = &self.url;
-        let opening = login::guarded(self.routes.open(is_pooled));
-        let error = match tokio::time::timeout(CONNECT_WITHIN, opening).await {
-            Ok(Some(Ok(conn))) => return Ok(conn),
-            Ok(Some(Err(error))) if is_denied(&error) => {
-                let advice = login::guarded(self.routes.advise());
-                match (tokio::time::timeout(CONNECT_WITHIN, advice).await, error) {
-                    (Ok(Some(advice)), mysql_async::Error::Server(error)) => LiveError::Failed(
-                        format!("{url}: {} (error {}). {advice}", error.message, error.code),
-                    ),
-                    (_, error) => return Err(self.fault(error)),
-                }
+    async fn in_time<T>(
+        &self,
+        opening: impl Future<Output = Result<T, WireError>>,
+    ) -> Result<T, Fault> {
+        let opened = tokio::time::timeout(CONNECT_WITHIN, opening).await;
+        let silent = |_| LiveError::Unavailable(format!("{} does not answer", self.url));
+        opened.map_err(silent)?.map_err(|error| match &error {
+            WireError::Io(cause) => {
+                self.fault(Tls::refusal(cause).map_or(error, WireError::Refused))
             }
-            Ok(Some(Err(error))) => match tls::refusal(&error) {
-                Some(refusal) => LiveError::Failed(format!("{url}: {refusal}")),
-                None => return Err(self.fault(error)),
-            },
-            Ok(None) => LiveError::Failed(format!(
-                "{url}: cannot log in by the authentication plugin that the server asks for. Give \
-                 the user a password and a single plugin, and put that password in `url`"
-            )),
-            Err(_) => LiveError::Unavailable(format!("{url} does not answer")),
-        };
-        Err(error.into())
+            _ => self.fault(error),
+        })
     }
 
     /// The service that runs it, if any.
@@ -191,25 +137,16 @@ impl Server {
     }
 
     pub async fn query(&self, sql: &str) -> Result<Vec<TextRow>, Fault> {
-        Ok(self.query_on(&mut self.borrow().await?, sql).await?.1)
+        Ok(self.query_on(&mut *self.borrow().await?, sql).await?.1)
     }
 
-    /// The names of the columns, if there are rows, and the rows.
+    /// See [`Conn::query`].
     pub async fn query_on(
         &self,
         conn: &mut Conn,
         sql: &str,
     ) -> Result<(Vec<String>, Vec<TextRow>), Fault> {
-        let rows: Vec<mysql_async::Row> =
-            conn.query(sql).await.map_err(|error| self.fault(error))?;
-        let columns = rows.first().into_iter().flat_map(mysql_async::Row::columns_ref);
-        let names = columns.map(|column| column.name_str().into_owned()).collect();
-        let text = |value: Option<Value>| match value {
-            Some(Value::Bytes(bytes)) => Some(String::from_utf8_lossy(&bytes).into_owned()),
-            _ => None,
-        };
-        let rows = rows.into_iter().map(|row| row.unwrap_raw().into_iter().map(text).collect());
-        Ok((names, rows.collect()))
+        conn.query(sql).await.map_err(|error| self.fault(error))
     }
 
     /// The rows of a query that has `N` columns at least. `NULL` is empty.

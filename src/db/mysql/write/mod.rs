@@ -8,12 +8,10 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
-use mysql_async::Conn;
-use mysql_async::prelude::Queryable;
 
 use self::transaction::Transaction;
 use super::charset::Charsets;
-use super::server::Server;
+use super::server::{Conn, Server};
 use crate::beam::lock;
 use crate::db::driver::{
     Catalog, Column, ColumnOf, KeyOf, Kind, Reference, Settings, Table, Writer, Writing,
@@ -162,7 +160,7 @@ impl Writer for MySqlWriter {
         let (server, mut idle) = (&self.0.server, lock(&self.0.idle).take());
         // The server may have closed it meanwhile.
         if let Some(conn) = &mut idle
-            && conn.query_drop("BEGIN").await.is_err()
+            && conn.run("BEGIN").await.is_err()
         {
             idle = None;
         }
@@ -171,7 +169,7 @@ impl Writer for MySqlWriter {
             None => {
                 let mut conn = server.connect().await?;
                 for sql in [SESSION, "BEGIN"] {
-                    conn.query_drop(sql).await.map_err(|error| server.fault(error))?;
+                    conn.run(sql).await.map_err(|error| server.fault(error))?;
                 }
                 conn
             }

@@ -1,7 +1,7 @@
 //! Values as the parameters of a statement.
 
 use chrono::{DateTime, Datelike, Timelike};
-use mysql_async::Value as Sent;
+use mysql_common::Value as Sent;
 
 use crate::db::driver::{Column, Kind};
 use crate::db::mysql::types::family;

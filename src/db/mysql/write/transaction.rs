@@ -3,15 +3,16 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use mysql_async::prelude::Queryable;
-use mysql_async::{Conn, Error, Value as Sent};
+use mysql_common::Value as Sent;
 
 use super::parameters::{compared, parameter};
 use super::{Shared, list};
 use crate::beam::lock;
 use crate::db::driver::{Attempt, Column, Kind, LiveError, Table, Writing, statements};
+use crate::db::mysql::error::WireError;
 use crate::db::mysql::read::RowStream;
 use crate::db::mysql::select;
+use crate::db::mysql::server::Conn;
 use crate::format::sql::quote;
 use crate::model::{Fault, Reason, Refusal, Row, Value};
 
@@ -39,12 +40,12 @@ impl Transaction {
     }
 
     async fn run(&mut self, sql: &str) -> Result<(), Fault> {
-        self.conn.query_drop(sql).await.map_err(|error| self.shared.server.fault(error))
+        self.conn.run(sql).await.map_err(|error| self.shared.server.fault(error))
     }
 
     async fn execute(&mut self, sql: String, parameters: Vec<Sent>) -> Attempt<u64> {
-        match self.conn.exec_drop(sql, parameters).await {
-            Ok(()) => Ok(Ok(self.conn.affected_rows())),
+        match self.conn.execute(sql, &parameters).await {
+            Ok(changed) => Ok(Ok(changed)),
             Err(error) => self.shared.judge(error),
         }
     }
@@ -56,16 +57,15 @@ impl Transaction {
         columns: &[&Column],
     ) -> Attempt<Vec<Row>> {
         let Shared { server, charsets, .. } = &*self.shared;
-        let result = match self.conn.exec_iter(sql, parameters).await {
-            Ok(result) => result,
+        let fields = match self.conn.select(sql, &parameters).await {
+            Ok(fields) => fields,
             Err(error) => return self.shared.judge(error),
         };
-        let (mut stream, mut rows) =
-            (RowStream::over(server, charsets, result, columns).await?, Vec::new());
-        while let Some(row) = stream.next().await? {
-            rows.push(row);
-        }
-        stream.end().await.map(|()| Ok(rows))
+        RowStream::over(server, charsets, &mut self.conn, &fields, columns)
+            .await?
+            .all()
+            .await
+            .map(Ok)
     }
 
     async fn insert_into(&mut self, name: &str, columns: &[&Column], rows: &[Row]) -> Attempt<()> {
@@ -121,8 +121,8 @@ impl Transaction {
 }
 
 impl Shared {
-    fn judge<T>(&self, error: Error) -> Attempt<T> {
-        let Error::Server(said) = &error else { return Err(self.server.fault(error)) };
+    fn judge<T>(&self, error: WireError) -> Attempt<T> {
+        let WireError::Server(said) = &error else { return Err(self.server.fault(error)) };
         let reason = match said.code {
             1406 => Reason::ValueTooLong,
             1048 | 1364 => Reason::NullNotAllowed,
@@ -131,7 +131,7 @@ impl Shared {
             _ if ["22", "23"].iter().any(|class| said.state.starts_with(class)) => Reason::Refused,
             _ => return Err(self.server.fault(error)),
         };
-        Ok(Err(Refusal::new(reason, format!("MySQL: {} (error {})", said.message, said.code))))
+        Ok(Err(Refusal::new(reason, format!("MySQL: {said}"))))
     }
 }
 
@@ -186,7 +186,8 @@ impl Writing for Transaction {
         let cells = table.columns.iter().zip(row.iter());
         let mut parameters = Vec::from_iter(cells.map(|(it, value)| parameter(it, value)));
         parameters.rotate_left(1);
-        self.conn.exec_drop(sql, parameters).await.map_err(|error| self.shared.server.fault(error))
+        let updated = self.conn.execute(sql, &parameters).await;
+        updated.map(drop).map_err(|error| self.shared.server.fault(error))
     }
 
     async fn save(&mut self) -> Result<(), Fault> {

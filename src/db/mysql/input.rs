@@ -1,4 +1,4 @@
-//! The bytes of an event. Every read gives `None` past their end.
+//! The bytes of a packet or an event. Every read gives `None` past their end.
 
 #[derive(Clone, Copy)]
 pub struct Input<'a>(pub &'a [u8]);
@@ -13,6 +13,7 @@ impl<'a> Input<'a> {
         self.0.split_off(..count)
     }
 
+    #[inline]
     pub fn byte(&mut self) -> Option<u8> {
         self.0.split_off_first().copied()
     }
@@ -20,7 +21,20 @@ impl<'a> Input<'a> {
     /// A number whose lowest byte comes first.
     #[inline]
     pub fn little(&mut self, bytes: usize) -> Option<u64> {
-        Some(self.take(bytes)?.iter().rev().fold(0, |number, &byte| number << 8 | u64::from(byte)))
+        // One load and a mask cost less than a loop over the bytes.
+        let word = self.0.first_chunk().filter(|_| (1..=8).contains(&bytes));
+        let own = self.take(bytes)?;
+        Some(match word {
+            Some(word) => u64::from_le_bytes(*word) & u64::MAX >> (64 - 8 * bytes),
+            None => own.iter().rev().fold(0, |number, &byte| number << 8 | u64::from(byte)),
+        })
+    }
+
+    /// The same in two's complement, of 1 to 8 bytes.
+    #[inline]
+    pub fn signed(&mut self, bytes: usize) -> Option<i64> {
+        let unused = 64 - 8 * bytes;
+        Some((self.little(bytes)? << unused) as i64 >> unused)
     }
 
     /// A number whose highest byte comes first.
@@ -30,6 +44,7 @@ impl<'a> Input<'a> {
     }
 
     /// A number whose first byte tells its width.
+    #[inline]
     pub fn packed(&mut self) -> Option<usize> {
         let number = match self.byte()? {
             252 => self.little(2)?,
@@ -48,9 +63,16 @@ impl<'a> Input<'a> {
     }
 
     /// Bytes after their packed count.
+    #[inline]
     pub fn string(&mut self) -> Option<&'a [u8]> {
         let count = self.packed()?;
         self.take(count)
+    }
+
+    /// Bytes before a zero.
+    pub fn terminated(&mut self) -> Option<&'a [u8]> {
+        let bytes = self.take(memchr::memchr(0, self.0)?)?;
+        self.byte().map(|_| bytes)
     }
 
     /// All that is left, as items that `read` takes one by one.
