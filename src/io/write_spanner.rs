@@ -107,15 +107,21 @@ impl PTransform<PCollection<RowChange>> for WriteSpanner {
         // A global result comes at the end of time, and so after every change.
         let the_end = Count::globally()
             .expand(Read::known_as("the end of each run", Once).expand(pipeline.clone()));
-        let last_pass =
-            Signal { settled: Settled::Wholly, thorough: true, patient: true, spill: true };
+        let last_pass = Signal {
+            settled: Settled::Wholly,
+            thorough: true,
+            patient: true,
+            spill: true,
+            ..Signal::default()
+        };
         // A source gives its changes again after a restart, with the same versions.
         let [read, made] =
             Partition::by(|it: &RowChange| usize::from(it.is_made())).expand(changes);
         let carried = Carried::default();
         let changes = Flatten::of([read, carried.clone().expand(made)]).expand(pipeline);
         let batches = batching.expand(changes);
-        let outcomes = self.0.wire(batches, Map::new(move |_: u64| last_pass).expand(the_end));
+        let outcomes =
+            self.0.wire(batches, Map::new(move |_: u64| last_pass.clone()).expand(the_end));
 
         ParDo::new(KeepWaiting(carried, flat::Reader::default())).expand(outcomes.retry);
 

@@ -170,6 +170,81 @@ fn a_batch_is_shared_and_resumes_with_any_number_of_processes() {
 
 #[test]
 #[ignore = "needs the Spanner emulator"]
+fn tied_tables_share_a_holder_of_waiting_changes_even_if_tied_later() {
+    let cluster = Cluster::new(2);
+    let create =
+        |name| format!("CREATE TABLE {name} (id INT64 NOT NULL, other INT64) PRIMARY KEY (id)");
+    let tie = |one, other| {
+        let add = |child, parent| {
+            format!("ALTER TABLE {child} ADD FOREIGN KEY (other) REFERENCES {parent} (id)")
+        };
+        cluster.database.alter(&format!("{}; {}", add(one, other), add(other, one)));
+    };
+    // Process 1 gets `staff` with `stores`, and `hens`. Process 0 gets `eggs` and `items`.
+    cluster.database.alter(&["staff", "stores", "eggs", "hens"].map(create).join("; "));
+    cluster.database.alter("CREATE UNIQUE INDEX by_round ON items (round)");
+    tie("staff", "stores");
+    let mut read = 0;
+    let mut deliver = |rows: &[(&str, u64, u64)]| {
+        let events = rows.iter().map(|&(table, id, value)| {
+            read += 1;
+            let column = if table == "items" { "round" } else { "other" };
+            event(table, read, json!({"id": id, column: value}))
+        });
+        let events: String = events.collect();
+        cluster.project.write(&format!("input/{read}.jsonl"), events);
+    };
+    let expect = |read: u64, retry: u64| {
+        wait_for(&format!("{retry} of {read} changes to wait"), || {
+            let status = cluster.status();
+            status["read"] == read && status["retry"] == retry
+        });
+    };
+    let rows = |table| cluster.database.rows(&format!("SELECT * FROM {table} ORDER BY id"));
+
+    deliver(&[("items", 0, 1), ("items", KEY_STEP, 2)]);
+    let running = [0, 1].map(|process| cluster.follow(process));
+    expect(2, 0);
+    deliver(&[("items", 0, 2), ("stores", 1, 1), ("stores", 2, 2)]);
+    expect(5, 3);
+    for (process, table) in running.iter().zip(["items", "stores"]) {
+        let holds = format!("holds waiting changes, first of `{table}`");
+        wait_for(&holds, || process.output().contains(&holds));
+    }
+    deliver(&[("items", KEY_STEP, 1), ("staff", 1, 1)]);
+    expect(7, 1);
+    assert_eq!(rows("items"), ["0|2", "256|1"]);
+    assert_eq!([rows("stores"), rows("staff")], [["1|1"], ["1|1"]]);
+
+    assert!(!running[0].output().contains("waiting changes are moved"));
+    tie("eggs", "hens");
+    deliver(&[("eggs", 1, 1)]);
+    expect(8, 2);
+    deliver(&[("hens", 1, 1), ("hens", 2, 2)]);
+    expect(10, 2);
+    assert!(running[0].output().contains("waiting changes are moved"));
+    assert_eq!([rows("eggs"), rows("hens")], [["1|1"], ["1|1"]]);
+
+    // Each process holds one change now, and a request reaches both.
+    cluster.project.run(&["dlq", "discard", "pipeline.toml", "--tag", "retry"]).expect(0);
+    expect(10, 0);
+    deliver(&[("stores", 3, 3), ("hens", 3, 3)]);
+    expect(12, 2);
+    running[0].signal("TERM");
+    running.iter().for_each(|process| _ = process.wait());
+
+    // A batch run ends only once both have committed their cycles.
+    deliver(&[("staff", 3, 3), ("eggs", 3, 3)]);
+    for process in [0, 1].map(|process| Process::start(&cluster.command(process, &[]))) {
+        assert_eq!(process.wait().code(), Some(0), "{}", process.output());
+    }
+    let status = cluster.status();
+    assert_eq!(["read", "applied", "skipped"].map(|it| status[it].clone()), [14, 12, 2]);
+    assert_eq!(["stores", "staff", "eggs", "hens"].map(rows), [["1|1", "3|3"]; 4]);
+}
+
+#[test]
+#[ignore = "needs the Spanner emulator"]
 fn the_others_wait_for_a_killed_peer_and_resume() {
     let mut cluster = Cluster::new(3);
     let mut running = [0, 1, 2].map(|process| cluster.follow(process));

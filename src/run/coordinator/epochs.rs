@@ -1,5 +1,6 @@
 //! Sends epochs into the dataflow, and takes their reports.
 
+use std::mem::take;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -81,7 +82,8 @@ impl Coordinator {
 
     pub(super) async fn close_epoch(&mut self, flight: Flight, weight: usize, signal: Signal) {
         // A change expires only when nothing that it could be waiting for is known to be unread.
-        let signal = Signal { patient: !self.resting.is_caught_up(), ..signal };
+        let patient = !self.resting.is_caught_up();
+        let signal = Signal { patient, resting: self.holding.is_resting(), ..signal };
         self.out.emit(Input::Signal(signal), weight).await;
         self.in_flight.push_back(Flight { weight, ..flight });
         self.next_epoch += 1;
@@ -161,7 +163,7 @@ impl Coordinator {
         head.tally.remove_letters(&flight.replaces);
         head.tally.add(&flight.superseded);
         head.retired.extend(flight.retires);
-        let (mut notes, mut stuck, mut severe) = (Vec::new(), Vec::new(), 0);
+        let (mut notes, mut answers, mut severe) = (Vec::new(), Vec::new(), 0);
         let spilled = self.spilled.len();
         for element in report.elements {
             match element {
@@ -177,10 +179,10 @@ impl Coordinator {
                     self.resting.saw_resolved(success.tally.total().accounted());
                     head.tally.add(&success.tally);
                 }
-                Report::Repaired(repaired) => {
-                    self.retries.update(repaired.released, repaired.held, &mut head.tally);
-                    self.next_pass = repaired.next_pass.map(|wait| Instant::now() + wait);
-                    stuck.extend(repaired.stuck);
+                Report::Repaired(mut repaired) => {
+                    let (released, held) = (take(&mut repaired.released), take(&mut repaired.held));
+                    self.retries.update(released, held, &mut head.tally);
+                    answers.push(repaired);
                 }
                 Report::Filed(filed) => {
                     head.tally.add(&filed.letters);
@@ -190,6 +192,8 @@ impl Coordinator {
                 }
             }
         }
+        self.holding.note(&answers);
+        let stuck: Vec<_> = answers.into_iter().flat_map(|repaired| repaired.stuck).collect();
         // Repair is full, so more epochs would only queue before it.
         if self.spilled.len() > spilled {
             self.read_ahead = (self.read_ahead / 2).max(self.parts.budget / EPOCHS_IN_FLIGHT);

@@ -5,6 +5,7 @@
 //! be a checkpoint. [`checkpoint`](super::checkpoint) argues why a crash at any step is safe.
 
 mod epochs;
+mod holding;
 mod letters;
 mod ordering;
 mod rest;
@@ -17,7 +18,6 @@ use std::time::Duration;
 
 use futures::TryFutureExt;
 use tokio::sync::{mpsc, watch};
-use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::binding::{Binding, Origin};
@@ -119,8 +119,7 @@ struct Coordinator {
     retries: Retries,
     /// Retry files whose changes are not in memory.
     spilled: Vec<Filed>,
-    /// When repair wants an epoch.
-    next_pass: Option<Instant>,
+    holding: holding::Holding,
     reloads: epochs::Reloads,
     saving: saving::Saving,
     resting: rest::Resting,
@@ -155,7 +154,7 @@ impl Coordinator {
             next_epoch: 0,
             retries: Retries::default(),
             spilled: Vec::new(),
-            next_pass: None,
+            holding: holding::Holding::default(),
             reloads: epochs::Reloads::new(),
             saving: saving::Saving::new(),
             resting: rest::Resting::new(),
@@ -179,6 +178,9 @@ impl Coordinator {
             if self.mode != Mode::Requests {
                 self.open_source().await?;
             }
+            self.deal_tables().await?;
+            // A save must not remove files while they are listed.
+            self.finish_save().await?;
             self.take_up_letters().await?;
         }
         // A source that looks for a cascade's children must find them in the target or waiting.
@@ -266,6 +268,7 @@ impl Coordinator {
             {
                 self.serving.expect_request();
             }
+            self.join_tied_tables().await?;
             self.serve().await?;
             if self.checkpoint.head.sealed
                 || (self.mode == Mode::Requests && !self.serving.awaits_source())
@@ -328,7 +331,7 @@ impl Coordinator {
                 return Ok(true);
             }
         }
-        if self.in_flight.is_empty() && self.next_pass.is_some_and(|due| due <= Instant::now()) {
+        if self.in_flight.is_empty() && self.holding.wants_epoch() {
             self.send_signal(signal).await;
         }
         // A report ends this wait early. If none is due, the wait is short, as `Source::next`

@@ -63,6 +63,11 @@ impl Resting {
         self.wants_review |= changes > 0;
     }
 
+    /// Waiting changes have met that were apart when they were last tried.
+    pub fn saw_moves(&mut self) {
+        (self.wants_retry, self.wants_settling) = (true, true);
+    }
+
     /// Whether the source has lately had nothing more to give.
     pub fn is_caught_up(&self) -> bool {
         self.caught_up_at.is_some_and(|at| at.elapsed() < QUIET)
@@ -73,10 +78,10 @@ impl Coordinator {
     /// Takes the next step, with nothing in flight. Says whether none was left.
     pub(super) async fn rest(&mut self) -> Result<bool, Fault> {
         let is_unhurried = self.mode == Mode::Follow && !self.serving.awaits_source();
-        if self.review(is_unhurried).await? {
+        if self.join_tied_tables().await? || self.review(is_unhurried).await? {
             return Ok(false);
         }
-        if self.next_pass.is_none() && self.spilled.is_empty() {
+        if !self.holding.has_changes() && self.spilled.is_empty() {
             return Ok(true);
         }
         let (began, resting) = (Instant::now(), &mut self.resting);
@@ -136,7 +141,7 @@ impl Coordinator {
     ) -> Result<(), Fault> {
         let files =
             self.spilled.extract_if(.., |filed| chosen(filed)).map(|filed| filed.file).collect();
-        self.reopen(files, &Filter::default(), Treatment::Replay, signal).await?;
+        self.reopen(files, &Filter::default(), Treatment::Replay, signal.clone()).await?;
         self.send_signal(Signal { thorough: true, ..signal }).await;
         self.drain().await
     }

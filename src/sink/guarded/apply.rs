@@ -12,10 +12,10 @@ use super::pace::Pace;
 use super::plan::plan;
 use super::prepare::{Convert, Refresh};
 use super::record::Fence;
-use super::repair::{Input, Repair, Signal};
+use super::repair::{Directory, Input, Repair, Signal};
 use super::view::TableView;
 use crate::beam::{
-    AsyncParDo, Epoch, Exchange, Flatten, Map, PCollection, PTransform, ParDo, PerEpoch,
+    AsyncParDo, Epoch, Exchange, FlatMap, Flatten, Map, PCollection, PTransform, ParDo, PerEpoch,
 };
 use crate::mapping::{Mapper, Mapping};
 use crate::model::Batch;
@@ -96,17 +96,20 @@ impl PTransform<PCollection<Batch>> for ApplyChanges<'_> {
             .apply("collapse", collapse)
             .apply("plan", plan)
             .apply("commit", CommitInWaves(committer.clone()));
-        let repair = Repair::new(committer.clone(), settings.repair_budget);
+        let directory = Directory::default();
+        let repair = Repair::new(committer.clone(), directory.clone(), settings.repair_budget);
+        let applied = |success: Success| success.tables.into_iter().map(Input::Applied);
         let for_repair = [
             committed
                 .unfinished
                 .apply("unfinished", Map::new(|it| Input::Resolution(Box::new(it)))),
-            committed.success.apply("applied", Map::new(|_: Success| Input::Applied)),
+            committed.success.apply("applied", FlatMap::new(applied)),
             self.signals.apply("signals", Map::new(Input::Signal)),
         ];
         let repaired = pipeline
             .apply("for repair", Flatten::of(for_repair))
-            .apply("to worker 0", Exchange::by(|_: &Input| 0))
+            .apply("address", FlatMap::new(move |input: Input| directory.address(input)))
+            .apply("to its holder", Exchange::by(|(worker, _): &(u64, Input)| *worker))
             .apply("in order", PerEpoch)
             .apply("repair", AsyncParDo::new(repair));
 

@@ -13,7 +13,7 @@ use std::time::Duration;
 use tokio::sync::SetOnce;
 use tokio::time::Instant;
 
-use super::attempt::{self, Attempted, Checks};
+use super::attempt::{self, Attempted, Checks, Settled};
 use super::outcome::Committed;
 use super::pace::Pace;
 use super::plan::Commit;
@@ -114,7 +114,10 @@ impl Committer {
             let shadows = tables
                 .shadows(kind)
                 .ok_or_else(|| TargetError::Failed("the shadow tables are gone".into()))?;
-            let checks = Checks { finds_blockers: *finds_blockers, ..checks.clone() };
+            let mut checks = Checks { finds_blockers: *finds_blockers, ..checks.clone() };
+            if checks.holders.as_ref().is_some_and(|it| !it.parted(&tables).is_empty()) {
+                checks.settled = Settled::No;
+            }
             let (attempts, moment) = (Attempts::default(), self.probe.now());
             let attempt = || {
                 let transaction = self.catalog.target.begin_attempt(&attempts);

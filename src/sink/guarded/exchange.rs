@@ -16,7 +16,7 @@ use crate::schema::cache::SchemaCache;
 use crate::schema::relations::Relations;
 
 /// Ids of one worker differ from all others' in their high bits.
-const IDS_A_WORKER: u64 = 1 << 44;
+pub const IDS_A_WORKER: u64 = 1 << 44;
 
 /// The writes of one batch that are for one worker.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -79,7 +79,8 @@ impl Coordinator {
             }
         }
         self.send_signal(Signal { thorough: true, ..Signal::default() }).await;
-        self.drain().await
+        self.drain().await?;
+        self.join_tied_tables().await.map(drop)
     }
 
     pub(super) async fn reopen(
@@ -118,8 +119,12 @@ impl Coordinator {
             weight += letters.iter().map(Letter::weight).sum::<usize>();
             self.send_letters(letters, filter, treatment).await?;
             if weight >= self.parts.budget / EPOCHS_IN_FLIGHT {
-                self.close_epoch(std::mem::take(&mut flight), std::mem::take(&mut weight), signal)
-                    .await;
+                self.close_epoch(
+                    std::mem::take(&mut flight),
+                    std::mem::take(&mut weight),
+                    signal.clone(),
+                )
+                .await;
             }
         }
         if !flight.retires.is_empty() {

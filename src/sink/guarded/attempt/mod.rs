@@ -41,6 +41,8 @@ pub struct Checks {
     pub settled: Settled,
     /// The [`row_id`]s of the rows whose upserts wait. No cascade takes one of them.
     pub waiting: Option<Arc<HashSet<u64>>>,
+    /// `settled` and `waiting` hold only under a schema that ties no two of these together.
+    pub holders: Option<Arc<super::repair::Holders>>,
     pub fence: Option<Fence>,
 }
 

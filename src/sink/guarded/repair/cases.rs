@@ -8,6 +8,7 @@ use crate::dead_letter::{Letter, Tally};
 use crate::model::{Reason, Tag};
 use crate::sink::guarded::attempt::Block;
 use crate::sink::guarded::entry::Entry;
+use crate::sink::guarded::exchange::IDS_A_WORKER;
 use crate::sink::guarded::outcome::{Outcome, Resolution, Success};
 
 /// An entry that waits.
@@ -46,6 +47,11 @@ pub struct Cases {
 }
 
 impl Cases {
+    /// Those of one holder. Its ids are half a range below the ones that it gives to key changes.
+    pub fn new(worker: u64) -> Self {
+        Self { last_id: worker * IDS_A_WORKER + IDS_A_WORKER / 2, ..Self::default() }
+    }
+
     /// Notes a resolution, and gives the entry back if it waits.
     pub fn record(&mut self, Resolution { mut entry, outcome }: Resolution) -> Option<Parked> {
         let id = *entry.id.get_or_insert_with(|| {

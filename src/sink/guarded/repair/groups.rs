@@ -20,12 +20,16 @@ fn id_of(entry: &Entry) -> u64 {
     row_id(&entry.header().layout.table, entry.key())
 }
 
-/// Union-find over row ids.
-#[derive(Default)]
-struct Sets(HashMap<u64, u64>);
+/// Union-find over the ids of rows, or of tables.
+pub struct Sets(HashMap<u64, u64>);
 
 impl Sets {
-    fn name(&mut self, mut row_id: u64) -> u64 {
+    /// Each in a set of its own.
+    pub fn of(ids: impl Iterator<Item = u64>) -> Self {
+        Self(ids.map(|id| (id, id)).collect())
+    }
+
+    pub fn name(&mut self, mut row_id: u64) -> u64 {
         while let Some(&above) = self.0.get(&row_id).filter(|&&above| above != row_id) {
             let next = self.0.get(&above).copied().unwrap_or(above);
             self.0.insert(row_id, next);
@@ -35,7 +39,7 @@ impl Sets {
     }
 
     /// Joins two sets, if `other` is in one.
-    fn join(&mut self, one: u64, other: u64) {
+    pub fn join(&mut self, one: u64, other: u64) {
         if self.0.contains_key(&other) {
             let (one, other) = (self.name(one), self.name(other));
             self.0.insert(one, other);
@@ -46,8 +50,7 @@ impl Sets {
 /// A group that passes the limits of one commit is cut in the order of its waves, and needs as
 /// many passes as it has cuts.
 pub fn commits(waiting: Vec<Parked>, tables: &Tables, most_rows: usize) -> Vec<Commit> {
-    let mut sets =
-        Sets(waiting.iter().map(Parked::row_id).map(|row_id| (row_id, row_id)).collect());
+    let mut sets = Sets::of(waiting.iter().map(Parked::row_id));
     for parked in &waiting {
         let own = parked.row_id();
         parked.block.wants.iter().for_each(|&wanted| sets.join(own, wanted));

@@ -8,7 +8,7 @@ use futures::{StreamExt, TryStreamExt};
 use tokio::time::Instant;
 
 use super::cases::{Cases, Parked};
-use super::{Input, RepairOutputs, Settled, Signal, groups};
+use super::{Directory, Input, RepairOutputs, Settled, Signal, Tie, groups};
 use crate::model::{Fault, Feed, Part, Reason, Refusal, Row, Shape, Timestamp};
 use crate::sink::guarded::attempt::Checks;
 use crate::sink::guarded::collapse::{KeyChanges, collapse};
@@ -30,6 +30,7 @@ const OLDER_TRIED: usize = 8;
 
 pub struct Waiting {
     committer: Arc<Committer>,
+    directory: Directory,
     parked: Vec<Parked>,
     cases: Cases,
     budget: usize,
@@ -41,15 +42,22 @@ pub struct Waiting {
     backoff: Duration,
     due_at: Instant,
     reread_counts: HashMap<u64, u8>,
+    has_held: bool,
 }
 
 impl Waiting {
-    pub fn new(committer: Arc<Committer>, budget: usize) -> Self {
+    pub fn new(
+        committer: Arc<Committer>,
+        directory: Directory,
+        budget: usize,
+        worker: u64,
+    ) -> Self {
         let now = Instant::now();
         Self {
             committer,
+            directory,
             parked: Vec::new(),
-            cases: Cases::default(),
+            cases: Cases::new(worker),
             budget,
             may_be_unblocked: false,
             was_settled: Settled::No,
@@ -57,6 +65,7 @@ impl Waiting {
             backoff: FIRST_BACKOFF,
             due_at: now,
             reread_counts: HashMap::new(),
+            has_held: false,
         }
     }
 
@@ -66,7 +75,7 @@ impl Waiting {
         for input in inputs {
             match input {
                 Input::Signal(given) => signal = given,
-                Input::Applied => self.may_be_unblocked = true,
+                Input::Applied(_) => self.may_be_unblocked = true,
                 Input::Resolution(resolution) => {
                     self.may_be_unblocked = true;
                     self.parked.extend(self.cases.record(*resolution));
@@ -75,9 +84,10 @@ impl Waiting {
         }
         self.may_be_unblocked |= signal.settled > self.was_settled;
         let mut doubts = Vec::new();
-        if !self.parked.is_empty() && (signal.thorough || Instant::now() >= self.next_pass()) {
+        let is_due = signal.thorough || (!signal.resting && Instant::now() >= self.next_pass());
+        if !self.parked.is_empty() && is_due {
             let began = Instant::now();
-            let has_resolved = self.pass(signal, &mut out).await?;
+            let has_resolved = self.pass(&signal, &mut out).await?;
             self.backoff = if has_resolved || self.may_be_unblocked {
                 FIRST_BACKOFF
             } else {
@@ -86,16 +96,30 @@ impl Waiting {
             self.rested_at = Instant::now() + REST_PER_WORK * began.elapsed();
             self.due_at = self.rested_at + self.backoff;
             (self.may_be_unblocked, self.was_settled) = (false, signal.settled);
-            if !signal.patient {
+            if !signal.patient && self.parted().is_empty() {
                 self.expire();
             }
             if signal.settled == Settled::Wholly {
                 doubts = self.doubts();
             }
         }
-        self.spill(if signal.spill { 0 } else { self.budget }, &mut out);
+        let parted = self.parted();
+        self.spill(
+            if signal.spill || signal.holders.is_some() { 0 } else { self.budget },
+            &mut out,
+        );
+        if let Some(holders) = signal.holders {
+            self.directory.set(holders);
+        }
         let mut repaired = self.cases.close_epoch(&self.parked, &mut out);
-        repaired.stuck = doubts;
+        (repaired.stuck, repaired.parted) = (doubts, parted);
+        repaired.rest = self.rested_at.saturating_duration_since(Instant::now());
+        if let Some(first) = repaired.held.first()
+            && !std::mem::replace(&mut self.has_held, true)
+            && self.directory.get().are_several()
+        {
+            tracing::info!("this process holds waiting changes, first of `{}`", first.letter.table);
+        }
         if self.parked.is_empty() {
             self.reread_counts.clear();
         } else {
@@ -105,8 +129,16 @@ impl Waiting {
         Ok(out)
     }
 
+    /// The ties through which a change here may need one that waits elsewhere.
+    fn parted(&self) -> Vec<Tie> {
+        if self.parked.is_empty() {
+            return Vec::new();
+        }
+        self.directory.get().parted(&self.committer.catalog.current())
+    }
+
     /// Rounds of commits, until a round resolves nothing. Says whether it resolved anything.
-    async fn pass(&mut self, signal: Signal, out: &mut RepairOutputs) -> Result<bool, Fault> {
+    async fn pass(&mut self, signal: &Signal, out: &mut RepairOutputs) -> Result<bool, Fault> {
         let (at_first, mut has_regrouped) = (self.parked.len(), false);
         loop {
             let (count, wants) = (self.parked.len(), self.wants());
@@ -139,8 +171,9 @@ impl Waiting {
         let upserts = self.parked.iter().filter(|parked| !parked.entry.is_delete());
         let waiting =
             (settled > Settled::No).then(|| Arc::new(upserts.map(Parked::row_id).collect()));
-        let (checks, committer) =
-            (Checks { finds_blockers: true, settled, waiting, fence: None }, &self.committer);
+        let (holders, committer) =
+            ((settled > Settled::No).then(|| self.directory.get()), &self.committer);
+        let checks = Checks { finds_blockers: true, settled, waiting, holders, fence: None };
         // Rows that the target refuses for an unknown cause go apart: halving would split a group.
         let (opaque, others) =
             self.parked.drain(..).partition(|parked| parked.block.wants.is_empty());
