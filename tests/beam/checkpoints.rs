@@ -400,17 +400,8 @@ fn the_target_never_shows_what_a_restart_takes_back() {
 #[cfg(feature = "mysql")]
 #[ignore = "needs MySQL"]
 fn a_live_source_goes_on_in_its_log() {
-    let source = crate::mysql::server::MYSQL.database(
-        "CREATE TABLE singers (id BIGINT PRIMARY KEY, name VARCHAR(4)); \
-         INSERT INTO singers VALUES (1, 'Ada'), (2, 'Bo'), (3, 'Cy')",
-    );
     let project = Project::new();
-    let text = albums(&project).text.replace(
-        "kind = 'datastream'\npath = 'input'",
-        &format!("kind = 'mysql'\nurl = '{}'\npage_rows = 2", source.url()),
-    );
-    project.write("pipeline.toml", text);
-    let file = super::io::load(&project);
+    let (source, file) = super::io::singers_in_mysql(&project);
     let describe = |change: RowChange| format!("{:?} {}", change.op(), change.get("id").unwrap());
     let changes = || {
         run(&project, |it| it.apply("read", read(&file)).rows.apply("describe", Map::new(describe)))

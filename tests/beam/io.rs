@@ -184,6 +184,23 @@ pub fn albums(project: &Project) -> PipelineFile {
     load(project)
 }
 
+/// The same target, behind a live source that has three singers.
+#[cfg(feature = "mysql")]
+pub fn singers_in_mysql(
+    project: &Project,
+) -> (crate::mysql::server::Database<'static>, PipelineFile) {
+    let source = crate::mysql::server::MYSQL.database(
+        "CREATE TABLE singers (id BIGINT PRIMARY KEY, name VARCHAR(4)); \
+         INSERT INTO singers VALUES (1, 'Ada'), (2, 'Bo'), (3, 'Cy')",
+    );
+    let text = albums(project).text.replace(
+        "kind = 'datastream'\npath = 'input'",
+        &format!("kind = 'mysql'\nurl = '{}'\npage_rows = 2", source.url()),
+    );
+    project.write("pipeline.toml", text);
+    (source, load(project))
+}
+
 /// Each change's outcome: "success", or its letter's tag and reason.
 fn outcomes(
     file: &PipelineFile,
@@ -281,17 +298,8 @@ fn a_sources_changes_keep_their_versions_and_follow_the_mapping() {
 #[cfg(feature = "mysql")]
 #[ignore = "needs MySQL"]
 fn a_live_source_gives_its_copy_and_then_its_log() {
-    let source = crate::mysql::server::MYSQL.database(
-        "CREATE TABLE singers (id BIGINT PRIMARY KEY, name VARCHAR(4)); \
-         INSERT INTO singers VALUES (1, 'Ada'), (2, 'Bo'), (3, 'Cy')",
-    );
     let project = Project::new();
-    let text = albums(&project).text.replace(
-        "kind = 'datastream'\npath = 'input'",
-        &format!("kind = 'mysql'\nurl = '{}'\npage_rows = 2", source.url()),
-    );
-    project.write("pipeline.toml", text);
-    let file = load(&project);
+    let (source, file) = singers_in_mysql(&project);
     let read = || block_on(ReadChanges::open(&file)).unwrap();
     assert_eq!(outcomes(&file, |pipeline| pipeline.apply("read", read()).rows), ["success"; 3]);
     assert_eq!(rows(&file, "singers"), ["1|Ada", "2|Bo", "3|Cy"]);

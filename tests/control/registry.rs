@@ -1,15 +1,15 @@
 //! The registry under concurrent edits and a failing store.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::SeqCst};
 use std::time::Duration;
 
-use bytes::Bytes;
+use futures::future::BoxFuture;
 use spanferry::internal::control::{ControlError, Entry, Registry, Role, Wanted};
-use spanferry::internal::store::{Backend, Condition, Generation, Object, Store, StoreError};
+use spanferry::internal::store::{Store, StoreError};
 
 use crate::stores::rig::GCS;
+use crate::support::store::{Meddler, Written, meddled};
 use crate::support::{Project, block_on, wait_for};
 
 const LONG: Duration = Duration::from_secs(600);
@@ -19,7 +19,6 @@ const REPLY_IS_LOST: u8 = 2;
 const REPLY_IS_LOST_AND_READS_FAIL: u8 = 3;
 
 struct Flaky {
-    inner: Arc<dyn Backend>,
     fault: AtomicU8,
 }
 
@@ -28,41 +27,17 @@ fn outage<T>() -> Result<T, StoreError> {
 }
 
 #[async_trait::async_trait]
-impl Backend for Flaky {
-    fn location(&self, name: &str) -> String {
-        self.inner.location(name)
+impl Meddler for Flaky {
+    fn before_read(&self) -> Result<(), StoreError> {
+        if self.fault.load(SeqCst) == REPLY_IS_LOST_AND_READS_FAIL { outage() } else { Ok(()) }
     }
 
-    async fn list(&self, prefix: &str) -> Result<Vec<Object>, StoreError> {
-        self.inner.list(prefix).await
-    }
-
-    async fn read(
-        &self,
-        name: &str,
-        range: Option<Range<u64>>,
-    ) -> Result<Option<(Bytes, Generation)>, StoreError> {
+    async fn around_write(&self, _: &str, write: BoxFuture<'_, Written>) -> Written {
         match self.fault.load(SeqCst) {
-            REPLY_IS_LOST_AND_READS_FAIL => outage(),
-            _ => self.inner.read(name, range).await,
-        }
-    }
-
-    async fn write(
-        &self,
-        name: &str,
-        bytes: Bytes,
-        condition: Condition,
-    ) -> Result<Generation, StoreError> {
-        match self.fault.load(SeqCst) {
-            SOUND => self.inner.write(name, bytes, condition).await,
+            SOUND => write.await,
             WRITE_FAILS => outage(),
-            _ => self.inner.write(name, bytes, condition).await.and_then(|_| outage()),
+            _ => write.await.and_then(|_| outage()),
         }
-    }
-
-    async fn delete(&self, name: &str) -> Result<(), StoreError> {
-        self.inner.delete(name).await
     }
 }
 
@@ -90,8 +65,8 @@ fn shown(registry: &Registry) -> String {
 fn an_edit_whose_write_fails_changes_nothing() {
     let project = Project::new();
     let store = Store::local(project.folder());
-    let flaky = Arc::new(Flaky { inner: store.backend(), fault: SOUND.into() });
-    let registry = attending(&Store::over(flaky.clone()), LONG);
+    let flaky = Arc::new(Flaky { fault: SOUND.into() });
+    let registry = attending(&meddled(&store, flaky.clone()), LONG);
     for (fault, text, accepted, expected) in [
         (SOUND, "a", true, "a"),
         (WRITE_FAILS, "b", false, "a"),

@@ -1,64 +1,37 @@
 //! A checkpoint is saved beside the epochs that follow it.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use bytes::Bytes;
+use futures::future::BoxFuture;
 use spanferry::internal::run::execute;
-use spanferry::internal::store::{
-    Backend, Condition, Contents, Generation, Object, Store, StoreError,
-};
+use spanferry::internal::store::Store;
 use spanferry::job::RunOptions;
 use tokio::sync::{Notify, RwLock};
 
 use super::rig::{Rig, deliver, letters};
 use crate::support::block_on;
+use crate::support::store::{Meddler, Written, meddled};
 
 const DDL: &str = "CREATE TABLE parents (id INT64 NOT NULL) PRIMARY KEY (id);
     CREATE TABLE children (id INT64 NOT NULL) PRIMARY KEY (id), INTERLEAVE IN PARENT parents;";
 
 /// Holds up each write of a retry file while its gate is shut.
+#[derive(Default)]
 struct Gated {
-    inner: Arc<dyn Backend>,
     gate: RwLock<()>,
     reached: Notify,
 }
 
 #[async_trait]
-impl Backend for Gated {
-    fn location(&self, name: &str) -> String {
-        self.inner.location(name)
-    }
-
-    async fn list(&self, prefix: &str) -> Result<Vec<Object>, StoreError> {
-        self.inner.list(prefix).await
-    }
-
-    async fn read(
-        &self,
-        name: &str,
-        range: Option<Range<u64>>,
-    ) -> Result<Option<Contents>, StoreError> {
-        self.inner.read(name, range).await
-    }
-
-    async fn write(
-        &self,
-        name: &str,
-        bytes: Bytes,
-        condition: Condition,
-    ) -> Result<Generation, StoreError> {
+impl Meddler for Gated {
+    async fn around_write(&self, name: &str, write: BoxFuture<'_, Written>) -> Written {
         if name.starts_with("retry/") {
             self.reached.notify_one();
             drop(self.gate.read().await);
         }
-        self.inner.write(name, bytes, condition).await
-    }
-
-    async fn delete(&self, name: &str) -> Result<(), StoreError> {
-        self.inner.delete(name).await
+        write.await
     }
 }
 
@@ -66,10 +39,9 @@ impl Backend for Gated {
 fn rows_flow_during_a_save_and_a_letter_resolved_meanwhile_leaves_its_file() {
     block_on(async {
         let rig = Rig::new(DDL, "").await;
-        let inner = Store::local(&rig.project.path("letters")).backend();
-        let store = Arc::new(Gated { inner, gate: RwLock::new(()), reached: Notify::new() });
+        let store = Arc::new(Gated::default());
         let mut parts = rig.job_on(rig.target.clone()).open(1).await.unwrap();
-        parts.letters.0 = Store::over(store.clone());
+        parts.letters.0 = meddled(&Store::local(&rig.project.path("letters")), store.clone());
         let (folder, options) = (parts.letters.clone(), RunOptions::default().workers(1).follow());
 
         let shut = store.gate.write().await;

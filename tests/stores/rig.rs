@@ -1,14 +1,14 @@
 //! The GCS emulator, and a store that fails on cue.
 
-use std::ops::Range;
 use std::process::Command;
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::sync::{Arc, LazyLock};
 
 use async_trait::async_trait;
-use bytes::Bytes;
-use spanferry::internal::store::{Backend, Condition, Generation, Object, Store, StoreError};
+use futures::future::BoxFuture;
+use spanferry::internal::store::{Store, StoreError};
 
+use crate::support::store::{Meddler, Written, meddled};
 use crate::support::{Process, block_on, free_port, program};
 
 /// It has the bucket `test`.
@@ -44,7 +44,7 @@ pub struct Fuse {
 
 impl Fuse {
     pub fn guard(self: &Arc<Self>, store: &Store) -> Store {
-        Store::over(Arc::new(Fused(store.backend(), self.clone())))
+        meddled(store, self.clone())
     }
 
     pub fn has_blown(&self) -> bool {
@@ -52,49 +52,21 @@ impl Fuse {
     }
 }
 
-struct Fused(Arc<dyn Backend>, Arc<Fuse>);
-
 #[async_trait]
-impl Backend for Fused {
-    fn location(&self, name: &str) -> String {
-        self.0.location(name)
-    }
-
-    async fn list(&self, prefix: &str) -> Result<Vec<Object>, StoreError> {
-        self.0.list(prefix).await
-    }
-
-    async fn read(
-        &self,
-        name: &str,
-        range: Option<Range<u64>>,
-    ) -> Result<Option<(Bytes, Generation)>, StoreError> {
-        self.0.read(name, range).await
-    }
-
-    async fn write(
-        &self,
-        name: &str,
-        bytes: Bytes,
-        condition: Condition,
-    ) -> Result<Generation, StoreError> {
-        let Fuse { writes_left, lands, is_outage } = &*self.1;
-        let left = writes_left.fetch_sub(1, Ordering::SeqCst);
-        if left > 0 || (left < 0 && *is_outage) {
-            return self.0.write(name, bytes, condition).await;
+impl Meddler for Fuse {
+    async fn around_write(&self, name: &str, write: BoxFuture<'_, Written>) -> Written {
+        let left = self.writes_left.fetch_sub(1, Ordering::SeqCst);
+        if left > 0 || (left < 0 && self.is_outage) {
+            return write.await;
         }
-        if left == 0 && *lands {
-            self.0.write(name, bytes, condition).await?;
+        if left == 0 && self.lands {
+            write.await?;
         }
-        let (location, cause) = (self.location(name), "injected".into());
-        Err(if *is_outage {
+        let (location, cause) = (name.into(), "injected".into());
+        Err(if self.is_outage {
             StoreError::Unavailable { location, cause }
         } else {
             StoreError::Failed { location, cause }
         })
-    }
-
-    async fn delete(&self, name: &str) -> Result<(), StoreError> {
-        self.0.delete(name).await
     }
 }

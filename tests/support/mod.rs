@@ -9,6 +9,7 @@ mod process;
 mod project;
 pub mod sample;
 mod spanner;
+pub mod store;
 
 use std::net::TcpListener;
 use std::sync::LazyLock;
