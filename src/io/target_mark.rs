@@ -7,33 +7,33 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use serde::{Deserialize, Serialize};
 
 use crate::beam::{BoxError, Mark, Publisher};
 use crate::retry::patiently;
 use crate::schema::cache::SchemaCache;
-use crate::sink::guarded::record::{self, Content, Edit};
+use crate::sink::guarded::record::{self, Edit, Reached};
 
 const BEHIND: &str = "the target lacks rows that the checkpoint counts on: it is another database, \
     or was restored or made anew. Use the first, or start anew with another state path";
 const AHEAD: &str = "the target is ahead of the checkpoint. Unless a later run has taken over, the \
     state was restored; use the latest, or start anew with another state path";
 
-/// A row of the target's table of records, under the state's id and the step's name.
-#[derive(Serialize, Deserialize)]
-struct Reached {
-    mark: u64,
-}
-
-impl Content for Reached {
-    const KIND: &str = "pipeline";
-}
-
 pub struct TargetMark(pub Arc<SchemaCache>);
 
 impl TargetMark {
     async fn has_table(&self) -> Result<bool, BoxError> {
         Ok(patiently(|| record::read(&self.0)).await?.is_some())
+    }
+
+    async fn create_table(&self) -> Result<(), BoxError> {
+        if self.0.guarding.create {
+            return Ok(record::create(&self.0).await?);
+        }
+        let ddl = record::ddl(self.0.current().whole.dialect);
+        Err(format!(
+            "checkpoints need a record in the target, and `create_shadow_tables` is off. Run: {ddl};"
+        )
+        .into())
     }
 
     /// Fails unless the target's mark is `saved` or the next.
@@ -64,18 +64,17 @@ impl Publisher for TargetMark {
         self.check(mark, mark.number).await
     }
 
-    async fn recover(&self, _: Mark<'_>, _: u64) -> Result<(), BoxError> {
-        if self.has_table().await? {
-            return Ok(());
+    async fn recover(&self, mark: Mark<'_>, _: u64) -> Result<(), BoxError> {
+        if !self.has_table().await? {
+            self.create_table().await?;
         }
-        if self.0.guarding.create {
-            return Ok(record::create(&self.0).await?);
+        // Even before its first write, the row keeps a migration's `cleanup` from dropping the table.
+        if mark.number == 0 {
+            let mut edit = Edit::default();
+            edit.put(mark.state, mark.step, &Reached { mark: 0 });
+            edit.commit_if::<Reached>(&self.0, mark.state, mark.step, |it| it.is_none()).await?;
         }
-        let ddl = record::ddl(self.0.current().whole.dialect);
-        Err(format!(
-            "checkpoints need a record in the target, and `create_shadow_tables` is off. Run: {ddl};"
-        )
-        .into())
+        Ok(())
     }
 
     async fn prepare(&self, mark: Mark<'_>) -> Result<(), BoxError> {

@@ -77,9 +77,8 @@ impl Leftovers {
             .iter()
             .partition(|table| [shadow::RECORDS, shadow::POSITIONS].contains(&&*table.name));
         found.names.extend(shadows.iter().map(|table| format!("shadow table {}", table.name)));
-        if !records.is_empty() {
-            found.names.extend(records.iter().map(|table| format!("table {}", table.name)));
-        } else if remains.is_open {
+        found.names.extend(records.iter().map(|table| format!("table {}", table.name)));
+        if remains.is_open && records.iter().all(|table| table.name != shadow::RECORDS) {
             found.names.push(format!("the job's claim in {}", shadow::RECORDS));
         }
         if !remains.users.is_empty() {
@@ -88,10 +87,17 @@ impl Leftovers {
                  cleaned up removes them.",
                 remains.users.join(", ")
             ));
-        } else if remains.keeps_record {
+        } else if remains.keeps_record && !remains.has_pipelines {
             found.kept.push(format!(
                 "The table {} stays, so that no run of these files overwrites the application's \
                  rows. Drop it once they are gone.",
+                shadow::RECORDS
+            ));
+        }
+        if remains.has_pipelines {
+            found.kept.push(format!(
+                "The table {} stays for the pipelines that keep their marks in it with \
+                 `WriteSpanner`. None of them can go on without it.",
                 shadow::RECORDS
             ));
         }
@@ -143,7 +149,11 @@ impl Leftovers {
             Ok(Err(fault)) => fault.to_string(),
             Err(_) => "it does not answer".to_owned(),
         };
-        self.failures.push(format!("{side} was not cleaned up: {cause}"));
+        // A side is asked several times, and its first failure explains the others.
+        let failure = format!("{side} was not cleaned up: ");
+        if !self.failures.iter().any(|it| it.starts_with(&failure)) {
+            self.failures.push(failure + &cause);
+        }
         None
     }
 

@@ -411,3 +411,23 @@ fn a_live_source_goes_on_in_its_log() {
     assert_eq!(changes().unwrap(), ["Delete 1", "Update 2"]);
     assert_eq!(changes().unwrap(), [""; 0]);
 }
+
+#[test]
+#[cfg(feature = "mysql")]
+#[ignore = "needs MySQL"]
+fn the_cleanup_of_a_migration_leaves_a_pipelines_mark() {
+    let project = Project::new();
+    let (_source, file) = super::io::singers_in_mysql(&project);
+    project.run(&["run", "pipeline.toml"]).expect(0);
+    let write = |pipeline: &Pipeline| {
+        let row = RowChange::upsert("albums", 0, [("id", Value::Int(1)), ("album", Value::Int(7))]);
+        let rows = pipeline.apply("rows", Create::of([row]));
+        let written = rows.apply("write", block_on(WriteSpanner::open(&file)).unwrap());
+        written.severe.apply("origins", Map::new(|it: DeadLetter| it.origin().to_owned()))
+    };
+    assert_eq!(run(&project, write).unwrap(), [""; 0]);
+    let cleaned = project.run(&["cleanup", "pipeline.toml", "--yes"]).expect(0);
+    assert!(cleaned.stderr.contains("stays for the pipelines"), "{}", cleaned.stderr);
+    assert_eq!(run(&project, write).unwrap(), [""; 0]);
+    assert_eq!(rows(&file, "albums"), ["1|7"]);
+}

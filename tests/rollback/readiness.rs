@@ -95,3 +95,17 @@ fn a_mapping_without_an_inverse_and_another_database_are_refused() {
         found = says(found, cause);
     }
 }
+
+#[test]
+#[ignore = "needs PostgreSQL and the Spanner emulator"]
+fn a_target_that_is_gone_is_told_of_once() {
+    let source = Source::new(Engine::Postgres, "CREATE TABLE t (id bigint PRIMARY KEY)");
+    let job = Job::copied(&source, Dialect::GoogleSql, &section(&source));
+    let (path, checkpoint) =
+        (&job.target.path, format!("{}-state/checkpoint.json", job.target.name()));
+    let saved = std::fs::read_to_string(job.project.path(&checkpoint)).unwrap();
+    job.project.write(&checkpoint, saved.replace(path, &format!("{path}x")));
+    job.edit(path, &format!("{path}x"));
+    let said = job.call("cleanup --yes").expect(1).stderr;
+    assert_eq!(said.matches("the target was not cleaned up").count(), 1, "{said}");
+}

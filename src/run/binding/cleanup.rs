@@ -4,7 +4,7 @@ use super::{Binder, BindingError, Survey};
 use crate::model::{Fault, Table};
 use crate::run::checkpoint::Head;
 use crate::schema::shadow;
-use crate::sink::guarded::record::{Edit, Record, Records};
+use crate::sink::guarded::record::{self, Edit, Record, Records};
 use crate::sink::ordered::position;
 
 pub struct Remains {
@@ -16,6 +16,8 @@ pub struct Remains {
     pub is_open: bool,
     /// Whether its record stays, since nothing else would keep it from being run anew.
     pub keeps_record: bool,
+    /// Whether the table of records stays for the marks of users' pipelines.
+    pub has_pipelines: bool,
     own: Records,
 }
 
@@ -47,14 +49,14 @@ impl Binder {
         // A live source refuses a target with rows that no record explains. Files cannot, since
         // they may follow a bulk load.
         let keeps_record = !own.is_empty() && !self.is_live();
+        let has_pipelines = record::has_pipelines(&self.catalog).await?;
         if self.is_live() && others.values().all(|other| other.sealed && other.is_live) {
-            unused.extend(
-                [shadow::POSITIONS, shadow::RECORDS].iter().filter_map(|it| known.whole.table(it)),
-            );
+            unused.extend(known.whole.table(shadow::POSITIONS));
+            unused.extend(known.whole.table(shadow::RECORDS).filter(|_| !has_pipelines));
         }
         unused.retain(|_| self.catalog.guarding.create);
         let tables = unused.into_iter().cloned().collect();
-        Ok(Remains { tables, users, is_open, keeps_record, own })
+        Ok(Remains { tables, users, is_open, keeps_record, has_pipelines, own })
     }
 
     /// Marks the job's records as sealed, and removes its other rows.

@@ -62,6 +62,16 @@ impl Content for Record {
     const KIND: &str = "job";
 }
 
+/// The mark of a user's pipeline, under its state's id and its step's name.
+#[derive(Serialize, Deserialize)]
+pub struct Reached {
+    pub mark: u64,
+}
+
+impl Content for Reached {
+    const KIND: &str = "pipeline";
+}
+
 /// Changes with each commit that deletes rows of a table and leaves no shadow rows. It is kept for
 /// all jobs together, under an empty key.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -176,6 +186,12 @@ pub async fn tables_of_others(catalog: &SchemaCache, job: &str) -> Result<BTreeS
     }
     let others = read(catalog).await?.unwrap_or_default().into_values().filter(|it| it.name != job);
     Ok(others.flat_map(|it| it.tables).map(Name).collect())
+}
+
+/// Whether a user's pipeline keeps its mark in the table.
+pub async fn has_pipelines(catalog: &SchemaCache) -> Result<bool, Fault> {
+    Ok(catalog.current().whole.table(RECORDS).is_some()
+        && !select(catalog, &[row([Reached::KIND])]).await?.is_empty())
 }
 
 /// A job's rows of one kind, by table.
