@@ -361,6 +361,11 @@ impl Stream {
                 return Err(incomplete(&file.origin.place, &cause));
             }
         }
+        tracing::warn!(
+            "{} has no line end after its last value, which is read as it stands. If the file is a \
+             copy, compare its size with the original's",
+            file.origin.place
+        );
         file.is_whole = true;
         Ok(())
     }
