@@ -4,8 +4,8 @@ use super::summary::printable;
 use super::{Exit, terminal};
 use crate::config::PipelineFile;
 use crate::model::{Fault, Finding};
-use crate::ops::check::{check, unreadable};
-use crate::run::status;
+use crate::ops::check::{Checked, check, unreadable};
+use crate::run::state::Refusal;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -17,12 +17,12 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<Exit, Fault> {
-    let (findings, is_cut_over) = match PipelineFile::load(&args.pipeline).await {
+    let (findings, has_begun) = match PipelineFile::load(&args.pipeline).await {
         Ok(file) => {
-            let findings = check(&file).await;
-            // With a problem it names no next step, and the state may be out of reach.
-            let is_ready = findings.iter().all(|finding| !finding.is_problem);
-            (findings, is_ready && status(&file).await?.sealed)
+            let Checked { findings, is_way_back } = check(&file).await;
+            let is_mended = findings.iter().all(|finding| !finding.is_problem)
+                && Refusal::forget_if(&file, |it| it.remedy.is_none()).await;
+            (findings, is_way_back || is_mended)
         }
         Err(error) => (unreadable(error), false),
     };
@@ -40,7 +40,7 @@ pub async fn run(args: Args) -> Result<Exit, Fault> {
         }
         let counted = |count, word| format!("{count} {word}{}", if count == 1 { "" } else { "s" });
         let next = if problems == 0 {
-            let verb = if is_cut_over { "status" } else { "run" };
+            let verb = if has_begun { "status" } else { "run" };
             format!(" Next: spanferry {verb} {}", args.pipeline)
         } else {
             String::new()

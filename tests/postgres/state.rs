@@ -132,7 +132,9 @@ fn the_last_comparison_of_each_table_stands() {
     it.target.execute("INSERT INTO u (id) VALUES (7)");
     it.call("cutover --quiet-for 0").expect(3);
     it.call("verify --table t").expect(0);
-    assert_eq!(status(3)["verification"]["differing"], serde_json::json!({"u": 1}));
+    let last = status(3)["verification"].take();
+    assert_eq!(last["differing"], serde_json::json!({"u": 1}));
+    assert_eq!([&last["rows"], &last["mismatches"]], [1, 0]);
     it.target.execute("DELETE FROM u WHERE id = 7");
     it.call("cutover --quiet-for 0").expect(0);
     assert_eq!(status(0)["verification"]["verdict"], "The target equals the source.");

@@ -2,6 +2,7 @@
 
 use super::{says, section};
 use crate::schema::rig::{Dialect, Engine, Job, Source};
+use crate::support::wait_for;
 
 /// The remedies of the problems that `check` finds.
 fn remedies(job: &Job<'_>) -> Vec<String> {
@@ -19,6 +20,11 @@ fn mend(source: &Source, login: &str, causes: &[&str]) {
     for cause in causes {
         refused = says(refused, cause);
     }
+    let running = job.follow();
+    let next = || job.call("status --json").json()["next"]["command"].take();
+    wait_for("`check` to be next", || next() == "spanferry check pipeline.toml");
+    running.signal("TERM");
+    assert!(running.wait().success());
     // A grant shows the triggers.
     for _ in 0..2 {
         for remedy in remedies(&job) {
@@ -27,6 +33,9 @@ fn mend(source: &Source, login: &str, causes: &[&str]) {
         }
     }
     assert_eq!(remedies(&job), [""; 0]);
+    assert!(
+        !job.project.path(&format!("{}-state/verify/refusal.json", job.target.name())).exists()
+    );
     assert_eq!(job.target.rows("SELECT COUNT(*) FROM information_schema.change_streams"), ["0"]);
     job.call("schema --apply").expect(0);
     job.run();

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use spanferry::internal::db::driver::Logged;
-use spanferry::internal::model::{Op, Row, Shape, Value};
+use spanferry::internal::model::{Op, Row, Shape, Timestamp, Value};
 
 use super::{says, section};
 use crate::schema::rig::{Engine, Source};
@@ -84,7 +84,13 @@ fn transactions_stay_whole_through_kills_and_the_retention_is_never_skipped() {
     let held = source.sql("SELECT balance FROM accounts WHERE balance <> 0 ORDER BY id");
     assert_eq!(held, Vec::from_iter(balances.iter().filter(|it| **it != 0).map(i64::to_string)));
 
-    says(call("status").expect(3), "nothing has flowed back since");
+    let last: i64 = source.sql("SELECT commit_nanos FROM spanferry_rollback")[0].parse().unwrap();
+    let last = Timestamp::new(last / 1_000_000_000, 0);
+    // A later run has no change to bring, and so moves nothing.
+    wait_for("another second", || Timestamp::now().seconds() > last.seconds());
+    call("reverse").expect(0);
+    let stopped = says(call("status").expect(3), &format!("nothing has flowed back since {last}"));
+    assert_eq!(stopped.json()["consistent"], false);
     let following = project.start(&["reverse", "pipeline.toml", "--follow"]);
     target.stream().freeze(true);
     wait_for("the silence to show", || call("status").stdout.contains("stream sends nothing"));

@@ -200,6 +200,7 @@ fn a_killed_verification_goes_on_and_names_every_row() {
     assert_eq!(report["resumed"], true);
     let page = std::fs::read_to_string(it.project.path("state/verify.html")).unwrap();
     assert!(page.contains("went on from a verification that was cut short"));
+    assert!(page.contains("<code>--restart</code>") && !page.contains('`'));
     assert_eq!([&report["rows"], &report["mismatches"]], [44_000, 44_000]);
     let files = report["tables"][0]["overflow"].as_array().unwrap().iter();
     let files = files.map(|file| std::fs::read_to_string(file.as_str().unwrap()).unwrap());

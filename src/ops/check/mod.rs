@@ -91,25 +91,31 @@ pub fn unreadable(error: PipelineError) -> Vec<Finding> {
     findings.all
 }
 
-/// Problems come first, then warnings. What `run` would create is neither.
-pub async fn check(file: &PipelineFile) -> Vec<Finding> {
+pub struct Checked {
+    /// Problems come first, then warnings. What `run` would create is neither.
+    pub findings: Vec<Finding>,
+    /// The job was cut over, so they are about its way back.
+    pub is_way_back: bool,
+}
+
+pub async fn check(file: &PipelineFile) -> Checked {
     find(file, Findings::default()).await
 }
 
 /// The same for a job that is about to start, which a few bad records do not keep from running.
 #[cfg(feature = "server")]
 pub async fn check_for_start(file: &PipelineFile) -> Vec<Finding> {
-    find(file, Findings { tolerates_letters: true, ..Findings::default() }).await
+    find(file, Findings { tolerates_letters: true, ..Findings::default() }).await.findings
 }
 
-async fn find(file: &PipelineFile, findings: Findings) -> Vec<Finding> {
+async fn find(file: &PipelineFile, findings: Findings) -> Checked {
     // A state that cannot be read has its finding on the way there.
-    let mut all = match timeout(PATIENCE, reverse::begun(file)).await {
-        Ok(Ok(Some(reversed))) => find_on_the_way_back(&reversed, findings).await,
-        _ => find_on_the_way_there(file, findings).await,
+    let (mut findings, is_way_back) = match timeout(PATIENCE, reverse::begun(file)).await {
+        Ok(Ok(Some(reversed))) => (find_on_the_way_back(&reversed, findings).await, true),
+        _ => (find_on_the_way_there(file, findings).await, false),
     };
-    all.sort_by_key(|finding| !finding.is_problem);
-    all
+    findings.sort_by_key(|finding| !finding.is_problem);
+    Checked { findings, is_way_back }
 }
 
 /// What would stop `reverse`, and what it would leave behind. `file` is reversed.

@@ -16,6 +16,7 @@ use crate::ops::verify::sides::Sides;
 use crate::retry::{Backoff, patiently};
 use crate::run::reverse::{Saved, WayBack};
 use crate::run::status;
+use crate::sink::rollback::Routes;
 use crate::source::change_stream::Reader;
 
 pub struct Cutback(WayBack);
@@ -27,19 +28,25 @@ impl Cutback {
         Ok(cutback)
     }
 
-    /// A comparison does not show what Spanner has outside the mapping.
-    pub(super) async fn require_everything(&self, sides: &Sides) -> Result<(), Halt> {
+    /// What a comparison of rows does not show, by one reading of both schemas.
+    pub(super) async fn require_fit(&self, sides: &Sides) -> Result<(), Halt> {
+        let routes = self.require_everything(sides).await?;
+        self.require_no_orphans(&routes).await
+    }
+
+    /// Spanner may have more than the mapping leads to. It gives the routes as they are now.
+    async fn require_everything(&self, sides: &Sides) -> Result<Arc<Routes>, Halt> {
         let saved = Saved::read(status(&sides.file).await?.position.as_ref())?;
         let inspection = patiently(|| self.0.inspect()).await?;
         self.0.refuse(&inspection, &saved)?;
-        require_none("not everything has come back", &self.0.problems(&inspection, &saved))
+        require_none("not everything has come back", &self.0.problems(&inspection, &saved))?;
+        Ok(inspection.routes)
     }
 
     /// Rows that stayed behind may refer to one that Spanner has deleted, and the other way round.
-    pub(super) async fn require_no_orphans(&self) -> Result<(), Halt> {
+    async fn require_no_orphans(&self, routes: &Routes) -> Result<(), Halt> {
         let (sink, mut findings) = (&self.0.sink, Vec::new());
-        let routes = patiently(|| sink.survey()).await?;
-        for (shard, key) in patiently(|| sink.loose_keys(&routes)).await? {
+        for (shard, key) in patiently(|| sink.loose_keys(routes)).await? {
             if patiently(|| shard.writer.has_orphans(&key)).await? {
                 let place = shard.place(&format!("foreign key {}", key.name));
                 let remedy = format!("Delete or mend the rows of {};", key.orphans);

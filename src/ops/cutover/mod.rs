@@ -41,8 +41,9 @@ use super::verify::sides::Sides;
 use super::verify::{self, TableReport};
 use crate::config::PipelineFile;
 use crate::db::driver::LiveError;
-use crate::model::{Fault, Timestamp};
+use crate::model::{Fault, Remedy, Timestamp};
 use crate::run::reverse::{self, RECEIPT, Receipt};
+use crate::run::state::Refusal;
 use crate::run::watch::Watch;
 use crate::run::{Request, status, submit};
 use crate::store::versioned;
@@ -96,6 +97,8 @@ pub struct Outcome {
 /// Why the steps stopped short.
 enum Halt {
     Obstacle(String),
+    /// An obstacle that stays until it is mended: by this remedy, or else as `check` says.
+    Unfit(String, Option<Remedy>),
     Fault(Fault),
 }
 
@@ -108,7 +111,9 @@ impl From<Fault> for Halt {
 impl Halt {
     fn end(self) -> Result<Outcome, Fault> {
         match self {
-            Self::Obstacle(it) => Ok(Outcome { obstacle: Some(it), ..Outcome::default() }),
+            Self::Obstacle(it) | Self::Unfit(it, _) => {
+                Ok(Outcome { obstacle: Some(it), ..Outcome::default() })
+            }
             Self::Fault(fault) => Err(fault),
         }
     }
@@ -161,8 +166,14 @@ pub async fn cutover(file: &PipelineFile, options: &Options) -> Result<Outcome, 
     }
     let (sides, mut direction) = match unless_stopped(options, admit(file, options)).await {
         Ok(admitted) => admitted,
-        Err(halt) => return halt.end(),
+        Err(halt) => {
+            if let Halt::Unfit(_, remedy) = halt {
+                Refusal::note(file, remedy).await;
+            }
+            return halt.end();
+        }
     };
+    Refusal::forget_if(file, |_| true).await;
     let links = Links::of(&sides);
     let watch = Watch::begin(&sides.state, links.referred_columns(&sides)).await?;
     let starting = async { Ok(Tracker::start(&sides, &links, &watch).await?) };
@@ -268,7 +279,7 @@ impl Cutover<'_> {
         self.compare_whole().await?;
         self.require_no_letters(false).await?;
         if let Direction::Back(cutback) = self.direction {
-            cutback.require_no_orphans().await?;
+            cutback.require_fit(self.sides).await?;
         }
         if let Direction::There { sequences, rollback } = self.direction {
             sequences.advance(self.sides, true, self.options.dry_run).await?;
@@ -329,8 +340,7 @@ impl Cutover<'_> {
                     }
                     Direction::Back(cutback) => {
                         cutback.advance_counters(self.sides).await?;
-                        cutback.require_everything(self.sides).await?;
-                        cutback.require_no_orphans().await?;
+                        cutback.require_fit(self.sides).await?;
                     }
                 }
                 preconditions::require_same_target(self.sides).await?;

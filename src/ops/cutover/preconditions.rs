@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::{Halt, Options};
 use crate::config::PipelineFile;
 use crate::db::driver::OpenWrites;
-use crate::model::Fault;
+use crate::model::{Fault, Remedy};
 use crate::ops::schema::{self, Schemas};
 use crate::ops::verify::sides::Sides;
 use crate::retry::patiently;
@@ -56,11 +56,12 @@ async fn require_every_table(sides: &Sides) -> Result<(), Halt> {
     if passed_over.is_empty() {
         return Ok(());
     }
-    Err(Halt::Obstacle(format!(
+    let obstacle = format!(
         "the job passes over the source's {}, and `spanferry check` says why; list each in \
          `tables` to migrate it, or in `exclude_tables` to leave it behind",
         Vec::from_iter(passed_over).join(", ")
-    )))
+    );
+    Err(Halt::Unfit(obstacle, None))
 }
 
 /// The target must have all that the application would miss of the wanted schema, by any name.
@@ -69,11 +70,12 @@ fn require_rules(differences: &[Step]) -> Result<(), Halt> {
     if lacking.is_empty() {
         return Ok(());
     }
-    Err(Halt::Obstacle(format!(
+    let obstacle = format!(
         "the target lacks {}; `spanferry schema --apply` creates them, and \
          `--allow-schema-differences` accepts a schema of your own design",
         lacking.join(", ")
-    )))
+    );
+    Err(Halt::Unfit(obstacle, Some(Remedy::Schema)))
 }
 
 /// Gives a running job some time to take a deploy that has just been made.

@@ -80,7 +80,7 @@ pub(super) fn require_none(what: &str, findings: &[Finding]) -> Result<(), Halt>
     let problems = findings.iter().filter(|it| it.is_problem).map(|it| format!("\n  {it}"));
     match String::from_iter(problems) {
         problems if problems.is_empty() => Ok(()),
-        problems => Err(Halt::Obstacle(format!("{what}:{problems}\n"))),
+        problems => Err(Halt::Unfit(format!("{what}:{problems}\n"), None)),
     }
 }
 

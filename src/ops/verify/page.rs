@@ -30,13 +30,29 @@ impl Display for Escaped<'_> {
     }
 }
 
+/// A message, with what it has between backticks as code.
+struct Prose<'a>(&'a str);
+
+impl Display for Prose<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut rest = self.0;
+        while let Some((text, after)) = rest.split_once('`')
+            && let Some((code, after)) = after.split_once('`')
+        {
+            write!(f, "{}<code>{}</code>", Escaped(text), Escaped(code))?;
+            rest = after;
+        }
+        Escaped(rest).fmt(f)
+    }
+}
+
 pub struct Page<'a>(pub &'a Report);
 
 impl Display for Page<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Report { job, finished, equal, rows, mismatches, repaired, tables, .. } = self.0;
-        let (job, verdict) = (Escaped(job), self.0.verdict().replace('`', ""));
-        let verdict = Escaped(&verdict);
+        let (job, verdict) = (Escaped(job), self.0.verdict());
+        let verdict = Prose(&verdict);
         writeln!(
             f,
             "<!DOCTYPE html>\n<html lang=\"en\"><head><meta charset=\"utf-8\">\
@@ -51,7 +67,7 @@ impl Display for Page<'_> {
         for (number, table) in tables.iter().enumerate() {
             let (name, class, summary) =
                 (Escaped(&table.table), class(table.is_equal()), table.summary());
-            let summary = Escaped(&summary);
+            let summary = Prose(&summary);
             writeln!(
                 f,
                 "<tr><td><a href=\"#t{number}\">{name}</a><td class=\"{class}\">{summary}"
@@ -76,7 +92,7 @@ fn section(f: &mut fmt::Formatter<'_>, number: usize, table: &TableReport) -> fm
         f,
         "<h2 id=\"t{number}\">{}</h2><p>{}</p>",
         Escaped(&table.table),
-        Escaped(&table.summary())
+        Prose(&table.summary())
     )?;
     let listed = &table.listed[..table.listed.len().min(ROWS_PER_TABLE)];
     if !listed.is_empty() {
@@ -116,5 +132,19 @@ fn row(f: &mut fmt::Formatter<'_>, mismatch: &Mismatch) -> fmt::Result {
             "<div>{column}: <code>{source}</code> in the source, <code>{target}</code> in the target</div>"
         )?;
     }
-    writeln!(f, "{}", Escaped(mismatch.cause.as_deref().unwrap_or_default()))
+    writeln!(f, "{}", Prose(mismatch.cause.as_deref().unwrap_or_default()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tables_error_shows_its_names_as_code() {
+        let error = Some("`<a>` lacks `b`".to_owned());
+        let report = Report::of("shop", vec![TableReport { error, ..TableReport::new("t") }]);
+        let page = Page(&report).to_string();
+        assert_eq!(page.matches("<code>&#60;a&#62;</code> lacks <code>b</code>").count(), 2);
+        assert_eq!(Prose("`a` and a lone `").to_string(), "<code>a</code> and a lone `");
+    }
 }

@@ -65,6 +65,11 @@ impl Saved {
         serde_json::json!(self)
     }
 
+    /// Spanner's time of the last change that came back, or of the cutover if none has.
+    pub fn last_change(&self) -> CommitTime {
+        self.written.values().map(|(_, through)| *through).fold(self.start, Ord::max)
+    }
+
     pub fn notice(&mut self, what: String) {
         self.noticed += 1;
         if self.notices.len() < MOST_NOTICES && self.notices.insert(what.clone()) {

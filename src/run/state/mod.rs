@@ -14,9 +14,9 @@ use serde::{Deserialize, Serialize};
 pub use self::next::Next;
 use self::next::Situation;
 use self::notes::Copies;
-pub use self::notes::{Done, Failure, Starting, Step, Verification};
+pub use self::notes::{Done, Failure, Refusal, Starting, Step, Verification};
 use super::checkpoint::{Consistency, Head};
-use super::reverse::{self, Receipt};
+use super::reverse::{self, Receipt, Saved};
 use super::status::Status;
 use crate::config::PipelineFile;
 use crate::connect;
@@ -99,6 +99,7 @@ pub struct Facts {
     pub verification: Option<Verification>,
     pub has_receipt: bool,
     pub done: Option<Done>,
+    pub refusal: Option<Refusal>,
     pub is_live: bool,
     /// The source keeps its log for the job, however long that is away.
     pub has_slot: bool,
@@ -140,7 +141,8 @@ impl Facts {
                 facts.way_back = Some(Status::read(&state).await?);
             }
         }
-        (facts.starting, facts.failure, facts.verification) = tokio::try_join!(
+        (facts.refusal, facts.starting, facts.failure, facts.verification) = tokio::try_join!(
+            Refusal::read(&state),
             Starting::read(&state),
             Failure::read(&state, facts.current().generation),
             Verification::read(&state)
@@ -320,12 +322,15 @@ fn why_not_running(facts: &Facts, status: &Status) -> Option<Wait> {
 /// The way back writes only whole transactions, so little can keep it from being consistent.
 fn why_inconsistent(
     facts: &Facts,
-    Status { ledger, progress, .. }: &Status,
+    Status { ledger, progress, running, .. }: &Status,
 ) -> Option<&'static str> {
     if ledger.totals.severe + ledger.totals.skipped > 0 {
         Some("rows of Spanner's transactions are letters")
     } else if facts.differs() {
         Some("the last comparison found a difference")
+    } else if !running {
+        // Only a run finds the doubts, so its end must not clear them.
+        Some("`reverse` is not running, so nothing watches the two sides")
     } else {
         let is_doubt = |warning: &String| !Progress::tells_of_a_purge(warning);
         progress.warnings.iter().any(is_doubt).then_some("the way back has a warning")
@@ -351,6 +356,8 @@ fn cost_of_standing(
         None
     } else if stage == Stage::FlowingBack {
         let slot = if facts.has_slot { format!(", and {slot}") } else { String::new() };
+        let last = Saved::read(status.position.as_ref()).map(|it| it.last_change().timestamp());
+        let since = last.map_or(since, to_the_second);
         Some((format!("nothing has flowed back since {since}{slot}"), true))
     } else if facts.has_slot && seconds > IDLE_SLOT_SECONDS[0] {
         let warning =

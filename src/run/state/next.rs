@@ -142,17 +142,26 @@ impl Situation<'_> {
     }
 
     fn on_the_way_there(&self) -> Option<Next> {
+        let refusal = self.facts.refusal.as_ref();
+        let lacks_rules = refusal.is_some_and(|it| {
+            it.remedy == Some(Remedy::Schema) && !self.facts.has_done(Step::Schema, Some(it.at))
+        });
         match &self.facts.verification {
-            Some(last) if last.mismatches > 0 => {
+            Some(last) if last.differing.values().any(|&mismatches| mismatches > 0) => {
                 next("verify PIPELINE --repair", "has the job read the rows that differ again")
             }
             Some(last) if !last.equal => next(
                 "verify PIPELINE",
                 "compares again, once you have mended what its report names",
             ),
-            _ if self.facts.has_done(Step::Tables, None) => {
+            _ if lacks_rules || self.facts.has_done(Step::Tables, None) => {
                 next("schema PIPELINE --apply", "adds the indexes and constraints")
             }
+            _ if refusal.is_some_and(|it| it.remedy.is_none()) => next(
+                "check PIPELINE",
+                "lists what made `cutover` refuse, with the remedies. Run it until it finds no \
+                 problem",
+            ),
             Some(last) if last.complete => next(
                 "cutover PIPELINE",
                 "compares every row again and ends the migration, once the source's writers have \

@@ -1,5 +1,6 @@
 //! What commands leave under `state.path` for the job's state: why a run has not begun or has failed,
-//! what `verify` found, and which step was taken last. Nothing depends on them for safety.
+//! what `verify` found, that `cutover` refused, and which step was taken last. Nothing depends on them
+//! for safety.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -23,6 +24,7 @@ use crate::store::{Store, versioned};
 const STARTING: &str = "starting.json";
 const FAILURE: &str = "failure.json";
 const VERIFICATION: &str = "verify/last.json";
+const REFUSAL: &str = "verify/refusal.json";
 const DONE: &str = "done.json";
 /// A command must not hang on a note, least of all where the store is what has failed.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -135,6 +137,7 @@ pub struct Verification {
     pub equal: bool,
     /// Whether it was about every table.
     pub complete: bool,
+    /// This and the next two are of that comparison alone.
     pub rows: u64,
     pub mismatches: u64,
     /// Rows that changed too often to be compared.
@@ -179,8 +182,7 @@ impl Verification {
         if !earlier.is_empty() {
             let names = Vec::from_iter(earlier.keys().map(|table| format!("`{table}`")));
             self.verdict += &format!(" Earlier, {} did not pass.", names.join(", "));
-            (self.equal, self.mismatches) =
-                (false, self.mismatches + earlier.values().sum::<u64>());
+            self.equal = false;
             self.differing.append(&mut earlier);
         }
         self.copies = Some(Copies::of(&Status::read(state).await?));
@@ -189,6 +191,40 @@ impl Verification {
 
     pub async fn forget(state: &Store) -> Result<(), Fault> {
         Ok(state.delete(VERIFICATION).await?)
+    }
+}
+
+/// The last `cutover` refused before it compared a row, for a cause that a person must mend.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Refusal {
+    pub at: Timestamp,
+    /// `None` for what `check` lists.
+    pub remedy: Option<Remedy>,
+}
+
+impl Refusal {
+    pub(super) async fn read(state: &Store) -> Result<Option<Self>, Fault> {
+        read(state, REFUSAL).await
+    }
+
+    pub async fn note(file: &PipelineFile, remedy: Option<Remedy>) {
+        let refusal = Self { at: Timestamp::now(), remedy };
+        attempt(file, |state| async move { write(&state, REFUSAL, &refusal).await }).await;
+    }
+
+    /// Forgets the last one if `is_mended` says so, and says whether it did.
+    pub async fn forget_if(file: &PipelineFile, is_mended: fn(&Self) -> bool) -> bool {
+        let mut is_forgotten = false;
+        let forgotten = &mut is_forgotten;
+        attempt(file, |state| async move {
+            if Self::read(&state).await?.as_ref().is_some_and(is_mended) {
+                state.delete(REFUSAL).await?;
+                *forgotten = true;
+            }
+            Ok(())
+        })
+        .await;
+        is_forgotten
     }
 }
 
@@ -251,7 +287,13 @@ mod tests {
     #[test]
     fn the_stored_forms_are_stable() {
         let golden: Vec<_> = include_str!("../../../tests/golden/notes-1.json").lines().collect();
-        let kinds = [again::<Failure>, again::<Verification>, again::<Starting>, again::<Done>];
+        let kinds = [
+            again::<Failure>,
+            again::<Verification>,
+            again::<Starting>,
+            again::<Done>,
+            again::<Refusal>,
+        ];
         assert_eq!(Vec::from_iter(kinds.iter().zip(&golden).map(|(it, line)| it(line))), golden);
     }
 }

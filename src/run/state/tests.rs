@@ -49,7 +49,7 @@ fn verified(change: impl FnOnce(&mut Verification)) -> impl FnOnce(&mut Facts) {
 }
 
 fn differs(mismatches: u64) -> impl FnOnce(&mut Facts) {
-    verified(move |it| (it.equal, it.mismatches) = (false, mismatches))
+    verified(move |it| (it.equal, it.differing) = (false, [("t".into(), mismatches)].into()))
 }
 
 fn done(step: Step, seconds: i64) -> impl FnOnce(&mut Facts) {
@@ -118,6 +118,17 @@ fn each_stage_has_its_next_step() {
     let with_letters =
         |it: &mut Facts| (it.status.sealed, it.status.ledger.totals.severe) = (true, 1);
     assert_eq!(told(with_letters), "cleaned up, Finished: -");
+}
+
+#[test]
+fn a_refused_cutover_is_not_named_again_until_its_cause_is_mended() {
+    let refused = |remedy| {
+        both(verified(|_| {}), move |it| it.refusal = Some(Refusal { at: ago(5), remedy }))
+    };
+    assert_eq!(told(refused(None)), "verified, Running: check f");
+    let applied = |seconds| both(refused(Some(Remedy::Schema)), done(Step::Schema, seconds));
+    assert_eq!(told(applied(9)), "verified, Running: schema f --apply");
+    assert_eq!(told(applied(1)), "verified, Running: cutover f");
 }
 
 #[test]
@@ -196,6 +207,7 @@ fn the_way_back_is_well_only_while_it_runs_and_nothing_is_in_doubt() {
         [status.consistent, status.consistency[""].consistent]
     }
     assert_eq!(consistency(back(|_| {})), [true; 2]);
+    assert_eq!(consistency(back(|it| it.running = false)), [false; 2]);
     assert_eq!([consistency(new_table()), consistency(unequal())], [[false; 2]; 2]);
 }
 
