@@ -61,6 +61,20 @@ fn a_source_that_is_silent_or_refuses_is_a_wait_with_a_growing_lag() {
 
 #[test]
 #[ignore = "needs PostgreSQL and the Spanner emulator"]
+fn a_lock_on_a_scanned_table_is_not_blamed_on_the_log() {
+    let it = Migration::new(&format!("{TABLE}; CREATE TABLE keyless (n int)"));
+    let _job = it.follow();
+    wait_until_well(&it);
+    let mut holder = it.source.session();
+    holder.send("BEGIN; LOCK TABLE keyless");
+    let status = waiting_for(&it, "source");
+    assert!(status["waiting"].to_string().contains("waits to read `public.keyless`"), "{status}");
+    holder.end().unwrap();
+    wait_until_well(&it);
+}
+
+#[test]
+#[ignore = "needs PostgreSQL and the Spanner emulator"]
 fn a_run_says_that_a_frozen_one_holds_the_slot() {
     let it = Migration::new(TABLE);
     let frozen = it.follow();

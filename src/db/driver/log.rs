@@ -26,6 +26,11 @@ pub trait Log: Send + Sync {
     /// position to start from, the error is [`LiveError::LogLost`](super::LiveError).
     async fn follow(&self, following: Following<'_>) -> Result<(), Fault>;
 
+    /// Why [`Log::follow`] sends nothing, if it knows that the log is not at fault.
+    fn cause_of_silence(&self) -> Option<String> {
+        None
+    }
+
     /// Confirms a durable position when no log is open, at the end of a run.
     async fn confirm(&self, _position: &LogPosition) -> Result<(), Fault> {
         Ok(())

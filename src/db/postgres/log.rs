@@ -73,7 +73,7 @@ pub async fn follow(source: &Postgres, following: Following<'_>) -> Result<(), P
     }
     // A table is copied once the log has opened, so it must be published by then.
     if !source.settings.bystander {
-        source.publish(&source.read_tables().await?).await?;
+        source.noting_locks(async { source.publish(&source.read_tables().await?).await }).await?;
     }
     let mut stream = Stream::open(source, &from).await?;
     let known = catalog.tables.iter().filter_map(Known::of);
@@ -349,7 +349,8 @@ impl Log<'_> {
         let keys =
             self.source.target_keys.as_ref().filter(|_| Revision::of(&of.table).full_identity);
         let target_key = keys.and_then(|keys| keys(&of.shape)).unwrap_or_default();
-        let mut rows = match of.fill(&self.source.control, rows, &target_key).await {
+        let filling = of.fill(&self.source.control, rows, &target_key);
+        let mut rows = match self.source.noting_locks(filling).await {
             Err(error) if error.has_code(&UNDEFINED) => {
                 self.break_off().await;
                 return Ok(());

@@ -10,6 +10,7 @@ mod endpoint;
 mod error;
 mod large_objects;
 mod literals;
+mod locks;
 mod log;
 mod padding;
 mod pgoutput;
@@ -66,6 +67,8 @@ struct Postgres {
     target_keys: Option<TargetKeys>,
     scans: tokio::sync::Mutex<scans::Scans>,
     recopies: std::sync::Mutex<log::Recopies>,
+    /// What to say of the lock that the log's reader waits for.
+    awaited_lock: std::sync::Mutex<Option<String>>,
 }
 
 /// A slot or a publication.
@@ -99,6 +102,7 @@ pub fn driver(
         target_keys,
         scans: Default::default(),
         recopies: Default::default(),
+        awaited_lock: Default::default(),
     }))
 }
 
@@ -134,6 +138,10 @@ impl Log for Postgres {
             Err(PostgresError::LogLost(cause)) => Err(LiveError::LogLost(cause).into()),
             result => Ok(result?),
         }
+    }
+
+    fn cause_of_silence(&self) -> Option<String> {
+        self.awaited_lock.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
     async fn confirm(&self, position: &LogPosition) -> Result<(), Fault> {

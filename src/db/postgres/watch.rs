@@ -129,7 +129,7 @@ impl<'a> CatalogWatch<'a> {
         self.rest = SHORTEST_REST.max(started.elapsed() * RESTS_PER_LOOK);
         self.rested = Instant::now() + 4 * started.elapsed();
         if digest != self.digest || must_scan {
-            if self.differs().await? {
+            if self.source.noting_locks(self.differs()).await? {
                 return Ok(true);
             }
             self.source.publish(&self.catalog.tables).await?;

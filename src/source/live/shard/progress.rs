@@ -186,7 +186,9 @@ impl Shard {
     }
 
     fn waits(&self) -> Vec<Wait> {
-        let silent = || self.scanner.silence().map(|_| "the source's log sends nothing".to_owned());
+        let known = || self.db.driver.cause_of_silence();
+        let cause = || known().unwrap_or_else(|| "the source's log sends nothing".into());
+        let silent = || self.scanner.silence().map(|_| cause());
         let causes = [
             (WaitKind::Source, self.outage.as_ref().map(|it| it.cause.clone()).or_else(silent)),
             (
