@@ -285,6 +285,8 @@ impl Schemas {
         if has_rows && plan.after.emptied != survey.baseline.emptied {
             plan = plan_with(true)?;
         }
+        let made = plan.taken.iter().filter(|step| !step.statements.is_empty());
+        survey.wanted.require_good_names(made.map(|step| &step.id))?;
         plan.approve(|step| agree && has_rows && step.is_new && choice.has(step));
         let statements = || plan.statements().cloned().collect();
         if plan.taken.iter().any(|it| it.removes) && !agree {

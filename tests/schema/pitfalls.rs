@@ -110,3 +110,21 @@ fn a_view_groups_as_the_collation_does_and_a_looser_check_is_no_check() {
     job.call("schema --apply").expect(0);
     job.cutover().expect(0);
 }
+
+#[test]
+#[ignore = "needs PostgreSQL and the Spanner emulator"]
+fn nothing_is_sent_while_a_name_is_one_that_spanner_refuses() {
+    let source = Source::new(
+        Engine::Postgres,
+        r#"CREATE TABLE a (id int PRIMARY KEY); CREATE TABLE "b-c" (id int PRIMARY KEY);
+           CREATE TABLE d (id int PRIMARY KEY, n int, "n-n" int)"#,
+    );
+    let job = Job::bare(&source, Dialect::GoogleSql, "");
+    job.call("schema --apply").expect(2).says("    b-c").says("    d.n-n");
+    assert_eq!(job.columns("a"), [""; 0]);
+    source.sql(r#"ALTER TABLE "b-c" RENAME TO b; ALTER TABLE d DROP "n-n""#);
+    job.call("schema --apply").expect(0);
+    source.sql(r#"ALTER TABLE a ADD good int, ADD "no good" int"#);
+    job.call("schema --apply").expect(2).says("    a.no good");
+    assert_eq!(job.columns("a"), ["id"]);
+}

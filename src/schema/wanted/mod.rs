@@ -52,6 +52,7 @@ pub struct Wanted {
     pub notes: Notes,
     /// Why the mapping fails for each table that is left out for that.
     unmapped: Vec<String>,
+    bad_names: Vec<placement::BadName>,
     /// The columns that the mapping lets the target lack.
     pub optional: Vec<object::Id>,
     /// The columns that are `NOT NULL` in the source.
@@ -100,7 +101,7 @@ impl Wanted {
         let (mut wanted, dialect) = (Self::default(), inputs.target.dialect);
         let mut designs = placement::designs(inputs, &mut wanted)?;
         columns::design(&mut designs, inputs, &mut wanted.notes);
-        placement::note_bad_names(&designs, &mut wanted.notes);
+        placement::note_bad_names(&designs, &mut wanted);
         let mut around = views::surroundings(&designs, inputs, &mut wanted.notes);
         let mut context = Context { inputs, dialect, around: &around, notes: &mut wanted.notes };
         for design in &mut designs {
@@ -130,6 +131,19 @@ impl Wanted {
     /// A job makes letters of such a table's rows, and a command refuses.
     pub fn require_every_table(&self) -> Result<(), driver::LiveError> {
         self.unmapped.first().map_or(Ok(()), |it| Err(driver::LiveError::Settings(it.clone())))
+    }
+
+    /// Refuses to make these objects if Spanner would refuse a name of theirs.
+    pub fn require_good_names<'a>(
+        &self,
+        made: impl Iterator<Item = &'a object::Id> + Clone,
+    ) -> Result<(), driver::LiveError> {
+        let mut notes = Notes::default();
+        for bad in self.bad_names.iter().filter(|bad| made.clone().any(|id| bad.is_in(id))) {
+            notes.add(Severity::Rows, bad.problem, bad);
+        }
+        let notes = Vec::from_iter(notes.0.iter().map(ToString::to_string)).join("\n");
+        if notes.is_empty() { Ok(()) } else { Err(driver::LiveError::Settings(notes)) }
     }
 
     fn add(&mut self, design: Design) {

@@ -1,6 +1,7 @@
 //! Which table of the target each of the source's goes to.
 
 use std::collections::{BTreeSet, HashSet};
+use std::fmt;
 use std::sync::Arc;
 
 use super::{Design, Inputs, Wanted};
@@ -8,8 +9,8 @@ use crate::db::driver::{LiveError, Table};
 use crate::mapping::Projection;
 use crate::model::{self, Column, Dialect, Engine, Fault};
 use crate::schema::cache::SchemaError;
-use crate::schema::notes::{Notes, Severity};
-use crate::schema::object::Name;
+use crate::schema::notes::Severity;
+use crate::schema::object::{Id, Name};
 use crate::schema::shadow::{self, NameError};
 
 const INVALID: &str = "Spanner takes only names of letters, digits and `_` that start with a \
@@ -103,24 +104,52 @@ fn refuse_taken(
 }
 
 /// Tables and columns are never renamed here, since the job finds them by the mapping.
-pub fn note_bad_names(designs: &[Design], notes: &mut Notes) {
+pub fn note_bad_names(designs: &[Design], wanted: &mut Wanted) {
+    let mut note = |problem: &'static str, table: &str, column: Option<&Name>| {
+        let bad = BadName { problem, table: table.into(), column: column.cloned() };
+        wanted.notes.add(Severity::Rows, problem, &bad);
+        wanted.bad_names.push(bad);
+    };
     let schemas = designs.iter().filter_map(|design| design.name.split_once('.'));
     let mut taken: BTreeSet<_> = schemas.map(|(schema, _)| Name::from(schema)).collect();
     for Design { name, columns, .. } in designs {
         if !name.splitn(2, '.').all(Dialect::is_valid_name) {
-            notes.add(Severity::Rows, INVALID, name);
+            note(INVALID, name, None);
         }
         if !taken.insert(name.as_str().into()) {
-            notes.add(Severity::Rows, CLASHING, name);
+            note(CLASHING, name, None);
         }
         let mut seen = BTreeSet::new();
         for column in columns.iter().map(|placed| &placed.name) {
             if !Dialect::is_valid_name(column) {
-                notes.add(Severity::Rows, INVALID, format_args!("{name}.{column}"));
+                note(INVALID, name, Some(column));
             }
             if !seen.insert(column) {
-                notes.add(Severity::Rows, CLASHING, format_args!("{name}.{column}"));
+                note(CLASHING, name, Some(column));
             }
         }
+    }
+}
+
+/// The name of a table, or of its column, that Spanner would refuse.
+#[derive(Clone, Debug)]
+pub struct BadName {
+    pub problem: &'static str,
+    table: Name,
+    column: Option<Name>,
+}
+
+impl BadName {
+    /// Whether the statements that make this object have the name.
+    pub fn is_in(&self, Id(table, kind, name): &Id) -> bool {
+        *table == self.table
+            && (kind == "table" || (kind == "column" && self.column.as_ref() == Some(name)))
+    }
+}
+
+impl fmt::Display for BadName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.table)?;
+        self.column.iter().try_for_each(|column| write!(f, ".{column}"))
     }
 }
