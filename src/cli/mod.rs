@@ -58,7 +58,7 @@ enum Command {
     /// Proves that the target equals a source whose writers have stopped
     Cutover(cutover::Args),
     /// After a cutover with `[rollback]`, applies Spanner's changes to the old database
-    Reverse(reverse::Args),
+    Reverse(run::CommonArgs),
     /// Proves that the old database equals a Spanner whose writers have stopped
     Cutback(cutover::CommonArgs),
     /// Copies tables of a live source again

@@ -11,13 +11,50 @@ use crate::run::error::JobError;
 use crate::run::supervisor;
 use crate::run::{self, Job, RunOptions};
 
+/// What `run` and `reverse` both take.
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub struct CommonArgs {
     /// The pipeline file
-    pipeline: String,
+    pub pipeline: String,
     /// Go on until SIGINT or SIGTERM
     #[arg(long)]
-    follow: bool,
+    pub follow: bool,
+    /// Serve the status page, /metrics and /healthz; any address but loopback needs
+    /// SPANFERRY_API_TOKEN
+    #[cfg(feature = "server")]
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<String>,
+    /// Print the ledger on standard output, as one JSON object
+    #[arg(long)]
+    pub json: bool,
+}
+
+impl CommonArgs {
+    /// Serves the job's page, if that was asked for.
+    #[cfg(feature = "server")]
+    pub async fn listen(&self, file: &PipelineFile) -> Result<(), Fault> {
+        // In a cluster the supervisor listens, since it outlasts its children.
+        if let Some(address) = self.listen.as_ref().filter(|_| !supervisor::is_child()) {
+            let listener = crate::control::Listener::bind(address).await?;
+            crate::control::show_job(listener, file.clone(), summary::shell_word(&self.pipeline));
+        }
+        Ok(())
+    }
+
+    pub fn options(&self) -> RunOptions {
+        if self.follow { RunOptions::default().follow() } else { RunOptions::default() }
+    }
+
+    /// Fails if a signal has cut a batch run short.
+    pub fn require_end(&self, stop: &CancellationToken) -> Result<(), JobError> {
+        if stop.is_cancelled() && !self.follow { Err(JobError::Stopped) } else { Ok(()) }
+    }
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    common: CommonArgs,
     /// Threads in this process [default: one per core]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=512))]
     workers: Option<u16>,
@@ -27,37 +64,24 @@ pub struct Args {
     /// Which of the hosts this process is, counted from 0
     #[arg(long, value_name = "I", requires = "hosts")]
     process: Option<usize>,
-    /// Serve the status page, /metrics and /healthz; any address but loopback needs
-    /// SPANFERRY_API_TOKEN
-    #[cfg(feature = "server")]
-    #[arg(long, value_name = "ADDR")]
-    listen: Option<String>,
-    /// Print the ledger on standard output, as one JSON object
-    #[arg(long)]
-    json: bool,
 }
 
 pub async fn run(args: Args) -> Result<Exit, Fault> {
-    let file = PipelineFile::load(&args.pipeline).await?;
-    // In a cluster the supervisor listens, since it outlasts its children.
+    let common = &args.common;
+    let file = PipelineFile::load(&common.pipeline).await?;
     #[cfg(feature = "server")]
-    if let Some(address) = args.listen.as_ref().filter(|_| !supervisor::is_child()) {
-        let listener = crate::control::Listener::bind(address).await?;
-        crate::control::show_job(listener, file.clone(), summary::shell_word(&args.pipeline));
-    }
-    let mut options = RunOptions::default();
-    if args.follow {
-        options = options.follow();
-    }
+    common.listen(&file).await?;
+    let mut options = common.options();
     if let Some(workers) = args.workers {
         options = options.workers(workers.into());
     }
     let stop = options.stop.clone();
     let exit = match args.process {
         Some(process) => run_in_cluster(file, &args, process, options).await?,
-        None => run_file(file, &args.pipeline, options, args.json).await?,
+        None => run_file(file, &common.pipeline, options, common.json).await?,
     };
-    if stop.is_cancelled() && !args.follow { Err(JobError::Stopped.into()) } else { Ok(exit) }
+    common.require_end(&stop)?;
+    Ok(exit)
 }
 
 async fn run_in_cluster(
@@ -71,8 +95,9 @@ async fn run_in_cluster(
         return Err(JobError::Unsupported(reason).into());
     }
     stop_on_signal(options.stop.clone());
+    let CommonArgs { pipeline, follow, json, .. } = &args.common;
     // The settings have the variables' values, and show no password.
-    let settings = (&file.source, &file.target, &file.dead_letters, &file.state, args.follow);
+    let settings = (&file.source, &file.target, &file.dead_letters, &file.state, follow);
     let fingerprint =
         format!("{} {} {settings:?}", file.text, connect::mapping(&file).await?.fingerprint());
     let entering =
@@ -97,7 +122,7 @@ async fn run_in_cluster(
         Ok(ledger) => {
             // Only process 0 keeps the ledger.
             let ledger = if process == 0 { ledger } else { run::status(&job.file).await?.ledger };
-            Ok(summary::conclude(&ledger, &job.file, &args.pipeline, args.json.then_some(&ledger)))
+            Ok(summary::conclude(&ledger, &job.file, pipeline, json.then_some(&ledger)))
         }
     }
 }
