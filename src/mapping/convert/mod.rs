@@ -14,6 +14,7 @@ mod rows;
 mod text;
 mod time;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -36,12 +37,18 @@ pub struct Converter {
     plans: HashMap<usize, (Arc<Projection>, Compiled)>,
     writer: RowWriter,
     takes_partial_rows: bool,
+    omitted: BTreeSet<String>,
 }
 
 impl Converter {
     /// One that lets a change lack a `NOT NULL` column, for a caller that adds the value.
     pub fn for_partial_rows() -> Self {
         Self { takes_partial_rows: true, ..Self::default() }
+    }
+
+    /// One whose plans are [`Plan::without`] these columns.
+    pub fn without(omitted: BTreeSet<String>) -> Self {
+        Self { omitted, ..Self::default() }
     }
 
     /// A change of the target's key becomes two writes: the old key's, then the new key's.
@@ -83,7 +90,8 @@ impl Converter {
                 .retain(|it| !self.takes_partial_rows || it.reason != Reason::NullNotAllowed);
             Arc::new(plan)
         };
-        let compile = || (projection.clone(), Plan::new(projection, schema).map(finish));
+        let compile =
+            || (projection.clone(), Plan::without(projection, schema, &self.omitted).map(finish));
         self.plans.entry(Arc::as_ptr(projection).addr()).or_insert_with(compile).1.clone()
     }
 }

@@ -1,5 +1,6 @@
 //! A projection, resolved against the target's schema.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::{Cast, identity};
@@ -41,6 +42,15 @@ impl Plan {
     /// Fails if the table is missing, if a column of its key has no source, or if its key would
     /// not tell the source's rows apart.
     pub fn new(projection: &Arc<Projection>, schema: &Schema) -> Result<Self, Refusal> {
+        Self::without(projection, schema, &BTreeSet::new())
+    }
+
+    /// The same, without these columns of the table, in lower case. The key's stay.
+    pub fn without(
+        projection: &Arc<Projection>,
+        schema: &Schema,
+        omitted: &BTreeSet<String>,
+    ) -> Result<Self, Refusal> {
         let Some(index) = projection.position_in(schema) else {
             let message = format!("the target has no table `{}`", projection.table);
             return Err(Refusal::new(Reason::UnknownTable, message));
@@ -76,6 +86,7 @@ impl Plan {
         for (position, column) in table.columns.iter().enumerate() {
             match sources[position] {
                 _ if column.generated.is_some() || key.contains(&position) => {}
+                _ if omitted.contains(&column.name.to_lowercase()) => {}
                 Some(source) => columns.push(plan(position, source, false)),
                 None if column.nullable || column.has_default() => {}
                 None => obstacles.push(Refusal::new(

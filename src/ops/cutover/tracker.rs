@@ -73,7 +73,7 @@ impl<'a> Tracker<'a> {
             links,
             watch,
             listeners,
-            stream: match &sides.stream {
+            stream: match sides.way_back.as_ref().map(|it| &it.stream) {
                 Some(stream) => Some(StreamListener::open(stream.clone()).await?),
                 None => None,
             },

@@ -27,6 +27,7 @@ pub(super) mod resume;
 pub(super) mod sides;
 mod totals;
 mod walk;
+mod way_back;
 mod whole;
 
 use std::collections::BTreeMap;

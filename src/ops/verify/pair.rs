@@ -1,6 +1,6 @@
 //! A target table, and the source tables that the mapping sends to it.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
@@ -11,7 +11,7 @@ use super::report::shown;
 use crate::db::driver::{self, Driver, Kind};
 use crate::db::target::{Scan, Target};
 use crate::mapping::canonical::digest;
-use crate::mapping::convert::Plan;
+use crate::mapping::convert::{Converter, Plan};
 use crate::mapping::{ColumnSource, Mapping, Rule};
 use crate::model::{
     self, Batch, Change, Fault, Op, Reason, Row, RowBuilder, RowView, Schema, Shape, Tag, Type,
@@ -45,6 +45,8 @@ pub struct Pair {
     pub shadow: Option<model::Table>,
     /// One for each source table in each shard. They write the same columns.
     pub members: Vec<Member>,
+    /// The columns that their plans are without, since they do not come back.
+    pub omitted: BTreeSet<String>,
     /// Another job writes the table too, so rows of other shards are not this one's to compare.
     pub is_shared: bool,
     /// What [`Pair::dropped_in`] gave when the command began.
@@ -401,8 +403,9 @@ impl Pair {
         let (shape, place) = (member.shape().clone(), "verify".into());
         let batch = Batch { shape, place, changes: changes.collect() };
         let key = member.table.key_columns();
+        let converter = Converter::without(self.omitted.clone());
         let (expected, mut rejected) =
-            compare::expected(&self.mapping, &self.schema, batch, |write, row| {
+            compare::expected(&self.mapping, &self.schema, converter, batch, |write, row| {
                 let origin = Origin { member: index, key: write.change.row.view().pick(&key) };
                 Some(Expected { origin, key: Some(write.key.to_row()), row: Ok(row) })
             });

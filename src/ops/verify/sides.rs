@@ -1,26 +1,26 @@
 //! A job's source and target, as a command beside the job sees them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 use super::pair::{Member, Pair};
+use super::way_back::WayBack;
 use crate::config::PipelineFile;
 use crate::connect::{self, live};
 use crate::db::driver::{Catalog, Driver, LiveError, LogPosition};
-use crate::db::stream::{ChangeStream, CommitTime};
+use crate::db::stream::CommitTime;
 use crate::db::target::Target;
-use crate::mapping::Mapping;
 use crate::mapping::convert::Plan;
+use crate::mapping::{Mapping, Projection};
 use crate::model::{Fault, Finding, Schema};
 use crate::retry::patiently;
 use crate::run::{Ledger, Request, Status, Totals, reverse, submit};
 use crate::schema::cache::SchemaCache;
 use crate::schema::shadow;
 use crate::sink::guarded::record::{self, Record};
-use crate::sink::rollback::{Route, stays_behind};
 use crate::source::live::{self as source, AcceptedSchema, Saved};
 use crate::store::Store;
 
@@ -39,8 +39,8 @@ pub struct Sides {
     pub target: Arc<dyn Target>,
     pub schema: Arc<Schema>,
     pub mapping: Arc<Mapping>,
-    /// Set if the job flows back, so that the source follows the target.
-    pub stream: Option<Arc<dyn ChangeStream>>,
+    /// Set if the job flows back.
+    pub way_back: Option<WayBack>,
     /// The target works out sums in Spanner's SQL.
     pub target_has_sql: bool,
     /// Where the job is not running, it is run to catch up.
@@ -71,11 +71,8 @@ impl Sides {
         for (settings, driver) in live::drivers_for(&live::beside(file), &mapping, &schema)? {
             shards.push(Shard { name: settings.shard, catalog: driver.catalog().await?, driver });
         }
-        let mut schema = as_if_copied(&schema, &shards, &mapping);
-        if let Some(leave) = left_behind(file) {
-            schema = as_if_returned(&schema, &shards, &mapping, leave);
-        }
-        let schema = Arc::new(schema);
+        let schema = Arc::new(as_if_copied(&schema, &shards, &mapping));
+        let way_back = WayBack::of(file, &schema, &shards, &mapping)?;
         let guarding = connect::guarding(file, &mapping, &schema)?;
         let shadow_prefix = guarding.prefix.clone();
         let mut others = Vec::new();
@@ -93,7 +90,7 @@ impl Sides {
             target,
             schema,
             mapping,
-            stream: file.is_reversed.then(|| connect::rollback::stream(file)).transpose()?,
+            way_back,
             target_has_sql: file.target.is_spanner(),
             runs_job,
             catching_up: Default::default(),
@@ -121,12 +118,13 @@ impl Sides {
             for table in &catalog.tables {
                 let projection = self.mapping.project(&Arc::new(table.shape())).transpose();
                 let Some(projection) = projection else { continue };
-                if let (Ok(projection), Some(leave)) = (&projection, left_behind(&self.file))
-                    && stays_behind(leave, projection, &self.schema)
+                if let (Ok(projection), Some(way_back)) = (&projection, &self.way_back)
+                    && way_back.leaves(projection, &self.schema)
                 {
                     continue;
                 }
-                let plan = projection.and_then(|it| Plan::new(&it, &self.schema));
+                let plan =
+                    projection.and_then(|it| Plan::without(&it, &self.schema, &self.omitted(&it)));
                 let name = plan.as_ref().map_or(&table.name, |plan| &plan.layout.table).clone();
                 let member = plan.map_err(|refusal| refusal.message).and_then(|plan| {
                     let obstacle = plan.obstacles.first().map(|refusal| &refusal.message);
@@ -139,6 +137,12 @@ impl Sides {
             }
         }
         members
+    }
+
+    /// The columns that are not compared, of the table that the projection goes to.
+    fn omitted(&self, projection: &Projection) -> BTreeSet<String> {
+        let omitted = self.way_back.as_ref().and_then(|it| it.omitted(projection, &self.schema));
+        omitted.cloned().unwrap_or_default()
     }
 
     fn pair(
@@ -161,6 +165,7 @@ impl Sides {
             mapping: self.mapping.clone(),
             shadow: shadow::find(shadow_prefix, &self.schema, &table.name).cloned(),
             is_shared: others.iter().any(|other| other.tables.contains(&table.name)),
+            omitted: self.omitted(&first.plan.projection),
             table,
             members,
             dropped: 0,
@@ -171,14 +176,18 @@ impl Sides {
     }
 
     pub fn writes_no_shadows(&self) -> bool {
-        self.file.target.is_ordered() || self.file.is_reversed
+        self.file.target.is_ordered() || self.way_back.is_some()
     }
 
-    /// What the last checkpoint says of each shard, and whether the job is running. The way back
-    /// has nothing to copy or mend.
+    /// The shards that the job copies and mends. The way back has none.
+    fn copied_shards(&self) -> &[Shard] {
+        if self.way_back.is_some() { &[] } else { &self.shards }
+    }
+
+    /// What the last checkpoint says of each of those, and whether the job is running.
     pub async fn checkpoint(&self) -> Result<(Vec<Saved>, bool), Fault> {
         let status = Status::read(&self.state).await?;
-        let saved = status.position.as_ref().filter(|_| !self.file.is_reversed);
+        let saved = status.position.as_ref().filter(|_| !self.copied_shards().is_empty());
         let saved = saved.map(source::read_position).transpose()?;
         Ok((saved.unwrap_or_default(), status.running))
     }
@@ -187,8 +196,12 @@ impl Sides {
     pub async fn totals(&self, pair: &Pair) -> Result<Totals, Fault> {
         let mut sum = Totals::default();
         for (table, totals) in Status::read(&self.state).await?.ledger.tables {
-            if if self.file.is_reversed { pair.table.name == table } else { pair.is_fed_by(&table) }
-            {
+            // The ledger names a table as the side that is read does.
+            let is_own = match self.way_back {
+                Some(_) => pair.table.name == table,
+                None => pair.is_fed_by(&table),
+            };
+            if is_own {
                 sum.read += totals.read;
                 sum.retry += totals.retry;
             }
@@ -232,7 +245,7 @@ impl Sides {
     }
 
     async fn goal(&self) -> Result<Goal, Fault> {
-        if let Some(stream) = &self.stream {
+        if let Some(WayBack { stream, .. }) = &self.way_back {
             return patiently(|| stream.now()).await.map(Goal::Stream);
         }
         let mut heads = Vec::new();
@@ -304,7 +317,7 @@ impl Sides {
     /// The source's tables, with their shards, that the job has yet to copy, mend or adopt.
     pub async fn unsettled(&self) -> Result<Vec<(Option<String>, String)>, Fault> {
         let mut unsettled = Vec::new();
-        for shard in self.shards.iter().filter(|_| !self.file.is_reversed) {
+        for shard in self.copied_shards() {
             let catalog = patiently(|| shard.driver.catalog()).await?;
             let (saved, _) = self.checkpoint().await?;
             let saved =
@@ -345,33 +358,6 @@ fn as_if_copied(schema: &Schema, shards: &[Shard], mapping: &Mapping) -> Schema 
             if let Some(column) = held.map(|at| &mut table.columns[at]).filter(|it| !it.is_virtual)
             {
                 column.generated = None;
-            }
-        }
-    }
-    schema.with_tables(tables)
-}
-
-/// `rollback.leave`, if the job flows back.
-fn left_behind(file: &PipelineFile) -> Option<&[String]> {
-    file.rollback.as_ref().filter(|_| file.is_reversed).map(|it| it.leave.as_slice())
-}
-
-/// The schema as if Spanner generated the columns that do not come back, so that no plan has them.
-fn as_if_returned(
-    schema: &Schema,
-    shards: &[Shard],
-    mapping: &Mapping,
-    leave: &[String],
-) -> Schema {
-    let mut tables = schema.tables().to_vec();
-    for source in shards.iter().flat_map(|shard| &shard.catalog.tables) {
-        let Ok(Some(projection)) = mapping.project(&Arc::new(source.shape())) else { continue };
-        let Ok(plan) = Plan::new(&projection, schema) else { continue };
-        let Route { plan, passed_over, .. } = Route::new(source.clone(), plan, schema, leave);
-        let key = schema.tables()[plan.table].key_columns();
-        for (at, column) in tables[plan.table].columns.iter_mut().enumerate() {
-            if passed_over.contains(&column.name.to_lowercase()) && !key.contains(&at) {
-                column.generated.get_or_insert("NULL".into());
             }
         }
     }

@@ -14,11 +14,12 @@ use crate::model::{
 pub fn expected<T>(
     mapping: &Arc<Mapping>,
     schema: &Arc<Schema>,
+    mut converter: Converter,
     batch: Batch,
     keep: impl Fn(Write<'_>, Row) -> Option<T>,
 ) -> (Vec<T>, Vec<Rejected>) {
     let (mapped, mut rejected) = Mapper::new(mapping.clone()).map(batch);
-    let converted = mapped.map(|mapped| Converter::default().convert(mapped, schema));
+    let converted = mapped.map(|mapped| converter.convert(mapped, schema));
     let (writes, refused) = converted.unwrap_or_default();
     rejected.extend(refused);
     let kept = writes.iter().flat_map(Writes::iter).filter_map(|write| {

@@ -265,10 +265,16 @@ impl HeldRows for TableView {
         let waiting: HashSet<_> =
             self.waiting.of(&batch.shape).into_iter().map(|(_, row)| row).collect();
         batch.changes.retain(|change| !waiting.contains(&change.row));
-        let (expected, _) = compare::expected(&self.mapping, view.schema(), batch, |write, row| {
-            (write.kind == WriteKind::Upsert)
-                .then(|| (write.change.row.clone(), write.key.to_row(), row))
-        });
+        let (expected, _) = compare::expected(
+            &self.mapping,
+            view.schema(),
+            Converter::default(),
+            batch,
+            |write, row| {
+                (write.kind == WriteKind::Upsert)
+                    .then(|| (write.change.row.clone(), write.key.to_row(), row))
+            },
+        );
         let keys: Vec<_> = expected.iter().map(|(_, key, _)| key.view()).collect();
         let (target, dialect) = (&*self.catalog.target, view.schema().dialect);
         let held = compare::held(target, dialect, view.table(), &view.written(), &keys).await?;
