@@ -1,5 +1,6 @@
 use super::*;
 use crate::db::driver::LiveError;
+use crate::model::Remedy;
 use crate::run::binding::BindingError;
 use crate::run::error::JobError;
 use crate::source::change_stream::StreamError;
