@@ -38,6 +38,7 @@ pub use changing::*;
 pub use checkpoint::{AfterCheckpoint, CheckpointStore, Checkpoints};
 pub(crate) use checkpoint::{Carried, Mark, Publish, Publisher};
 pub use cluster::ClusterOptions;
+pub(crate) use cluster::{Calls, Reply, Switchboard};
 pub use counter::{Counter, Counters};
 pub use engine::WorkerContext;
 pub(crate) use engine::time::clock;

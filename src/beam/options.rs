@@ -1,10 +1,11 @@
 //! Where a pipeline runs: in code, or from the command line.
 
 use std::num::NonZero;
+use std::sync::Arc;
 
 use tokio::runtime::Handle;
 
-use super::{Checkpoints, ClusterOptions, Error};
+use super::{Calls, Checkpoints, ClusterOptions, Error};
 
 /// Progress traffic grows with the square of the workers, so more than this never helps.
 pub const MAX_WORKERS: usize = 512;
@@ -55,6 +56,14 @@ impl RunOptions {
     /// Runs as one process of a cluster. The run waits, without limit, for the others.
     pub fn cluster(mut self, cluster: ClusterOptions) -> Self {
         self.cluster = Some(cluster);
+        self
+    }
+
+    /// Has the cluster's links carry these calls too.
+    pub(crate) fn carrying(mut self, calls: Arc<Calls>) -> Self {
+        if let Some(cluster) = &mut self.cluster {
+            cluster.calls = Some(calls);
+        }
         self
     }
 }

@@ -22,4 +22,6 @@ pub struct StandIns {
     pub stream: Option<Arc<dyn ChangeStream>>,
     pub state: Option<Store>,
     pub letters: Option<Store>,
+    /// One process reaches a live source as a cluster reaches its shards.
+    pub hosts_shards: bool,
 }

@@ -9,7 +9,8 @@ use crate::mapping::Mapping;
 use crate::mapping::convert::Plan;
 use crate::model::{Fault, Finding, Schema};
 use crate::retry::patiently;
-use crate::source::{Context, Source, live};
+use crate::source::live::spread::Connector;
+use crate::source::{Context, Source, TargetView, live};
 
 /// A shard's settings, and its driver.
 pub type Connected = (Settings, Arc<dyn Driver>);
@@ -81,9 +82,15 @@ fn drivers_with(file: &PipelineFile, keys: Option<TargetKeys>) -> Result<Vec<Con
 }
 
 pub async fn open(file: &PipelineFile, context: Context) -> Result<Box<dyn Source>, Fault> {
-    let target = context.target.clone();
+    let connect = connector(file, context.target.clone());
+    live::open(settings(file)?, &*connect, context).await
+}
+
+/// Makes the drivers of a job that writes to this target.
+pub fn connector(file: &PipelineFile, target: Arc<dyn TargetView>) -> Connector {
     let keys: TargetKeys = Arc::new(move |table| target.key_sources(table));
-    live::open(settings(file)?, &|shard| driver(file, shard, Some(keys.clone())), context).await
+    let file = file.clone();
+    Box::new(move |shard| driver(&file, shard, Some(keys.clone())))
 }
 
 /// A job does not start with the problems among [`untold_keys`].

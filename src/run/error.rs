@@ -37,6 +37,11 @@ pub enum JobError {
     )]
     UnsharedLetters { location: String },
     #[error(
+        "{location} lacks the checkpoint that process 0 has written; put `state.path` in GCS or on \
+         a disk that all processes share"
+    )]
+    UnsharedState { location: String },
+    #[error(
         "the job stopped before it had finished with the letters. It takes that up again when it \
          is resumed"
     )]
@@ -68,6 +73,7 @@ impl Classify for JobError {
             Self::OtherJob { .. }
             | Self::Binding(_)
             | Self::UnsharedLetters { .. }
+            | Self::UnsharedState { .. }
             | Self::OtherMapping
             | Self::ClusterOptions(_)
             | Self::Unsupported(_)

@@ -13,7 +13,7 @@ use super::error::JobError;
 use super::parts::Parts;
 use super::state::{Failure, Starting};
 use super::status::{Ledger, Status};
-use super::wiring;
+use super::{hosting, wiring};
 use crate::beam::{self, DoFn, Graph, Output, Pipeline, Read};
 use crate::config::PipelineFile;
 use crate::connect::{self, live};
@@ -199,9 +199,14 @@ pub async fn execute(mut parts: Parts, options: &RunOptions) -> Result<Ledger, F
     if parts.sink.catalog().is_some() && !parts.file.target.is_ordered() {
         parts.budget = parts.budget.saturating_mul(options.processes);
     }
-    let dataflow = options.dataflow.clone().workers(options.workers).budget(parts.budget);
+    let mut dataflow = options.dataflow.clone().workers(options.workers).budget(parts.budget);
+    let hosting = hosting::spread(&mut parts, options)?;
+    if let Some(hosting) = &hosting {
+        dataflow = dataflow.carrying(hosting.calls.clone());
+    }
     let (binder, file) = (parts.binder.clone(), parts.file.clone());
     let ran = build(parts, options).spawn(dataflow).await;
+    drop(hosting);
     let Err(error) = ran.map_err(|_| JobError::Interrupted)? else {
         return Ok(options.status.borrow().ledger.clone());
     };

@@ -8,6 +8,7 @@ pub mod error;
 pub mod feed;
 mod filing;
 mod heartbeat;
+mod hosting;
 pub mod job;
 mod messages;
 pub mod parts;

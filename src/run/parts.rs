@@ -48,6 +48,11 @@ pub struct Parts {
 }
 
 impl Parts {
+    /// See [`Context::state`].
+    pub fn source_state(&self) -> Store {
+        self.state.child("source")
+    }
+
     /// The parts around a sink. Nothing is read or written yet.
     pub async fn around(
         sink: Arc<dyn Sink>,

@@ -81,6 +81,7 @@ impl AsyncDoFn for Fetch {
                 let fetched =
                     fetcher.ok_or("this source has nothing to fetch with")?.fetch(wanted).await?;
                 out.tasks.extend(fetched.batches.into_iter().map(Work::Changes).map(Task::Source));
+                out.tasks.extend(fetched.whole.into_iter().map(Work::Whole).map(Task::Source));
                 out.chunks.extend(fetched.chunks);
                 out.notes.emit(fetched.note);
             } else {

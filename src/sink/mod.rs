@@ -10,6 +10,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use async_trait::async_trait;
+use futures::future::BoxFuture;
 
 use self::guarded::outcome::Success;
 use self::guarded::record::Fence;
@@ -82,19 +83,32 @@ pub trait Batching: Send {
 }
 
 type RowsById = HashMap<u64, (Arc<Shape>, Row)>;
+type Asking = BoxFuture<'static, Result<Vec<(Arc<Shape>, Row)>, Fault>>;
+type Ask = Arc<dyn Fn(Arc<Shape>) -> Asking + Send + Sync>;
 
 /// The changes that wait in memory, as of the last finished epoch.
 #[derive(Clone, Default)]
-pub struct WaitingRows(Arc<Mutex<RowsById>>);
+pub struct WaitingRows {
+    rows: Arc<Mutex<RowsById>>,
+    elsewhere: Option<Ask>,
+}
 
 impl WaitingRows {
+    /// Those of another process, which `ask` gets [`WaitingRows::of`] from.
+    pub fn elsewhere(ask: impl Fn(Arc<Shape>) -> Asking + Send + Sync + 'static) -> Self {
+        Self { elsewhere: Some(Arc::new(ask)), ..Self::default() }
+    }
+
     /// Those of one table and shard of the source.
-    pub fn of(&self, table: &Shape) -> Vec<(Arc<Shape>, Row)> {
+    pub async fn of(&self, table: &Arc<Shape>) -> Result<Vec<(Arc<Shape>, Row)>, Fault> {
+        if let Some(ask) = &self.elsewhere {
+            return ask(table.clone()).await;
+        }
         let is_own = |shape: &Shape| (&shape.table, &shape.shard) == (&table.table, &table.shard);
-        self.lock().values().filter(|(shape, _)| is_own(shape)).cloned().collect()
+        Ok(self.lock().values().filter(|(shape, _)| is_own(shape)).cloned().collect())
     }
 
     pub fn lock(&self) -> MutexGuard<'_, RowsById> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.rows.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -43,7 +43,7 @@ pub enum Work {
         #[serde(with = "serde_bytes")]
         task: Vec<u8>,
     },
-    /// Changes for the ordered sink. Their slice has only these, and one [`Work::Run`].
+    /// Changes for the ordered sink. Their slice has no others, and one [`Work::Run`].
     Whole(Batch),
     Run(Run),
 }
@@ -62,8 +62,8 @@ pub struct Slice {
     pub settled: bool,
     /// The target's schema may have changed, so it is read again before this slice is converted.
     pub reload_schema: bool,
-    /// The transactions that end in this slice, oldest first, if the source is ordered. A change
-    /// names its own in its version.
+    /// The transactions that end in this slice, oldest first, if the source is ordered and all in
+    /// this process. A change names its own in its version.
     pub transactions: Vec<TransactionEnd>,
     /// How far the log has been read with this slice, for a live source that has only one.
     pub log: Option<LogReach>,
@@ -105,6 +105,8 @@ pub struct LogReach {
 #[derive(Debug, Default)]
 pub struct Fetched {
     pub batches: Vec<Batch>,
+    /// See [`Work::Whole`].
+    pub whole: Vec<Batch>,
     /// Each with the worker that is to decode it.
     pub chunks: Vec<(usize, Chunk)>,
     /// Comes back in [`Feedback::Finished`]: where the page ended, say, or that its table failed.

@@ -45,6 +45,11 @@ pub trait Placement: Send + Sync {
 /// Looks up what the target holds.
 #[async_trait]
 pub trait HeldRows: Send + Sync {
+    /// The rows of this table and shard that wait to be written, each with its own shape.
+    async fn waiting(&self, _table: &Arc<Shape>) -> Result<Vec<(Arc<Shape>, Row)>, Fault> {
+        Ok(Vec::new())
+    }
+
     /// The rows that the target holds, and those that wait to be written to it.
     async fn rows_where(&self, _search: Search<'_>) -> Result<Vec<Row>, Fault> {
         Ok(Vec::new())

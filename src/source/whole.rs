@@ -115,7 +115,7 @@ impl LapseKind {
 }
 
 /// How a shard is being read.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Reading {
     /// In whole transactions.
     Whole,
@@ -134,7 +134,7 @@ pub enum Reading {
 /// unfinished when its way of reading changes.
 #[async_trait]
 pub trait Transactions: Send {
-    fn readings(&self) -> Vec<(ShardName, Reading)>;
+    async fn readings(&mut self) -> Result<Vec<(ShardName, Reading)>, Fault>;
 
     /// A log may pass a change of the schema without a word. After this, the reading tells of it.
     async fn look_at_schema(&mut self, shard: &ShardName) -> Result<(), Fault>;

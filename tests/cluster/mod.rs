@@ -2,6 +2,8 @@
 
 mod jobs;
 mod links;
+#[cfg(any(feature = "mysql", feature = "postgres"))]
+mod shards;
 
 /// Free loopback addresses.
 fn hosts(count: usize) -> Vec<String> {

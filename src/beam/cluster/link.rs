@@ -1,4 +1,4 @@
-//! Carries timely's bytes to one peer, with heartbeats between them.
+//! Carries timely's bytes to one peer, with heartbeats and [calls](super::calls) between them.
 //!
 //! Timely panics when a socket fails, so it is given a [`Pipe`] that never does. When the link
 //! breaks, the pipe ends as if the peer had said goodbye, and the link's own error fails the run.
@@ -7,6 +7,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
@@ -14,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use timely::communication::allocator::zero_copy::stream::Stream;
 use timely::communication::networking::MessageHeader;
 use tokio::io::{ReadHalf, WriteHalf};
-use tokio::sync::mpsc;
+use tokio::sync::{Mutex, mpsc};
 use tokio::time::timeout;
 
 use super::tls::Socket;
@@ -38,7 +39,21 @@ pub enum Frame {
     /// The sender has lost another peer.
     Lost(String),
     Failed(String),
+    /// Some of the body of a call's message.
+    Body(Bytes),
+    /// The end of that message.
+    Message(Header),
 }
+
+/// What a message is, with the caller's number for its call.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Header {
+    Request(u64),
+    Reply(u64),
+    Dropped(u64),
+}
+
+pub type Message = (Header, Bytes);
 
 /// Timely's end of a link.
 #[derive(Clone)]
@@ -47,6 +62,7 @@ pub struct Pipe {
     incoming: crossbeam_channel::Receiver<Bytes>,
     unread: Bytes,
     has_ended: bool,
+    calls: Arc<Mutex<mpsc::UnboundedReceiver<Message>>>,
 }
 
 /// Gives the pipe, and the future that serves it until the peer's counters or an error come.
@@ -57,13 +73,15 @@ pub fn open(
 ) -> (Pipe, impl Future<Output = Result<Counts, Error>>) {
     let (outgoing, to_send) = mpsc::channel(16);
     let (received, incoming) = crossbeam_channel::unbounded();
+    let (called, calls) = mpsc::unbounded_channel();
     let serving = async move {
         let (reader, writer) = tokio::io::split(socket);
-        let receiving = receive(reader, received, &peer, patience);
+        let receiving = receive(reader, received, called, &peer, patience);
         let sending = async { send(writer, to_send).await.map_err(|error| lost(&peer, &error)) };
         Ok(tokio::try_join!(biased; receiving, sending)?.0)
     };
-    (Pipe { outgoing, incoming, unread: Bytes::new(), has_ended: false }, serving)
+    let calls = Arc::new(Mutex::new(calls));
+    (Pipe { outgoing, incoming, unread: Bytes::new(), has_ended: false, calls }, serving)
 }
 
 fn lost(peer: &str, cause: &io::Error) -> Error {
@@ -79,7 +97,7 @@ async fn send(mut socket: WriteHalf<Socket>, mut frames: mpsc::Receiver<Frame>) 
         timeout(HEARTBEAT, frames.recv()).await.unwrap_or(Some(Frame::Heartbeat))
     {
         wire::send(&mut socket, &frame).await?;
-        if !matches!(frame, Frame::Data(_) | Frame::Heartbeat) {
+        if matches!(frame, Frame::Finished(_) | Frame::Lost(_) | Frame::Failed(_)) {
             break;
         }
     }
@@ -89,10 +107,12 @@ async fn send(mut socket: WriteHalf<Socket>, mut frames: mpsc::Receiver<Frame>) 
 async fn receive(
     mut socket: ReadHalf<Socket>,
     messages: crossbeam_channel::Sender<Bytes>,
+    calls: mpsc::UnboundedSender<Message>,
     peer: &str,
     patience: Duration,
 ) -> Result<Counts, Error> {
     let (mut messages, mut partial) = (Some(messages), BytesMut::new());
+    let mut body = Vec::new();
     loop {
         let frame = timeout(patience, wire::receive(&mut socket)).await.unwrap_or_else(|_| {
             Err(io::Error::other(format!("it was silent for {} s", patience.as_secs())))
@@ -100,6 +120,8 @@ async fn receive(
         match frame.map_err(|error| lost(peer, &error))? {
             Frame::Data(bytes) => partial.extend_from_slice(&bytes),
             Frame::Heartbeat => {}
+            Frame::Body(bytes) => body.extend_from_slice(&bytes),
+            Frame::Message(header) => _ = calls.send((header, std::mem::take(&mut body).into())),
             Frame::Finished(counts) => return Ok(counts),
             Frame::Lost(reason) => return Err(Error::new(ErrorKind::PeerLost, reason)),
             Frame::Failed(reason) => return Err(Error::new(ErrorKind::PeerFailed, reason)),
@@ -120,6 +142,19 @@ impl Pipe {
         let _ = futures::executor::block_on(self.outgoing.send(frame));
         // Timely wakes its sending thread by unparking it, and waiting here may have used that up.
         std::thread::current().unpark();
+    }
+
+    /// Only one task may send these.
+    pub async fn send_message(&self, (header, body): Message) {
+        for part in body.chunks(FRAME_BYTES) {
+            _ = self.outgoing.send(Frame::Body(body.slice_ref(part))).await;
+        }
+        _ = self.outgoing.send(Frame::Message(header)).await;
+    }
+
+    /// `None` once the link has ended.
+    pub async fn next_message(&self) -> Option<Message> {
+        self.calls.lock().await.recv().await
     }
 }
 

@@ -1,5 +1,6 @@
 //! Runs timely's communication over links of our own, which are authenticated, encrypted and watched.
 
+mod calls;
 mod handshake;
 mod link;
 mod mesh;
@@ -18,6 +19,7 @@ use timely::communication::{AllocatorBuilder, Hooks};
 
 use super::engine::Run;
 use super::{BoxError, Error, ErrorKind};
+pub use calls::{Calls, Reply, Switchboard};
 use handshake::Handshake;
 use link::{Counts, Frame, Pipe};
 use mesh::Mesh;
@@ -58,6 +60,9 @@ impl Membership {
         let sockets = forming.recv().map_err(system)??;
         if let Some(joined) = &options.on_join {
             joined();
+        }
+        if let Some(calls) = &options.calls {
+            calls.connect(sockets.clone());
         }
 
         let pipes = sockets.iter().flatten().cloned().collect();

@@ -5,6 +5,7 @@ use std::net::TcpListener;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::Calls;
 use crate::beam::{Error, ErrorKind};
 
 const TOKEN_VARIABLE: &str = "SPANFERRY_CLUSTER_TOKEN";
@@ -21,6 +22,7 @@ pub struct ClusterOptions {
     pub(super) peer_timeout: Duration,
     pub(super) rejoining: bool,
     pub(super) on_join: Option<Arc<dyn Fn() + Send + Sync>>,
+    pub(in crate::beam) calls: Option<Arc<Calls>>,
     /// Bound beforehand by a test, so that nothing else can take its port.
     pub(in crate::beam) listener: Option<Arc<TcpListener>>,
 }
@@ -62,6 +64,7 @@ impl ClusterOptions {
             peer_timeout: Duration::from_secs(10),
             rejoining: false,
             on_join: None,
+            calls: None,
             listener: None,
         })
     }

@@ -234,7 +234,7 @@ impl Coordinator {
             job: head.identity.name.clone(),
             base: self.parts.file.base.clone(),
             position: head.position.clone(),
-            state: self.parts.state.child("source"),
+            state: self.parts.source_state(),
             generation: head.generation,
             started: Timestamp::now(),
             follow: self.mode == Mode::Follow,

@@ -130,7 +130,7 @@ impl Coordinator {
 
     /// Tells a source that has just been opened how to read each shard.
     pub(super) async fn choose_readings(&mut self) -> Result<(), Fault> {
-        for (shard, _) in self.readings() {
+        for (shard, _) in self.readings().await? {
             let tables = self.transactions().map(|it| it.tables(&shard)).unwrap_or_default();
             let Some(ordering) = &mut self.ordering else { return Ok(()) };
             match (ordering.resumed.remove(&shard), ordering.sink.destinations(&tables)) {
@@ -155,17 +155,16 @@ impl Coordinator {
 
     /// Changes the sink of each shard for which that is due. The run's last call waits for no rest.
     pub(super) async fn steer(&mut self, is_last: bool) -> Result<(), Fault> {
-        for (shard, reading) in self.readings() {
+        for (shard, reading) in self.readings().await? {
             match reading {
                 Reading::Whole | Reading::Behind(None) => {}
                 Reading::Behind(Some(reason)) => self.explain(&shard, reason).await?,
                 Reading::Halted(lapse) => {
                     self.drain().await?;
                     // The sink may have returned a slice meanwhile, which comes earlier in the log.
-                    let lapse = if let Some(Reading::Halted(first)) = self.reading(&shard) {
-                        first
-                    } else {
-                        lapse
+                    let lapse = match self.reading(&shard).await? {
+                        Some(Reading::Halted(first)) => first,
+                        _ => lapse,
                     };
                     self.lapse(&shard, lapse).await?;
                 }
@@ -213,13 +212,17 @@ impl Coordinator {
         Ok(())
     }
 
-    fn readings(&mut self) -> Vec<(ShardName, Reading)> {
+    async fn readings(&mut self) -> Result<Vec<(ShardName, Reading)>, Fault> {
         let is_wanted = self.is_ordered() && self.ordering.is_some();
-        self.transactions().filter(|_| is_wanted).map(|it| it.readings()).unwrap_or_default()
+        match self.transactions().filter(|_| is_wanted) {
+            Some(source) => source.readings().await,
+            None => Ok(Vec::new()),
+        }
     }
 
-    fn reading(&mut self, shard: &ShardName) -> Option<Reading> {
-        self.readings().into_iter().find(|(own, _)| own == shard).map(|(_, reading)| reading)
+    async fn reading(&mut self, shard: &ShardName) -> Result<Option<Reading>, Fault> {
+        let own = self.readings().await?.into_iter().find(|(own, _)| own == shard);
+        Ok(own.map(|(_, reading)| reading))
     }
 
     fn is_consistent(&self, shard: &ShardName) -> bool {
@@ -254,7 +257,7 @@ impl Coordinator {
             }
             Err(reason) => return self.explain(shard, reason).await,
         };
-        let reading = self.reading(shard);
+        let reading = self.reading(shard).await?;
         if matches!(reading, Some(Reading::Near(_))) && !self.hold(shard) {
             let reason = match self.has_letters() {
                 true => "changes keep waiting for other rows; see `spanferry dlq list`",
@@ -276,7 +279,7 @@ impl Coordinator {
             return Ok(());
         }
         let is_ready = !self.has_letters() && self.feed.as_ref().is_some_and(Feed::at_boundary);
-        let (point, is_exact) = match self.reading(shard).filter(|_| is_ready) {
+        let (point, is_exact) = match self.reading(shard).await?.filter(|_| is_ready) {
             Some(Reading::Exact(point)) => (point, true),
             Some(Reading::Near(Some(point))) => (point, false),
             _ => return Ok(()),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::cascades::Cascades;
-use crate::db::driver::{Catalog, Driver, LiveError, Settings};
+use crate::db::driver::{Catalog, Connect, Driver, LiveError, Settings};
 use crate::model::Fault;
 use crate::source::Context;
 
@@ -18,6 +18,16 @@ pub struct Database {
 }
 
 impl Database {
+    /// It has no tables yet.
+    pub fn connect(
+        settings: Settings,
+        connect: Connect<'_>,
+        context: Context,
+    ) -> Result<Self, Fault> {
+        let (driver, (catalog, cascades)) = (connect(&settings)?, Default::default());
+        Ok(Self { settings, driver, context, catalog, cascades })
+    }
+
     /// Names something of this shard, for people.
     pub fn name(&self, what: impl std::fmt::Display) -> String {
         match &self.settings.shard {

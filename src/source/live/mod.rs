@@ -2,7 +2,8 @@
 //!
 //! Each database is a `shard` with three jobs: the `scanner` follows its log, the `copier` reads its
 //! tables in pages, and the `reread_queue` reads rows again that changed without being logged.
-//! The changes of tables without a key get theirs from `keyless`.
+//! The changes of tables without a key get theirs from `keyless`. A cluster's processes
+//! share the shards, as [`spread`] tells.
 //!
 //! # Why the copy and the log agree
 //!
@@ -26,6 +27,7 @@ mod collation;
 mod copier;
 mod database;
 mod deploy;
+mod handle;
 mod inspector;
 pub mod keyless;
 mod pages;
@@ -36,6 +38,7 @@ mod reread_queue;
 mod scanner;
 mod shard;
 mod source;
+pub mod spread;
 mod survey;
 mod throttle;
 
@@ -45,5 +48,5 @@ pub use pages::fetcher;
 pub use position::{Saved, read as read_position, saved_positions};
 pub use reread::{narrowed, widened};
 pub use shard::Command;
-pub use source::open;
+pub use source::{open, open_spread};
 pub use survey::survey;

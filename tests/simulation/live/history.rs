@@ -32,7 +32,9 @@ pub async fn play(seed: u64, mode: Mode, folder: &Path) -> Result<(), Failure> {
         return Box::pin(super::back::play(seed, folder)).await;
     }
     let mut random = Rng::with_seed(seed);
-    let world = &World::new(random.fork(), mode, folder);
+    let mut world = World::new(random.fork(), mode, folder);
+    world.hosts_shards = seed % 8 == 4;
+    let world = &world;
     let result = migrate(world, random).await;
     let complaint = world.reader.as_ref().and_then(|it| it.complaint.lock().unwrap().take());
     complaint.map_or(result, |it| Err(Failure::Wrong(it)))

@@ -50,6 +50,8 @@ pub struct World {
     pub reader: Option<Arc<Reader>>,
     pub is_ordered: Cell<bool>,
     changes_modes: bool,
+    /// The job calls its source as it would in another process of a cluster.
+    pub hosts_shards: bool,
     /// For the guarded mode, and for the ordered one.
     files: [PipelineFile; 2],
     latency: u64,
@@ -103,6 +105,7 @@ impl World {
                 .then(|| Reader::new(source.clone(), target.clone(), disk.clone()).into()),
             is_ordered: Cell::new(is_ordered),
             changes_modes: is_ordered && random.u8(..4) == 0,
+            hosts_shards: false,
             source,
             target,
             disk,
@@ -134,6 +137,7 @@ impl World {
         let mut file = self.files[usize::from(self.is_ordered.get())].clone();
         let store = Store::over(Arc::new(FaultyStore(self.disk.clone(), life.clone())));
         file.stand_ins.state = Some(store.child("state"));
+        file.stand_ins.hosts_shards = self.hosts_shards;
         file.stand_ins.letters = Some(store.child("dlq"));
         file.stand_ins.target = Some(Arc::new(FaultyTarget {
             inner: self.target.clone(),

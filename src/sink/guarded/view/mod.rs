@@ -157,6 +157,10 @@ impl Placement for TableView {
 
 #[async_trait]
 impl HeldRows for TableView {
+    async fn waiting(&self, table: &Arc<Shape>) -> Result<Vec<(Arc<Shape>, Row)>, Fault> {
+        self.waiting.of(table).await
+    }
+
     async fn rows_where(&self, search: Search<'_>) -> Result<Vec<Row>, Fault> {
         let Search { table, by, values, wanted } = search;
         let Some(view) = self.view(table).await? else { return Ok(Vec::new()) };
@@ -169,7 +173,7 @@ impl HeldRows for TableView {
             columns.iter().map(|&at| table.columns[at].clone()).collect()
         };
         let (by_names, wanted_names) = (names(by), names(wanted));
-        let waiting = self.waiting.of(table).into_iter().filter_map(|(shape, row)| {
+        let waiting = self.waiting.of(table).await?.into_iter().filter_map(|(shape, row)| {
             let own = matcher.convert(row.view().pick(&shape.positions(&by_names)?).view())?;
             values.contains(&own).then_some(row.view().pick(&shape.positions(&wanted_names)?))
         });
@@ -216,7 +220,7 @@ impl HeldRows for TableView {
             let names: Vec<_> = by.iter().map(|&at| table.columns[at].clone()).collect();
             let values =
                 |(shape, row): (Arc<Shape>, Row)| Some(row.view().pick(&shape.positions(&names)?));
-            keys.extend(self.waiting.of(table).into_iter().filter_map(values));
+            keys.extend(self.waiting.of(table).await?.into_iter().filter_map(values));
         }
         if !view.checks(&picked.positions()) {
             let rows;
@@ -263,7 +267,7 @@ impl HeldRows for TableView {
     async fn differing(&self, mut batch: Batch) -> Result<Vec<Row>, Fault> {
         let Some(view) = self.view(&batch.shape).await? else { return Ok(Vec::new()) };
         let waiting: HashSet<_> =
-            self.waiting.of(&batch.shape).into_iter().map(|(_, row)| row).collect();
+            self.waiting.of(&batch.shape).await?.into_iter().map(|(_, row)| row).collect();
         batch.changes.retain(|change| !waiting.contains(&change.row));
         let (expected, _) = compare::expected(
             &self.mapping,

@@ -32,6 +32,8 @@ pub struct Barrier {
     pub unknown_shapes: HashSet<Arc<Shape>>,
     /// The target's schema may have changed since the last slice.
     pub reload_schema: bool,
+    /// How often that has been so.
+    pub deploys: u64,
     pub truncate: Option<(String, Version)>,
     introduced: bool,
     /// A new start that is not in the position yet.
@@ -40,6 +42,12 @@ pub struct Barrier {
     pub pause: Option<(Wait, Instant)>,
     keyless_rounds: u32,
     keyless_copied: Option<Instant>,
+}
+
+impl Barrier {
+    pub fn note_deploy(&mut self) {
+        (self.reload_schema, self.deploys) = (true, self.deploys + 1);
+    }
 }
 
 impl Shard {
@@ -249,7 +257,7 @@ impl Shard {
         self.use_catalog(catalog);
         let restarted = std::mem::take(&mut self.plans.restart);
         (self.plans.alteration, self.adopt_by, self.barrier.pause) = (None, None, None);
-        self.barrier.reload_schema = true;
+        self.barrier.note_deploy();
         if is_first || restarted {
             self.renumber(restarted);
         }

@@ -117,7 +117,7 @@ impl Shard {
             let ended = call
                 .await
                 .map_err(|it| LiveError::Failed(format!("changing the schema failed: {it}")))?;
-            self.barrier.reload_schema = true;
+            self.barrier.note_deploy();
             let refusals = match ended {
                 Err(fault) if fault.class() != ErrorClass::Unavailable => vec![fault.to_string()],
                 ended => ended?,

@@ -2,6 +2,7 @@
 
 mod barrier;
 mod deploys;
+mod handle;
 mod log;
 mod order;
 mod progress;
@@ -52,7 +53,7 @@ pub struct Shard {
     deploys: deploys::Deploys,
     order: order::Order,
 
-    pub scanner: Scanner,
+    scanner: Scanner,
     copier: Copier,
     rereads: RereadQueue,
     keyless: Keyless,
@@ -167,15 +168,11 @@ impl Shard {
         self.db.catalog = catalog;
     }
 
-    pub fn draft(&self, weight: usize) -> Draft {
-        Draft::new(self.finished + self.flights.len() as u64 + 1, weight)
-    }
-
     /// Adds what there is to do. On an error, the draft keeps what it has, and is given out.
-    pub async fn fill(&mut self, draft: &mut Draft) -> Result<(), Fault> {
+    async fn fill(&mut self, draft: &mut Draft, may_cross: bool) -> Result<(), Fault> {
         let mut result = Ok(());
         if self.outage.as_ref().is_none_or(Outage::has_rested) {
-            result = self.gather(draft).await;
+            result = self.gather(draft, may_cross).await;
             self.note_outage(&result);
         }
         // A batch run ends before its log sends a heartbeat.
@@ -199,7 +196,7 @@ impl Shard {
         result.and(self.land(Vec::new()))
     }
 
-    async fn gather(&mut self, draft: &mut Draft) -> Result<(), Fault> {
+    async fn gather(&mut self, draft: &mut Draft, may_cross: bool) -> Result<(), Fault> {
         if self.save.wanted {
             return Ok(());
         }
@@ -209,14 +206,14 @@ impl Shard {
         if self.order.whole.is_some() {
             self.gather_whole(draft).await?;
         } else {
-            self.gather_guarded(draft).await?;
+            self.gather_guarded(draft, may_cross).await?;
         }
         self.measure_leads().await
     }
 
-    async fn gather_guarded(&mut self, draft: &mut Draft) -> Result<(), Fault> {
+    async fn gather_guarded(&mut self, draft: &mut Draft, may_cross: bool) -> Result<(), Fault> {
         if self.is_at_barrier() {
-            return if self.flights.is_empty() { self.cross().await } else { Ok(()) };
+            return if may_cross && self.flights.is_empty() { self.cross().await } else { Ok(()) };
         }
         let [few, most] = FLIGHTS;
         if self.flights.len() >= most {

@@ -9,7 +9,6 @@
 //! its read, as long as no other row takes anything from it. So until then the reading halts at a
 //! partial row that changes its key, and at any cascade but that of a delete into a childless table.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -17,7 +16,7 @@ use tokio::time::Instant;
 use super::Shard;
 use super::whole::Whole;
 use crate::db::driver::LogPosition;
-use crate::model::{Fault, Shape, Timestamp};
+use crate::model::{Fault, Timestamp};
 use crate::source::live::position::About;
 use crate::source::live::references::References;
 use crate::source::{Lapse, LapseKind, Point, Reading};
@@ -111,10 +110,6 @@ impl Shard {
             let traced = self.rereads.all().find(|it| matches!(it.about, About::Children(_)));
             self.order.tracing = traced.map(|request| (Instant::now(), request.table.clone()));
         }
-    }
-
-    pub fn tables(&self) -> Vec<Arc<Shape>> {
-        self.accepted.shapes().cloned().collect()
     }
 
     pub fn hold(&mut self) {

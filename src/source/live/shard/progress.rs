@@ -94,6 +94,11 @@ impl Shard {
         !self.reach.inside
     }
 
+    /// The same after each unfinished slice, oldest first.
+    pub fn boundaries(&self) -> impl Iterator<Item = bool> {
+        self.flights.iter().map(|reach| !reach.inside)
+    }
+
     /// Whether its position covers all that this run and earlier ones have written.
     pub fn covers_target(&self) -> bool {
         self.unsaved_until.is_none()
@@ -155,8 +160,8 @@ impl Shard {
         self.save.accepted.iter().chain(&self.accepted_name)
     }
 
-    pub fn awaits_save(&self) -> bool {
-        self.save.wanted
+    pub(super) fn is_untidy(&self) -> bool {
+        !self.save.spent.is_empty()
     }
 
     /// Closes the log, and tells the server how far the job has durably come.
