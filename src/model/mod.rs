@@ -1,6 +1,7 @@
 //! Plain data that every other module shares. Nothing here does I/O.
 
 mod change;
+pub(crate) mod digits;
 mod fault;
 mod finding;
 mod outcome;

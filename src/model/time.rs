@@ -6,6 +6,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::digits::{ZEROS, eight_digits, pairs_of_digits};
+
 const SECONDS_A_DAY: i64 = 86_400;
 const NANOS_A_SECOND: u32 = 1_000_000_000;
 /// 0001-01-01 to 9999-12-31.
@@ -31,17 +33,21 @@ impl Date {
     }
 
     /// That day, if the calendar has it.
+    #[inline]
     pub fn from_parts(year: i32, month: u32, day: u32) -> Option<Self> {
         chrono::NaiveDate::from_ymd_opt(year, month, day).map(|date| Self(date.to_epoch_days()))
     }
 
     /// Reads `YYYY-MM-DD`.
     pub fn parse(text: &str) -> Option<Self> {
-        let [year @ .., b'-', m1, m2, b'-', d1, d2] = text.as_bytes() else {
-            return None;
-        };
-        let year = number(year).filter(|_| year.len() == 4)?;
-        Self::from_parts(year as i32, number(&[*m1, *m2])?, number(&[*d1, *d2])?)
+        Self::parse_ascii(text.as_bytes())
+    }
+
+    #[inline]
+    fn parse_ascii(text: &[u8]) -> Option<Self> {
+        let &[y1, y2, y3, y4, b'-', m1, m2, b'-', d1, d2] = text else { return None };
+        let year = number(&[y1, y2, y3, y4])?;
+        Self::from_parts(year as i32, number(&[m1, m2])?, number(&[d1, d2])?)
     }
 
     /// Days since 1970-01-01.
@@ -97,9 +103,12 @@ impl Timestamp {
     /// Reads ISO 8601 with `T` or a space, up to nine fraction digits, and `Z`, an offset or no
     /// zone, which means UTC.
     pub fn parse(text: &str) -> Option<Self> {
+        Self::parse_ascii(text.as_bytes())
+    }
+
+    pub(crate) fn parse_ascii(text: &[u8]) -> Option<Self> {
         let (day, time) = text.split_at_checked(10)?;
-        let [b'T' | b't' | b' ', h1, h2, b':', m1, m2, b':', s1, s2, rest @ ..] = time.as_bytes()
-        else {
+        let [b'T' | b't' | b' ', h1, h2, b':', m1, m2, b':', s1, s2, rest @ ..] = time else {
             return None;
         };
         let hour = number(&[*h1, *h2]).filter(|&hour| hour < 24)?;
@@ -107,14 +116,19 @@ impl Timestamp {
         let second = number(&[*s1, *s2]).filter(|&second| second < 60)?;
         let (nanos, zone) = match rest {
             [b'.', rest @ ..] => {
-                let digits = rest.iter().take_while(|byte| byte.is_ascii_digit()).count();
-                let (fraction, zone) = rest.split_at(digits);
-                (number(fraction)? * 10_u32.pow(9 - digits as u32), zone)
+                let (mut nanos, mut unit, mut zone) = (0, NANOS_A_SECOND, rest);
+                while let [digit @ b'0'..=b'9', rest @ ..] = zone
+                    && unit > 1
+                {
+                    unit /= 10;
+                    (nanos, zone) = (nanos + unit * u32::from(digit - b'0'), rest);
+                }
+                (unit < NANOS_A_SECOND).then_some((nanos, zone))?
             }
             zone => (0, zone),
         };
         let seconds = i64::from(hour * 3_600 + minute * 60 + second) - offset_seconds(zone)?;
-        Some(Self::new(Date::parse(day)?.midnight().seconds + seconds, nanos))
+        Some(Self::new(Date::parse_ascii(day)?.midnight().seconds + seconds, nanos))
     }
 
     /// Whole seconds since 1970, rounded down.
@@ -142,23 +156,39 @@ impl Timestamp {
     /// Appends RFC 3339 in UTC, without trailing zeros in the fraction.
     pub(crate) fn write(self, out: &mut Vec<u8>) {
         write_day(self.seconds.div_euclid(SECONDS_A_DAY), out);
-        let second = self.seconds.rem_euclid(SECONDS_A_DAY) as u32;
-        let [[h1, h2], [m1, m2], [s1, s2]] =
-            [second / 3_600, second / 60 % 60, second % 60].map(digits);
-        out.extend_from_slice(&[b'T', h1, h2, b':', m1, m2, b':', s1, s2]);
-        if self.nanos != 0 {
-            let fraction = digits::<9>(self.nanos);
-            let zeros = fraction.iter().rev().take_while(|&&digit| digit == b'0').count();
-            out.push(b'.');
-            out.extend_from_slice(&fraction[..9 - zeros]);
-        }
-        out.push(b'Z');
+        let mut time = [0; 20];
+        let size = self.spell_time(&mut time);
+        out.extend_from_slice(&time[..size]);
+    }
+
+    /// The same text and its length, if its year is 1 to 9999.
+    #[inline]
+    pub(crate) fn spell(self, text: &mut [u8; 30]) -> Option<usize> {
+        let (day, time) = text.split_first_chunk_mut().filter(|_| self.fits_spanner())?;
+        let (year, month, day_of_month) = calendar(self.seconds.div_euclid(SECONDS_A_DAY));
+        *day = spell_day(year as u64, month, day_of_month);
+        Some(day.len() + self.spell_time(time.first_chunk_mut()?))
+    }
+
+    /// From the `T` to the `Z`.
+    #[inline(always)]
+    fn spell_time(self, text: &mut [u8; 20]) -> usize {
+        let second = self.seconds.rem_euclid(SECONDS_A_DAY) as u64;
+        let (tenths, rest) = (self.nanos / 100_000_000, self.nanos % 100_000_000);
+        let clock = (second / 3_600) | (second / 60 % 60) << 16 | (second % 60) << 32;
+        let [h1, h2, m1, m2, s1, s2, ..] = (pairs_of_digits(clock) | ZEROS).to_le_bytes();
+        let (tenths, rest) = (b'0' + tenths as u8, eight_digits(rest.into()));
+        text[..11].copy_from_slice(&[b'T', h1, h2, b':', m1, m2, b':', s1, s2, b'.', tenths]);
+        text[11..19].copy_from_slice(&(rest | ZEROS).to_le_bytes());
+        let end = if self.nanos == 0 { 9 } else { 19 - rest.leading_zeros() as usize / 8 };
+        text[end] = b'Z';
+        end + 1
     }
 }
 
-/// One to nine decimal digits.
-fn number(digits: &[u8]) -> Option<u32> {
-    let valid = (1..=9).contains(&digits.len()) && digits.iter().all(u8::is_ascii_digit);
+#[inline(always)]
+fn number<const N: usize>(digits: &[u8; N]) -> Option<u32> {
+    let valid = digits.iter().all(u8::is_ascii_digit);
     valid.then(|| digits.iter().fold(0, |sum, digit| sum * 10 + u32::from(digit - b'0')))
 }
 
@@ -178,18 +208,9 @@ fn offset_seconds(zone: &[u8]) -> Option<i64> {
     }
 }
 
-#[inline(always)]
-fn digits<const N: usize>(mut value: u32) -> [u8; N] {
-    let mut digits = [b'0'; N];
-    for digit in digits.iter_mut().rev() {
-        *digit += (value % 10) as u8;
-        value /= 10;
-    }
-    digits
-}
-
 /// Counts in eras of 400 years that start on 1 March, so that leap days come last.
-fn write_day(days: i64, out: &mut Vec<u8>) {
+#[inline(always)]
+fn calendar(days: i64) -> (i64, u32, u32) {
     let shifted = days + 719_468;
     let (era, of_era) = (shifted.div_euclid(146_097), shifted.rem_euclid(146_097) as u32);
     let (century, of_century) = ((4 * of_era + 3) / 146_097, (4 * of_era + 3) % 146_097);
@@ -198,13 +219,22 @@ fn write_day(days: i64, out: &mut Vec<u8>) {
     let scaled = 2_141 * of_year + 197_913;
     let (month, day) = (scaled >> 16, (scaled & 0xFFFF) / 2_141 + 1);
     let (month, is_next_year) = if month > 12 { (month - 12, 1) } else { (month, 0) };
-    let year = era * 400 + i64::from(100 * century + year_of_century + is_next_year);
-    match u32::try_from(year) {
-        Ok(year @ ..=9999) => out.extend_from_slice(&digits::<4>(year)),
-        _ => out.extend_from_slice(format!("{year:+05}").as_bytes()),
+    (era * 400 + i64::from(100 * century + year_of_century + is_next_year), month, day)
+}
+
+/// For a year of four digits.
+#[inline(always)]
+fn spell_day(year: u64, month: u32, day: u32) -> [u8; 10] {
+    let pairs = (year / 100) | (year % 100) << 16 | u64::from(month) << 32 | u64::from(day) << 48;
+    let [y1, y2, y3, y4, m1, m2, d1, d2] = (pairs_of_digits(pairs) | ZEROS).to_le_bytes();
+    [y1, y2, y3, y4, b'-', m1, m2, b'-', d1, d2]
+}
+
+fn write_day(days: i64, out: &mut Vec<u8>) {
+    match calendar(days) {
+        (year @ 0..=9999, month, day) => out.extend_from_slice(&spell_day(year as u64, month, day)),
+        (year, month, day) => out.extend(format!("{year:+05}-{month:02}-{day:02}").bytes()),
     }
-    let [[m1, m2], [d1, d2]] = [month, day].map(digits);
-    out.extend_from_slice(&[b'-', m1, m2, b'-', d1, d2]);
 }
 
 fn show(f: &mut fmt::Formatter<'_>, write: impl FnOnce(&mut Vec<u8>)) -> fmt::Result {
@@ -248,6 +278,23 @@ mod tests {
             ("0001-01-01 00:00:00-02", "0001-01-01T02:00:00Z"),
         ] {
             assert_eq!(Timestamp::parse(text).unwrap().to_string(), utc);
+        }
+    }
+
+    #[test]
+    fn instants_print_as_chrono_prints_them_and_are_read_back() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..50_000 {
+            let seconds = random.i64(SPANNER_DAYS) * SECONDS_A_DAY + random.i64(0..SECONDS_A_DAY);
+            let unit = 10_u32.pow(random.u32(..10));
+            let instant = Timestamp::new(seconds, random.u32(..NANOS_A_SECOND) / unit * unit);
+            let theirs = chrono::DateTime::from_timestamp(seconds, instant.nanos).unwrap();
+            let theirs = theirs.to_rfc3339_opts(chrono::SecondsFormat::Nanos, true);
+            let digits = theirs.trim_end_matches('Z').trim_end_matches('0');
+            let (theirs, mut text) = (format!("{}Z", digits.trim_end_matches('.')), [0; 30]);
+            let size = instant.spell(&mut text).unwrap();
+            assert_eq!((&text[..size], &instant.to_string()), (theirs.as_bytes(), &theirs));
+            assert_eq!(Timestamp::parse(&theirs), Some(instant));
         }
     }
 

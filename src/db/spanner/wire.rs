@@ -7,6 +7,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use prost::encoding::{decode_varint, encode_varint, encoded_len_varint};
 
+use crate::model::digits::{ZEROS, eight_digits};
 use crate::model::{Cell, Mutation, RowBuilder, RowView, Table, Value};
 
 /// The fields of `google.protobuf.Value`.
@@ -22,6 +23,8 @@ const VARINT: u8 = 0;
 const FIXED64: u8 = 1;
 const DELIMITED: u8 = 2;
 const FIXED32: u8 = 5;
+/// The most that an element of a list takes while both its lengths are one byte.
+const SHORT_CELL: usize = 2 + 0x7F;
 
 /// Appends a length-delimited field, numbered below 16, that holds what `write` appends.
 #[inline(always)]
@@ -64,73 +67,93 @@ fn text(out: &mut Vec<u8>, field: u8, text: &str) {
 }
 
 /// Appends a field that is a `ListValue`.
-#[inline]
 fn list(out: &mut Vec<u8>, field: u8, row: RowView<'_>) {
-    nested_of_about(row.packed().len(), out, field, |out| {
-        for cell in row.cells() {
-            match cell {
-                Cell::Decimal(text) | Cell::Text(text) | Cell::Json(text) => {
-                    listed_string(out, text)
+    lists(out, field, &[row]);
+}
+
+/// The same for each row. Short cells gather on the stack, where no write needs to look for room.
+fn lists(out: &mut Vec<u8>, field: u8, rows: &[RowView<'_>]) {
+    let mut gathered = [0; 4 * SHORT_CELL];
+    for row in rows {
+        nested_of_about(row.packed().len(), out, field, |out| {
+            let mut size = 0;
+            for cell in row.cells() {
+                let room = gathered[size..].first_chunk_mut();
+                match room.and_then(|room| short_cell(cell, room)) {
+                    Some(added) => size += added,
+                    None => {
+                        out.extend_from_slice(&gathered[..std::mem::take(&mut size)]);
+                        any_cell(out, cell);
+                    }
                 }
-                Cell::Other(Value::Int(number)) => listed_int(out, number),
-                Cell::Other(other) => nested(out, 1, |out| value(out, other)),
             }
-        }
-    });
-}
-
-/// Most values travel as short strings, whose two lengths are known beforehand.
-#[inline(always)]
-fn short_string_head(size: u8) -> [u8; 4] {
-    [1 << 3 | DELIMITED, size + 2, value_field::STRING << 3 | DELIMITED, size]
-}
-
-#[inline(always)]
-fn listed_string(out: &mut Vec<u8>, text: &[u8]) {
-    if let Ok(size @ ..0x7E) = u8::try_from(text.len()) {
-        out.extend_from_slice(&short_string_head(size));
-    } else {
-        let size = text.len() as u64;
-        out.push(1 << 3 | DELIMITED);
-        encode_varint(1 + encoded_len_varint(size) as u64 + size, out);
-        out.push(value_field::STRING << 3 | DELIMITED);
-        encode_varint(size, out);
+            out.extend_from_slice(&gathered[..size]);
+        });
     }
-    out.extend_from_slice(text);
+}
+
+#[inline(never)]
+fn any_cell(out: &mut Vec<u8>, cell: Cell<'_>) {
+    match cell {
+        Cell::Decimal(text) | Cell::Text(text) | Cell::Json(text) => {
+            let size = text.len() as u64;
+            out.push(1 << 3 | DELIMITED);
+            encode_varint(1 + encoded_len_varint(size) as u64 + size, out);
+            out.push(value_field::STRING << 3 | DELIMITED);
+            encode_varint(size, out);
+            out.extend_from_slice(text);
+        }
+        Cell::Other(other) => nested(out, 1, |out| value(out, other)),
+    }
+}
+
+/// Writes what [`any_cell`] would and gives its size, if it is one of the commonest.
+#[inline(always)]
+fn short_cell(cell: Cell<'_>, room: &mut [u8; SHORT_CELL]) -> Option<usize> {
+    use value_field::{NULL, NUMBER, STRING};
+    const ELEMENT: u8 = 1 << 3 | DELIMITED;
+    let (head, body) = room.split_first_chunk_mut::<4>()?;
+    let size = match cell {
+        Cell::Decimal(text) | Cell::Text(text) | Cell::Json(text) => {
+            body.get_mut(..text.len())?.copy_from_slice(text);
+            text.len()
+        }
+        Cell::Other(Value::Int(number)) => spell_int(number, body.first_chunk_mut()?)?,
+        Cell::Other(Value::Timestamp(instant)) => instant.spell(body.first_chunk_mut()?)?,
+        Cell::Other(Value::Float(number)) if number.is_finite() => {
+            room[..3].copy_from_slice(&[ELEMENT, 9, NUMBER << 3 | FIXED64]);
+            room[3..11].copy_from_slice(&number.to_le_bytes());
+            return Some(11);
+        }
+        Cell::Other(Value::Null) => {
+            *head = [ELEMENT, 2, NULL << 3 | VARINT, 0];
+            return Some(4);
+        }
+        Cell::Other(_) => return None,
+    };
+    *head = [ELEMENT, size as u8 + 2, STRING << 3 | DELIMITED, size as u8];
+    Some(head.len() + size)
 }
 
 /// Keys and versions make integers the commonest cell. This takes a third of `itoa`'s instructions.
 #[inline(always)]
-fn listed_int(out: &mut Vec<u8>, number: i64) {
+fn spell_int(number: i64, text: &mut [u8; 16]) -> Option<usize> {
     const EIGHT_DIGITS: u64 = 100_000_000;
     let (digits, size) = match number as u64 {
         small @ ..EIGHT_DIGITS => {
             let digits = eight_digits(small);
             let zeros = (digits | 1 << 56).trailing_zeros() / 8;
-            (u128::from(digits >> (8 * zeros)), 8 - zeros)
+            (u128::from((digits | ZEROS) >> (8 * zeros)), 8 - zeros)
         }
         large if large < EIGHT_DIGITS * EIGHT_DIGITS => {
             let [high, low] = [large / EIGHT_DIGITS, large % EIGHT_DIGITS].map(eight_digits);
             let zeros = high.trailing_zeros() / 8;
-            ((u128::from(low) << 64 | u128::from(high)) >> (8 * zeros), 16 - zeros)
+            ((u128::from(low | ZEROS) << 64 | u128::from(high | ZEROS)) >> (8 * zeros), 16 - zeros)
         }
-        _ => return listed_string(out, itoa::Buffer::new().format(number).as_bytes()),
+        _ => return None,
     };
-    let (mut cell, end) = ([0; 20], out.len() + 4 + size as usize);
-    cell[..4].copy_from_slice(&short_string_head(size as u8));
-    cell[4..].copy_from_slice(&(digits | u128::from_ne_bytes([b'0'; 16])).to_le_bytes());
-    out.extend_from_slice(&cell);
-    out.truncate(end);
-}
-
-/// A digit a byte, the first in the lowest. Each step halves all the groups of digits at once.
-#[inline(always)]
-fn eight_digits(number: u64) -> u64 {
-    let fours = (number / 10_000) | (number % 10_000) << 32;
-    let hundreds = (fours * 10_486) >> 20 & 0x7F_0000_007F;
-    let twos = hundreds | (fours - 100 * hundreds) << 16;
-    let tens = (twos * 103) >> 10 & 0xF_000F_000F_000F;
-    tens | (twos - 10 * tens) << 8
+    *text = digits.to_le_bytes();
+    Some(size as usize)
 }
 
 /// Appends the body of a `Value`, in Spanner's encoding of each type.
@@ -198,20 +221,21 @@ fn upsert(out: &mut Vec<u8>, table: &Table, columns: &[String], rows: &[RowView<
     let sent: Vec<usize> = (0..columns.len()).filter(|&place| !is_generated(place)).collect();
     text(out, 1, &table.name);
     sent.iter().for_each(|&place| text(out, 2, &columns[place]));
+    if sent.len() == columns.len() {
+        return lists(out, 3, rows);
+    }
     let mut picked = RowBuilder::default();
     for &row in rows {
-        if sent.len() < columns.len() {
-            picked.clear();
-            let cells = row.cells().enumerate().filter(|&(place, _)| !is_generated(place));
-            cells.for_each(|(_, cell)| picked.push_cell(cell));
-        }
-        list(out, 3, if sent.len() < columns.len() { picked.view() } else { row });
+        picked.clear();
+        let cells = row.cells().enumerate().filter(|&(place, _)| !is_generated(place));
+        cells.for_each(|(_, cell)| picked.push_cell(cell));
+        list(out, 3, picked.view());
     }
 }
 
 /// Bodies of a `KeySet`.
 pub mod key_set {
-    use super::{RowView, VARINT, list, nested};
+    use super::{RowView, VARINT, list, lists, nested};
 
     const RANGES: u8 = 2;
     const START_CLOSED: u8 = 1;
@@ -219,7 +243,7 @@ pub mod key_set {
     const END_CLOSED: u8 = 3;
 
     pub fn keys(out: &mut Vec<u8>, keys: &[RowView<'_>]) {
-        keys.iter().for_each(|key| list(out, 1, *key));
+        lists(out, 1, keys);
     }
 
     pub fn prefixes(out: &mut Vec<u8>, prefixes: &[RowView<'_>]) {
@@ -275,7 +299,7 @@ mod tests {
     use prost_types::{ListValue, value::Kind};
 
     use super::*;
-    use crate::model::Row;
+    use crate::model::{Row, Timestamp};
 
     fn as_prost_writes(texts: &[String]) -> Vec<u8> {
         let value =
@@ -302,6 +326,17 @@ mod tests {
                 as_prost_writes(&[number.to_string()])
             );
         }
+    }
+
+    #[test]
+    fn a_short_cell_is_what_the_general_way_writes() {
+        let instants = [(0, 0), (-1, 1), (253_402_300_799, 999_999_999), (253_402_300_800, 0)];
+        let instants = instants.map(|(at, nanos)| Value::Timestamp(Timestamp::new(at, nanos)));
+        let floats = [0.0, -0.0, 1.5, f64::NAN, f64::NEG_INFINITY].map(Value::Float);
+        let values = instants.into_iter().chain(floats).chain([Value::Null, Value::Bool(true)]);
+        let (row, mut general) = (Row::of(values.cycle().take(200)), Vec::new());
+        nested(&mut general, 1, |out| row.view().cells().for_each(|cell| any_cell(out, cell)));
+        assert_eq!(written(&row), general);
     }
 
     #[test]
