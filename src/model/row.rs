@@ -66,7 +66,7 @@ impl Row {
     /// The packed size in bytes.
     #[inline]
     pub fn size(&self) -> usize {
-        self.0.bytes().len()
+        self.0.len()
     }
 }
 
@@ -91,6 +91,12 @@ impl<'a> RowView<'a> {
     /// A row of the values at `positions`, in that order.
     pub fn pick(self, positions: &[usize]) -> Row {
         Row::of(positions.iter().map(|&position| self.get(position)))
+    }
+
+    /// The values between two of its packed sizes.
+    #[inline]
+    pub(crate) fn between(self, sizes: Range<usize>) -> Self {
+        Self(&self.0[sizes])
     }
 
     /// An owned copy.
@@ -283,6 +289,12 @@ impl<'a> Iterator for Values<'a> {
 pub(crate) struct Cells<'a>(&'a [u8]);
 
 impl<'a> Cells<'a> {
+    /// The packed size of those that are left.
+    #[inline(always)]
+    pub fn size(&self) -> usize {
+        self.0.len()
+    }
+
     #[inline(always)]
     fn fixed<const N: usize>(&mut self) -> Option<[u8; N]> {
         let (bytes, rest) = self.0.split_first_chunk()?;

@@ -97,17 +97,18 @@ pub struct Writes {
 struct Place {
     kind: WriteKind,
     part: Part,
-    change: usize,
+    /// The row is the change's own, and is not among [`Writes::rows`].
+    is_unconverted: bool,
+    change: u32,
+    key_size: u32,
     start: usize,
-    key_end: usize,
     end: usize,
 }
 
 impl Writes {
     /// No writes yet, with room for those of `changes`.
     pub fn new(header: WriteHeader, changes: Vec<Change>) -> Self {
-        let (mut rows, places) = (RowBuilder::default(), Vec::with_capacity(changes.len()));
-        rows.reserve(changes.iter().map(|change| change.row.size()).sum());
+        let (rows, places) = (RowBuilder::default(), Vec::with_capacity(changes.len()));
         Self { header, changes, rows, places, is_picked: false }
     }
 
@@ -125,10 +126,21 @@ impl Writes {
         row: RowView<'_>,
         key_size: usize,
     ) {
+        if self.places.is_empty() {
+            self.rows.reserve(self.changes.iter().map(|change| change.row.size()).sum());
+        }
         let start = self.rows.size();
         self.rows.extend(row);
-        let (key_end, end) = (start + key_size, self.rows.size());
-        self.places.push(Place { kind, part, change, start, key_end, end });
+        let (change, key_size, end) = (change as u32, key_size as u32, self.rows.size());
+        self.places.push(Place { kind, part, is_unconverted: false, change, key_size, start, end });
+    }
+
+    /// Adds an upsert of the change's own row, which has the target's form already.
+    #[inline]
+    pub fn push_unconverted(&mut self, change: usize, key_size: usize) {
+        let (kind, part, start, end) = (WriteKind::Upsert, Part::Whole, 0, 0);
+        let (change, key_size) = (change as u32, key_size as u32);
+        self.places.push(Place { kind, part, is_unconverted: true, change, key_size, start, end });
     }
 
     pub fn len(&self) -> usize {
@@ -152,17 +164,20 @@ impl Writes {
 
     #[inline(always)]
     pub fn row(&self, index: usize) -> RowView<'_> {
-        self.rows.between(self.places[index].start..self.places[index].end)
+        match self.places[index] {
+            Place { is_unconverted: true, .. } => self.change(index).row.view(),
+            Place { start, end, .. } => self.rows.between(start..end),
+        }
     }
 
     #[inline(always)]
     pub fn key(&self, index: usize) -> RowView<'_> {
-        self.rows.between(self.places[index].start..self.places[index].key_end)
+        self.row(index).between(0..self.places[index].key_size as usize)
     }
 
     #[inline(always)]
     pub fn change(&self, index: usize) -> &Change {
-        &self.changes[self.places[index].change]
+        &self.changes[self.places[index].change as usize]
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Write<'_>> {
@@ -173,8 +188,12 @@ impl Writes {
     pub fn pick(&self, indexes: impl Iterator<Item = usize> + Clone) -> Self {
         let changes = indexes.clone().map(|index| self.change(index).clone());
         let mut picked = Self::new(self.header.clone(), changes.collect());
-        for (change, write) in indexes.map(|index| self.get(index)).enumerate() {
-            picked.push(change, write.kind, write.part, write.row, write.key.packed().len());
+        for (change, index) in indexes.enumerate() {
+            let Write { kind, part, row, key, .. } = self.get(index);
+            match self.places[index].is_unconverted {
+                true => picked.push_unconverted(change, key.packed().len()),
+                false => picked.push(change, kind, part, row, key.packed().len()),
+            }
         }
         Self { is_picked: true, ..picked }
     }

@@ -187,44 +187,41 @@ impl Cast {
         }
     }
 
-    /// Like [`Cast::push`], without the cause of a refusal. A value that fits as it is goes straight in.
+    /// Whether the cell is sure to go into the column as it is.
     #[inline(always)]
+    pub(super) fn keeps(&self, cell: Cell<'_>) -> bool {
+        use Cell::Other;
+        match (cell, &self.direct) {
+            (Other(Value::Null), _) => self.column.nullable,
+            (Other(Value::Int(_)), Type::Int64) => true,
+            (Other(Value::Float(float)), Type::Float64) => {
+                !(float.is_nan() || float == 0.0 && self.is_key)
+            }
+            (Other(Value::Timestamp(instant)), Type::Timestamp) => instant.fits_spanner(),
+            (Cell::Text(text), Type::String(length)) => {
+                text.len() <= length.unwrap_or(Type::MAX_CHARACTERS) as usize
+            }
+            (Cell::Decimal(text), Type::Numeric | Type::PgNumeric) => {
+                number::plain_numeric(text).is_some_and(|digits| digits.len() == text.len())
+            }
+            _ => false,
+        }
+    }
+
+    /// Like [`Cast::push`], without the cause of a refusal.
+    #[inline(never)]
     pub(super) fn push_cell(
         &self,
         cell: Cell<'_>,
         out: &mut RowBuilder,
         scratch: &mut Scratch,
     ) -> Option<()> {
-        use Cell::Other;
-        match (cell, &self.direct) {
-            (Other(Value::Null), _) if self.column.nullable => out.push(Value::Null),
-            (Other(Value::Int(number)), Type::Int64) => out.push(Value::Int(number)),
-            (Other(Value::Float(float)), Type::Float64) => out.push(self.float(float)),
-            (Other(Value::Timestamp(instant)), Type::Timestamp) if instant.fits_spanner() => {
-                out.push(Value::Timestamp(instant));
-            }
-            (Cell::Text(text), Type::String(length))
-                if text.len() <= length.unwrap_or(Type::MAX_CHARACTERS) as usize =>
-            {
-                out.push_cell(Cell::Text(text));
-            }
-            (Cell::Decimal(text), Type::Numeric | Type::PgNumeric)
-                if let Some(digits) = number::plain_numeric(text) =>
-            {
-                out.push_cell(Cell::Decimal(digits));
-            }
-            _ => return self.unpack_and_push(cell, out, scratch),
+        if let (Cell::Decimal(text), Type::Numeric | Type::PgNumeric) = (cell, &self.direct)
+            && let Some(digits) = number::plain_numeric(text)
+        {
+            out.push_cell(Cell::Decimal(digits));
+            return Some(());
         }
-        Some(())
-    }
-
-    #[inline(never)]
-    fn unpack_and_push(
-        &self,
-        cell: Cell<'_>,
-        out: &mut RowBuilder,
-        scratch: &mut Scratch,
-    ) -> Option<()> {
         self.push(cell.value(), out, scratch).ok()
     }
 

@@ -21,7 +21,8 @@ pub struct RowWriter {
 /// A change under the target's types.
 pub struct Converted<'a> {
     kind: WriteKind,
-    row: RowView<'a>,
+    /// `None` if the change's own row serves as it is.
+    row: Option<RowView<'a>>,
     key_size: usize,
     /// The key that the row had, if it had another.
     old_key: Option<RowView<'a>>,
@@ -40,6 +41,7 @@ impl Converted<'_> {
     #[inline]
     pub fn push_writes(self, change: usize, out: &mut Writes) {
         let Self { kind, row, key_size, old_key } = self;
+        let Some(row) = row else { return out.push_unconverted(change, key_size) };
         if let Some(key) = old_key {
             out.push(change, WriteKind::Delete, Part::OldKey, key, key.packed().len());
         }
@@ -69,9 +71,10 @@ impl RowWriter {
         self.out.clear();
         if !deletes
             && change.before.is_none()
-            && let Some(key_size) = self.copy_columns(plan, change)
+            && let Some((key_size, is_unconverted)) = self.copy_columns(plan, change)
         {
-            return Ok(Converted { kind, row: self.out.view(), key_size, old_key: None });
+            let row = (!is_unconverted).then(|| self.out.view());
+            return Ok(Converted { kind, row, key_size, old_key: None });
         }
         self.out.clear();
         let mut cells = recycle(std::mem::take(&mut self.cells), Value::Null);
@@ -86,30 +89,45 @@ impl RowWriter {
         let old_key = (self.out.size() > size)
             .then(|| self.out.between(size..self.out.size()))
             .filter(|&old| old != self.out.between(0..key_size));
-        Ok(Converted { kind, row: self.out.between(0..size), key_size, old_key })
+        Ok(Converted { kind, row: Some(self.out.between(0..size)), key_size, old_key })
     }
 
     /// The usual upsert, whose columns all come straight from the source's and fit; it gives the
-    /// key's size. Any other is left to the general way, which also says what is wrong.
-    fn copy_columns(&mut self, plan: &Plan, change: &Change) -> Option<usize> {
+    /// key's size, and whether the row stays as it is, unwritten. Any other is left to the general
+    /// way, which also says what is wrong.
+    fn copy_columns(&mut self, plan: &Plan, change: &Change) -> Option<(usize, bool)> {
         let sources = plan.sources.as_ref()?;
         let Self { out, scratch, packed, .. } = self;
-        let (mut cells, mut key_size) = (change.row.view().cells(), 0);
+        let (mut cells, mut key_size, mut is_unconverted) = (change.row.view().cells(), 0, false);
         if plan.is_in_order {
+            // The cells from `kept` to `end` stay as they are, and are copied together.
+            let (row, size, mut kept, mut end) = (change.row.view(), change.row.size(), 0, 0);
             for (index, column) in plan.columns.iter().enumerate() {
-                column.cast.push_cell(cells.next()?, out, scratch)?;
-                key_size = if index < plan.key_len { out.size() } else { key_size };
+                let (start, cell) = (end, cells.next()?);
+                end = size - cells.size();
+                if !column.cast.keeps(cell) {
+                    out.extend(row.between(std::mem::replace(&mut kept, end)..start));
+                    column.cast.push_cell(cell, out, scratch)?;
+                }
+                key_size = if index < plan.key_len { out.size() + end - kept } else { key_size };
+            }
+            is_unconverted = kept == 0 && end == size;
+            if !is_unconverted {
+                out.extend(row.between(kept..end));
             }
         } else {
             let mut all = recycle(std::mem::take(packed), Cell::NULL);
             all.extend(cells);
             for (index, (column, &source)) in plan.columns.iter().zip(sources).enumerate() {
-                column.cast.push_cell(*all.get(source)?, out, scratch)?;
+                match *all.get(source)? {
+                    cell if column.cast.keeps(cell) => out.push_cell(cell),
+                    cell => column.cast.push_cell(cell, out, scratch)?,
+                }
                 key_size = if index < plan.key_len { out.size() } else { key_size };
             }
             *packed = recycle(all, Cell::NULL);
         }
-        (key_size <= MAX_KEY_BYTES).then_some(key_size)
+        (key_size <= MAX_KEY_BYTES).then_some((key_size, is_unconverted))
     }
 
     /// Gives the sizes of the key and of the row.

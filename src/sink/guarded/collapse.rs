@@ -25,7 +25,7 @@ impl KeyChanges {
         Some(changes)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn key(&self) -> RowView<'_> {
         self.newest.key()
     }

@@ -52,12 +52,12 @@ impl Entry {
         &self.writes.header
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn key(&self) -> RowView<'_> {
         self.writes.key(self.index)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn row(&self) -> RowView<'_> {
         self.writes.row(self.index)
     }
