@@ -7,6 +7,7 @@ mod batches;
 mod client;
 mod database;
 mod emulator;
+mod executor;
 mod operation;
 pub mod proxy;
 mod raw;

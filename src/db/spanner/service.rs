@@ -12,6 +12,7 @@ use tonic::metadata::MetadataMap;
 use tonic::transport::{Channel, ClientTlsConfig, Endpoint};
 use tonic::{Code, Status, Streaming};
 
+use super::executor::OneTask;
 use super::proxy::Route;
 use super::raw;
 use super::settings::{Emulator, Settings};
@@ -112,7 +113,8 @@ impl Service {
             })?);
         }
         let route = Route::to(endpoint.uri(), &Matcher::from_env())?;
-        let channels = (0..channels).map(|_| Arc::new(route.connect_lazy(&endpoint))).collect();
+        let connect = |_| route.connect_lazy(&endpoint.clone().executor(OneTask::spawn()));
+        let channels = (0..channels).map(connect).map(Arc::new).collect();
         Ok(Self { channels, preferred: AtomicUsize::new(0), credentials, rest_url })
     }
 
