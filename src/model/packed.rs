@@ -31,6 +31,14 @@ impl Packed {
             }
         }
     }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Own(bytes) => bytes.len(),
+            Self::Shared { start, end, .. } => (end - start) as usize,
+        }
+    }
 }
 
 impl Row {
@@ -52,7 +60,12 @@ impl RowArena {
         Self(Vec::with_capacity(size))
     }
 
-    /// The row must not be read until it has been given to [`RowArena::close`].
+    /// For at most so many rows and bytes.
+    pub fn for_page(rows: usize, bytes: usize) -> Self {
+        Self::with_capacity(rows.saturating_mul(128).min(bytes).min(1 << 20))
+    }
+
+    /// Until it is given to [`RowArena::close`], only the row's size may be read.
     #[inline]
     pub fn keep(&mut self, row: RowView<'_>) -> Row {
         let (bytes, start) = (row.packed(), self.0.len());

@@ -95,7 +95,8 @@ impl fmt::Display for LogPosition {
     }
 }
 
-/// A change as the log has it; see [`Change`] for `row` and `before`.
+/// A change as the log has it; see [`Change`] for `row` and `before`. The rows of one event may share
+/// their memory, so keep clones of the few that outlast the rest.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Logged {
     pub op: Op,
@@ -184,7 +185,8 @@ pub struct EventReceiver {
     room: Arc<Semaphore>,
 }
 
-const BUFFERED_BYTES: usize = 16 << 20;
+/// The socket holds what comes beyond this, without the cost of decoded rows.
+const BUFFERED_BYTES: usize = 2 << 20;
 
 /// A channel for [`Log::follow`].
 pub fn event_channel() -> (EventSender, EventReceiver) {
@@ -219,12 +221,17 @@ impl EventReceiver {
 
     /// Whether enough has arrived to fill a slice of its own.
     pub fn has_backlog(&self) -> bool {
-        BUFFERED_BYTES - self.room.available_permits() > BUFFERED_BYTES / 8
+        BUFFERED_BYTES - self.room.available_permits() > BUFFERED_BYTES / 2
     }
 }
 
 impl Logged {
-    fn size(&self) -> usize {
+    /// For [`RowArena::close`](crate::model::RowArena::close).
+    pub fn rows_mut(&mut self) -> impl Iterator<Item = &mut Row> {
+        [&mut self.row].into_iter().chain(&mut self.before)
+    }
+
+    pub fn size(&self) -> usize {
         size_of::<Self>() + self.row.size() + self.before.as_ref().map_or(0, Row::size)
     }
 }

@@ -130,6 +130,7 @@ pub struct FirstRows<'a> {
 /// The first rows of a range.
 #[derive(Debug, Default)]
 pub struct Page {
+    /// They may share their memory, so keep clones of the few that outlast the rest.
     pub rows: Vec<Row>,
     /// Whether a limit cut it short, so that the range may hold more. It then has a row at least.
     pub more: bool,

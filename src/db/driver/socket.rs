@@ -2,8 +2,8 @@
 //!
 //! A server sends a log row by row, and a result in pieces of 8 or 16 KiB. A reader that keeps up is
 //! woken for each, which costs more than decoding it. So once bytes come in a flow, the socket leaves
-//! the reactor, and an empty read is tried again after a pause. A pause that brings nothing ends the
-//! flow, and so does a write: a short reply never waits.
+//! the reactor, and a read that has emptied it is followed by a pause. A pause that brings nothing ends
+//! the flow, and so does a write: a short reply never waits.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::ops::Range;
@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
-use tokio::time::Sleep;
+use tokio::time::{Instant, Sleep};
 
 const KEEPALIVE: Duration = Duration::from_secs(20);
 /// The kernel's buffers hold what a fast network brings in this time.
@@ -33,6 +33,8 @@ pub struct Tcp {
     /// A write waits for the reactor.
     is_writing: bool,
     reads: u32,
+    /// When the next read of a flow is due, if the last one emptied the socket.
+    due: Option<Instant>,
     pause: Option<Pin<Box<Sleep>>>,
     buffer: Vec<u8>,
     unread: Range<usize>,
@@ -43,9 +45,9 @@ pub async fn dial(host: &str, port: u16) -> io::Result<Tcp> {
     stream.set_nodelay(true)?;
     let keepalive = socket2::TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE);
     socket2::SockRef::from(&stream).set_tcp_keepalive(&keepalive)?;
-    let (watched, is_writing, reads, pause, unread) = Default::default();
+    let (watched, is_writing, reads, due, pause, unread) = Default::default();
     let (stream, buffer) = (stream.into_std()?, vec![0; BUFFER_BYTES]);
-    Ok(Tcp { stream, watched, is_writing, reads, pause, buffer, unread })
+    Ok(Tcp { stream, watched, is_writing, reads, due, pause, buffer, unread })
 }
 
 impl Tcp {
@@ -53,18 +55,20 @@ impl Tcp {
     fn poll_fill(&mut self, context: &mut Context<'_>) -> Poll<io::Result<usize>> {
         while self.reads >= FLOW {
             self.watched.take_if(|_| !self.is_writing);
-            if let Some(pause) = &mut self.pause {
+            if let Some(due) = self.due.filter(|&due| due > Instant::now()) {
+                let pause = self.pause.insert(Box::pin(tokio::time::sleep_until(due)));
                 ready!(pause.as_mut().poll(context));
             }
             // A flow that never runs dry must still let other tasks run.
             let turn = ready!(tokio::task::coop::poll_proceed(context));
-            let has_paused = self.pause.take().is_some();
+            let has_paused = self.due.take().is_some();
             match self.stream.read(&mut self.buffer) {
                 Err(error) if error.kind() != ErrorKind::WouldBlock => return Err(error).into(),
                 Err(_) if has_paused => self.reads = 0,
-                Err(_) => self.pause = Some(Box::pin(tokio::time::sleep(PAUSE))),
+                Err(_) => self.due = Some(Instant::now() + PAUSE),
                 Ok(size) => {
                     turn.made_progress();
+                    self.due = (size < BUFFER_BYTES).then(|| Instant::now() + PAUSE);
                     return Ok(size).into();
                 }
             }
@@ -110,8 +114,8 @@ impl AsyncWrite for Tcp {
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
         let own = self.get_mut();
-        // A pause that is under way may have a reader to wake.
-        own.reads = if own.pause.is_some() { own.reads } else { 0 };
+        // A reader that waits for the pause is still woken by it.
+        (own.reads, own.due) = (0, None);
         let written = match own.stream.write(bytes) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
                 watch(&mut own.watched, &own.stream)?.poll_write(context, bytes)

@@ -4,22 +4,23 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, PoisonError};
 
+use bytes::Bytes;
 use tokio::sync::mpsc;
 
 use super::Postgres;
 use super::continuity::Replay;
 use super::encoding::Encoding;
 use super::error::{PostgresError, UNDEFINED};
-use super::pgoutput::{self, Cell, Message, Relation};
+use super::pgoutput::{self, Change, Message, Relation};
 use super::position::{self, Origin, Position, Transaction};
 use super::relation::{Decoded, Followed, Known, ROWS_PER_READ};
 use super::revision::Revision;
 use super::stream::{Received, Stream};
 use super::watch::{CatalogWatch, Visibility};
 use crate::db::driver::{Catalog, Event, EventSender, Following};
-use crate::model::{Op, RowBuilder};
+use crate::model::{RowArena, RowBuilder};
 
-const BYTES_PER_EVENT: usize = 256 << 10;
+const BYTES_PER_EVENT: usize = 128 << 10;
 /// A file of the log, or the publication as it was then, is missing.
 const UNREADABLE: [&str; 2] = ["58P01", "42704"];
 
@@ -33,7 +34,7 @@ struct Log<'a> {
     /// Nobody listens any more, or the log must be opened anew.
     is_over: bool,
     tables: HashMap<u32, Known>,
-    followed: HashMap<u32, Arc<Followed>>,
+    followed: foldhash::HashMap<u32, Arc<Followed>>,
     encoding: Arc<Encoding>,
     catalog: CatalogWatch<'a>,
     /// A domain's rule can change with no table being described anew.
@@ -58,7 +59,9 @@ struct Log<'a> {
 /// Consecutive rows of one table that have not been sent yet.
 struct Run {
     of: Arc<Followed>,
+    /// They cannot be read until `arena` is closed.
     rows: Vec<Decoded>,
+    arena: RowArena,
     bytes: usize,
     lacking: usize,
 }
@@ -84,7 +87,7 @@ pub async fn follow(source: &Postgres, following: Following<'_>) -> Result<(), P
         events,
         is_over: false,
         tables: known.map(|known| (known.revision.oid, known)).collect(),
-        followed: HashMap::new(),
+        followed: Default::default(),
         encoding: stream.connection.encoding.clone(),
         catalog: CatalogWatch::new(source, catalog),
         has_domain_rules,
@@ -103,7 +106,7 @@ pub async fn follow(source: &Postgres, following: Following<'_>) -> Result<(), P
     let reading = async {
         let rest = match replay {
             Some(replay) => log.replay(replay, &mut receiver).await?,
-            None => Vec::new(),
+            None => Bytes::new(),
         };
         log.open(origin, catalog).await?;
         log.read(rest, receiver).await
@@ -123,7 +126,7 @@ pub async fn follow(source: &Postgres, following: Following<'_>) -> Result<(), P
     }
 }
 
-type Batches = mpsc::Receiver<Vec<Received>>;
+type Batches = mpsc::Receiver<Bytes>;
 
 impl Log<'_> {
     /// Reads up to the position, and gives what has arrived beyond it.
@@ -131,11 +134,12 @@ impl Log<'_> {
         &mut self,
         mut replay: Replay,
         from: &mut Batches,
-    ) -> Result<Vec<Received>, PostgresError> {
-        while let Some(mut batch) = from.recv().await {
-            for at in 0..batch.len() {
-                let has_ended = match &batch[at] {
-                    Received::Passed(lsn) => replay.passes(*lsn)?,
+    ) -> Result<Bytes, PostgresError> {
+        while let Some(batch) = from.recv().await {
+            let (mut unread, mut rest) = (&batch[..], &batch[..]);
+            while let Some(received) = Received::take(&mut rest)? {
+                let has_ended = match received {
+                    Received::Passed(lsn) => replay.passes(lsn)?,
                     Received::Data(data) => match pgoutput::parse(data)? {
                         // The server describes a table once.
                         Message::Relation(relation) => {
@@ -146,8 +150,9 @@ impl Log<'_> {
                     },
                 };
                 if has_ended {
-                    return Ok(batch.split_off(at));
+                    return Ok(batch.slice_ref(unread));
                 }
+                unread = rest;
             }
         }
         Err(std::io::Error::other("the server ended replication").into())
@@ -170,13 +175,18 @@ impl Log<'_> {
         self.look_at_catalog().await
     }
 
-    async fn read(&mut self, first: Vec<Received>, mut from: Batches) -> Result<(), PostgresError> {
+    async fn read(&mut self, first: Bytes, mut from: Batches) -> Result<(), PostgresError> {
         let mut next = Some(first);
         while let Some(batch) = next {
-            for received in batch {
+            let mut rest = &batch[..];
+            while let Some(received) = Received::take(&mut rest)? {
                 match received {
                     _ if self.is_over => break,
-                    Received::Data(data) => self.take(pgoutput::parse(&data)?).await?,
+                    Received::Data(data) => match &pgoutput::parse(data)? {
+                        // Most rows need no future.
+                        Message::Change(change) if self.extends_run(change) => {}
+                        message => self.take(message).await?,
+                    },
                     Received::Passed(_) if self.transaction.is_some() => {}
                     Received::Passed(lsn) => {
                         if lsn >= self.position.lsn {
@@ -210,8 +220,8 @@ impl Log<'_> {
         self.is_over = true;
     }
 
-    async fn take(&mut self, message: Message<'_>) -> Result<(), PostgresError> {
-        match message {
+    async fn take(&mut self, message: &Message<'_>) -> Result<(), PostgresError> {
+        match *message {
             Message::Begin { commit_lsn, transaction } => {
                 self.catalog.note_flow();
                 let xid = transaction.xid as u32;
@@ -238,15 +248,13 @@ impl Log<'_> {
                 self.send(Event::Commit { position: self.position.spell() }).await;
                 self.look_at_catalog().await?;
             }
-            Message::Relation(relation) => self.describe(&relation).await?,
-            Message::Change { relation, op, old, row } => {
-                self.change(relation, op, old.as_deref(), &row).await?;
-            }
-            Message::Truncate { relations } => {
+            Message::Relation(ref relation) => self.describe(relation).await?,
+            Message::Change(ref change) => self.change(change).await?,
+            Message::Truncate { ref relations } => {
                 self.flush().await?;
                 (self.described, self.untraced) = (None, None);
                 for oid in relations {
-                    if let Some(Known { table, .. }) = self.tables.get(&oid) {
+                    if let Some(Known { table, .. }) = self.tables.get(oid) {
                         self.send(Event::Truncate { table: table.name.clone() }).await;
                     }
                 }
@@ -288,31 +296,43 @@ impl Log<'_> {
         Ok(())
     }
 
-    async fn change(
-        &mut self,
-        relation: u32,
-        op: Op,
-        old: Option<&[Cell<'_>]>,
-        new: &[Cell<'_>],
-    ) -> Result<(), PostgresError> {
+    /// Starts a run with the change, if it can be traced and decoded.
+    async fn change(&mut self, change: &Change<'_>) -> Result<(), PostgresError> {
+        // A run that follows a full one will likely fill too.
+        let full = self.run.as_ref().filter(|run| run.bytes >= BYTES_PER_EVENT);
+        let (count, bytes) = full.map_or((0, 0), |run| (run.rows.len(), BYTES_PER_EVENT));
+        self.flush().await?;
         self.described = None;
-        let is_traced = self.untraced.take() != Some(relation);
-        let Some(of) = self.followed.get(&relation).cloned() else { return self.skip().await };
-        let Some(decoded) = of.decode(op, old, new, &mut self.builder).filter(|_| is_traced) else {
-            self.ask_for_copy(&of.table.name).await?;
+        let is_traced = self.untraced.take() != Some(change.relation);
+        let Some(of) = self.followed.get(&change.relation).cloned() else {
             return self.skip().await;
         };
-        if self.run.as_ref().is_some_and(|run| !Arc::ptr_eq(&run.of, &of)) {
-            self.flush().await?;
-        }
-        let run = self.run.get_or_insert(Run { of, rows: Vec::new(), bytes: 0, lacking: 0 });
-        run.bytes += decoded.change.row.size() + size_of::<Decoded>();
-        run.lacking += usize::from(!decoded.gaps.is_empty());
-        run.rows.push(decoded);
-        if run.bytes >= BYTES_PER_EVENT || run.lacking >= ROWS_PER_READ {
-            self.flush().await?;
+        let (rows, arena) = (Vec::with_capacity(count), RowArena::with_capacity(bytes));
+        self.run = Some(Run { of: of.clone(), rows, arena, bytes: 0, lacking: 0 });
+        if !is_traced || !self.extends_run(change) {
+            self.ask_for_copy(&of.table.name).await?;
+            self.skip().await?;
         }
         Ok(())
+    }
+
+    /// Adds the change to the run, if it is of that table and there is room.
+    fn extends_run(&mut self, change: &Change<'_>) -> bool {
+        let (Some(run), Some(of)) = (&mut self.run, self.followed.get(&change.relation)) else {
+            return false;
+        };
+        let is_described = self.described.is_some() || self.untraced.is_some();
+        let is_full = run.bytes >= BYTES_PER_EVENT || run.lacking >= ROWS_PER_READ;
+        if is_described || is_full || !Arc::ptr_eq(&run.of, of) {
+            return false;
+        }
+        let Some(decoded) = of.decode(change, &mut self.builder, &mut run.arena) else {
+            return false;
+        };
+        run.bytes += decoded.change.size();
+        run.lacking += usize::from(!decoded.gaps.is_empty());
+        run.rows.push(decoded);
+        true
     }
 
     /// Leaves a row out but counts it, so that the others get the same numbers on every reading of
@@ -324,7 +344,9 @@ impl Log<'_> {
     }
 
     async fn flush(&mut self) -> Result<(), PostgresError> {
-        let Some(Run { of, rows, lacking, .. }) = self.run.take() else { return Ok(()) };
+        let run = self.run.take().filter(|run| !run.rows.is_empty());
+        let Some(Run { of, mut rows, arena, lacking, .. }) = run else { return Ok(()) };
+        arena.close(rows.iter_mut().flat_map(|row| row.change.rows_mut()));
         let shape = || of.shape.clone();
         // To a bystander it matters only which keys changed.
         if lacking == 0 || self.source.settings.bystander {

@@ -5,7 +5,7 @@ use bytes::Buf;
 
 use super::error::PostgresError;
 use super::position::Transaction;
-use super::wire::{take_cell, take_name};
+use super::wire::{cut_short, take_name};
 use crate::model::{Op, Timestamp};
 
 /// PostgreSQL counts microseconds from 2000-01-01.
@@ -21,14 +21,7 @@ pub enum Message<'a> {
         end_lsn: u64,
     },
     Relation(Relation<'a>),
-    Change {
-        relation: u32,
-        op: Op,
-        /// The old row of an update, if the server sends it.
-        old: Option<Vec<Cell<'a>>>,
-        /// The new row, or the old one for a delete.
-        row: Vec<Cell<'a>>,
-    },
+    Change(Change<'a>),
     Truncate {
         relations: Vec<u32>,
     },
@@ -36,6 +29,16 @@ pub enum Message<'a> {
     Reversed,
     /// The name of a type or an origin, or a message of another program.
     Remark,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Change<'a> {
+    pub relation: u32,
+    pub op: Op,
+    /// The old row of an update, if the server sends it.
+    pub old: Option<Vec<Cell<'a>>>,
+    /// The new row, or the old one for a delete.
+    pub row: Vec<Cell<'a>>,
 }
 
 /// The columns that later rows of a table have.
@@ -118,7 +121,7 @@ fn change(op: Op, mut from: &[u8]) -> Result<Message<'_>, PostgresError> {
     let has_old = op == Op::Update && !from.starts_with(NEW);
     let old = has_old.then(|| tuple(&mut from, OLD)).transpose()?;
     let row = tuple(&mut from, if op == Op::Delete { OLD } else { NEW })?;
-    Ok(Message::Change { relation, op, old, row })
+    Ok(Message::Change(Change { relation, op, old, row }))
 }
 
 /// The cells of a row, which must start with one of `tags`.
@@ -128,15 +131,23 @@ fn tuple<'a>(from: &mut &'a [u8], tags: &[u8]) -> Result<Vec<Cell<'a>>, Postgres
         return Err(unknown("tuple", tag));
     }
     let count = from.try_get_u16()?;
-    let mut cells = Vec::with_capacity(count.into());
+    let (mut cells, mut rest) = (Vec::with_capacity(count.into()), *from);
     for _ in 0..count {
-        cells.push(match from.try_get_u8()? {
-            b'n' => Cell::Null,
-            b'u' => Cell::Unchanged,
-            b't' => take_cell(from)?.map_or(Cell::Null, Cell::Text),
-            tag => return Err(unknown("cell", tag)),
-        });
+        let cell;
+        (cell, rest) = match rest {
+            [b't', a, b, c, d, rest @ ..] => {
+                let size = u32::from_be_bytes([*a, *b, *c, *d]) as usize;
+                let (text, rest) = rest.split_at_checked(size).ok_or_else(cut_short)?;
+                (Cell::Text(text), rest)
+            }
+            [b'n', rest @ ..] => (Cell::Null, rest),
+            [b'u', rest @ ..] => (Cell::Unchanged, rest),
+            [] | [b't', ..] => return Err(cut_short()),
+            [tag, ..] => return Err(unknown("cell", *tag)),
+        };
+        cells.push(cell);
     }
+    *from = rest;
     Ok(cells)
 }
 
@@ -154,8 +165,8 @@ mod tests {
     fn an_update_tells_blanks_from_unchanged_values() {
         let old = vec![Cell::Text(b"1"), Cell::Null];
         let new = vec![Cell::Text(b"2"), Cell::Unchanged];
-        let update = Message::Change { relation: 7, op: Op::Update, old: Some(old), row: new };
-        assert_eq!(parse(UPDATE).unwrap(), update);
+        let update = Change { relation: 7, op: Op::Update, old: Some(old), row: new };
+        assert_eq!(parse(UPDATE).unwrap(), Message::Change(update));
     }
 
     #[test]

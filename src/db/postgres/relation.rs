@@ -11,13 +11,13 @@ use std::sync::Arc;
 use super::encoding::Encoding;
 use super::error::PostgresError;
 use super::large_objects;
-use super::pgoutput::{Cell, Relation};
+use super::pgoutput::{Cell, Change, Relation};
 use super::pool::Pool;
 use super::revision::{Revision, Stored};
 use super::rows::Select;
 use super::values::Decoder;
 use crate::db::driver::{Event, Logged, Table};
-use crate::model::{Op, Row, RowBuilder, Shape, Value, distinct};
+use crate::model::{Op, Row, RowArena, RowBuilder, RowView, Shape, Value, distinct};
 
 /// Rows that lack values are read this many at a time, since each may be large.
 pub const ROWS_PER_READ: usize = 64;
@@ -100,23 +100,24 @@ impl Followed {
     }
 
     /// `None` if the log does not say which row changed, as after a change of the key's columns, or
-    /// what it holds now.
+    /// what it holds now. Its rows are kept in `arena`.
+    #[inline]
     pub fn decode(
         &self,
-        op: Op,
-        old: Option<&[Cell<'_>]>,
-        new: &[Cell<'_>],
+        &Change { op, ref old, row: ref new, .. }: &Change<'_>,
         builder: &mut RowBuilder,
+        arena: &mut RowArena,
     ) -> Option<Decoded> {
-        let (row, mut gaps) = self.row(new, old.unwrap_or_default(), builder)?;
-        if (op != Op::Insert && !self.is_identified) || !self.is_understood(&row) {
+        let mut gaps = self.build(new, old.as_deref().unwrap_or_default(), builder)?;
+        if (op != Op::Insert && !self.is_identified) || !self.is_understood(builder.view()) {
             return None;
         }
+        let row = arena.keep(builder.view());
         if op == Op::Delete {
             gaps.clear();
         }
         let before = match old {
-            Some(old) => Some(self.row(old, &[], builder)?.0),
+            Some(old) => Some(self.build(old, &[], builder).map(|_| arena.keep(builder.view()))?),
             None => None,
         };
         Some(Decoded { change: Logged { op, row, before }, gaps })
@@ -185,20 +186,21 @@ impl Followed {
 
     /// Whether the logged values can be used as they are. An enum label that the catalog lacks is
     /// newer or has been renamed since, and for a large object the log has only its number.
-    fn is_understood(&self, row: &Row) -> bool {
-        self.enums.iter().all(|(at, labels)| is_among(row.view().get(*at), labels))
-            && self.objects.iter().all(|&at| match row.view().get(at) {
+    fn is_understood(&self, row: RowView<'_>) -> bool {
+        self.enums.iter().all(|(at, labels)| is_among(row.get(*at), labels))
+            && self.objects.iter().all(|&at| match row.get(at) {
                 Value::Array(elements) => elements.iter().all(|element| element.is_null()),
                 value => value.is_null(),
             })
     }
 
-    fn row(
+    /// Gives the gaps of the row that it builds.
+    fn build(
         &self,
         logged: &[Cell<'_>],
         old: &[Cell<'_>],
         builder: &mut RowBuilder,
-    ) -> Option<(Row, Vec<usize>)> {
+    ) -> Option<Vec<usize>> {
         builder.clear();
         let mut gaps = Vec::new();
         for (position, (decoder, cell)) in self.decoders.iter().zip(&self.cells).enumerate() {
@@ -216,7 +218,7 @@ impl Followed {
             };
             decoder.push(builder, &self.encoding, text);
         }
-        Some((builder.finish(), gaps))
+        Some(gaps)
     }
 }
 

@@ -15,7 +15,7 @@ use crate::db::driver::{
     AURORA_READER, Aggregate, Catalog, Committed, FirstRows, KeyRange, LiveError, LogPosition,
     Page, Rows, Service, Snapshot, Table, aggregate_in_sql,
 };
-use crate::model::{Fault, Row, RowBuilder, Value, lsn_text};
+use crate::model::{Fault, Row, RowArena, RowBuilder, RowView, Value, lsn_text};
 
 /// The planner turns each value into a branch of one `OR`.
 const VALUES_PER_QUERY: usize = 500;
@@ -144,7 +144,7 @@ impl<'a> Select<'a> {
     ) -> Result<(), PostgresError> {
         let (mut rows, mut size, mut builder) = (Vec::new(), 0, RowBuilder::default());
         while let Some(cells) = connection.next_row().await? {
-            rows.push(self.decode(&cells, &connection.encoding, &mut builder)?);
+            rows.push(self.decode(&cells, &connection.encoding, &mut builder)?.to_row());
             size += cells.len() + size_of::<Row>();
             if size >= BYTES_PER_SEND {
                 size = 0;
@@ -193,6 +193,7 @@ impl<'a> Select<'a> {
         let query = format!("SET LOCAL enable_sort = off; {}", self.query(&key, &rest));
         connection.start(&query).await?;
         let (mut page, mut size, mut builder) = (Page::default(), 0, RowBuilder::default());
+        let mut arena = RowArena::for_page(rows, bytes);
         while let Some(cells) = connection.next_row().await? {
             if size >= bytes && !page.rows.is_empty() {
                 page.more = true;
@@ -203,18 +204,18 @@ impl<'a> Select<'a> {
                 }
                 continue;
             }
-            let row = self.decode(&cells, &connection.encoding, &mut builder)?;
-            size += row.size();
-            page.rows.push(row);
-            while size < bytes
-                && let Some(row) = connection
-                    .with_arrived_row(|cells, encoding| self.decode(cells, encoding, &mut builder))
-            {
-                let row = row?;
-                size += row.size();
-                page.rows.push(row);
+            let mut add = |cells: &[u8], encoding: &Encoding| {
+                let row = self.decode(cells, encoding, &mut builder)?;
+                size += row.packed().len();
+                page.rows.push(arena.keep(row));
+                Ok::<_, PostgresError>(size < bytes)
+            };
+            let mut has_room = add(&cells, &connection.encoding)?;
+            while has_room && let Some(added) = connection.with_arrived_row(&mut add) {
+                has_room = added?;
             }
         }
+        arena.close(page.rows.iter_mut());
         page.more |= page.rows.len() == rows;
         Ok(page)
     }
@@ -253,21 +254,22 @@ impl<'a> Select<'a> {
         connection.start(query).await?;
         let (mut rows, mut builder) = (Vec::new(), RowBuilder::default());
         while let Some(cells) = connection.next_row().await? {
-            rows.push(self.decode(&cells, &connection.encoding, &mut builder)?);
+            rows.push(self.decode(&cells, &connection.encoding, &mut builder)?.to_row());
         }
         Ok(rows)
     }
 
-    fn decode(
+    fn decode<'b>(
         &self,
         mut cells: &[u8],
         encoding: &Encoding,
-        builder: &mut RowBuilder,
-    ) -> Result<Row, PostgresError> {
+        builder: &'b mut RowBuilder,
+    ) -> Result<RowView<'b>, PostgresError> {
+        builder.clear();
         for decoder in &self.decoders {
             decoder.push(builder, encoding, take_cell(&mut cells)?);
         }
-        Ok(builder.finish())
+        Ok(builder.view())
     }
 
     fn query(&self, compared: &[usize], rest: &str) -> String {

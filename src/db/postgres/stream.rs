@@ -11,7 +11,7 @@ use super::continuity::{Identity, Replay};
 use super::error::PostgresError;
 use super::position::{Origin, Position};
 use super::slot::IN_USE;
-use super::wire::Connection;
+use super::wire::{Connection, take_streamed, unknown_in_stream};
 use super::{Postgres, sql};
 use crate::db::driver::LogPosition;
 use crate::model::lsn_text;
@@ -22,9 +22,9 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(120);
 /// Before its payload, a message of data has two positions and a time.
 const DATA_HEADER: usize = 25;
 
-pub enum Received {
+pub enum Received<'a> {
     /// A message of `pgoutput`.
-    Data(Bytes),
+    Data(&'a [u8]),
     /// Every transaction that committed before this LSN has been sent.
     Passed(u64),
 }
@@ -75,15 +75,15 @@ impl Stream {
         })
     }
 
-    /// Passes on what arrives, until nobody listens.
+    /// Passes on what arrives, for [`Received::take`], until nobody listens.
     pub async fn pump(
         mut self,
-        to: mpsc::Sender<Vec<Received>>,
+        to: mpsc::Sender<Bytes>,
         mut saved: watch::Receiver<LogPosition>,
     ) -> Result<(), PostgresError> {
         let mut reports = tokio::time::interval(REPORT_EVERY);
         reports.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let (mut batch, mut heard) = (Vec::new(), Instant::now());
+        let (mut batch, mut heard) = (Bytes::new(), Instant::now());
         loop {
             tokio::select! {
                 room = to.reserve(), if !batch.is_empty() => {
@@ -92,12 +92,8 @@ impl Stream {
                     heard = Instant::now();
                     continue;
                 }
-                message = self.connection.receive(), if batch.is_empty() => {
-                    let mut next = Some(message?);
-                    while let Some((tag, body)) = next {
-                        batch.extend(unwrap(tag, body)?);
-                        next = self.connection.buffered()?;
-                    }
+                messages = self.connection.receive_streamed(), if batch.is_empty() => {
+                    batch = messages?;
                     continue;
                 }
                 Ok(()) = saved.changed() => {}
@@ -125,14 +121,15 @@ impl Stream {
     }
 }
 
-fn unwrap(tag: u8, body: Bytes) -> Result<Option<Received>, PostgresError> {
-    match (tag, body.first()) {
-        (b'd', Some(b'w')) if body.len() > DATA_HEADER => {
-            Ok(Some(Received::Data(body.slice(DATA_HEADER..))))
-        }
-        (b'd', Some(b'k')) => Ok(Some(Received::Passed((&body[1..]).try_get_u64()?))),
-        (b'N' | b'S', _) => Ok(None),
-        (b'c' | b'C', _) => Err(std::io::Error::other("the server ended replication").into()),
-        _ => Err(PostgresError::Protocol("an unknown message while replicating".into())),
+impl<'a> Received<'a> {
+    /// Takes the next message off the front of a batch.
+    #[inline]
+    pub fn take(batch: &mut &'a [u8]) -> Result<Option<Self>, PostgresError> {
+        Ok(Some(match take_streamed(batch) {
+            None => return Ok(None),
+            Some(body @ [b'w', ..]) if body.len() > DATA_HEADER => Self::Data(&body[DATA_HEADER..]),
+            Some([b'k', rest @ ..]) => Self::Passed((&rest[..]).try_get_u64()?),
+            Some(_) => return Err(unknown_in_stream()),
+        }))
     }
 }

@@ -19,7 +19,7 @@ impl Decoder {
     }
 
     /// Text that is not valid in its encoding stays bytes, which makes its row a dead letter.
-    #[inline]
+    #[inline(always)]
     pub fn push(&self, row: &mut RowBuilder, encoding: &Encoding, cell: Option<&[u8]>) {
         let Some(stored) = cell else { return row.push(Value::Null) };
         let stored = if self.is_unpadded { padding::trim(stored) } else { stored };
@@ -32,8 +32,19 @@ impl Decoder {
             Kind::Decimal { .. } if stored.is_ascii() => {
                 return row.push_cell(Cell::Decimal(stored));
             }
+            Kind::Timestamp if let Some(instant) = Timestamp::parse_ascii(stored) => {
+                return row.push(Value::Timestamp(instant));
+            }
+            Kind::Float if let Ok(Ok(float)) = str::from_utf8(stored).map(str::parse) => {
+                return row.push(Value::Float(float));
+            }
             _ => {}
         }
+        self.decode_and_push(row, encoding, stored);
+    }
+
+    #[inline(never)]
+    fn decode_and_push(&self, row: &mut RowBuilder, encoding: &Encoding, stored: &[u8]) {
         match encoding.decode(stored) {
             Some(text) => push(row, &self.kind, Some(&text)),
             None => row.push(Value::Bytes(&encoding::mark_invalid(stored))),
@@ -104,8 +115,10 @@ mod tests {
         let decimal = Kind::Decimal { precision: None, scale: 0 };
         let numbers =
             ["0", "-7", "999999999999999999", "9223372036854775807", "9223372036854775808"];
-        for kind in [Kind::Int, decimal, Kind::Text { length: None }] {
-            for text in numbers.into_iter().chain(["", "1.5", "NaN", "é"]) {
+        let times = ["2024-02-29 23:59:59.5+00", "2024-02-29 00:00:00", "0044-03-15 12:00:00 BC"];
+        for kind in [Kind::Int, decimal, Kind::Text { length: None }, Kind::Float, Kind::Timestamp]
+        {
+            for text in numbers.into_iter().chain(times).chain(["", "1.5", "NaN", "é"]) {
                 let (decoder, mut row) =
                     (Decoder { kind: kind.clone(), is_unpadded: false }, RowBuilder::default());
                 decoder.push(&mut row, &Encoding::Utf8, Some(text.as_bytes()));

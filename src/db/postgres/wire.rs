@@ -199,15 +199,39 @@ impl Connection {
             if let Some(message) = self.buffered()? {
                 return Ok(message);
             }
-            self.received.reserve(READ_SIZE);
-            if self.socket.read_buf(&mut self.received).await? == 0 {
-                return Err(std::io::Error::from(std::io::ErrorKind::UnexpectedEof).into());
+            self.read().await?;
+        }
+    }
+
+    /// The stream's next messages that have arrived whole, for [`take_streamed`]. Safe to cancel.
+    pub async fn receive_streamed(&mut self) -> Result<Bytes, PostgresError> {
+        loop {
+            let mut rest = &self.received[..];
+            while take_streamed(&mut rest).is_some() {}
+            if rest.len() < self.received.len() {
+                return Ok(self.received.split_to(self.received.len() - rest.len()).freeze());
+            }
+            match self.buffered()? {
+                None => self.read().await?,
+                Some((b'N' | b'S', _)) => {}
+                Some((b'c' | b'C', _)) => {
+                    return Err(std::io::Error::other("the server ended replication").into());
+                }
+                Some(_) => return Err(unknown_in_stream()),
             }
         }
     }
 
+    async fn read(&mut self) -> std::io::Result<()> {
+        self.received.reserve(READ_SIZE);
+        match self.socket.read_buf(&mut self.received).await? {
+            0 => Err(std::io::ErrorKind::UnexpectedEof.into()),
+            _ => Ok(()),
+        }
+    }
+
     /// The next message, if it has arrived whole.
-    pub fn buffered(&mut self) -> Result<Option<(u8, Bytes)>, PostgresError> {
+    fn buffered(&mut self) -> Result<Option<(u8, Bytes)>, PostgresError> {
         let Some(&[tag, ref size @ ..]) = self.received.first_chunk::<5>() else { return Ok(None) };
         let size = u32::from_be_bytes(*size) as usize;
         if !(4..=LARGEST_MESSAGE).contains(&size) {
@@ -326,6 +350,20 @@ fn server_error(mut fields: &[u8], encoding: &Encoding) -> Result<ServerError, P
     Ok(error)
 }
 
+/// Takes the body of a whole message of a stream.
+#[inline]
+pub fn take_streamed<'a>(from: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let (&[b'd', size @ ..], rest) = from.split_first_chunk::<5>()? else { return None };
+    let body;
+    (body, *from) = rest.split_at_checked((u32::from_be_bytes(size) as usize).checked_sub(4)?)?;
+    Some(body)
+}
+
+#[cold]
+pub fn unknown_in_stream() -> PostgresError {
+    PostgresError::Protocol("an unknown message while replicating".into())
+}
+
 /// Takes text that ends in a zero byte off the front of a message.
 pub fn take_name<'a>(from: &mut &'a [u8]) -> Result<&'a [u8], PostgresError> {
     let end = memchr::memchr(0, from).ok_or_else(cut_short)?;
@@ -350,6 +388,6 @@ impl From<TryGetError> for PostgresError {
 }
 
 #[cold]
-fn cut_short() -> PostgresError {
+pub fn cut_short() -> PostgresError {
     PostgresError::Protocol("a message that is cut short".into())
 }

@@ -41,7 +41,8 @@ impl Inspector {
         let page = db.driver.read_page(FirstRows { table, range, rows: 10_000 }, 4 << 20).await?;
         let last = page.rows.last().filter(|_| page.more);
         let last = last.map(|row| row.view().pick(&table.key_columns()));
-        let rows = differing(db, table, page.rows).await?;
+        let mut rows = differing(db, table, page.rows).await?;
+        rows.iter_mut().for_each(Row::unshare);
         let head = if rows.is_empty() { None } else { Some(db.driver.head().await?) };
         self.suspects.extend(head.clone().map(|head| (table.clone(), rows, head)));
         range.after = last;
