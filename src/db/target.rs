@@ -198,8 +198,8 @@ pub trait Target: Send + Sync {
 pub trait Transaction: Send {
     async fn read(&mut self, lookup: Lookup<'_>) -> Result<Vec<Row>, TargetError>;
 
-    /// The same, by whole keys that are neighbours and that hardly any row has. It may also give
-    /// rows that lie between them.
+    /// The same, by whole keys that are sorted, are neighbours, and that hardly any row has. It may
+    /// also give rows that lie between them.
     async fn read_among(&mut self, lookup: Lookup<'_>) -> Result<Vec<Row>, TargetError> {
         self.read(lookup).await
     }

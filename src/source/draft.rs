@@ -11,6 +11,7 @@ use crate::model::{Batch, Change, Shape};
 
 /// Longer runs of one table are cut, so that several workers share them.
 const BATCH_CHANGES: usize = 1_024;
+const BULK: usize = 32;
 const FILLING_TIME: Duration = Duration::from_millis(100);
 
 pub struct Draft {
@@ -68,7 +69,14 @@ impl Draft {
             Some(Work::Changes(batch))
                 if batch.place == *place && batch.changes.len() < BATCH_CHANGES =>
             {
-                batch.changes.extend(changes.into_iter().inspect(|it| *weight += it.weight()));
+                let (changes, count) = (changes.into_iter(), batch.changes.len());
+                // Many at once will likely fill the batch, and growing it would copy it each time.
+                if let many @ BULK.. = changes.size_hint().0
+                    && count + many > batch.changes.capacity()
+                {
+                    batch.changes.reserve_exact(BATCH_CHANGES + many - count);
+                }
+                batch.changes.extend(changes.inspect(|it| *weight += it.weight()));
             }
             _ => {
                 let changes = changes.into_iter().collect();

@@ -107,9 +107,10 @@ impl Request {
 }
 
 /// A read of the one range that holds all of a lookup's keys, with as many rows at most as it has
-/// keys. `None` unless their order in Spanner is known.
+/// keys, which are sorted. `None` unless their order in Spanner is known.
 pub fn range_around(lookup: Lookup<'_>) -> Option<Request> {
     let Lookup { table, values, columns, .. } = lookup;
+    debug_assert!(values.is_sorted());
     let is_known = |part: &KeyPart| {
         let kind = &table.columns[part.column].kind;
         !part.descending
@@ -121,6 +122,11 @@ pub fn range_around(lookup: Lookup<'_>) -> Option<Request> {
     if !table.key.iter().all(is_known) {
         return None;
     }
+    // Numbers and times pack in their own order.
+    let is_text = |part: &KeyPart| {
+        matches!(table.columns[part.column].kind, Type::String(_) | Type::Bytes(_))
+    };
+    let has_text = table.key.iter().any(is_text);
     let order = |one: &&RowView<'_>, other: &&RowView<'_>| {
         let of_values = |pair| match pair {
             (Value::Int(one), Value::Int(other)) => one.cmp(&other),
@@ -133,7 +139,10 @@ pub fn range_around(lookup: Lookup<'_>) -> Option<Request> {
         let mut orders = one.iter().zip(other.iter()).map(of_values);
         orders.find(|it| it.is_ne()).unwrap_or(Ordering::Equal)
     };
-    let (first, last) = (*values.iter().min_by(order)?, *values.iter().max_by(order)?);
+    let (first, last) = match has_text {
+        true => (*values.iter().min_by(order)?, *values.iter().max_by(order)?),
+        false => (*values.first()?, *values.last()?),
+    };
     Some(Request::read(table, columns, Some(values.len()), &|out| key_set::range(out, first, last)))
 }
 

@@ -14,9 +14,9 @@ use crate::format::{Chunk, Content};
 use crate::model::{Change, Fault, Timestamp};
 use crate::store::{Generation, Object, StoreError};
 
-pub const PIECE: u64 = 2 << 20;
 /// From a local folder, and from a bucket, whose answers take longer.
-const MOST_BYTES_AHEAD: [u64; 2] = [PIECE, 8 * PIECE];
+const PIECE_BYTES: [u64; 2] = [512 << 10, 2 << 20];
+const MOST_BYTES_AHEAD: [u64; 2] = [1 << 20, 16 << 20];
 const MOST_PIECES_AHEAD: usize = 64;
 /// What a file weighs beside its changes, so that a slice of tiny ones stays within its memory.
 pub const FILE_WEIGHT: usize = 2 << 10;
@@ -224,9 +224,10 @@ impl Reader {
         while self.pieces.len() < MOST_PIECES_AHEAD
             && let (index, start) = self.ahead
             && let Some(Queued { file, .. }) = self.files.get(index)
-            && self.bytes_ahead < MOST_BYTES_AHEAD[usize::from(file.store.is_bucket())]
+            && let kind = usize::from(file.store.is_bucket())
+            && self.bytes_ahead < MOST_BYTES_AHEAD[kind]
         {
-            let end = file.object.size.min(start + PIECE);
+            let end = file.object.size.min(start + PIECE_BYTES[kind]);
             let (store, name) = (file.store.clone(), file.object.name.clone());
             let read = async move { store.read_range(&name, start..end).await };
             let task = AbortOnDropHandle::new(tokio::spawn(read));

@@ -192,6 +192,18 @@ impl Scanner {
         version
     }
 
+    /// The same for so many rows. It gives the versions of the last ones, which are new.
+    pub fn take_rows(&mut self, count: usize) -> impl ExactSizeIterator<Item = Version> + use<> {
+        let (lineage, mut number, mut first, mut new) = (self.mark.lineage, 0, 0, 0);
+        if let Some(open) = &mut self.transaction {
+            open.read += count as u64;
+            new = count.min(open.read.saturating_sub(open.given) as usize);
+            (number, first) = (open.number, open.read + 1 - new as u64);
+            open.given = open.given.max(open.read);
+        }
+        (0..new).map(move |at| Version::logged(lineage, number, first + at as u64))
+    }
+
     pub fn commit(&mut self, position: LogPosition) {
         if let Some(transaction) = self.transaction.take() {
             self.mark.transaction = transaction.number;

@@ -21,7 +21,7 @@ use crate::source::{Draft, Work};
 const USUAL_ROW_BYTES: usize = 200;
 /// A stripe has at least so many pages, and unless `page_rows` is smaller, so many rows in each.
 const PAGES_A_STRIPE: usize = 4;
-const SMALLEST_PAGE: usize = 2_500;
+const SMALLEST_PAGE: usize = 5_000;
 const PATIENCE: Duration = Duration::from_millis(20);
 
 pub struct Copying {

@@ -71,7 +71,7 @@ impl Shard {
                         deadline = Some(Instant::now() + LINGER);
                     }
                 }
-                Event::Skipped { rows } => (0..rows).for_each(|_| drop(self.scanner.take_row())),
+                Event::Skipped { rows } => drop(self.scanner.take_rows(rows as usize)),
                 Event::Inexact => self.order.filled.is_unknown = true,
                 Event::Unchecked | Event::Widened | Event::Reversed => {}
                 Event::Truncate { table } => {
@@ -169,8 +169,8 @@ impl Shard {
         origin: &mut Origin,
         draft: &mut Draft,
     ) -> bool {
-        let mut versions = Vec::with_capacity(changes.len());
-        changes.retain(|_| self.scanner.take_row().map(|version| versions.push(version)).is_some());
+        let versions = self.scanner.take_rows(changes.len());
+        changes.drain(..changes.len() - versions.len());
         let first_record = origin.records + 1;
         origin.records += changes.len() as u64;
 
