@@ -70,11 +70,13 @@ impl Draft {
                 if batch.place == *place && batch.changes.len() < BATCH_CHANGES =>
             {
                 let (changes, count) = (changes.into_iter(), batch.changes.len());
-                // Many at once will likely fill the batch, and growing it would copy it each time.
+                // Many at once will likely be followed by more, and the batch is copied as it grows.
                 if let many @ BULK.. = changes.size_hint().0
                     && count + many > batch.changes.capacity()
                 {
-                    batch.changes.reserve_exact(BATCH_CHANGES + many - count);
+                    batch
+                        .changes
+                        .reserve_exact((BATCH_CHANGES + many).min(4 * (count + many)) - count);
                 }
                 batch.changes.extend(changes.inspect(|it| *weight += it.weight()));
             }

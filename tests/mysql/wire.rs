@@ -9,7 +9,7 @@ use std::time::Duration;
 use aws_lc_rs::pbkdf2::{self, PBKDF2_HMAC_SHA512};
 use aws_lc_rs::signature::Ed25519KeyPair;
 use spanferry::internal::db::driver::{
-    Column, Driver, FirstRows, KeyRange, Page, SecretUrl, Settings, Table,
+    Column, Driver, FirstRows, KeyRange, Page, SecretUrl, Settings, Table, Tls, TlsMode,
 };
 use spanferry::internal::db::mysql;
 use spanferry::internal::model::{ErrorClass, Fault, KeyPart, Row, Value};
@@ -100,8 +100,17 @@ fn mock(
     parameters: &str,
     serve: impl Fn(usize, &mut Peer) -> io::Result<()> + Send + Sync + 'static,
 ) -> Arc<dyn Driver> {
+    mock_as("127.0.0.1", parameters, serve)
+}
+
+fn mock_as(
+    host: &str,
+    parameters: &str,
+    serve: impl Fn(usize, &mut Peer) -> io::Result<()> + Send + Sync + 'static,
+) -> Arc<dyn Driver> {
     let (listener, serve) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(serve));
-    let url = format!("mysql://me:{PASSWORD}@{}/d{parameters}", listener.local_addr().unwrap());
+    let port = listener.local_addr().unwrap().port();
+    let url = format!("mysql://me:{PASSWORD}@{host}:{port}/d{parameters}");
     std::thread::spawn(move || {
         for (count, socket) in listener.incoming().flatten().enumerate() {
             let serve = serve.clone();
@@ -109,7 +118,8 @@ fn mock(
             std::thread::spawn(move || serve(count, &mut Peer(socket)));
         }
     });
-    let settings = Settings { url: SecretUrl::new(url), ..Settings::default() };
+    let tls = Some(Tls { mode: Some(TlsMode::Prefer), ..Tls::default() });
+    let settings = Settings { url: SecretUrl::new(url), tls, ..Settings::default() };
     mysql::driver(&Settings { max_connections: 1.try_into().ok(), ..settings }, Path::new(""))
         .unwrap()
 }
@@ -201,30 +211,50 @@ fn neither_a_local_file_nor_the_password_is_sent_in_clear_text() {
     let heard = Arc::new(Mutex::new(Vec::new()));
     let (keep, told) =
         (heard.clone(), ["does not answer as MySQL", "Connect by TLS", "no RSA key"]);
-    let driver = mock("?enable_cleartext_plugin=true&pool_max=3", move |count, peer| {
-        let mut bytes = peer.greet()?;
-        assert_eq!(bytes[0] & 0x80, 0, "CLIENT_LOCAL_FILES");
-        match count {
-            0 => peer.accept(2).and_then(|()| peer.send(1, &[b"\xfbCargo.toml"]))?,
-            1 => peer.send(2, &[b"\xfemysql_clear_password\0"])?,
-            _ => {
-                peer.send(2, &[b"\xfecaching_sha2_password\0aaaaaaaaaaaaaaaaaaaa\0"])?;
-                for (number, more) in [(4, &b"\x01\x04"[..]), (6, b"\x01no key")] {
-                    bytes.extend(peer.receive()?);
-                    peer.send(number, &[more])?;
+    // This spelling of loopback passes for another machine.
+    let driver =
+        mock_as("127.1", "?enable_cleartext_plugin=true&pool_max=3", move |count, peer| {
+            let mut bytes = peer.greet()?;
+            assert_eq!(bytes[0] & 0x80, 0, "CLIENT_LOCAL_FILES");
+            match count {
+                0 => peer.accept(2).and_then(|()| peer.send(1, &[b"\xfbCargo.toml"]))?,
+                1 => peer.send(2, &[b"\xfemysql_clear_password\0"])?,
+                _ => {
+                    peer.send(2, &[b"\xfecaching_sha2_password\0aaaaaaaaaaaaaaaaaaaa\0"])?;
+                    for (number, more) in [(4, &b"\x01\x04"[..]), (6, b"\x01no key")] {
+                        bytes.extend(peer.receive()?);
+                        peer.send(number, &[more])?;
+                    }
                 }
             }
-        }
-        let rest = peer.0.read_to_end(&mut Vec::new())?;
-        keep.lock().unwrap().push((rest, String::from_utf8_lossy(&bytes).contains(PASSWORD)));
-        Ok(())
-    });
+            let rest = peer.0.read_to_end(&mut Vec::new())?;
+            keep.lock().unwrap().push((rest, String::from_utf8_lossy(&bytes).contains(PASSWORD)));
+            Ok(())
+        });
     for told in told {
         let fault = rows(&driver).unwrap_err();
         assert!(fault.class() == ErrorClass::Failed && fault.to_string().contains(told), "{fault}");
     }
     wait_for("the connections to end", || heard.lock().unwrap().len() == told.len());
     assert_eq!(*heard.lock().unwrap(), [(0, false); 3]);
+}
+
+#[test]
+fn a_proxy_on_this_machine_gets_the_password_as_it_is_if_the_url_allows_that() {
+    let heard = Arc::new(Mutex::new(Vec::new()));
+    for (parameters, sent) in [("", ""), ("?enable_cleartext_plugin=true", PASSWORD)] {
+        let keep = heard.clone();
+        let driver = mock(parameters, move |_, peer| {
+            peer.greet()?;
+            peer.send(2, &[b"\xfemysql_clear_password\0"])?;
+            let answer = peer.receive().unwrap_or_default();
+            keep.lock().unwrap().push(String::from_utf8(answer).unwrap());
+            Ok(())
+        });
+        rows(&driver).unwrap_err();
+        wait_for("the answer", || !heard.lock().unwrap().is_empty());
+        assert_eq!(heard.lock().unwrap().pop().unwrap().trim_end_matches('\0'), sent);
+    }
 }
 
 #[test]

@@ -27,9 +27,7 @@ pub trait Socket: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
 impl<S: AsyncRead + AsyncWrite + Send + Sync + Unpin> Socket for S {}
 
 pub struct Tcp {
-    stream: std::net::TcpStream,
-    /// The same socket. The reactor wakes for each packet while this is set, even if no task waits.
-    watched: Option<TcpStream>,
+    stream: Stream,
     /// A write waits for the reactor.
     is_writing: bool,
     reads: u32,
@@ -40,21 +38,31 @@ pub struct Tcp {
     unread: Range<usize>,
 }
 
+#[derive(Default)]
+enum Stream {
+    /// The reactor wakes for each packet, even if no task waits.
+    Watched(TcpStream),
+    Unwatched(std::net::TcpStream),
+    /// A change from one to the other failed.
+    #[default]
+    Lost,
+}
+
 pub async fn dial(host: &str, port: u16) -> io::Result<Tcp> {
     let stream = TcpStream::connect((host, port)).await?;
     stream.set_nodelay(true)?;
     let keepalive = socket2::TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE);
     socket2::SockRef::from(&stream).set_tcp_keepalive(&keepalive)?;
-    let (watched, is_writing, reads, due, pause, unread) = Default::default();
-    let (stream, buffer) = (stream.into_std()?, vec![0; BUFFER_BYTES]);
-    Ok(Tcp { stream, watched, is_writing, reads, due, pause, buffer, unread })
+    let (is_writing, reads, due, pause, unread) = Default::default();
+    let (stream, buffer) = (Stream::Watched(stream), vec![0; BUFFER_BYTES]);
+    Ok(Tcp { stream, is_writing, reads, due, pause, buffer, unread })
 }
 
 impl Tcp {
     /// Reads into the buffer, and gives the count.
     fn poll_fill(&mut self, context: &mut Context<'_>) -> Poll<io::Result<usize>> {
-        while self.reads >= FLOW {
-            self.watched.take_if(|_| !self.is_writing);
+        while self.reads >= FLOW && !self.is_writing {
+            let stream = self.stream.unwatch()?;
             if let Some(due) = self.due.filter(|&due| due > Instant::now()) {
                 let pause = self.pause.insert(Box::pin(tokio::time::sleep_until(due)));
                 ready!(pause.as_mut().poll(context));
@@ -62,7 +70,7 @@ impl Tcp {
             // A flow that never runs dry must still let other tasks run.
             let turn = ready!(tokio::task::coop::poll_proceed(context));
             let has_paused = self.due.take().is_some();
-            match self.stream.read(&mut self.buffer) {
+            match stream.read(&mut self.buffer) {
                 Err(error) if error.kind() != ErrorKind::WouldBlock => return Err(error).into(),
                 Err(_) if has_paused => self.reads = 0,
                 Err(_) => self.due = Some(Instant::now() + PAUSE),
@@ -74,20 +82,30 @@ impl Tcp {
             }
         }
         let mut buffer = ReadBuf::new(&mut self.buffer);
-        ready!(watch(&mut self.watched, &self.stream)?.poll_read(context, &mut buffer))?;
-        self.reads += 1;
+        ready!(self.stream.watch()?.poll_read(context, &mut buffer))?;
+        self.reads = FLOW.min(self.reads + 1);
         Ok(buffer.filled().len()).into()
     }
 }
 
-fn watch<'a>(
-    watched: &'a mut Option<TcpStream>,
-    stream: &std::net::TcpStream,
-) -> io::Result<Pin<&'a mut TcpStream>> {
-    Ok(Pin::new(match watched {
-        Some(watched) => watched,
-        none => none.insert(TcpStream::from_std(stream.try_clone()?)?),
-    }))
+impl Stream {
+    fn watch(&mut self) -> io::Result<Pin<&mut TcpStream>> {
+        *self = match std::mem::take(self) {
+            Self::Unwatched(stream) => Self::Watched(TcpStream::from_std(stream)?),
+            other => other,
+        };
+        let Self::Watched(stream) = self else { return Err(ErrorKind::NotConnected.into()) };
+        Ok(Pin::new(stream))
+    }
+
+    fn unwatch(&mut self) -> io::Result<&mut std::net::TcpStream> {
+        *self = match std::mem::take(self) {
+            Self::Watched(stream) => Self::Unwatched(stream.into_std()?),
+            other => other,
+        };
+        let Self::Unwatched(stream) = self else { return Err(ErrorKind::NotConnected.into()) };
+        Ok(stream)
+    }
 }
 
 impl AsyncRead for Tcp {
@@ -116,12 +134,14 @@ impl AsyncWrite for Tcp {
         let own = self.get_mut();
         // A reader that waits for the pause is still woken by it.
         (own.reads, own.due) = (0, None);
-        let written = match own.stream.write(bytes) {
-            Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                watch(&mut own.watched, &own.stream)?.poll_write(context, bytes)
+        // A goodbye that nobody waits for must go at once, and not after the reactor's next turn.
+        if let Stream::Unwatched(stream) = &mut own.stream {
+            match stream.write(bytes) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                written => return written.into(),
             }
-            written => written.into(),
-        };
+        }
+        let written = own.stream.watch()?.poll_write(context, bytes);
         own.is_writing = written.is_pending();
         written
     }
@@ -130,8 +150,8 @@ impl AsyncWrite for Tcp {
         Ok(()).into()
     }
 
-    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.stream.shutdown(std::net::Shutdown::Write).into()
+    fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.get_mut().stream.watch()?.poll_shutdown(context)
     }
 }
 

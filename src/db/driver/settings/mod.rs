@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use globset::{Glob, GlobSet};
 use serde::Deserialize;
 
-pub use self::tls::{Tls, TlsMode};
+pub use self::tls::{Tls, TlsMode, is_local};
 use super::{LiveError, is_own_table};
 
 #[derive(Clone, Debug, Default, Deserialize)]

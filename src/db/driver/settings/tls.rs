@@ -66,7 +66,7 @@ impl TlsMode {
 }
 
 /// Loopback, or the folder of a Unix socket. No name is looked up, as the answer could change.
-fn is_local(host: &str) -> bool {
+pub fn is_local(host: &str) -> bool {
     let address = host.trim_matches(['[', ']']).parse::<IpAddr>();
     host.starts_with('/')
         || host.eq_ignore_ascii_case("localhost")

@@ -144,7 +144,7 @@ fn changes(
     while !input.is_empty() {
         changes.push(next(&mut input, Some(&mut arena))?);
     }
-    arena.close(changes.iter_mut().flat_map(|it| it.before.iter_mut().chain([&mut it.row])));
+    arena.close(changes.iter_mut().flat_map(Logged::rows_mut));
     Some(changes)
 }
 

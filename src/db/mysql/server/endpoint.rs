@@ -11,7 +11,7 @@ use tokio::net::UnixStream;
 use tokio_rustls::TlsConnector;
 
 use crate::db::driver::socket::{Socket, dial};
-use crate::db::driver::{LiveError, SecretUrl, Tls, TlsMode as Mode, tls};
+use crate::db::driver::{LiveError, SecretUrl, Tls, TlsMode as Mode, is_local, tls};
 use crate::db::mysql::error::WireError;
 
 /// The parameters by which URLs tune the `mysql_async` crate. They are accepted, and do nothing.
@@ -100,6 +100,10 @@ impl Endpoint {
 
     pub fn mode(&self) -> Mode {
         self.tls.as_ref().map_or(Mode::Disable, |(mode, _)| *mode)
+    }
+
+    pub fn is_local(&self) -> bool {
+        is_local(&self.host)
     }
 
     pub async fn dial(&self) -> io::Result<Box<dyn Socket>> {

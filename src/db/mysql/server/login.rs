@@ -191,7 +191,10 @@ impl<'a> Login<'a> {
                      `enable_cleartext_plugin=true` to `url`",
                 );
             }
-            CLEARTEXT if self.is_private() || password.is_empty() => self.plain_password(),
+            // On this machine a proxy, such as Cloud SQL's, may carry it on by TLS.
+            CLEARTEXT if self.is_private() || self.endpoint.is_local() || password.is_empty() => {
+                self.plain_password()
+            }
             CLEARTEXT => {
                 return refuse("is sent the password as it is. Connect by TLS or a Unix socket");
             }
