@@ -5,7 +5,9 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::formulas::Formulas;
 use super::relations::Relations;
@@ -87,6 +89,16 @@ pub struct Tables {
     formulas: Vec<OnceLock<Formulas>>,
     guarding: Guarding,
     asked_at: Instant,
+    stamp: OnceLock<Stamp>,
+}
+
+/// Tells another process which [`Tables`] this one went by.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Stamp {
+    /// Equal for equal data tables.
+    pub digest: u64,
+    /// Differs from one read of the schema to the next.
+    read: u64,
 }
 
 impl Tables {
@@ -104,7 +116,9 @@ impl Tables {
         }
         let (shadows, guarding) = (BTreeMap::new(), guarding.clone());
         let formulas = relations.iter().map(|_| OnceLock::new()).collect();
-        let mut tables = Self { schema, relations, whole, shadows, formulas, guarding, asked_at };
+        let stamp = OnceLock::new();
+        let mut tables =
+            Self { schema, relations, whole, shadows, formulas, guarding, asked_at, stamp };
         for kind in shadow::KINDS {
             let resolved = tables.designs(kind).map(|found| {
                 let (design, existing) = found.ok()?;
@@ -116,6 +130,11 @@ impl Tables {
             }
         }
         tables
+    }
+
+    pub fn stamp(&self) -> Stamp {
+        let digest = || xxh3_64(format!("{:?}", self.schema.tables()).as_bytes());
+        *self.stamp.get_or_init(|| Stamp { digest: digest(), read: fastrand::u64(..) })
     }
 
     /// The shadows for this kind, once [`SchemaCache::guarded`] has made them.

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::{Coordinator, EPOCHS_IN_FLIGHT};
 use crate::beam::Epoch;
 use crate::dead_letter::Tally;
-use crate::model::{Fault, Tag};
+use crate::model::{Fault, Tag, Timestamp, Wait, WaitKind};
 use crate::run::checkpoint::Share;
 use crate::run::error::JobError;
 use crate::run::messages::{Input, Report};
@@ -23,12 +23,15 @@ const BETWEEN_RELOADS: Duration = Duration::from_secs(60);
 const BETWEEN_RELOADS_ON_LETTERS: Duration = Duration::from_secs(5);
 /// While it waits for reports, the coordinator still looks at its checkpoint this often.
 const PATIENCE: Duration = Duration::from_millis(500);
+/// How long repair may take in a cluster before the job is said to wait for it.
+const HOLDER_SECONDS: f64 = 10.0;
 
 /// An epoch that has not been reported yet.
 #[derive(Default)]
 pub struct Flight {
     pub is_from_source: bool,
     pub weight: usize,
+    pub sent_at: Option<Timestamp>,
     /// The letter files that it replaces.
     pub retires: Vec<String>,
     /// Their letters.
@@ -85,9 +88,17 @@ impl Coordinator {
         let patient = !self.resting.is_caught_up();
         let signal = Signal { patient, resting: self.holding.is_resting(), ..signal };
         self.out.emit(Input::Signal(signal), weight).await;
-        self.in_flight.push_back(Flight { weight, ..flight });
+        self.in_flight.push_back(Flight { weight, sent_at: Some(Timestamp::now()), ..flight });
         self.next_epoch += 1;
         self.out.advance_to(self.next_epoch).await;
+    }
+
+    /// Only its own process knows why a holder of waiting changes does not answer.
+    pub(super) fn wait_for_holder(&self) -> Option<Wait> {
+        let oldest = self.in_flight.front().filter(|it| !it.is_from_source && self.processes > 1);
+        let is_late = |at: &Timestamp| Timestamp::now().seconds_since(*at) > HOLDER_SECONDS;
+        let cause = "a process is still retrying the changes that wait; its log says why";
+        Some(WaitKind::Reply.because(cause).since(oldest?.sent_at.filter(is_late)?))
     }
 
     fn weight_in_flight(&self) -> usize {

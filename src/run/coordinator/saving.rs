@@ -200,6 +200,7 @@ impl Coordinator {
         let mut progress = progress.unwrap_or_else(|| head.progress.at_rest());
         let paused = self.breaker.tripped.map(|letters| JobError::Paused { letters }.to_string());
         progress.waits.extend(paused.as_ref().map(|cause| WaitKind::Breaker.because(cause)));
+        progress.waits.extend(self.wait_for_holder());
         let beat = Beat {
             at: Timestamp::now(),
             paused,

@@ -99,10 +99,9 @@ impl PTransform<PCollection<Batch>> for ApplyChanges<'_> {
         let directory = Directory::default();
         let repair = Repair::new(committer.clone(), directory.clone(), settings.repair_budget);
         let applied = |success: Success| success.tables.into_iter().map(Input::Applied);
+        let (own, schemas) = (directory.clone(), catalog.clone());
         let for_repair = [
-            committed
-                .unfinished
-                .apply("unfinished", Map::new(|it| Input::Resolution(Box::new(it)))),
+            committed.unfinished.apply("unfinished", Map::new(move |it| own.stamped(it, &schemas))),
             committed.success.apply("applied", FlatMap::new(applied)),
             self.signals.apply("signals", Map::new(Input::Signal)),
         ];

@@ -8,7 +8,8 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::Input;
 use super::groups::Sets;
-use crate::schema::cache::Tables;
+use crate::schema::cache::{SchemaCache, Tables};
+use crate::sink::guarded::outcome::Resolution;
 
 /// A child's table and its parent's, which a foreign key or an interleave joins.
 pub type Tie = (String, String);
@@ -100,11 +101,18 @@ impl Directory {
         *self.0.write().unwrap_or_else(PoisonError::into_inner) = holders;
     }
 
+    pub fn stamped(&self, resolution: Resolution, catalog: &SchemaCache) -> Input {
+        let stamp = self.get().are_several().then(|| catalog.current().stamp());
+        Input::Resolution(Box::new(resolution), stamp)
+    }
+
     /// Gives the input once for each holder that it concerns, with that worker.
     pub fn address(&self, input: Input) -> impl Iterator<Item = (u64, Input)> + use<> {
         let holders = self.get();
         let (first, others) = match &input {
-            Input::Resolution(it) => (holders.worker_of(&it.entry.header().layout.table), vec![]),
+            Input::Resolution(it, _) => {
+                (holders.worker_of(&it.entry.header().layout.table), vec![])
+            }
             Input::Applied(table) => (holders.worker_of(table), vec![]),
             Input::Signal(signal) => {
                 let all = &signal.holders.as_ref().unwrap_or(&holders).workers;

@@ -21,10 +21,15 @@
 //! holder spills all that it has. So all workers send an epoch's changes to the same [`Holders`],
 //! whichever schema each knows, and the halves of a key change meet.
 //!
-//! A later foreign key may tie tables of two holders. A holder whose changes it blocks has it in
-//! its schema, since a refusal makes it read that again. It reports the tie, and the coordinator
-//! deals anew before the job may rest. Until then that holder lets no change expire, and no delete
-//! cascade as if the input had settled: the change that saves a child may wait elsewhere.
+//! A holder may get no work that makes it read the schema again. So a change comes with the stamp of
+//! the schema that blocked it, and a holder that has another reads its own anew: a delete must not
+//! pass a cascade that only the sender knows. It also does so before a pass that nothing new has
+//! prompted, lest a rule that is gone block a change for good.
+//!
+//! A later foreign key may tie tables of two holders. A holder whose changes it blocks reports the
+//! tie, and the coordinator deals anew before the job may rest. Until then that holder lets no
+//! change expire, and no delete cascade as if the input had settled: the change that saves a child
+//! may wait elsewhere.
 //!
 //! A user's pipeline has no coordinator, so there worker 0 holds every change.
 
@@ -46,6 +51,7 @@ use super::outcome::{Resolution, Success};
 use crate::beam::{self, AsyncDoFn, BoxError, Epoch, WorkerContext};
 use crate::dead_letter::Letter;
 use crate::model::{Row, Shape};
+use crate::schema::cache::Stamp;
 use waiting::Waiting;
 
 /// What repair is told with an epoch.
@@ -66,7 +72,8 @@ pub struct Signal {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Input {
-    Resolution(Box<Resolution>),
+    /// With the sender's schema, if there are several holders.
+    Resolution(Box<Resolution>, Option<Stamp>),
     /// Changes to this table were applied, which may have unblocked others.
     Applied(String),
     Signal(Signal),

@@ -10,6 +10,7 @@ use tokio::time::Instant;
 use super::cases::{Cases, Parked};
 use super::{Directory, Input, RepairOutputs, Settled, Signal, Tie, groups};
 use crate::model::{Fault, Feed, Part, Reason, Refusal, Row, Shape, Timestamp};
+use crate::schema::cache::Stamp;
 use crate::sink::guarded::attempt::Checks;
 use crate::sink::guarded::collapse::{KeyChanges, collapse};
 use crate::sink::guarded::committer::Committer;
@@ -43,6 +44,8 @@ pub struct Waiting {
     due_at: Instant,
     reread_counts: HashMap<u64, u8>,
     has_held: bool,
+    /// Other schemas than its own, which it has read anew since.
+    stamps: HashSet<Stamp>,
 }
 
 impl Waiting {
@@ -66,17 +69,23 @@ impl Waiting {
             due_at: now,
             reread_counts: HashMap::new(),
             has_held: false,
+            stamps: HashSet::new(),
         }
     }
 
     /// Takes an epoch's resolutions, makes a pass if one is due, and tells what changed.
     pub async fn take(&mut self, inputs: Vec<Input>) -> Result<RepairOutputs, Fault> {
         let (mut out, mut signal) = (RepairOutputs::default(), Signal::default());
+        let (catalog, arrived) = (self.committer.catalog.clone(), Instant::now());
         for input in inputs {
             match input {
                 Input::Signal(given) => signal = given,
                 Input::Applied(_) => self.may_be_unblocked = true,
-                Input::Resolution(resolution) => {
+                Input::Resolution(resolution, stamp) => {
+                    let is_other = |it: &Stamp| it.digest != catalog.current().stamp().digest;
+                    if stamp.filter(is_other).is_some_and(|it| self.stamps.insert(it)) {
+                        catalog.read_after(arrived).await?;
+                    }
                     self.may_be_unblocked = true;
                     self.parked.extend(self.cases.record(*resolution));
                 }
@@ -86,6 +95,9 @@ impl Waiting {
         let mut doubts = Vec::new();
         let is_due = signal.thorough || (!signal.resting && Instant::now() >= self.next_pass());
         if !self.parked.is_empty() && is_due {
+            if (signal.thorough || !self.may_be_unblocked) && self.directory.get().are_several() {
+                catalog.read_after(arrived).await?;
+            }
             let began = Instant::now();
             let has_resolved = self.pass(&signal, &mut out).await?;
             self.backoff = if has_resolved || self.may_be_unblocked {
@@ -278,5 +290,72 @@ impl Waiting {
             out.spilled.extend(self.cases.spill(&parked));
         }
         self.parked.retain(|parked| self.cases.is_open(parked));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::db::embedded;
+    use crate::db::target::Scan;
+    use crate::model::{
+        Change, Layout, Mutation, Op, Value, Version, VersionKind, WriteHeader, WriteKind, Writes,
+    };
+    use crate::schema::cache::{Guarding, SchemaCache};
+    use crate::sink::guarded::entry::Entry;
+    use crate::sink::guarded::pace::Pace;
+    use crate::sink::guarded::plan::Commit;
+    use crate::sink::guarded::repair::Holders;
+
+    fn delete_of_hen(key: &Row) -> Commit {
+        let layout = Arc::new(Layout { table: "hens".into(), columns: vec!["id".into()] });
+        let shape = Arc::new(Shape { feed: Feed::Ticdc, ..Shape::default() });
+        let header = WriteHeader { layout, shape, place: "".into(), identity: Default::default() };
+        let change = Change::new(Op::Delete, Version::logged(0, 1, 1), key.clone(), 1);
+        let mut writes = Writes::new(header, vec![change]);
+        writes.push(0, WriteKind::Delete, Part::Whole, key.view(), key.size());
+        Commit { wave: 0, runs: collapse([Entry::new(Arc::new(writes), 0, None)]) }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_holder_learns_of_a_cascade_that_blocked_a_change_elsewhere_and_of_its_end() {
+        let ddl = "CREATE TABLE hens (id INT64) PRIMARY KEY (id);
+            CREATE TABLE eggs (id INT64) PRIMARY KEY (id)";
+        let (target, key) = (embedded::in_memory(ddl).unwrap(), Row::of([Value::Int(1)]));
+        let (schema, columns) = (target.schema().await.unwrap(), &["id".to_owned()]);
+        let insert = |table| Mutation::Upsert { table, columns, rows: vec![key.view()] };
+        target.begin().commit(&Vec::from_iter(schema.tables().iter().map(insert))).await.unwrap();
+        let rows = async |table| {
+            let table = schema.table(table).unwrap();
+            target.scan(Scan { table, columns: &[0], after: None, limit: 9 }).await.unwrap().len()
+        };
+        let process = async || {
+            let guarding =
+                Guarding { prefix: "shadow_".into(), create: true, ..Default::default() };
+            let catalog =
+                SchemaCache::new(target.clone(), target.schema().await.unwrap(), guarding);
+            catalog.guarded(VersionKind::Log).await.unwrap();
+            let committer = Committer::new(catalog, Pace::new(1, None));
+            committer.fence.set(None).unwrap();
+            Arc::new(committer)
+        };
+        let directory = Directory::default();
+        directory.set(Arc::new(Holders::deal([].into_iter(), &Default::default(), 2, 1)));
+        let mut holder = Waiting::new(process().await, directory.clone(), usize::MAX, 1);
+
+        let tie = "ALTER TABLE eggs ADD CONSTRAINT laid FOREIGN KEY (id) REFERENCES hens (id) \
+            ON DELETE CASCADE";
+        target.alter(&[tie.into()]).await.unwrap();
+        let sender = process().await;
+        let done = sender.commit(delete_of_hen(&key), Checks::default()).await.unwrap();
+        let sent = done.resolutions.into_iter().map(|it| directory.stamped(it, &sender.catalog));
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        holder.take(sent.collect()).await.unwrap();
+        assert_eq!([holder.parked.len(), rows("hens").await, rows("eggs").await], [1, 1, 1]);
+
+        target.alter(&["ALTER TABLE eggs DROP CONSTRAINT laid".into()]).await.unwrap();
+        tokio::time::sleep(LONGEST_BACKOFF).await;
+        holder.take(vec![Input::Signal(Signal::default())]).await.unwrap();
+        assert_eq!([holder.parked.len(), rows("hens").await, rows("eggs").await], [0, 0, 1]);
     }
 }
