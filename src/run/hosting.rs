@@ -11,6 +11,7 @@ use super::job::RunOptions;
 use super::parts::Parts;
 use crate::beam::Calls;
 use crate::connect;
+use crate::dead_letter::Owner;
 use crate::model::Fault;
 use crate::retry::patiently;
 use crate::schema::cache::SchemaCache;
@@ -54,24 +55,30 @@ pub fn spread(parts: &mut Parts, options: &RunOptions) -> Result<Option<Hosting>
         base: file.base.clone(),
         state: parts.source_state(),
         target,
-        refresh: Box::new(move |generation| {
-            refresh(foreign_state.clone(), catalog.clone(), generation).boxed()
+        refresh: Box::new(move |run| {
+            refresh(foreign_state.clone().zip(run), catalog.clone()).boxed()
         }),
     });
     parts.fetcher = Some(host.fetcher(pages));
     let serving = AbortOnDropHandle::new(tokio::spawn(host.clone().serve(switchboard)));
-    parts.open_source = Box::new(move |context| open_spread(host.clone(), context).boxed());
+    let state = parts.state.clone();
+    parts.open_source = Box::new(move |context| {
+        let (host, state) = (host.clone(), state.clone());
+        async move {
+            let head = Head::read(&state).await?.ok_or(JobError::Fenced)?;
+            let run = Owner { generation: context.generation, ..head.owner() };
+            open_spread(host, run, context).await
+        }
+        .boxed()
+    });
     Ok(Some(Hosting { calls, _serving: serving }))
 }
 
 /// A checkpoint names objects that shards write, so their process must see process 0's `state`.
-async fn refresh(
-    state: Option<Store>,
-    catalog: Arc<SchemaCache>,
-    generation: u64,
-) -> Result<(), Fault> {
-    if let Some(state) = state
-        && patiently(|| Head::read(&state)).await?.is_none_or(|head| head.generation < generation)
+async fn refresh(state: Option<(Store, Owner)>, catalog: Arc<SchemaCache>) -> Result<(), Fault> {
+    if let Some((state, run)) = state
+        && let head = patiently(|| Head::read(&state)).await?
+        && head.is_none_or(|head| head.id != run.id || head.generation < run.generation)
     {
         return Err(JobError::UnsharedState { location: state.location("") }.into());
     }

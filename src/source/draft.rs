@@ -6,7 +6,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use tokio::time::Instant;
 
-use super::{Slice, TransactionEnd, Work};
+use super::{Slice, Work};
 use crate::model::{Batch, Change, Shape};
 
 /// Longer runs of one table are cut, so that several workers share them.
@@ -18,6 +18,8 @@ pub struct Draft {
     pub slice: Slice,
     /// The weight that it should not pass by much.
     pub limit: usize,
+    /// The same for the whole slice, which other shards may share.
+    pub whole_limit: usize,
     /// What its source will number it, counting from 1, if it gets any work.
     pub number: u64,
     /// Where each shape's newest batch stands in the work, by the shape's address.
@@ -30,6 +32,7 @@ impl Draft {
         Self {
             slice: Slice::default(),
             limit,
+            whole_limit: limit,
             number,
             open: HashMap::default(),
             began: Instant::now(),
@@ -85,10 +88,5 @@ impl Draft {
                 self.add_batch(Batch { shape: shape.clone(), place: place.clone(), changes });
             }
         }
-    }
-
-    /// Notes that every change of this transaction has been added, here or to an earlier slice.
-    pub fn end_transaction(&mut self, lineage: u32, transaction: u64) {
-        self.slice.transactions.push(TransactionEnd { lineage, transaction });
     }
 }

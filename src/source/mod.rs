@@ -62,18 +62,8 @@ pub struct Slice {
     pub settled: bool,
     /// The target's schema may have changed, so it is read again before this slice is converted.
     pub reload_schema: bool,
-    /// The transactions that end in this slice, oldest first, if the source is ordered and all in
-    /// this process. A change names its own in its version.
-    pub transactions: Vec<TransactionEnd>,
     /// How far the log has been read with this slice, for a live source that has only one.
     pub log: Option<LogReach>,
-}
-
-/// The end of one transaction of an ordered source.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct TransactionEnd {
-    pub lineage: u32,
-    pub transaction: u64,
 }
 
 /// What the job tells its source.

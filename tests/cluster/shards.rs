@@ -206,9 +206,17 @@ fn a_shard_in_another_process_commits_whole_transactions_and_lapses_by_itself() 
 fn a_process_with_a_state_of_its_own_opens_no_shard() {
     let ((job, _shards), apart, hosts) = (postgres(2, ""), Project::new(), hosts(2));
     apart.write("pipeline.toml", std::fs::read(job.project.path("pipeline.toml")).unwrap());
-    let second = Process::start(job.command(&hosts, 1).current_dir(apart.folder()));
-    let first = Process::start(&job.command(&hosts, 0));
-    assert_eq!(first.wait().code(), Some(2), "{}", first.output());
-    assert!(first.output().contains("put `state.path` in GCS"), "{}", first.output());
-    assert!(!second.output().contains("reads the shard"), "{}", second.output());
+    // First it has none, then another job's of a later generation.
+    for _ in 0..2 {
+        let second = Process::start(job.command(&hosts, 1).current_dir(apart.folder()));
+        let first = Process::start(&job.command(&hosts, 0));
+        assert_eq!(first.wait().code(), Some(2), "{}", first.output());
+        assert!(first.output().contains("put `state.path` in GCS"), "{}", first.output());
+        second.wait();
+        assert!(!second.output().contains("reads the shard"), "{}", second.output());
+        let head = std::fs::read(job.project.path("state/checkpoint.json")).unwrap();
+        let mut head: serde_json::Value = serde_json::from_slice(&head).unwrap();
+        (head["id"], head["generation"]) = ((head["id"].as_u64().unwrap() ^ 1).into(), 9.into());
+        apart.write("state/checkpoint.json", head.to_string());
+    }
 }

@@ -7,7 +7,7 @@ use serde_json::{Value as Json, json};
 use spanferry::internal::db::driver::{SecretUrl, Settings};
 use spanferry::internal::db::mysql;
 use spanferry::internal::model::{Change, ErrorClass, Op, Version};
-use spanferry::internal::source::{Feedback, Slice, Source, TransactionEnd, Work, live};
+use spanferry::internal::source::{Feedback, Slice, Source, Work, live};
 use tempfile::TempDir;
 
 use super::alone;
@@ -149,7 +149,7 @@ fn a_huge_transaction_passes_in_slices_and_has_the_same_versions_when_read_again
         numbers(ROWS as u32)
     ));
     let read_all = |stepped: &mut Stepped<'_>, cuts_connection: bool| {
-        let (mut versions, mut has_ended) = (Vec::new(), false);
+        let mut versions: Vec<Version> = Vec::new();
         while versions.len() <= ROWS {
             let slice = stepped.work();
             assert!(slice.weight < 2 * WEIGHT, "{}", slice.weight);
@@ -160,12 +160,7 @@ fn a_huge_transaction_passes_in_slices_and_has_the_same_versions_when_read_again
                 );
                 server.sql(&format!("KILL {}", server.sql(&readers)[0]));
             }
-            let ends = slice.transactions.clone();
             versions.extend(stepped.read(slice).0.into_iter().map(|change| change.version));
-            let first = |end: &TransactionEnd| Version::logged(end.lineage, end.transaction, 1);
-            has_ended |= ends.iter().any(|end| first(end) == versions[0]);
-            assert!(versions.len() >= ROWS || !has_ended);
-            assert!(versions.len() <= ROWS || has_ended);
             stepped.source.feedback(Feedback::Finished(Vec::new())).unwrap();
             assert!(versions.len() >= ROWS || !stepped.source.at_boundary());
         }

@@ -13,9 +13,8 @@ use crate::source::{Lapse, LogReach, Progress, Reading, ShardName, Slice};
 pub trait Handle: Send + Sync + 'static {
     fn name(&self) -> &ShardName;
 
-    /// What there is to do. The work is given out even if an error came after it. Unless the shard
-    /// `may_cross` a barrier, it stops before one.
-    async fn next(&mut self, weight: usize, may_cross: bool) -> (Slice, Result<(), Fault>);
+    /// What there is to do. The work is given out even if an error came after it.
+    async fn next(&mut self, turn: Turn) -> (Slice, Result<(), Fault>);
 
     /// Returns once the log has an event to take. It is cancel-safe.
     async fn arrival(&mut self);
@@ -64,6 +63,17 @@ pub trait Handle: Send + Sync + 'static {
 
     /// Closes the log, and says what could not be copied.
     async fn close(&mut self) -> Result<Vec<String>, Fault>;
+}
+
+/// A shard's turn to fill a slice.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Turn {
+    /// Of the whole slice.
+    pub weight: usize,
+    /// How many shards are expected to share that.
+    pub sharers: usize,
+    /// Otherwise the shard stops before a barrier.
+    pub may_cross: bool,
 }
 
 /// What a shard is told, and does not answer.

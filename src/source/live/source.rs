@@ -9,11 +9,12 @@ use futures::future::{join_all, select_all, try_join_all};
 use serde::Deserialize;
 
 use super::database::Database;
-use super::handle::{Fact, Handle, Notice};
+use super::handle::{Fact, Handle, Notice, Turn};
 use super::shard::Shard;
 use super::spread::{Host, Proxy};
 use super::{Command, Saved, position};
 use crate::db::driver::{Connect, LiveError, Settings};
+use crate::dead_letter::Owner;
 use crate::model::{ErrorClass, Fault, Shape};
 use crate::source::{
     Context, Feedback, Progress, Reading, Resume, ShardName, Slice, Source, Transactions,
@@ -35,6 +36,8 @@ struct Live<H> {
     deploys: u64,
     /// Which shard's turn it is, or which group's if they share slices.
     turn: usize,
+    /// How many shards of each group shared its last slice.
+    sharers: Vec<usize>,
     /// The shards of each unfinished slice, oldest first.
     flights: VecDeque<Vec<usize>>,
     /// An error that came while a slice had work already.
@@ -60,11 +63,15 @@ pub async fn open(
 }
 
 /// The same on process 0 of a cluster, each of whose processes has a host.
-pub async fn open_spread(host: Arc<Host>, context: Context) -> Result<Box<dyn Source>, Fault> {
+pub async fn open_spread(
+    host: Arc<Host>,
+    run: Owner,
+    context: Context,
+) -> Result<Box<dyn Source>, Fault> {
     let (saved, was_killed) = resume(host.shards(), &context).await?;
     host.lead(context.target.clone());
     // The job has made tables of its own since the others read the target's schema.
-    host.refresh_all(context.generation).await?;
+    host.refresh_all(Some(run)).await?;
     let mut opening = Vec::new();
     for (index, saved) in saved.into_iter().enumerate() {
         opening.push(Proxy::open(&host, index, &context, saved, was_killed));
@@ -118,7 +125,18 @@ impl<H: Handle> Live<H> {
         let Context { state, generation, .. } = context;
         state.write(&format!("{RUNNING}{generation}"), Default::default()).await?;
         let (deploys, turn, flights, deferred) = Default::default();
-        Ok(Box::new(Self { shards, host, deploys, turn, flights, deferred, state, generation }))
+        let sharers = vec![shards.len(); shards.len()];
+        Ok(Box::new(Self {
+            shards,
+            host,
+            deploys,
+            turn,
+            sharers,
+            flights,
+            deferred,
+            state,
+            generation,
+        }))
     }
 
     fn named(&mut self, name: &ShardName) -> Option<&mut H> {
@@ -146,26 +164,30 @@ impl<H: Handle> Live<H> {
     async fn take_turns(&mut self, weight: usize) -> (Slice, Result<(), Fault>) {
         let sharing = self.host.as_ref().and_then(|host| host.width());
         let (width, is_alone) = (sharing.unwrap_or(1), sharing.is_none());
-        let (turns, weight) = (self.shards.len().div_ceil(width), weight.div_ceil(width));
+        let turns = self.shards.len().div_ceil(width);
         let (mut slice, mut result, mut flight) = (Slice::default(), Ok(()), Vec::new());
         for _ in 0..turns {
             self.turn = (self.turn + 1) % turns;
             let first = self.turn * width;
+            let sharers = self.sharers[self.turn].clamp(1, width);
+            let turn = Turn { weight, sharers, may_cross: is_alone };
             let group = self.shards[first..].iter_mut().take(width);
-            let parts = join_all(Vec::from_iter(group.map(|it| it.next(weight, is_alone)))).await;
+            let parts = join_all(Vec::from_iter(group.map(|it| it.next(turn)))).await;
             for (at, (mut part, mut own)) in (first..).zip(parts) {
                 let shard = &mut self.shards[at];
                 if !is_alone && part.work.is_empty() && own.is_ok() && shard.is(Fact::Crossing) {
-                    (part, own) = shard.next(weight, true).await;
+                    (part, own) = shard.next(Turn { may_cross: true, ..turn }).await;
                 }
                 result = worse(result, own);
-                slice.transactions = part.transactions;
                 if !part.work.is_empty() {
                     flight.push(at);
                     slice.work.append(&mut part.work);
                     slice.weight += part.weight;
                     slice.reload_schema |= part.reload_schema;
                 }
+            }
+            if !flight.is_empty() {
+                self.sharers[self.turn] = flight.len();
             }
             if !flight.is_empty() || result.is_err() {
                 break;
@@ -180,7 +202,7 @@ impl<H: Handle> Live<H> {
         let Some(host) = &self.host else { return Ok(()) };
         let deploys = self.shards.iter().map(H::deploys).sum();
         if deploys != self.deploys {
-            host.refresh_all(self.generation).await?;
+            host.refresh_all(None).await?;
             self.deploys = deploys;
         }
         Ok(())

@@ -77,7 +77,6 @@ impl Commits {
         while let Some(mut commit) = self.open.pop_if(is_whole) {
             self.weight -= commit.weight;
             self.undealt.extend(commit.give(draft));
-            draft.end_transaction(0, commit.commit_ts);
             given = Some(commit.commit_ts);
         }
         if self.weight >= most {

@@ -172,7 +172,7 @@ impl Copying {
         let row_bytes = row_bytes.unwrap_or(USUAL_ROW_BYTES);
         let row_weight = Change::OVERHEAD + 3 * row_bytes;
         let connections = db.settings.connections() * db.context.processes;
-        let share = draft.limit / db.context.workers.min(connections).max(1);
+        let share = draft.whole_limit / db.context.workers.min(connections).max(1);
         let most = db.settings.page_rows.map_or(usize::MAX, |rows| rows.get());
         let most = most.min(self.stripe_page.unwrap_or(usize::MAX));
         let rows = (share / row_weight).min(most).min(throttle.page_rows()).max(1);

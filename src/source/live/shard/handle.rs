@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use super::{Command, Shard};
 use crate::model::{Fault, Shape};
 use crate::source::live::Saved;
-use crate::source::live::handle::{Fact, Handle, Notice};
+use crate::source::live::handle::{Fact, Handle, Notice, Turn};
 use crate::source::{Draft, LogReach, Progress, Reading, ShardName, Slice};
 
 #[async_trait]
@@ -16,9 +16,10 @@ impl Handle for Shard {
         &self.db.settings.shard
     }
 
-    async fn next(&mut self, weight: usize, may_cross: bool) -> (Slice, Result<(), Fault>) {
-        let mut draft = Draft::new(self.finished + self.flights.len() as u64 + 1, weight);
-        let result = self.fill(&mut draft, may_cross).await;
+    async fn next(&mut self, turn: Turn) -> (Slice, Result<(), Fault>) {
+        let mut draft = Draft::new(self.finished + self.flights.len() as u64 + 1, turn.weight);
+        draft.limit = turn.weight.div_ceil(turn.sharers);
+        let result = self.fill(&mut draft, turn.may_cross).await;
         (draft.slice, result)
     }
 

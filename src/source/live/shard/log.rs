@@ -32,7 +32,7 @@ impl Shard {
         loop {
             // A slice should end between transactions, since only there can the job be saved.
             let between = self.scanner.is_between_transactions();
-            let limit = if between { limit } else { limit + draft.limit / 4 };
+            let limit = if between { limit } else { limit + draft.whole_limit / 4 };
             events += 1;
             if draft.slice.weight > limit || (between && events % 64 == 0 && draft.is_late()) {
                 break;
@@ -86,10 +86,7 @@ impl Shard {
                     self.plans.recopy.extend(rewritten);
                     self.plans.alteration = Some(Alteration { statement, dropped });
                 }
-                Event::Commit { position } => {
-                    self.scanner.commit(position);
-                    draft.end_transaction(self.scanner.mark.lineage, self.scanner.mark.transaction);
-                }
+                Event::Commit { position } => self.scanner.commit(position),
                 Event::Heartbeat { position } => self.scanner.heartbeat(position),
                 Event::CatalogChanged => {
                     // The log ends here, and brings a transaction that was under way again.
@@ -202,7 +199,7 @@ impl Shard {
             None => {}
             Some(known) if known.keyless => {
                 let changes = versioned(changes).collect();
-                match self.give_keys(logged, &origin.place, changes, draft.limit).await {
+                match self.give_keys(logged, &origin.place, changes, draft.whole_limit).await {
                     Some(keyed) => draft.add(&known.shape, &origin.place, keyed),
                     None => _ = self.plans.stale.insert(logged.table.clone()),
                 }

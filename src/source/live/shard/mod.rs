@@ -173,7 +173,10 @@ impl Shard {
         let mut result = Ok(());
         if self.outage.as_ref().is_none_or(Outage::has_rested) {
             result = self.gather(draft, may_cross).await;
-            self.note_outage(&result);
+            // To stop before a barrier does not show that it can be crossed.
+            if may_cross || result.is_err() || !self.is_at_barrier() {
+                self.note_outage(&result);
+            }
         }
         // A batch run ends before its log sends a heartbeat.
         if self.is_caught_up() {

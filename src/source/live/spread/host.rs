@@ -39,8 +39,8 @@ impl Host {
             };
             match decode(&request) {
                 Err(fault) => answer::<()>(reply, Err(fault)),
-                Ok(Request::Refresh { generation }) => {
-                    let refreshing = (self.site.refresh)(generation);
+                Ok(Request::Refresh(run)) => {
+                    let refreshing = (self.site.refresh)(run);
                     tasks.spawn(async move { answer(reply, refreshing.await) });
                 }
                 Ok(Request::Waiting(table)) => {
@@ -122,8 +122,7 @@ impl Host {
             generation,
             started,
             follow,
-            // Its part of a slice is for as many workers, so that pages keep their size.
-            workers: site.workers * site.processes / self.width().unwrap_or(1),
+            workers: site.workers * site.processes,
             processes: site.processes,
             target: site.target.clone(),
         };
@@ -162,8 +161,8 @@ impl Guest {
         }
         match method {
             Method::Sync => self.end(reply, false, Ok(())),
-            Method::Next { weight, may_cross } => {
-                let (slice, result) = shard.next(weight, may_cross).await;
+            Method::Next(turn) => {
+                let (slice, result) = shard.next(turn).await;
                 let Slice { work, weight, reload_schema, .. } = slice;
                 let failure = result.err().map(Failure::of);
                 match self.host.stash.keep(self.index, work) {

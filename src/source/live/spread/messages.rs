@@ -8,16 +8,15 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
 use crate::beam::{Calls, Reply};
 use crate::db::driver::LiveError;
+use crate::dead_letter::Owner;
 use crate::model::{Classify, ErrorClass, Fault, Remedy, Shape, Timestamp};
-use crate::source::live::handle::{Fact, Notice};
+use crate::source::live::handle::{Fact, Notice, Turn};
 use crate::source::live::{Command, Saved};
 use crate::source::{Progress, Reading, Work};
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {
-    Refresh {
-        generation: u64,
-    },
+    Refresh(Option<Owner>),
     /// For process 0.
     Waiting(Arc<Shape>),
     /// Each names a shard by its place in the pipeline file. This one gives its [`State`].
@@ -55,7 +54,7 @@ pub enum Told {
 #[derive(Serialize, Deserialize)]
 pub enum Method {
     Sync,
-    Next { weight: usize, may_cross: bool },
+    Next(Turn),
     Command(Json<Command>),
     LookAtSchema,
     Position,

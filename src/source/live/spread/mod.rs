@@ -17,8 +17,9 @@
 //!   finished. Before any other answer is acted on, what waits is sent.
 //! - **The changes that wait** are in process 0, which a shard asks for them. They stand still
 //!   meanwhile, as the coordinator is waiting for that shard.
-//! - **Shards fill a slice together, but cross barriers one at a time,** so their DDL does not meet.
-//!   After that every process reads the target's schema again, before the slice goes out.
+//! - **Shards fill a slice together, but cross barriers one at a time,** so the DDL that rows need
+//!   does not meet. After that every process reads the target's schema again, before the slice goes
+//!   out. Stricter rules follow in the background, and what the target refuses is tried again.
 //! - **Only the newest run counts.** A shard writes under process 0's generation, and confirms a
 //!   position only once process 0 has saved it. A lost link ends the run on both sides.
 //!
@@ -39,13 +40,14 @@ pub use self::proxy::Proxy;
 use self::stash::Stash;
 use crate::beam::{Calls, lock};
 use crate::db::driver::{Driver, Settings};
+use crate::dead_letter::Owner;
 use crate::model::{Fault, Row, Shape};
 use crate::source::{Fetcher, TargetView, Work};
 use crate::store::Store;
 
 pub type Connector = Box<dyn Fn(&Settings) -> Result<Arc<dyn Driver>, Fault> + Send + Sync>;
-/// Takes the run's generation.
-pub type Refresh = Box<dyn Fn(u64) -> BoxFuture<'static, Result<(), Fault>> + Send + Sync>;
+pub type Refresh =
+    Box<dyn Fn(Option<Owner>) -> BoxFuture<'static, Result<(), Fault>> + Send + Sync>;
 
 /// What one process brings to the job.
 pub struct Site {
@@ -63,7 +65,7 @@ pub struct Site {
     pub base: PathBuf,
     pub state: Store,
     pub target: Arc<dyn TargetView>,
-    /// Makes sure that `state` is the run's, and reads the target's schema again.
+    /// Reads the target's schema again. Given a run, it first makes sure that `state` is that run's.
     pub refresh: Refresh,
 }
 
@@ -100,8 +102,8 @@ impl Host {
     }
 
     /// Has every process do its [`Site::refresh`].
-    pub(super) async fn refresh_all(&self, generation: u64) -> Result<(), Fault> {
-        let request = Request::Refresh { generation };
+    pub(super) async fn refresh_all(&self, run: Option<Owner>) -> Result<(), Fault> {
+        let request = Request::Refresh(run);
         let refresh = |process| call::<()>(&self.site.calls, process, &request);
         try_join_all((0..self.site.processes).map(refresh)).await.map(drop)
     }

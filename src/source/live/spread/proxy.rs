@@ -11,7 +11,7 @@ use super::messages::{
 use super::{Host, stash};
 use crate::beam::Calls;
 use crate::model::{Fault, Shape};
-use crate::source::live::handle::{Fact, Handle, Notice};
+use crate::source::live::handle::{Fact, Handle, Notice, Turn};
 use crate::source::live::{Command, Saved};
 use crate::source::{Context, LogReach, Progress, Reading, ShardName, Slice};
 
@@ -90,8 +90,8 @@ impl Handle for Proxy {
         &self.name
     }
 
-    async fn next(&mut self, weight: usize, may_cross: bool) -> (Slice, Result<(), Fault>) {
-        match self.call(Method::Next { weight, may_cross }).await {
+    async fn next(&mut self, turn: Turn) -> (Slice, Result<(), Fault>) {
+        match self.call(Method::Next(turn)).await {
             Ok(Part { work, weight, reload_schema, failure }) => (
                 Slice { work, weight, reload_schema, ..Slice::default() },
                 failure.map_or(Ok(()), |failure| Err(failure.in_process(self.process))),
