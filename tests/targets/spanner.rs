@@ -170,14 +170,19 @@ fn each_dialect_takes_the_hint_that_names_an_index() {
 #[test]
 #[ignore = "needs the Spanner emulator"]
 fn a_read_of_one_range_finds_every_key_that_it_is_asked_for() {
-    let spanner = Spanner::create("CREATE TABLE t (word STRING(9), n INT64) PRIMARY KEY (word, n)");
+    each_key_is_found_in_a_range("STRING(9)", ["a|-1", "a|2", "ab|0", "é|0", "NULL|5", "Z|NULL"]);
+    each_key_is_found_in_a_range("INT64", ["-9|-1", "-9|2", "0|0", "256|0", "NULL|5", "1|NULL"]);
+}
+
+fn each_key_is_found_in_a_range(kind: &str, keys: [&str; 6]) {
+    let ddl = format!("CREATE TABLE t (word {kind}, n INT64) PRIMARY KEY (word, n)");
+    let spanner = Spanner::create(&ddl);
     let db = Database::new(spanner.target());
-    let keys = ["a|-1", "a|2", "ab|0", "é|0", "NULL|5", "Z|NULL"];
     let rows = keys.map(|key| super::row(db.table("t"), &[0, 1], key));
     for (key, row) in keys.iter().zip(&rows) {
         db.commit(&[&format!("t(word n) {key}")]).unwrap();
         for other in &rows {
-            let values = &[row.view(), other.view()];
+            let values = &[row.min(other).view(), row.max(other).view()];
             let lookup =
                 Lookup { table: db.table("t"), by: &[0, 1], values, columns: &[0, 1], limit: None };
             let found = block_on(async {
