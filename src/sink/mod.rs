@@ -7,7 +7,7 @@ pub mod rollback;
 pub mod storage;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use async_trait::async_trait;
 use futures::future::BoxFuture;
@@ -15,7 +15,7 @@ use futures::future::BoxFuture;
 use self::guarded::outcome::Success;
 use self::guarded::record::Fence;
 use self::guarded::repair::{Repaired, Signal};
-use crate::beam::PCollection;
+use crate::beam::{PCollection, lock};
 use crate::dead_letter::Letter;
 use crate::model::{Batch, Fault, Row, Shape};
 use crate::schema::cache::SchemaCache;
@@ -109,6 +109,6 @@ impl WaitingRows {
     }
 
     pub fn lock(&self) -> MutexGuard<'_, RowsById> {
-        self.rows.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.rows)
     }
 }

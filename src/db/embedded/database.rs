@@ -3,7 +3,7 @@
 //! A transaction takes no lock. It is aborted if any commit comes between its first read and its
 //! own commit, which is safe beside other processes and leaves nothing behind when one is killed.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
 use tokio::runtime::{Handle, RuntimeFlavor};
@@ -11,6 +11,7 @@ use tokio::runtime::{Handle, RuntimeFlavor};
 use super::commit::{definition_of, position_in, refused};
 use super::file::{Access, File, Snapshot};
 use super::rows::{Rows, fetch};
+use crate::beam::lock;
 use crate::db::target::{
     Cost, Lookup, MAX_COMMIT_BYTES, MAX_MUTATIONS, RefusalCode, Scan, Target, TargetError,
     Transaction, cost,
@@ -33,8 +34,7 @@ impl Database {
         access: Access,
         work: impl FnOnce(&Snapshot<'_>) -> Result<T, TargetError>,
     ) -> Result<T, TargetError> {
-        let run =
-            || self.file.lock().unwrap_or_else(PoisonError::into_inner).transact(access, work);
+        let run = || lock(&self.file).transact(access, work);
         let flavor = Handle::try_current().map(|runtime| runtime.runtime_flavor());
         match flavor {
             Ok(RuntimeFlavor::MultiThread) if self.on_disk => tokio::task::block_in_place(run),

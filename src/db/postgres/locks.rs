@@ -1,10 +1,10 @@
 //! Tells when a lock holds the log up. Its reader also scans tables and prints their definitions,
 //! and gives no event meanwhile.
 
-use std::sync::PoisonError;
 use std::time::Duration;
 
 use super::Postgres;
+use crate::beam::lock;
 
 const BETWEEN_LOOKS: Duration = Duration::from_secs(2);
 const AWAITED: &str = "SELECT l.relation::regclass, array_to_string(pg_blocking_pids(pid), ', ')
@@ -39,7 +39,7 @@ impl Postgres {
     }
 
     fn note_lock(&self, cause: Option<String>) {
-        *self.awaited_lock.lock().unwrap_or_else(PoisonError::into_inner) = cause;
+        *lock(&self.awaited_lock) = cause;
     }
 }
 

@@ -2,7 +2,7 @@
 //! event shows all that came before it.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use tokio::sync::mpsc;
@@ -17,6 +17,7 @@ use super::relation::{Decoded, Followed, Known, ROWS_PER_READ};
 use super::revision::Revision;
 use super::stream::{Received, Stream};
 use super::watch::{CatalogWatch, Visibility};
+use crate::beam::lock;
 use crate::db::driver::{Catalog, Event, EventSender, Following};
 use crate::model::{RowArena, RowBuilder};
 
@@ -399,7 +400,7 @@ impl Log<'_> {
             return Ok(());
         }
         let (lsn, source) = (self.transaction.map_or(0, |(lsn, _)| lsn), self.source);
-        let recopies = || source.recopies.lock().unwrap_or_else(PoisonError::into_inner);
+        let recopies = || lock(&source.recopies);
         let asked = recopies().get(table).copied();
         match asked {
             Some((first, covered)) if first < lsn && lsn < covered => return Ok(()),

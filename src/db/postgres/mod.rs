@@ -35,7 +35,7 @@ pub use pgoutput::parse as parse_pgoutput;
 pub use write::writer;
 
 use std::path::Path;
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -44,6 +44,7 @@ use super::driver::{
     Catalog, Driver, Following, LiveError, Log, LogPosition, Renames, Selection, Settings, Table,
     TargetKeys,
 };
+use crate::beam::lock;
 use crate::model::Fault;
 use endpoint::Endpoint;
 use error::PostgresError;
@@ -119,7 +120,7 @@ fn own_name(job: &str, database: &str) -> String {
 impl Log for Postgres {
     async fn start(&self, catalog: &Catalog) -> Result<LogPosition, Fault> {
         self.refuse_unfit().await?;
-        self.recopies.lock().unwrap_or_else(PoisonError::into_inner).clear();
+        lock(&self.recopies).clear();
         // First, since the server cannot decode log from before the publication was made.
         self.publish(&catalog.tables).await?;
         Ok(self.start_slot().await?)
@@ -141,7 +142,7 @@ impl Log for Postgres {
     }
 
     fn cause_of_silence(&self) -> Option<String> {
-        self.awaited_lock.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        lock(&self.awaited_lock).clone()
     }
 
     async fn confirm(&self, position: &LogPosition) -> Result<(), Fault> {

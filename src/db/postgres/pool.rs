@@ -1,7 +1,7 @@
 //! Connections for queries, opened on demand and kept for the next.
 
 use std::ops::{Deref, DerefMut};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use serde::de::DeserializeOwned;
 use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
@@ -9,6 +9,7 @@ use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
 use super::endpoint::Endpoint;
 use super::error::PostgresError;
 use super::wire::Connection;
+use crate::beam::lock;
 use crate::db::driver::Service;
 
 #[derive(Clone)]
@@ -84,7 +85,7 @@ impl Pool {
 
     /// An idle connection that the server has not closed meanwhile.
     fn take_open(&self) -> Option<Connection> {
-        let mut idle = self.idle.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut idle = lock(&self.idle);
         std::iter::from_fn(|| idle.pop()).find_map(|mut connection| {
             let is_quiet = futures::FutureExt::now_or_never(connection.receive()).is_none();
             is_quiet.then_some(connection)
@@ -109,6 +110,6 @@ impl DerefMut for Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         let reusable = self.connection.take().filter(|it| it.idle && !it.in_transaction);
-        self.pool.idle.lock().unwrap_or_else(PoisonError::into_inner).extend(reusable);
+        lock(&self.pool.idle).extend(reusable);
     }
 }

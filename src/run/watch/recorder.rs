@@ -6,12 +6,13 @@
 //! precede the checkpoint that covers the commit.
 
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
 use tokio::time::Instant;
 
 use super::{FRESH, LAPSES_AFTER_SECONDS, Note, REQUEST, Request, clear};
+use crate::beam::lock;
 use crate::config::PipelineFile;
 use crate::connect;
 use crate::db::target::{Attempts, Columns, Lookup, Scan, Target, TargetError, Transaction};
@@ -56,7 +57,7 @@ struct RecordedTransaction {
 
 impl Recorder {
     async fn watching(&self) -> Result<Option<Arc<Watching>>, TargetError> {
-        let known = || self.known.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = || lock(&self.known);
         let within = |age| known().clone().filter(|(at, _)| at.elapsed() < age).map(|it| it.1);
         // One commit checks early, so that the others need not wait for the store.
         let _looking = match (within(FRESH), self.looking.try_lock()) {

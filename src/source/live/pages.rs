@@ -44,7 +44,7 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, LiveError> {
 
 fn garbled(error: bincode::Error) -> LiveError {
     LiveError::Failed(format!(
-        "a page's description is garbled: {error}; run one release everywhere"
+        "a message between workers is garbled: {error}; run one release everywhere"
     ))
 }
 

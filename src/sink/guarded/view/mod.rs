@@ -4,13 +4,14 @@ mod changes;
 mod table;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
 
 pub use self::table::{MappedTable, Matcher, source_value};
 use super::compare::{self, look_up};
 use super::{Settings, record};
+use crate::beam::lock;
 use crate::db::driver::LiveError;
 use crate::db::target::{Lookup, Scan};
 use crate::mapping::convert::{Converter, Plan};
@@ -83,12 +84,12 @@ impl TableView {
     }
 
     fn is_shared(&self, target: &str) -> bool {
-        let sources = self.sources.lock().unwrap_or_else(PoisonError::into_inner);
+        let sources = lock(&self.sources);
         sources.get(&target.to_lowercase()).is_some_and(|sources| sources.len() > 1)
     }
 
     fn note_source(&self, shape: &Arc<Shape>) {
-        let mut sources = self.sources.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut sources = lock(&self.sources);
         if shape.columns.is_empty() {
             sources.values_mut().for_each(|sources| _ = sources.remove(&shape.table));
         } else if let Some(name) = self.destination(shape) {

@@ -189,7 +189,7 @@ impl Shard {
                 whole.open = Transaction { time, ..Transaction::default() };
             }
             Event::Rows { shape, changes } => self.hold_rows(whole, shape, changes)?,
-            Event::Skipped { rows } => (0..rows).for_each(|_| drop(self.scanner.take_row())),
+            Event::Skipped { rows } => drop(self.scanner.take_rows(rows as usize)),
             Event::Unchecked => whole.open.is_unchecked = true,
             Event::Widened => whole.open.is_widened = true,
             Event::Reversed => {}

@@ -12,13 +12,14 @@ use tokio::time::Instant;
 
 use super::Host;
 use super::messages::{
-    Call, Failure, Json, Method, Opening, Part, Request, State, Tables, Told, answer, decode,
+    Call, Failure, Json, Method, Opening, Part, Request, State, Tables, Told, answer,
 };
 use crate::beam::{Reply, Switchboard, lock};
 use crate::db::driver::{Catalog, LiveError};
 use crate::model::{Fault, Row, Shape};
 use crate::source::live::database::Database;
 use crate::source::live::handle::{Fact, Handle};
+use crate::source::live::pages::decode;
 use crate::source::live::shard::Shard;
 use crate::source::{Context, Slice};
 
@@ -38,7 +39,7 @@ impl Host {
                 Some(_) = tasks.join_next() => continue,
             };
             match decode(&request) {
-                Err(fault) => answer::<()>(reply, Err(fault)),
+                Err(error) => answer::<()>(reply, Err(error.into())),
                 Ok(Request::Refresh(run)) => {
                     let refreshing = (self.site.refresh)(run);
                     tasks.spawn(async move { answer(reply, refreshing.await) });

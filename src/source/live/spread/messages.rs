@@ -11,6 +11,7 @@ use crate::db::driver::LiveError;
 use crate::dead_letter::Owner;
 use crate::model::{Classify, ErrorClass, Fault, Remedy, Shape, Timestamp};
 use crate::source::live::handle::{Fact, Notice, Turn};
+use crate::source::live::pages::{decode, encode};
 use crate::source::live::{Command, Saved};
 use crate::source::{Progress, Reading, Work};
 
@@ -155,19 +156,6 @@ impl<'de, T: DeserializeOwned> Deserialize<'de> for Json<T> {
         let text = String::deserialize(deserializer)?;
         serde_json::from_str(&text).map(Self).map_err(de::Error::custom)
     }
-}
-
-pub fn encode(message: &impl Serialize) -> Result<Vec<u8>, Fault> {
-    bincode::serialize(message).map_err(garbled)
-}
-
-pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Fault> {
-    bincode::deserialize(bytes).map_err(garbled)
-}
-
-fn garbled(error: bincode::Error) -> Fault {
-    let cause = format!("a message about a shard is garbled: {error}; run one release everywhere");
-    LiveError::Failed(cause).into()
 }
 
 pub async fn call<T: DeserializeOwned>(

@@ -7,10 +7,10 @@ use std::sync::{Arc, Mutex};
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use super::messages::{decode, encode};
 use crate::beam::lock;
 use crate::db::driver::LiveError;
 use crate::model::Fault;
+use crate::source::live::pages::{decode, encode};
 use crate::source::{Fetched, Fetcher, Work};
 
 /// What a fetch holds, unless it is empty.
