@@ -4,6 +4,7 @@ use tokio::time::Instant;
 
 use super::Shard;
 use crate::db::driver::LogPosition;
+use crate::db::target::TargetError;
 use crate::model::{ErrorClass, Fault, Timestamp, Version, Wait, WaitKind};
 use crate::retry::Backoff;
 use crate::source::live::Saved;
@@ -29,6 +30,8 @@ pub struct Save {
 /// Lasts from a failed call until the log arrives again. Each shard has its own pauses, so that the
 /// others go on meanwhile.
 pub struct Outage {
+    /// The target's too, since a shard searches it for a cascade's rows.
+    of: WaitKind,
     cause: String,
     backoff: Backoff,
     rests_until: Instant,
@@ -183,7 +186,11 @@ impl Shard {
             Err(fault) if fault.class() == ErrorClass::Unavailable => {
                 let mut backoff = self.outage.take().map(|it| it.backoff).unwrap_or_default();
                 let rests_until = Instant::now() + backoff.pause_after(fault);
-                self.outage = Some(Outage { cause: fault.to_string(), backoff, rests_until });
+                let of = match fault.downcast_ref::<TargetError>() {
+                    Some(_) => WaitKind::Target,
+                    None => WaitKind::Source,
+                };
+                self.outage = Some(Outage { of, cause: fault.to_string(), backoff, rests_until });
             }
             _ if self.scanner.is_open() || self.barrier.pause.is_some() => self.outage = None,
             _ => {}
@@ -195,7 +202,10 @@ impl Shard {
         let cause = || known().unwrap_or_else(|| "the source's log sends nothing".into());
         let silent = || self.scanner.silence().map(|_| cause());
         let causes = [
-            (WaitKind::Source, self.outage.as_ref().map(|it| it.cause.clone()).or_else(silent)),
+            match &self.outage {
+                Some(outage) => (outage.of, Some(outage.cause.clone())),
+                None => (WaitKind::Source, silent()),
+            },
             (
                 WaitKind::Throttle,
                 self.copier.throttle.cause.clone().filter(|_| !self.copier.is_empty()),
