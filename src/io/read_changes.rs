@@ -29,6 +29,8 @@ use crate::source::{
 use crate::store::Store;
 
 const SLICE_WEIGHT: usize = 8 << 20;
+/// A job's by default.
+const BUDGET: usize = 128 << 20;
 /// How many workers a slice is cut for.
 const SHARES: usize = 8;
 const BETWEEN_ACKNOWLEDGEMENTS: Duration = Duration::from_secs(1);
@@ -191,6 +193,7 @@ impl beam::Source for Slices {
             follow,
             workers: SHARES,
             processes: 1,
+            budget: BUDGET,
             target: Arc::new(NoTarget),
         };
         let source = patiently(|| connect::source(file.clone(), context.clone())).await?;

@@ -220,6 +220,8 @@ pub struct Context {
     /// Workers in all processes, to share a slice among.
     pub workers: usize,
     pub processes: usize,
+    /// The weight that the job may have in flight. It bounds what a source holds back.
+    pub budget: usize,
     /// The target, in the source's terms.
     pub target: Arc<dyn TargetView>,
 }

@@ -33,6 +33,7 @@ pub fn context(project: &Project, position: Option<Json>, generation: u64) -> Co
         follow: false,
         workers: 2,
         processes: 1,
+        budget: 128 << 20,
         target: Arc::new(EmptyTarget),
     }
 }

@@ -3,7 +3,7 @@
 use serde_json::Value as Json;
 
 use super::rig::{PIPELINE, deliver};
-use crate::support::{Process, Project, wait_for};
+use crate::support::{Process, Project, wait_for, wait_for_value};
 
 pub const NOTES: &str = "CREATE TABLE notes (id INT64 NOT NULL, text STRING(3)) PRIMARY KEY (id);";
 pub const NOTE: &str = "notes(id|text)";
@@ -166,4 +166,19 @@ fn a_rate_limit_makes_commits_small() {
         project.run(&["run", "pipeline.toml", "--json", "--workers", "1"]).expect(0).json()["commits"],
         3
     );
+}
+
+#[test]
+fn a_rate_limit_makes_epochs_short_so_that_checkpoints_and_a_stop_do_not_wait_long() {
+    let project = project(NOTES, "");
+    project.write(
+        "pipeline.toml",
+        PIPELINE.replace("'schema.sql'", "'schema.sql', max_rows_per_second = 100"),
+    );
+    deliver(&project, NOTE, (1..=6_000).map(|id| (id, format!("{id}|ok"))));
+    let _job = project.start(&["run", "pipeline.toml"]);
+    let saved = wait_for_value("a checkpoint", || {
+        status(&project)["applied"].as_u64().filter(|&applied| applied > 0)
+    });
+    assert!(saved <= 4_000, "{saved}");
 }

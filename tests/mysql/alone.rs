@@ -25,6 +25,7 @@ pub async fn open(
         follow,
         workers: std::thread::available_parallelism().map_or(1, usize::from),
         processes: 1,
+        budget: 128 << 20,
         target: Arc::new(Empty),
     };
     live::open(settings, &|_| Ok(driver.clone()), context).await.unwrap()

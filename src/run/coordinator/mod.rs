@@ -39,8 +39,6 @@ use crate::sink::guarded::repair::{Settled, Signal};
 use crate::source::live::Command;
 use crate::source::{Context, Slice};
 
-/// The budget is shared by this many epochs, so that reading, converting and committing overlap.
-const EPOCHS_IN_FLIGHT: usize = 16;
 /// How long to wait for a report when the source has nothing to give: at first, and at most.
 const IDLE: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(200)];
 
@@ -113,6 +111,8 @@ struct Coordinator {
     ordering: Option<ordering::Ordering>,
     in_flight: VecDeque<epochs::Flight>,
     next_epoch: u64,
+    /// What the source is asked for at a time.
+    epoch_weight: usize,
     /// How much of the budget is used. It grows for as long as the target keeps up.
     read_ahead: usize,
     idle: Duration,
@@ -133,9 +133,11 @@ impl Coordinator {
         let Start { parts, options, reports } = start;
         let RunOptions { mode, workers, processes, stop, status, .. } = options;
         checkpoint.head.processes.clear();
+        let epoch_weight = epochs::weight(&parts);
         Self {
             breaker: Breaker::new(parts.file.dead_letters.pause_after),
-            read_ahead: parts.budget / 8,
+            epoch_weight,
+            read_ahead: 2 * epoch_weight,
             idle: IDLE[0],
             metrics: Metrics { budget_bytes: parts.budget as u64, ..Metrics::default() },
             parts,
@@ -240,6 +242,7 @@ impl Coordinator {
             follow: self.mode == Mode::Follow,
             workers: self.workers,
             processes: self.processes,
+            budget: self.parts.budget,
             target: self.parts.sink.view(self.retries.rows.clone()),
         };
         let note = |fault: &Fault| {
@@ -282,7 +285,7 @@ impl Coordinator {
                 (_, Some(letters)) if self.mode != Mode::Follow => {
                     return Ok(Err(JobError::Paused { letters }.into()));
                 }
-                (Some(feed), None) => match feed.next(self.parts.budget / EPOCHS_IN_FLIGHT).await {
+                (Some(feed), None) => match feed.next(self.epoch_weight).await {
                     Ok(slice) => slice,
                     // A stop must not hide the error.
                     Err(fault) => tokio::select! {

@@ -9,14 +9,14 @@ use crate::model::{Layout, VersionKind};
 use crate::schema::cache::Tables;
 use crate::schema::relations::WAVES;
 
-/// About a megabyte of narrow rows. Larger commits hold locks longer, and cost more to halve.
-pub const MOST_ROWS: usize = 5_000;
+/// About two megabytes of narrow rows. Larger commits hold locks longer, and cost more to halve.
+pub const MOST_ROWS: usize = 10_000;
 /// Index entries lie all over the database, and each brings its server into the commit. So a copy
 /// commits only a few hundred rows that have some: this many entries and rows in all.
 const MOST_ENTRIES: usize = 1_000;
 const FEWEST_COPIED: usize = 100;
 /// This leaves room for what a commit learns only from its reads, such as cascades.
-const MOST_MUTATIONS: usize = MAX_MUTATIONS / 4 * 3;
+const MOST_MUTATIONS: usize = MAX_MUTATIONS / 10 * 9;
 const MOST_BYTES: usize = 4 << 20;
 /// What a shadow row usually holds beside its key.
 const SHADOW: Cost = Cost { mutations: 3, bytes: 128 };
@@ -50,7 +50,8 @@ impl Commit {
 /// Works out what rows cost, with one tariff for each layout.
 #[derive(Default)]
 pub struct Meter {
-    tariff: Option<(Arc<Layout>, bool, Tariff)>,
+    /// With whether it is for deletes, and the cells of a shadow row.
+    tariff: Option<(Arc<Layout>, bool, Tariff, usize)>,
 }
 
 impl Meter {
@@ -63,20 +64,23 @@ impl Meter {
         table: Option<usize>,
         changes: &KeyChanges,
     ) -> (usize, Cost) {
-        let (newest, Some(table)) = (&changes.newest, table) else { return (0, SHADOW) };
-        let (wave, table) =
-            (tables.relations[table].wave(newest.kind()), &tables.schema.tables()[table]);
+        let (newest, Some(at)) = (&changes.newest, table) else { return (0, SHADOW) };
+        let (wave, table) = (tables.relations[at].wave(newest.kind()), &tables.schema.tables()[at]);
         let (layout, deletes) = (&newest.header().layout, newest.is_delete());
-        self.tariff.take_if(|(known, kind, _)| !Arc::ptr_eq(known, layout) || *kind != deletes);
-        let (_, _, tariff) = self.tariff.get_or_insert_with(|| {
+        self.tariff.take_if(|(known, kind, ..)| !Arc::ptr_eq(known, layout) || *kind != deletes);
+        let (_, _, tariff, cells) = self.tariff.get_or_insert_with(|| {
             let tariff = match deletes {
                 true => Tariff::delete(table),
                 false => Tariff::upsert(table, &layout.columns),
             };
-            (layout.clone(), deletes, tariff)
+            // The first commit makes the shadow tables.
+            let shadows = tables.shadows(newest.version().kind());
+            let usual = table.key.len() + SHADOW.mutations;
+            let cells = shadows.map_or(usual, |it| it.of_tables[at].names.len());
+            (layout.clone(), deletes, tariff, cells)
         });
-        let key = Cost { mutations: table.key.len(), bytes: newest.key().packed().len() };
-        (wave, tariff.of(newest.row()) + key + SHADOW)
+        let shadow = Cost { mutations: *cells, bytes: newest.key().packed().len() + SHADOW.bytes };
+        (wave, tariff.of(newest.row()) + shadow)
     }
 }
 

@@ -15,8 +15,8 @@ use crate::model::{Change, Fault, Timestamp};
 use crate::store::{Generation, Object, StoreError};
 
 /// From a local folder, and from a bucket, whose answers take longer.
-const PIECE_BYTES: [u64; 2] = [512 << 10, 2 << 20];
-const MOST_BYTES_AHEAD: [u64; 2] = [1 << 20, 16 << 20];
+const PIECE_BYTES: [u64; 2] = [1 << 20, 2 << 20];
+const MOST_BYTES_AHEAD: [u64; 2] = [2 << 20, 16 << 20];
 const MOST_PIECES_AHEAD: usize = 64;
 /// What a file weighs beside its changes, so that a slice of tiny ones stays within its memory.
 pub const FILE_WEIGHT: usize = 2 << 10;

@@ -3,8 +3,8 @@
 
 mod outdated;
 
+use super::Coordinator;
 use super::epochs::Flight;
-use super::{Coordinator, EPOCHS_IN_FLIGHT};
 use crate::dead_letter::{Filter, Letter, LetterFile};
 use crate::format::flat;
 use crate::model::{Fault, Op, Shape, Tag};
@@ -118,7 +118,7 @@ impl Coordinator {
             flight.retires.push(file.name);
             weight += letters.iter().map(Letter::weight).sum::<usize>();
             self.send_letters(letters, filter, treatment).await?;
-            if weight >= self.parts.budget / EPOCHS_IN_FLIGHT {
+            if weight >= self.epoch_weight {
                 self.close_epoch(
                     std::mem::take(&mut flight),
                     std::mem::take(&mut weight),

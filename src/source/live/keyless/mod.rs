@@ -35,8 +35,6 @@ use crate::model::{Change, Fault, Row, Value};
 use crate::source::Draft;
 
 const FORMAT: u32 = 1;
-/// A table's held changes may weigh as much as so many slices.
-const HELD_SLICES: usize = 4;
 
 /// A transaction, by its lineage and its number.
 type At = (u32, u64);
@@ -160,19 +158,18 @@ impl Keyless {
     }
 
     /// Takes whole rows of the transaction under way, and gives those that can go now, with their
-    /// keys. After `None` the table must be copied again. `limit` is the weight of a slice.
+    /// keys. After `None` the table must be copied again.
     pub async fn take(
         &mut self,
         db: &Database,
         scanner: &Scanner,
         (table, place): (&str, &Arc<str>),
         changes: Vec<Change>,
-        limit: usize,
     ) -> Option<Vec<Change>> {
         let (numbered, (number, committed)) = (self.tables.get_mut(table)?, scanner.committed()?);
         let transaction = ((scanner.mark.lineage, number), committed);
         let mut result = numbered.take(&*db.driver, transaction, place, changes).await;
-        if numbered.held_weight > HELD_SLICES * limit {
+        if numbered.held_weight > db.context.budget / 4 {
             let cause = "the changes that wait for its copy take a quarter of `run.memory_mib`";
             result = Err(LiveError::Failed(cause.into()).into());
         }

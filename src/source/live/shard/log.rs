@@ -147,7 +147,6 @@ impl Shard {
         logged: &Shape,
         place: &Arc<str>,
         changes: Vec<Change>,
-        limit: usize,
     ) -> Option<Vec<Change>> {
         let table = &logged.table;
         let is_whole =
@@ -155,7 +154,7 @@ impl Shard {
         if !is_whole || self.plans.stale.contains(table) || self.plans.recopy.contains(table) {
             self.keyless.forget(table);
         }
-        self.keyless.take(&self.db, &self.scanner, (table, place), changes, limit).await
+        self.keyless.take(&self.db, &self.scanner, (table, place), changes).await
     }
 
     /// Says whether they call for re-reads.
@@ -199,7 +198,7 @@ impl Shard {
             None => {}
             Some(known) if known.keyless => {
                 let changes = versioned(changes).collect();
-                match self.give_keys(logged, &origin.place, changes, draft.whole_limit).await {
+                match self.give_keys(logged, &origin.place, changes).await {
                     Some(keyed) => draft.add(&known.shape, &origin.place, keyed),
                     None => _ = self.plans.stale.insert(logged.table.clone()),
                 }

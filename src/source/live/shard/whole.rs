@@ -18,8 +18,6 @@ use crate::source::{Cascade, Draft, Lapse, LapseKind, Run, Work};
 
 /// While so many slices are unfinished, a slow log is left to gather into the next.
 const FEW_FLIGHTS: usize = 2;
-/// A transaction is held up to the weight of so many slices, which is half of the budget.
-const HEAVIEST: usize = 8;
 
 #[derive(Default)]
 pub struct Whole {
@@ -114,7 +112,7 @@ impl Shard {
             let Some(event) = self.scanner.next(&self.db, deadline).await? else { break };
             match event {
                 Event::Commit { position } => {
-                    whole.halt = self.key_transaction(whole, &place, draft.limit).await.err();
+                    whole.halt = self.key_transaction(whole, &place).await.err();
                     if whole.halt.is_some() {
                         break;
                     }
@@ -142,7 +140,7 @@ impl Shard {
                     run.cascades.extend(cascades);
                     run.ends.push(self.point(time));
                 }
-                event => whole.halt = self.take(whole, event, draft.limit).err(),
+                event => whole.halt = self.take(whole, event).err(),
             }
             if whole.halt.is_some() {
                 break;
@@ -152,12 +150,7 @@ impl Shard {
     }
 
     /// Gives the keys of their rows to the changes of keyless tables in the transaction that ends.
-    async fn key_transaction(
-        &mut self,
-        whole: &mut Whole,
-        place: &Arc<str>,
-        limit: usize,
-    ) -> Result<(), Lapse> {
+    async fn key_transaction(&mut self, whole: &mut Whole, place: &Arc<str>) -> Result<(), Lapse> {
         // The sink carries these out, and tells no index which rows they reach.
         for cascade in &whole.open.cascades {
             let child = &whole.references.all[cascade.reference].child.shape.table;
@@ -165,7 +158,7 @@ impl Shard {
         }
         for (shape, changes) in &mut whole.open.changes {
             if self.accepted.get(&shape.table).is_some_and(|known| known.keyless) {
-                let keyed = self.give_keys(shape, place, std::mem::take(changes), limit).await;
+                let keyed = self.give_keys(shape, place, std::mem::take(changes)).await;
                 *changes = keyed.ok_or_else(|| copied_again(&shape.table))?;
             }
         }
@@ -173,7 +166,7 @@ impl Shard {
     }
 
     /// Takes any event but a commit, or says why it cannot.
-    fn take(&mut self, whole: &mut Whole, event: Event, limit: usize) -> Result<(), Lapse> {
+    fn take(&mut self, whole: &mut Whole, event: Event) -> Result<(), Lapse> {
         let unlogged = |what: &str| Err(LapseKind::Unlogged.because(what));
         match event {
             Event::Opened { server, is_restarted } => {
@@ -206,7 +199,7 @@ impl Shard {
         }
         if whole.open.is_unchecked && !whole.open.cascades.is_empty() {
             unlogged("a parent was changed with foreign key checks off")
-        } else if whole.open.weight > HEAVIEST * limit {
+        } else if whole.open.weight > self.db.context.budget / 2 {
             Err(LapseKind::TooLarge.because("a transaction takes over half of `run.memory_mib`"))
         } else {
             Ok(())

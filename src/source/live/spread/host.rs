@@ -110,7 +110,8 @@ impl Host {
     }
 
     async fn open(&self, index: usize, opening: Opening) -> Result<Shard, Fault> {
-        let Opening { job, generation, started, follow, saved: Json(saved), was_killed } = opening;
+        let Opening { job, generation, started, follow, budget, saved: Json(saved), was_killed } =
+            opening;
         let site = &self.site;
         let settings = site.shards.get(index).cloned().ok_or_else(|| {
             LiveError::Settings("the processes' pipeline files name different shards".into())
@@ -125,6 +126,7 @@ impl Host {
             follow,
             workers: site.workers * site.processes,
             processes: site.processes,
+            budget,
             target: site.target.clone(),
         };
         let db = Database::connect(settings, &*site.connect, context)?;

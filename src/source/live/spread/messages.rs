@@ -32,6 +32,7 @@ pub struct Opening {
     pub generation: u64,
     pub started: Timestamp,
     pub follow: bool,
+    pub budget: usize,
     pub saved: Json<Saved>,
     pub was_killed: bool,
 }

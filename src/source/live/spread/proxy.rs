@@ -40,9 +40,10 @@ impl Proxy {
         was_killed: bool,
     ) -> Result<Self, Fault> {
         let (calls, process) = (host.site.calls.clone(), index % host.site.processes);
-        let Context { generation, started, follow, .. } = *context;
+        let Context { generation, started, follow, budget, .. } = *context;
         let (job, saved) = (context.job.clone(), Json(saved));
-        let opening = Box::new(Opening { job, generation, started, follow, saved, was_killed });
+        let opening =
+            Box::new(Opening { job, generation, started, follow, budget, saved, was_killed });
         let state = call(&calls, process, &Request::Open(index, opening)).await?;
         let mut proxy = Self {
             calls,
