@@ -404,7 +404,8 @@ async fn a_huge_transaction_is_cut_but_never_saved_in_its_middle() {
     let changes: Vec<_> =
         (0..100).map(|id| format!("2 >{id}|a")).chain(["3 >100|a".into()]).collect();
     feed.file("parents/1/CDC000001", &changes);
-    let (mut source, mut count) = (feed.open(context(&feed.project, None, 1)).await, 0);
+    let context = Context { budget: 80_000, ..context(&feed.project, None, 1) };
+    let (mut source, mut count) = (feed.open(context).await, 0);
     while let Some(slice) = next(&mut *source, 5_000).await.unwrap() {
         assert!(slice.weight < 12_000);
         let is_settled = slice.settled;

@@ -21,7 +21,7 @@ use crate::source::{Feedback, Work};
 /// The budget is shared by this many epochs, so that reading, converting and committing overlap.
 /// More would make commits smaller, and much of a job's CPU is spent for each commit.
 const EPOCHS_IN_FLIGHT: usize = 8;
-/// Under a rate limit an epoch takes no longer than this, since checkpoints and a stop wait for it.
+/// Under a rate limit an epoch takes about this long, since checkpoints and a stop wait for it.
 const EPOCH_SECONDS: usize = 20;
 /// The target's schema is read this often: a new index changes what a commit costs, with no error
 /// to show it.
@@ -35,7 +35,9 @@ const HOLDER_SECONDS: f64 = 10.0;
 
 /// About the most that an epoch weighs.
 pub fn weight(parts: &Parts) -> usize {
-    let rate = table_settings(&parts.file).and_then(|it| it.max_rows_per_second);
+    // The limit is on writes to Spanner, which the way back only reads.
+    let settings = table_settings(&parts.file).filter(|_| !parts.file.is_reversed);
+    let rate = settings.and_then(|it| it.max_rows_per_second);
     let by_rate = rate.map(|rate| (rate as usize).saturating_mul(EPOCH_SECONDS * Change::OVERHEAD));
     (parts.budget / EPOCHS_IN_FLIGHT).min(by_rate.unwrap_or(usize::MAX))
 }

@@ -228,7 +228,7 @@ impl Changefeed {
             });
             let next = next.filter(|_| reversion.is_none());
             self.waiting = None;
-            let given = self.commits.give(next, 2 * draft.limit.max(1), draft);
+            let given = self.commits.give(next, self.context.budget / 8, draft);
             if self.commits.is_empty() {
                 self.merge.confirm();
             }
