@@ -1,8 +1,11 @@
-//! Fresh databases on one Spanner emulator, which the first of them starts.
+//! Fresh databases, on a Spanner emulator of the test's own.
+//!
+//! One emulator for all tests would slow down with every database and change stream that it has had,
+//! until a query took a hundred times as long.
 
 use std::process::Command;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, LazyLock};
 
 use reqwest::Method;
 use serde_json::{Value as Json, json};
@@ -17,7 +20,12 @@ pub fn spanner_settings(database: &str, emulator: Option<Emulator>) -> Settings 
     Settings { emulator, ..toml::from_str(&format!("database = {database:?}")).unwrap() }
 }
 
-static EMULATOR: LazyLock<(Emulator, Process)> = LazyLock::new(|| {
+thread_local! {
+    /// Each test has a thread of its own.
+    static EMULATOR: Arc<(Emulator, Process)> = Arc::new(start_emulator());
+}
+
+fn start_emulator() -> (Emulator, Process) {
     let (grpc, rest) = (free_port(), free_port());
     let mut command = Command::new(program("gateway_main"));
     command.args(["-hostname", "127.0.0.1", "-grpc_binary"]).arg(program("emulator_main"));
@@ -28,7 +36,7 @@ static EMULATOR: LazyLock<(Emulator, Process)> = LazyLock::new(|| {
         Emulator { grpc: format!("127.0.0.1:{grpc}"), rest: format!("127.0.0.1:{rest}") };
     wait_for("the emulator", || create_instance(&emulator, "test").is_ok());
     (emulator, process)
-});
+}
 
 fn create_instance(emulator: &Emulator, name: &str) -> Result<String, String> {
     let request =
@@ -63,6 +71,8 @@ pub struct Spanner {
     /// As a pipeline file names it.
     pub path: String,
     pub emulator: Emulator,
+    /// The database may outlive the thread that made it.
+    _server: Arc<(Emulator, Process)>,
 }
 
 impl Spanner {
@@ -78,11 +88,11 @@ impl Spanner {
         static COUNT: AtomicUsize = AtomicUsize::new(0);
         let name = format!("test{}", COUNT.fetch_add(1, Ordering::Relaxed));
         let request = json!({"createStatement": format!("CREATE DATABASE {name}"), "databaseDialect": dialect});
-        let emulator = EMULATOR.0.clone();
-        // An instance holds only 100 databases.
+        let _server = EMULATOR.with(Arc::clone);
+        let emulator = _server.0.clone();
         let instance = create_instance(&emulator, &name).unwrap();
         post(&emulator, &format!("{instance}/databases"), &request).unwrap();
-        let database = Self { path: format!("{instance}/databases/{name}"), emulator };
+        let database = Self { path: format!("{instance}/databases/{name}"), emulator, _server };
         database.alter(ddl);
         database
     }
