@@ -92,6 +92,13 @@ impl Default for DeadLetterSettings {
     }
 }
 
+impl RunSettings {
+    /// In bytes.
+    pub fn budget(&self) -> usize {
+        self.memory_mib << 20
+    }
+}
+
 impl Default for RunSettings {
     fn default() -> Self {
         Self { memory_mib: 128 }

@@ -26,7 +26,7 @@ pub fn with_tables(
     let settings = guarded::Settings {
         job: file.name.clone(),
         state,
-        repair_budget: (file.run.memory_mib << 20) / 2,
+        repair_budget: file.run.budget() / 2,
         max_rows_per_second: rate.map(|rate| f64::from(rate) / processes as f64),
     };
     TableSink::new(settings, mapping, catalog)

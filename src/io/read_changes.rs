@@ -15,7 +15,7 @@ use crate::beam::{
     self, AsyncParDo, BoxError, Epoch, Exchange, FlatMap, Flatten, Map, PCollection, PTransform,
     ParDo, Partition, PerEpoch, Pipeline, Read, Reshuffle, Resumption, SourceOutput,
 };
-use crate::config::PipelineFile;
+use crate::config::{PipelineFile, RunSettings};
 use crate::connect;
 use crate::model::{Fault, Row, Shape, Timestamp, Version};
 use crate::retry::patiently;
@@ -29,8 +29,6 @@ use crate::source::{
 use crate::store::Store;
 
 const SLICE_WEIGHT: usize = 8 << 20;
-/// A job's by default.
-const BUDGET: usize = 128 << 20;
 /// How many workers a slice is cut for.
 const SHARES: usize = 8;
 const BETWEEN_ACKNOWLEDGEMENTS: Duration = Duration::from_secs(1);
@@ -193,7 +191,7 @@ impl beam::Source for Slices {
             follow,
             workers: SHARES,
             processes: 1,
-            budget: BUDGET,
+            budget: RunSettings::default().budget(),
             target: Arc::new(NoTarget),
         };
         let source = patiently(|| connect::source(file.clone(), context.clone())).await?;

@@ -74,7 +74,7 @@ impl Parts {
             sink,
             ordered: None,
             mapping: mapping.fingerprint(),
-            budget: file.run.memory_mib << 20,
+            budget: file.run.budget(),
             // GCS takes one write a second to an object.
             between_saves: Duration::from_secs(1),
             is_ordered: connect::is_ordered(file),

@@ -10,7 +10,7 @@ use spanferry::internal::format::ticdc::{Ddl, Edit, Encoding, SchemaFile, layout
 use spanferry::internal::model::{Mutation, Row, Value};
 
 use super::rig::{PIPELINE, deliver, scan};
-use super::running::{NOTE, NOTES, follow, project, status};
+use super::running::{NOTE, NOTES, follow, limit_rate, project, status};
 use crate::support::{Finished, Project, block_on, show, wait_for};
 
 const LINES: &str = "CREATE TABLE lines (id INT64 NOT NULL, line INT64 NOT NULL)
@@ -402,8 +402,7 @@ fn a_reset_while_a_table_goes_elsewhere_does_not_forget_the_key_of_its_rows() {
 #[test]
 fn a_batch_run_that_is_stopped_does_not_report_success() {
     let project = with_memos("");
-    let slow = PIPELINE.replace("'schema.sql'", "'schema.sql', max_rows_per_second = 2");
-    project.write("pipeline.toml", slow);
+    limit_rate(&project, 2);
     deliver(&project, NOTE, (3..12).map(|id| (id, format!("{id}|c"))));
     let job = project.start(&["run", "pipeline.toml"]);
     wait_for("the job to start", || call(&project, "status --json").json()["running"] == true);

@@ -8,6 +8,11 @@ use crate::support::{Process, Project, wait_for, wait_for_value};
 pub const NOTES: &str = "CREATE TABLE notes (id INT64 NOT NULL, text STRING(3)) PRIMARY KEY (id);";
 pub const NOTE: &str = "notes(id|text)";
 
+pub fn limit_rate(project: &Project, rows_per_second: u32) {
+    let limited = format!("'schema.sql', max_rows_per_second = {rows_per_second}");
+    project.write("pipeline.toml", PIPELINE.replace("'schema.sql'", &limited));
+}
+
 pub fn project(ddl: &str, more: &str) -> Project {
     let project = Project::new();
     project.write("pipeline.toml", format!("{PIPELINE}{more}"));
@@ -157,10 +162,7 @@ fn a_lost_checkpoint_removes_no_letter_and_a_broken_one_stops_the_job() {
 #[test]
 fn a_rate_limit_makes_commits_small() {
     let project = project(NOTES, "");
-    project.write(
-        "pipeline.toml",
-        PIPELINE.replace("'schema.sql'", "'schema.sql', max_rows_per_second = 40"),
-    );
+    limit_rate(&project, 40);
     deliver(&project, NOTE, (1..=30).map(|id| (id, format!("{id}|ok"))));
     assert_eq!(
         project.run(&["run", "pipeline.toml", "--json", "--workers", "1"]).expect(0).json()["commits"],
@@ -171,10 +173,7 @@ fn a_rate_limit_makes_commits_small() {
 #[test]
 fn a_rate_limit_makes_epochs_short_so_that_checkpoints_and_a_stop_do_not_wait_long() {
     let project = project(NOTES, "");
-    project.write(
-        "pipeline.toml",
-        PIPELINE.replace("'schema.sql'", "'schema.sql', max_rows_per_second = 100"),
-    );
+    limit_rate(&project, 100);
     deliver(&project, NOTE, (1..=6_000).map(|id| (id, format!("{id}|ok"))));
     let _job = project.start(&["run", "pipeline.toml"]);
     let saved = wait_for_value("a checkpoint", || {

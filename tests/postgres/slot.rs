@@ -175,3 +175,29 @@ fn status_warns_of_a_slot_that_nears_its_limit() {
     it.run();
     it.assert_same(ALL);
 }
+
+#[test]
+#[ignore = "needs PostgreSQL and the Spanner emulator"]
+fn a_backlog_in_the_log_does_not_hold_the_copy_up() {
+    let it = Migration::with(
+        &format!(
+            "{TABLE}; INSERT INTO t SELECT generate_series(2, 200); CREATE TABLE busy (id int PRIMARY KEY)"
+        ),
+        "max_rows_per_second = 20",
+    );
+    let stamp = |table| {
+        format!("ALTER TABLE {table} ADD COLUMN written TIMESTAMP DEFAULT (CURRENT_TIMESTAMP())")
+    };
+    it.target.alter(&["t", "busy"].map(stamp).join(";"));
+    let job = it.start("run");
+    wait_for("a part of the copy to be saved", || {
+        it.call("status --json").json()["applied"].as_u64() > Some(0)
+    });
+    drop(job);
+    it.source.execute("INSERT INTO busy SELECT generate_series(1, 30000)");
+    // One event of the log then fills a slice.
+    it.configure("postgres", "[run]\nmemory_mib = 2");
+    assert_eq!(it.run()["applied"], 30_200);
+    let is_sooner = "SELECT (SELECT MAX(written) FROM t) < (SELECT MAX(written) FROM busy)";
+    assert_eq!(it.target.rows(is_sooner), ["true"]);
+}

@@ -240,7 +240,7 @@ fn check_knows_the_limits_of_a_table() {
 #[test]
 #[ignore = "needs PostgreSQL"]
 fn a_large_table_is_copied_in_stripes_and_each_commit_holds_one_range() {
-    const ROWS: usize = 60_000;
+    const ROWS: usize = 120_000;
     for (key, kind, index) in
         [("n", "INT64", ""), ("to_char(n, 'FM000000')", "STRING(6)", "; CREATE INDEX i ON t (n)")]
     {
@@ -266,7 +266,7 @@ fn a_large_table_is_copied_in_stripes_and_each_commit_holds_one_range() {
         project.run(&["cleanup", "pipeline.toml", "--yes"]);
 
         let commits = commits.lock().unwrap();
-        let most = if index.is_empty() { 5_000 } else { 500 };
+        let most = if index.is_empty() { 10_000 } else { 500 };
         assert!(
             commits.iter().all(|it| it.len() <= most && it.windows(2).all(|it| it[0] + 1 == it[1]))
         );

@@ -205,7 +205,8 @@ async fn a_replay_beneath_an_open_transaction_is_no_place_to_settle_or_resume() 
     feed.file("parents/1/CDC000001", &["50 1|old>"]);
     let replay = (10..40).map(|at| format!("{at} >{at}|a")).chain(["50 >1|new".into()]);
     feed.file("parents/1/CDC000002", &replay.collect::<Vec<_>>());
-    let (mut source, mut count) = (feed.open(context(&feed.project, None, 1)).await, 0);
+    let context = Context { budget: 8_000, ..context(&feed.project, None, 1) };
+    let (mut source, mut count) = (feed.open(context).await, 0);
     while let Some(slice) = next(&mut *source, 1_000).await.unwrap() {
         let is_settled = slice.settled;
         count += decode(slice.work).batches.iter().map(|batch| batch.changes.len()).sum::<usize>();

@@ -23,6 +23,7 @@
 
 mod accepted;
 mod cascades;
+mod codec;
 mod collation;
 mod copier;
 mod database;

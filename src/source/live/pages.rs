@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::codec::{decode, encode};
 use crate::db::driver::{Driver, FirstRows, KeyRange, LiveError, Settings, Table};
 use crate::model::{Batch, Change, Fault, Op, Row, Version};
 use crate::retry::patiently;
@@ -32,20 +32,6 @@ pub struct PageRead {
     pub bytes: u64,
     /// The last key read, if a limit cut the page short.
     pub cut_at: Option<Row>,
-}
-
-pub fn encode<T: Serialize>(message: &T) -> Result<Vec<u8>, LiveError> {
-    bincode::serialize(message).map_err(garbled)
-}
-
-pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, LiveError> {
-    bincode::deserialize(bytes).map_err(garbled)
-}
-
-fn garbled(error: bincode::Error) -> LiveError {
-    LiveError::Failed(format!(
-        "a message between workers is garbled: {error}; run one release everywhere"
-    ))
 }
 
 /// Reads the pages of these shards.

@@ -43,6 +43,9 @@ use merge::Merge;
 use stream::Cursor;
 
 const FORMAT: u32 = 2;
+/// A transaction that weighs this part of the memory budget is given in pieces. That is a full
+/// slice, but does not shrink with the target's rate limit as a slice does.
+const CUTS_A_BUDGET: usize = 8;
 /// The folder of the source's state that holds the copies of schema files.
 const SCHEMA_COPIES: &str = "schemas";
 const REDEFINE: &str = "find the statement that the changefeed's filter left out, and make the same \
@@ -228,7 +231,7 @@ impl Changefeed {
             });
             let next = next.filter(|_| reversion.is_none());
             self.waiting = None;
-            let given = self.commits.give(next, self.context.budget / 8, draft);
+            let given = self.commits.give(next, self.context.budget / CUTS_A_BUDGET, draft);
             if self.commits.is_empty() {
                 self.merge.confirm();
             }

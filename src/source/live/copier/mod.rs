@@ -13,9 +13,10 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use self::table::{Copying, Flight};
+use super::codec;
 use super::database::Database;
 use super::keyless::Keyless;
-use super::pages::{self, PageNote};
+use super::pages::PageNote;
 use super::position::TableCopy;
 use super::throttle::Throttle;
 use crate::db::driver::{Catalog, KeyRange, LogPosition, Table};
@@ -136,7 +137,8 @@ impl Copier {
         draft: &mut Draft,
     ) -> Result<(), Fault> {
         let (mut passed, mut served) = (0, false);
-        while passed < self.copies.len() && draft.has_room() && !(served && draft.is_late()) {
+        // One page goes even if the log has filled the slice, or a backlog there would stop the copy.
+        while passed < self.copies.len() && (!served || draft.has_room() && !draft.is_late()) {
             let is_ready = self.is_ready(&self.copies[0], db) && !held(&self.copies[0].state.table);
             if is_ready && !self.throttle.allows(db).await? {
                 break;
@@ -203,7 +205,7 @@ impl Copier {
     }
 
     pub fn finished(&mut self, db: &Database, slice: u64, notes: &[Vec<u8>]) -> Result<(), Fault> {
-        let notes = notes.iter().map(|note| pages::decode::<PageNote>(note));
+        let notes = notes.iter().map(|note| codec::decode::<PageNote>(note));
         let mut outcomes = notes.collect::<Result<HashMap<_, _>, _>>()?;
         for copy in &mut self.copies {
             let landed: Vec<_> =

@@ -10,18 +10,20 @@ use super::News;
 use super::bounds::{Cut, Cutter, PageBounds, STRIPES, reversed};
 use crate::db::driver::{KeyRange, LiveError, LogPosition, Snapshot, Table};
 use crate::model::{Batch, Change, Fault, Op, Row, RowBuilder, Shape};
+use crate::source::live::codec;
 use crate::source::live::database::{Call, Database, result_of};
 use crate::source::live::keyless::{Keyless, with_key};
-use crate::source::live::pages::{self, PageTask};
+use crate::source::live::pages::PageTask;
 use crate::source::live::position::TableCopy;
 use crate::source::live::throttle::Throttle;
 use crate::source::{Draft, Work};
 
 /// What a row is taken to weigh until the catalog or a page tells better.
 const USUAL_ROW_BYTES: usize = 200;
-/// A stripe has at least so many pages, and unless `page_rows` is smaller, so many rows in each.
+/// A stripe has at least so many pages.
 const PAGES_A_STRIPE: usize = 4;
-const SMALLEST_PAGE: usize = 5_000;
+/// And unless `page_rows` is smaller, so many rows in each: what one commit holds of narrow rows.
+const SMALLEST_PAGE: usize = 10_000;
 const PATIENCE: Duration = Duration::from_millis(20);
 
 pub struct Copying {
@@ -175,7 +177,11 @@ impl Copying {
         let share = draft.whole_limit / db.context.workers.min(connections).max(1);
         let most = db.settings.page_rows.map_or(usize::MAX, |rows| rows.get());
         let most = most.min(self.stripe_page.unwrap_or(usize::MAX));
-        let rows = (share / row_weight).min(most).min(throttle.page_rows()).max(1);
+        // Each page has commits of its own, so one that nearly fills a commit is let fill it.
+        let fitting = share / row_weight;
+        let fitting =
+            if 3 * fitting >= 2 * SMALLEST_PAGE { fitting.max(SMALLEST_PAGE) } else { fitting };
+        let rows = fitting.min(most).min(throttle.page_rows()).max(1);
 
         let mut range = self.state.unread[at].clone();
         let table = self.walked(table);
@@ -193,7 +199,7 @@ impl Copying {
         let (most_rows, most_bytes) = (2 * rows, (share / 3).max(2 * rows * row_bytes));
         let version = self.state.version();
         let task = PageTask { id: page, table, range, version, place, most_rows, most_bytes };
-        draft.slice.work.push(Work::Fetch(pages::encode(&task)?));
+        draft.slice.work.push(Work::Fetch(codec::encode(&task)?));
         draft.slice.weight += (rows + 1) * row_weight;
         self.flights.push(Flight { slice: draft.number, page: Some(page), range: task.range });
         Ok(rows)

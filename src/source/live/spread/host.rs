@@ -17,9 +17,9 @@ use super::messages::{
 use crate::beam::{Reply, Switchboard, lock};
 use crate::db::driver::{Catalog, LiveError};
 use crate::model::{Fault, Row, Shape};
+use crate::source::live::codec::decode;
 use crate::source::live::database::Database;
 use crate::source::live::handle::{Fact, Handle};
-use crate::source::live::pages::decode;
 use crate::source::live::shard::Shard;
 use crate::source::{Context, Slice};
 

@@ -10,8 +10,8 @@ use crate::beam::{Calls, Reply};
 use crate::db::driver::LiveError;
 use crate::dead_letter::Owner;
 use crate::model::{Classify, ErrorClass, Fault, Remedy, Shape, Timestamp};
+use crate::source::live::codec::{decode, encode};
 use crate::source::live::handle::{Fact, Notice, Turn};
-use crate::source::live::pages::{decode, encode};
 use crate::source::live::{Command, Saved};
 use crate::source::{Progress, Reading, Work};
 

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::beam::lock;
 use crate::db::driver::LiveError;
 use crate::model::Fault;
-use crate::source::live::pages::{decode, encode};
+use crate::source::live::codec::{decode, encode};
 use crate::source::{Fetched, Fetcher, Work};
 
 /// What a fetch holds, unless it is empty.
