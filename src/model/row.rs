@@ -88,6 +88,14 @@ impl<'a> RowView<'a> {
         (Self(&self.0[..self.0.len() - rest.0.len()]), Self(rest.0))
     }
 
+    /// Its first `count` values, and the next if that is an integer.
+    #[inline(always)]
+    pub(crate) fn int_after(self, count: usize) -> Option<(Self, i64)> {
+        let (first, rest) = if count == 0 { (Self(&[]), self) } else { self.split_at(count) };
+        let [INT, number @ ..] = *rest.0.first_chunk::<9>()? else { return None };
+        Some((first, i64::from_be_bytes(number) ^ i64::MIN))
+    }
+
     /// A row of the values at `positions`, in that order.
     pub fn pick(self, positions: &[usize]) -> Row {
         Row::of(positions.iter().map(|&position| self.get(position)))

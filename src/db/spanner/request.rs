@@ -172,8 +172,14 @@ impl<'a> Piece<'a> {
     /// The request, if it is a read by key.
     pub fn by_key(self) -> Option<Request> {
         let Lookup { table, by, values, columns, limit } = self.0;
-        let write = if by.len() == table.key.len() { key_set::keys } else { key_set::prefixes };
-        is_by_key(&self.0).then(|| Request::read(table, columns, limit, &|out| write(out, values)))
+        let counts_up =
+            |part: &KeyPart| !part.descending && table.columns[part.column].kind == Type::Int64;
+        let write = |out: &mut Vec<u8>| match table.key.last() {
+            _ if by.len() < table.key.len() => key_set::prefixes(out, values),
+            Some(last) if counts_up(last) => key_set::keys_and_runs(out, values, by.len()),
+            _ => key_set::keys(out, values),
+        };
+        is_by_key(&self.0).then(|| Request::read(table, columns, limit, &write))
     }
 
     /// The indexes that hold every row that a query asks for, and that the columns `by` lead into,

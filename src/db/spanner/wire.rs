@@ -40,13 +40,21 @@ fn nested_of_about(size: usize, out: &mut Vec<u8>, field: u8, write: impl FnOnce
     out.extend_from_slice(&[field << 3 | DELIMITED; 11]);
     out.truncate(start);
     write(out);
-    match (kept, out.len() - start) {
-        (1, size @ ..0x80) => out[start - 1] = size as u8,
-        (2, size @ 0x80..0x4000) => {
-            out[start - 2..start].copy_from_slice(&[size as u8 | 0x80, (size >> 7) as u8]);
-        }
-        _ => set_length(out, start - kept, start),
+    let size = out.len() - start;
+    if !fill_short_length(&mut out[start - kept..start], size) {
+        set_length(out, start - kept, start);
     }
+}
+
+/// Writes the length if it takes just that room, of one byte or two.
+#[inline(always)]
+fn fill_short_length(room: &mut [u8], size: usize) -> bool {
+    match (room, size) {
+        ([only], ..0x80) => *only = size as u8,
+        ([low, high], 0x80..0x4000) => (*low, *high) = (size as u8 | 0x80, (size >> 7) as u8),
+        _ => return false,
+    }
+    true
 }
 
 /// Puts the length of all that follows `start` at `at`, and moves that to where the length ends.
@@ -71,25 +79,39 @@ fn list(out: &mut Vec<u8>, field: u8, row: RowView<'_>) {
     lists(out, field, &[row]);
 }
 
-/// The same for each row. Short cells gather on the stack, where no write needs to look for room.
+/// The same for each row. `out` runs ahead of what is written, so a short cell needs one look for room.
 fn lists(out: &mut Vec<u8>, field: u8, rows: &[RowView<'_>]) {
-    let mut gathered = [0; 4 * SHORT_CELL];
+    let mut end = out.len();
     for row in rows {
-        nested_of_about(row.packed().len(), out, field, |out| {
-            let mut size = 0;
-            for cell in row.cells() {
-                let room = gathered[size..].first_chunk_mut();
-                match room.and_then(|room| short_cell(cell, room)) {
-                    Some(added) => size += added,
-                    None => {
-                        out.extend_from_slice(&gathered[..std::mem::take(&mut size)]);
-                        any_cell(out, cell);
-                    }
+        room_at(out, end)[0] = field << 3 | DELIMITED;
+        let length = end + 1;
+        let start = length + encoded_len_varint(row.packed().len() as u64);
+        end = start;
+        for cell in row.cells() {
+            match short_cell(cell, room_at(out, end)) {
+                Some(added) => end += added,
+                None => {
+                    out.truncate(end);
+                    any_cell(out, cell);
+                    end = out.len();
                 }
             }
-            out.extend_from_slice(&gathered[..size]);
-        });
+        }
+        if !fill_short_length(&mut out[length..start], end - start) {
+            out.truncate(end);
+            set_length(out, length, start);
+            end = out.len();
+        }
     }
+    out.truncate(end);
+}
+
+#[inline(always)]
+fn room_at(out: &mut Vec<u8>, at: usize) -> &mut [u8; SHORT_CELL] {
+    if out.len() < at + SHORT_CELL {
+        out.resize(at + 6 * SHORT_CELL, 0);
+    }
+    out[at..].first_chunk_mut().expect("room was made for it")
 }
 
 #[inline(never)]
@@ -241,9 +263,32 @@ pub mod key_set {
     const START_CLOSED: u8 = 1;
     const START_OPEN: u8 = 2;
     const END_CLOSED: u8 = 3;
+    /// Fewer keys than this take less room than their range.
+    const SHORTEST_RANGE: usize = 3;
 
     pub fn keys(out: &mut Vec<u8>, keys: &[RowView<'_>]) {
         lists(out, 1, keys);
+    }
+
+    /// The same set, with a range for each run of keys that count up by one in the last of their
+    /// `columns`, which must be ascending. No other key lies in such a range, and it costs Spanner
+    /// one seek and one lock.
+    pub fn keys_and_runs(out: &mut Vec<u8>, all: &[RowView<'_>], columns: usize) {
+        let follows = |one: &RowView<'_>, next: &RowView<'_>| {
+            let (Some(one), Some(next)) = (one.int_after(columns - 1), next.int_after(columns - 1))
+            else {
+                return false;
+            };
+            one.1.checked_add(1) == Some(next.1) && (columns == 1 || one.0 == next.0)
+        };
+        let mut single = Vec::new();
+        for run in all.chunk_by(follows) {
+            match run.len() {
+                ..SHORTEST_RANGE => single.extend_from_slice(run),
+                count => range(out, run[0], run[count - 1]),
+            }
+        }
+        keys(out, &single);
     }
 
     pub fn prefixes(out: &mut Vec<u8>, prefixes: &[RowView<'_>]) {
@@ -309,8 +354,10 @@ mod tests {
     }
 
     fn written(row: &Row) -> Vec<u8> {
-        let mut out = Vec::new();
+        let (mut out, mut twice) = (Vec::new(), Vec::new());
         list(&mut out, 1, row.view());
+        lists(&mut twice, 1, &[row.view(); 2]);
+        assert_eq!(twice, out.repeat(2));
         out
     }
 
@@ -337,6 +384,24 @@ mod tests {
         let (row, mut general) = (Row::of(values.cycle().take(200)), Vec::new());
         nested(&mut general, 1, |out| row.view().cells().for_each(|cell| any_cell(out, cell)));
         assert_eq!(written(&row), general);
+        assert_eq!(written(&Row::default()), as_prost_writes(&[]));
+    }
+
+    #[test]
+    fn only_keys_that_leave_no_gap_become_a_range() {
+        let key = |group, number: Option<i64>| {
+            Row::of([Value::Text(group), number.map_or(Value::Null, Value::Int)])
+        };
+        let numbers = [-1, 0, 1, 3, 4, 6, i64::MAX - 1, i64::MAX, i64::MIN, 7, 8].map(Some);
+        let mut all = Vec::from_iter([None].into_iter().chain(numbers).map(|it| key("a", it)));
+        all.extend((9..13).map(|number| key("b", Some(number))));
+        let all = Vec::from_iter(all.iter().map(Row::view));
+        let (mut found, mut wanted) = (Vec::new(), Vec::new());
+        key_set::keys_and_runs(&mut found, &all, 2);
+        key_set::range(&mut wanted, all[1], all[3]);
+        key_set::range(&mut wanted, all[12], all[15]);
+        key_set::keys(&mut wanted, &[&all[..1], &all[4..12]].concat());
+        assert_eq!(found, wanted);
     }
 
     #[test]
