@@ -127,8 +127,18 @@ pub fn collapse_lists(lists: Vec<Vec<Sortable>>) -> Vec<Run> {
         .collect()
 }
 
-fn by_key(parts: Vec<Vec<Sortable>>) -> Vec<KeyChanges> {
-    let mut entries = Vec::with_capacity(parts.iter().map(Vec::len).sum());
+/// No part is empty.
+fn by_key(mut parts: Vec<Vec<Sortable>>) -> Vec<KeyChanges> {
+    let count = parts.iter().map(Vec::len).sum();
+    if let Some(order) = rising_order(&parts) {
+        let mut keys = Vec::with_capacity(count);
+        for at in order {
+            let part = std::mem::take(&mut parts[at]).into_iter();
+            keys.extend(part.map(|it| KeyChanges { newest: it.entry, older: Vec::new() }));
+        }
+        return keys;
+    }
+    let mut entries = Vec::with_capacity(count);
     parts.into_iter().for_each(|mut part| entries.append(&mut part));
     entries.sort_by(|one, other| {
         one.start.cmp(&other.start).then_with(|| one.entry.key().cmp(&other.entry.key()))
@@ -148,6 +158,15 @@ fn by_key(parts: Vec<Vec<Sortable>>) -> Vec<KeyChanges> {
     }
     deep.into_iter().for_each(|at| order::settle_ties(&mut keys[at]));
     keys
+}
+
+/// The order of the parts in which each key is above the last, if there is one. Pages and bulk
+/// inserts have one, and need no sorting.
+fn rising_order(parts: &[Vec<Sortable>]) -> Option<Vec<usize>> {
+    let mut order = Vec::from_iter(0..parts.len());
+    order.sort_by_key(|&at| parts[at][0].start);
+    let starts = order.iter().flat_map(|&at| &parts[at]).map(|it| it.start);
+    starts.is_sorted_by(|one, next| one < next).then_some(order)
 }
 
 #[cfg(test)]
@@ -181,5 +200,32 @@ mod tests {
         all.sort();
         assert!(runs[0].keys.iter().map(|changes| changes.key().to_row()).eq(all));
         assert!(runs[0].keys.iter().all(|changes| changes.older.len() == 2));
+    }
+
+    #[test]
+    fn lists_give_each_key_once_and_in_order_whether_or_not_they_overlap() {
+        let layout = Arc::new(Layout { table: "t".into(), columns: Vec::new() });
+        let list = |keys: &&[i64]| {
+            let (layout, (shape, identity)) = (layout.clone(), Default::default());
+            let header = WriteHeader { layout, shape, place: "".into(), identity };
+            let change = Change::new(Op::Insert, Version::logged(0, 1, 0), Row::default(), 0);
+            let mut writes = Writes::new(header, vec![change]);
+            for key in keys.iter().map(|&key| Row::of([Value::Int(key)])) {
+                writes.push(0, WriteKind::Upsert, Part::Whole, key.view(), key.size());
+            }
+            let writes = Arc::new(writes);
+            (0..keys.len()).map(|index| Entry::new(writes.clone(), index, None).into()).collect()
+        };
+        let cases: [&[&[i64]]; 4] = [
+            &[&[3, 4], &[], &[1, 2]],
+            &[&[3, 4], &[1, 2, 3]],
+            &[&[1, 3], &[2, 4]],
+            &[&[2, 1, 3, 4]],
+        ];
+        for lists in cases {
+            let keys = collapse_lists(lists.iter().map(list).collect()).remove(0).keys;
+            assert!(keys.iter().map(|it| it.key().get(0)).eq([1, 2, 3, 4].map(Value::Int)));
+            assert_eq!(keys.iter().flat_map(KeyChanges::entries).count(), lists.concat().len());
+        }
     }
 }

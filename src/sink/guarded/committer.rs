@@ -137,7 +137,7 @@ impl Committer {
                         let tables = commit.runs.iter().map(|run| run.table.clone());
                         lock(times).extend(tables.map(|table| (table, Instant::now())));
                     }
-                    course.done.record(part.commit, attempted, took);
+                    course.done.record(commit, attempted, took);
                 }
                 Err(TargetError::Refused { code, message }) => {
                     self.after_refusal(&mut course, part, &tables, moment, (code, message)).await?;

@@ -15,17 +15,34 @@ use crate::model::{
 pub struct Entry {
     writes: Arc<Writes>,
     index: usize,
-    /// Names its change within this run, once its outcome has to be followed: the halves of a key
-    /// change share one, and a change that waits gets one.
-    pub id: Option<u64>,
+    /// Boxed, since most entries are only counted.
+    followed: Option<Box<Followed>>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+struct Followed {
+    id: Option<u64>,
     /// When it first had to wait, if that was in this run.
-    parked_at: Option<Box<Timestamp>>,
+    parked_at: Option<Timestamp>,
 }
 
 impl Entry {
     #[inline]
     pub fn new(writes: Arc<Writes>, index: usize, id: Option<u64>) -> Self {
-        Self { writes, index, id, parked_at: None }
+        let followed = id.is_some().then(|| Box::new(Followed { id, parked_at: None }));
+        Self { writes, index, followed }
+    }
+
+    /// Names its change within this run, once its outcome has to be followed: the halves of a key
+    /// change share one, and a change that waits gets one.
+    #[inline]
+    pub fn id(&self) -> Option<u64> {
+        self.followed.as_ref()?.id
+    }
+
+    /// Its id, which `new` gives if it has none yet.
+    pub fn follow(&mut self, new: impl FnOnce() -> u64) -> u64 {
+        *self.followed.get_or_insert_default().id.get_or_insert_with(new)
     }
 
     /// The same entry, without the rest of its batch.
@@ -103,12 +120,12 @@ impl Entry {
     /// When it first had to wait.
     pub fn waiting_since(&self) -> Option<Timestamp> {
         let earlier = self.change().redelivery.as_ref().and_then(|letter| letter.waiting_since);
-        earlier.or(self.parked_at.as_deref().copied())
+        earlier.or_else(|| self.followed.as_ref()?.parked_at)
     }
 
     pub fn start_waiting(&mut self) {
         if self.waiting_since().is_none() {
-            self.parked_at = Some(Box::new(Timestamp::now()));
+            self.followed.get_or_insert_default().parked_at = Some(Timestamp::now());
         }
     }
 
@@ -142,7 +159,10 @@ mod tests {
         let shared = Entry::new(Arc::new(writes), 0, Some(3));
         let alone = shared.clone().detached();
         assert_ne!(address(&alone), address(&shared));
-        assert_eq!((alone.change(), alone.key(), alone.id), (shared.change(), row.view(), Some(3)));
+        assert_eq!(
+            (alone.change(), alone.key(), alone.id()),
+            (shared.change(), row.view(), Some(3))
+        );
         assert_eq!(address(&alone.clone().detached()), address(&alone));
     }
 }

@@ -39,7 +39,7 @@ impl From<Share> for Parcel {
     fn from(Share { worker, writes, entries }: Share) -> Self {
         let entries = entries.iter().map(|sortable| &sortable.entry);
         let writes = Arc::new(writes.pick(entries.clone().map(Entry::index)));
-        Self { worker, writes, ids: entries.map(|entry| entry.id).collect() }
+        Self { worker, writes, ids: entries.map(Entry::id).collect() }
     }
 }
 
@@ -100,8 +100,13 @@ impl DoFn for Split {
         let relations =
             tables.schema.position(&header.layout.table).map(|table| &tables.relations[table]);
         let name = xxh3_64(header.layout.table.as_bytes());
-        let room = writes.len() / self.workers as usize * 9 / 8;
-        let mut shares: Vec<_> = (0..self.workers).map(|_| Vec::with_capacity(room)).collect();
+        let is_page = writes.changes().first().is_some_and(|change| change.version.is_copy());
+        let room = |worker| match is_page {
+            true if worker == self.worker => writes.len(),
+            true => 0,
+            false => writes.len() / self.workers as usize * 5 / 4,
+        };
+        let mut shares = Vec::from_iter((0..self.workers).map(room).map(Vec::with_capacity));
         for (index, write) in writes.iter().enumerate() {
             // A copied page stays together, so that its commits each hold one range of keys.
             let worker = if write.change.version.is_copy() {

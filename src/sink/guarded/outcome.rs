@@ -54,26 +54,27 @@ pub struct Committed {
 
 /// Counts entries, a table at a time.
 #[derive(Default)]
-struct Counter {
+struct Counter<'a> {
     tally: Tally,
-    table: String,
+    table: &'a str,
     applied: u64,
     superseded: u64,
 }
 
-impl Counter {
+impl<'a> Counter<'a> {
     #[inline]
-    fn count(&mut self, entry: &Entry, is_applied: bool) {
-        if entry.source_table() != self.table {
+    fn count(&mut self, entry: &'a Entry, is_applied: bool) {
+        let table = entry.source_table();
+        if !std::ptr::eq(table, self.table) && table != self.table {
             self.flush();
-            entry.source_table().clone_into(&mut self.table);
         }
+        self.table = table;
         *(if is_applied { &mut self.applied } else { &mut self.superseded }) += 1;
     }
 
     fn flush(&mut self) {
         if self.applied + self.superseded > 0 {
-            let counts = self.tally.table(&self.table);
+            let counts = self.tally.table(self.table);
             counts.applied += std::mem::take(&mut self.applied);
             counts.superseded += std::mem::take(&mut self.superseded);
         }
@@ -81,30 +82,31 @@ impl Counter {
 }
 
 impl Committed {
-    pub(super) fn record(&mut self, commit: Commit, attempted: Attempted, took: Duration) {
+    pub(super) fn record(&mut self, commit: &Commit, attempted: Attempted, took: Duration) {
         let (mut counter, mut rows) = (Counter::default(), 0);
-        let mut conclude = |entry: Entry, outcome: Outcome| match outcome {
-            Outcome::Applied if entry.id.is_none() => counter.count(&entry, true),
-            Outcome::Superseded if entry.id.is_none() => counter.count(&entry, false),
-            outcome => self.resolutions.push(Resolution::new(entry, outcome)),
-        };
         let tables = commit.runs.iter().map(|run| run.table.clone()).collect();
-        let keys = commit.runs.into_iter().flat_map(|run| run.keys);
+        let keys = commit.runs.iter().flat_map(|run| &run.keys);
         for (KeyChanges { newest, older }, decision) in keys.zip(attempted.decisions) {
+            rows += u64::from(matches!(decision, Decision::Applied));
+            let mut conclude = |entry, outcome: &Outcome| match outcome {
+                Outcome::Applied | Outcome::Superseded if Entry::id(entry).is_none() => {
+                    counter.count(entry, matches!(outcome, Outcome::Applied));
+                }
+                _ => self.resolutions.push(Resolution::new(entry.clone(), outcome.clone())),
+            };
             let (outcome, held) = match decision {
                 Decision::Applied => (Outcome::Applied, None),
                 Decision::Superseded => (Outcome::Superseded, None),
                 Decision::Blocked { block, held } => (Outcome::Blocked(block.into()), Some(held)),
                 Decision::Refused(refusal) => (Outcome::Severe(*refusal), Some(Box::default())),
             };
-            let behind = behind_delete(&outcome, &newest, &older);
+            let behind = behind_delete(&outcome, newest, older);
             for entry in older {
-                let follows = held.as_ref().is_some_and(|held| still_matters(&entry, held));
+                let follows = held.as_ref().is_some_and(|held| still_matters(entry, held));
                 let own = behind.as_ref().filter(|_| !entry.is_delete()).unwrap_or(&outcome);
-                conclude(entry, if follows { own.clone() } else { Outcome::Superseded });
+                conclude(entry, if follows { own } else { &Outcome::Superseded });
             }
-            rows += u64::from(matches!(outcome, Outcome::Applied));
-            conclude(newest, behind.unwrap_or(outcome));
+            conclude(newest, behind.as_ref().unwrap_or(&outcome));
         }
         counter.flush();
         let commit = attempted.committed_at.map(|at| (at, took));

@@ -84,9 +84,9 @@ impl Pace {
         result
     }
 
-    /// Whether commits wait for a turn, so that more of them would only take memory.
+    /// Whether every turn is taken, so that more commits would only take memory.
     pub fn is_backed_up(&self) -> bool {
-        self.pending.load(Ordering::Relaxed) > lock(&self.window).permits
+        self.pending.load(Ordering::Relaxed) >= lock(&self.window).permits
     }
 
     pub fn limits_rate(&self) -> bool {

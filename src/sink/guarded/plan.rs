@@ -4,8 +4,9 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::collapse::{KeyChanges, Run};
+use super::entry::Entry;
 use crate::db::target::{Cost, MAX_COMMIT_BYTES, MAX_MUTATIONS, Tariff};
-use crate::model::{Layout, VersionKind};
+use crate::model::{Layout, Uniqueness, VersionKind, WriteKind};
 use crate::schema::cache::Tables;
 use crate::schema::relations::WAVES;
 
@@ -49,15 +50,38 @@ impl Commit {
 
 /// Works out what rows cost, with one tariff for each layout.
 #[derive(Default)]
-pub struct Meter {
-    /// With whether it is for deletes, and the cells of a shadow row.
-    tariff: Option<(Arc<Layout>, bool, Tariff, usize)>,
+pub struct Meter(Option<Prices>);
+
+/// Those of one layout's upserts, or of its deletes.
+struct Prices {
+    layout: Arc<Layout>,
+    kind: WriteKind,
+    wave: usize,
+    tariff: Tariff,
+    shadow_cells: usize,
+}
+
+impl Prices {
+    #[inline(never)]
+    fn of(tables: &Tables, at: usize, entry: &Entry) -> Self {
+        let (table, layout) = (&tables.schema.tables()[at], entry.header().layout.clone());
+        let (kind, wave) = (entry.kind(), tables.relations[at].wave(entry.kind()));
+        let tariff = match kind {
+            WriteKind::Delete => Tariff::delete(table),
+            WriteKind::Upsert => Tariff::upsert(table, &layout.columns),
+        };
+        // The first commit makes the shadow tables.
+        let shadows = tables.shadows(entry.version().kind());
+        let usual = table.key.len() + SHADOW.mutations;
+        let shadow_cells = shadows.map_or(usual, |it| it.of_tables[at].names.len());
+        Self { layout, kind, wave, tariff, shadow_cells }
+    }
 }
 
 impl Meter {
     /// The wave of a key's changes, and what its row and shadow row add to a commit. `table` is its
     /// position in the schema, if it is still there.
-    #[inline]
+    #[inline(always)]
     pub fn measure(
         &mut self,
         tables: &Tables,
@@ -65,22 +89,16 @@ impl Meter {
         changes: &KeyChanges,
     ) -> (usize, Cost) {
         let (newest, Some(at)) = (&changes.newest, table) else { return (0, SHADOW) };
-        let (wave, table) = (tables.relations[at].wave(newest.kind()), &tables.schema.tables()[at]);
-        let (layout, deletes) = (&newest.header().layout, newest.is_delete());
-        self.tariff.take_if(|(known, kind, ..)| !Arc::ptr_eq(known, layout) || *kind != deletes);
-        let (_, _, tariff, cells) = self.tariff.get_or_insert_with(|| {
-            let tariff = match deletes {
-                true => Tariff::delete(table),
-                false => Tariff::upsert(table, &layout.columns),
-            };
-            // The first commit makes the shadow tables.
-            let shadows = tables.shadows(newest.version().kind());
-            let usual = table.key.len() + SHADOW.mutations;
-            let cells = shadows.map_or(usual, |it| it.of_tables[at].names.len());
-            (layout.clone(), deletes, tariff, cells)
-        });
-        let shadow = Cost { mutations: *cells, bytes: newest.key().packed().len() + SHADOW.bytes };
-        (wave, tariff.of(newest.row()) + shadow)
+        let (header, kind) = (newest.header(), newest.kind());
+        self.0.take_if(|it| !Arc::ptr_eq(&it.layout, &header.layout) || it.kind != kind);
+        let prices = self.0.get_or_insert_with(|| Prices::of(tables, at, newest));
+        let mut cost = prices.tariff.of(newest.row());
+        // A first copy writes a shadow row only for a key's history.
+        if newest.version().leaves_shadow() || header.identity.uniqueness != Uniqueness::Distinct {
+            let bytes = newest.key().packed().len() + SHADOW.bytes;
+            cost += Cost { mutations: prices.shadow_cells, bytes };
+        }
+        (prices.wave, cost)
     }
 }
 

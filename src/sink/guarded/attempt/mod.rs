@@ -197,6 +197,7 @@ impl<'a> Attempt<'a> {
         &self.shadows.of_tables[table]
     }
 
+    #[inline]
     fn key(&self, slot: usize) -> RowView<'a> {
         self.slots[slot].changes.key()
     }

@@ -54,7 +54,7 @@ impl Cases {
 
     /// Notes a resolution, and gives the entry back if it waits.
     pub fn record(&mut self, Resolution { mut entry, outcome }: Resolution) -> Option<Parked> {
-        let id = *entry.id.get_or_insert_with(|| {
+        let id = entry.follow(|| {
             self.last_id += 1;
             self.last_id
         });
@@ -80,7 +80,7 @@ impl Cases {
     /// Ends the case of a waiting change, which its letter alone then stands for. The letter holds
     /// both halves of a split change, so the second gives none.
     pub fn spill(&mut self, parked: &Parked) -> Option<Letter> {
-        let id = parked.entry.id?;
+        let id = parked.entry.id()?;
         let case = self.open.remove(&id)?;
         self.touched.remove(&id);
         self.released.extend(case.letter_reason.map(|_| id));
@@ -88,7 +88,7 @@ impl Cases {
     }
 
     pub fn is_open(&self, parked: &Parked) -> bool {
-        parked.entry.id.is_some_and(|id| self.open.contains_key(&id))
+        parked.entry.id().is_some_and(|id| self.open.contains_key(&id))
     }
 
     /// Gives the outcomes and letters of the cases that changed since the last call.
@@ -99,7 +99,7 @@ impl Cases {
             return repaired;
         }
         for parked in waiting {
-            let Some(id) = parked.entry.id.filter(|id| self.touched.remove(id)) else {
+            let Some(id) = parked.entry.id().filter(|id| self.touched.remove(id)) else {
                 continue;
             };
             let Some(case) =

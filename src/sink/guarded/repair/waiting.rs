@@ -216,10 +216,10 @@ impl Waiting {
                 // Only their file orders changes at one position, so they must stay together.
                 let is_tied = last.header().shape.feed == Feed::Datastream;
                 let tied = older.iter().filter(|it| is_tied && it.version() == last.version());
-                newest.extend(tied.chain([last]).map(|entry| (entry.id, entry.is_delete())));
+                newest.extend(tied.chain([last]).map(|entry| (entry.id(), entry.is_delete())));
             }
             aside.extend(self.parked.extract_if(.., |parked| {
-                newest.contains(&(parked.entry.id, parked.entry.is_delete()))
+                newest.contains(&(parked.entry.id(), parked.entry.is_delete()))
             }));
             if self.round(Settled::No, out).await? == 0 {
                 break;

@@ -112,7 +112,7 @@ impl<'a> Attempt<'a> {
     async fn read_floors(&self) -> Result<Floors<'a>> {
         let Some(floors) = &self.shadows.floors else { return Ok(Vec::new()) };
         let mut wanted = Vec::new();
-        for place in self.slots.iter().map(floor_of) {
+        for place in self.slots.chunk_by(share_batch).map(|alike| floor_of(&alike[0])) {
             if !wanted.iter().rev().any(|known| *known == place) {
                 wanted.push(place);
             }
@@ -134,7 +134,12 @@ fn is_first_copy(slots: &[Slot<'_>]) -> bool {
     slots.len() > 1
         && !first.version().leaves_shadow()
         && first.header().identity.uniqueness == Uniqueness::Distinct
-        && slots.iter().all(|slot| slot.changes.newest.batch() == first.batch())
+        && slots.iter().all(|slot| share_batch(slot, &slots[0]))
+}
+
+#[inline]
+fn share_batch(one: &Slot<'_>, other: &Slot<'_>) -> bool {
+    one.changes.newest.batch() == other.changes.newest.batch()
 }
 
 #[inline]
