@@ -7,22 +7,15 @@ use tokio::time::Instant;
 
 use super::Coordinator;
 use crate::beam::Epoch;
-use crate::connect::table_settings;
 use crate::dead_letter::Tally;
-use crate::model::{Change, Fault, Tag, Timestamp, Wait, WaitKind};
+use crate::model::{Fault, Tag, Timestamp, Wait, WaitKind};
 use crate::run::checkpoint::Share;
 use crate::run::error::JobError;
 use crate::run::messages::{Input, Report};
-use crate::run::parts::Parts;
 use crate::run::read::{Assignment, Task};
 use crate::sink::guarded::repair::Signal;
 use crate::source::{Feedback, Work};
 
-/// The budget is shared by this many epochs, so that reading, converting and committing overlap.
-/// More would make commits smaller, and much of a job's CPU is spent for each commit.
-const EPOCHS_IN_FLIGHT: usize = 8;
-/// Under a rate limit an epoch takes about this long, since checkpoints and a stop wait for it.
-const EPOCH_SECONDS: usize = 20;
 /// The target's schema is read this often: a new index changes what a commit costs, with no error
 /// to show it.
 const BETWEEN_RELOADS: Duration = Duration::from_secs(60);
@@ -32,15 +25,6 @@ const BETWEEN_RELOADS_ON_LETTERS: Duration = Duration::from_secs(5);
 const PATIENCE: Duration = Duration::from_millis(500);
 /// How long repair may take in a cluster before the job is said to wait for it.
 const HOLDER_SECONDS: f64 = 10.0;
-
-/// About the most that an epoch weighs.
-pub fn weight(parts: &Parts) -> usize {
-    // The limit is on writes to Spanner, which the way back only reads.
-    let settings = table_settings(&parts.file).filter(|_| !parts.file.is_reversed);
-    let rate = settings.and_then(|it| it.max_rows_per_second);
-    let by_rate = rate.map(|rate| (rate as usize).saturating_mul(EPOCH_SECONDS * Change::OVERHEAD));
-    (parts.budget / EPOCHS_IN_FLIGHT).min(by_rate.unwrap_or(usize::MAX))
-}
 
 /// An epoch that has not been reported yet.
 #[derive(Default)]
@@ -123,11 +107,12 @@ impl Coordinator {
 
     /// Waits until there is room for another epoch.
     pub(super) async fn make_room(&mut self) -> Result<(), Fault> {
-        while self.weight_in_flight() >= self.read_ahead.max(1) {
-            let before = self.in_flight.len();
+        while !self.read_ahead.has_room(self.weight_in_flight()) {
+            let (before, oldest) = (self.in_flight.len(), self.in_flight.front());
+            let sent_at = oldest.and_then(|flight| flight.sent_at);
             self.collect(PATIENCE).await?;
             if self.in_flight.len() < before && !self.parts.sink.is_backed_up() {
-                self.read_ahead = self.parts.budget.min(self.read_ahead + self.epoch_weight);
+                self.read_ahead.grow(sent_at.map_or(0.0, |at| Timestamp::now().seconds_since(at)));
             }
         }
         self.out.room().await;
@@ -222,7 +207,7 @@ impl Coordinator {
         let stuck: Vec<_> = answers.into_iter().flat_map(|repaired| repaired.stuck).collect();
         // Repair is full, so more epochs would only queue before it.
         if self.spilled.len() > spilled {
-            self.read_ahead = (self.read_ahead / 2).max(self.epoch_weight);
+            self.read_ahead.halve();
         }
         self.saving.unsaved = Some(report.time);
         if severe > 0 {

@@ -8,6 +8,7 @@ mod epochs;
 mod holding;
 mod letters;
 mod ordering;
+mod read_ahead;
 mod rest;
 mod saving;
 mod serving;
@@ -111,10 +112,7 @@ struct Coordinator {
     ordering: Option<ordering::Ordering>,
     in_flight: VecDeque<epochs::Flight>,
     next_epoch: u64,
-    /// What the source is asked for at a time.
-    epoch_weight: usize,
-    /// How much of the budget is used. It grows for as long as the target keeps up.
-    read_ahead: usize,
+    read_ahead: read_ahead::ReadAhead,
     idle: Duration,
     retries: Retries,
     /// Retry files whose changes are not in memory.
@@ -133,11 +131,9 @@ impl Coordinator {
         let Start { parts, options, reports } = start;
         let RunOptions { mode, workers, processes, stop, status, .. } = options;
         checkpoint.head.processes.clear();
-        let epoch_weight = epochs::weight(&parts);
         Self {
             breaker: Breaker::new(parts.file.dead_letters.pause_after),
-            epoch_weight,
-            read_ahead: 2 * epoch_weight,
+            read_ahead: read_ahead::ReadAhead::of(&parts),
             idle: IDLE[0],
             metrics: Metrics { budget_bytes: parts.budget as u64, ..Metrics::default() },
             parts,
@@ -285,7 +281,7 @@ impl Coordinator {
                 (_, Some(letters)) if self.mode != Mode::Follow => {
                     return Ok(Err(JobError::Paused { letters }.into()));
                 }
-                (Some(feed), None) => match feed.next(self.epoch_weight).await {
+                (Some(feed), None) => match feed.next(self.read_ahead.epoch).await {
                     Ok(slice) => slice,
                     // A stop must not hide the error.
                     Err(fault) => tokio::select! {

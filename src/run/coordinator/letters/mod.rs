@@ -118,7 +118,7 @@ impl Coordinator {
             flight.retires.push(file.name);
             weight += letters.iter().map(Letter::weight).sum::<usize>();
             self.send_letters(letters, filter, treatment).await?;
-            if weight >= self.epoch_weight {
+            if weight >= self.read_ahead.epoch {
                 self.close_epoch(
                     std::mem::take(&mut flight),
                     std::mem::take(&mut weight),

@@ -1,0 +1,71 @@
+//! How much an epoch weighs, and how much may be in flight.
+
+use crate::connect::table_settings;
+use crate::model::Change;
+use crate::run::parts::Parts;
+
+/// The budget is shared by this many epochs, so that reading, converting and committing overlap.
+/// More would make commits smaller, and much of a job's CPU is spent for each commit.
+const EPOCHS_IN_FLIGHT: usize = 8;
+/// One is read while the other is committed.
+const FIRST_EPOCHS: usize = 2;
+/// Under a rate limit an epoch takes this long at most, since checkpoints and a stop wait for it.
+const EPOCH_SECONDS: usize = 20;
+
+pub struct ReadAhead {
+    /// What the source is asked for at a time.
+    pub epoch: usize,
+    /// It grows for as long as the target keeps up.
+    allowed: usize,
+    budget: usize,
+    is_limited: bool,
+}
+
+impl ReadAhead {
+    pub fn of(parts: &Parts) -> Self {
+        // The limit is on writes to Spanner, which the way back only reads.
+        let settings = table_settings(&parts.file).filter(|_| !parts.file.is_reversed);
+        Self::new(parts.budget, settings.and_then(|it| it.max_rows_per_second))
+    }
+
+    fn new(budget: usize, rows_per_second: Option<u32>) -> Self {
+        let weight = |rate| (rate as usize).saturating_mul(EPOCH_SECONDS * Change::OVERHEAD);
+        let epoch =
+            rows_per_second.map_or(usize::MAX, weight).min(budget / EPOCHS_IN_FLIGHT).max(1);
+        Self { epoch, allowed: FIRST_EPOCHS * epoch, budget, is_limited: rows_per_second.is_some() }
+    }
+
+    pub fn has_room(&self, in_flight: usize) -> bool {
+        in_flight < self.allowed
+    }
+
+    /// After an epoch that was in flight for so many seconds. If the rate limit is what keeps epochs
+    /// so long, more of them would only make a stop wait.
+    pub fn grow(&mut self, seconds: f64) {
+        if !self.is_limited || seconds < EPOCH_SECONDS as f64 / 2.0 {
+            self.allowed = self.budget.min(self.allowed + self.epoch);
+        }
+    }
+
+    pub fn halve(&mut self) {
+        self.allowed = self.epoch.max(self.allowed / 2);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_grows_to_the_budget_unless_a_rate_limit_keeps_epochs_long() {
+        const BUDGET: usize = 128 << 20;
+        let two_epochs = 4_000 * Change::OVERHEAD;
+        for (rate, seconds, most) in
+            [(None, 20.0, BUDGET), (Some(100), 0.3, BUDGET), (Some(100), 20.0, two_epochs)]
+        {
+            let mut ahead = ReadAhead::new(BUDGET, rate);
+            (0..200).for_each(|_| ahead.grow(seconds));
+            assert!(ahead.has_room(most - 1) && !ahead.has_room(most), "{rate:?} {seconds}");
+        }
+    }
+}
