@@ -19,7 +19,7 @@ pub use change::{Batch, Change, Engine, Feed, Op, Original, Redelivery, Shape};
 pub use fault::{Classify, ErrorClass, Fault};
 pub use finding::Finding;
 pub use outcome::{Reason, Refusal, Rejected, Tag};
-pub(crate) use packed::RowArena;
+pub(crate) use packed::{RowArena, SharedRows};
 pub use remedy::Remedy;
 pub(crate) use row::{Cell, RowList, distinct};
 pub use row::{Row, RowBuilder, RowView, Values};

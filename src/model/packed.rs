@@ -60,11 +60,6 @@ impl RowArena {
         Self(Vec::with_capacity(size))
     }
 
-    /// For at most so many rows and bytes.
-    pub fn for_page(rows: usize, bytes: usize) -> Self {
-        Self::with_capacity(rows.saturating_mul(128).min(bytes).min(1 << 20))
-    }
-
     /// Until it is given to [`RowArena::close`], only the row's size may be read.
     #[inline]
     pub fn keep(&mut self, row: RowView<'_>) -> Row {
@@ -88,6 +83,36 @@ impl RowArena {
                 *all = Some(Arc::clone(&bytes));
             }
         });
+    }
+}
+
+/// Gathers any number of rows in arenas of one size, so that none is copied as it grows.
+#[derive(Debug, Default)]
+pub(crate) struct SharedRows {
+    rows: Vec<Row>,
+    /// How many of the rows are in earlier arenas.
+    closed: usize,
+    arena: RowArena,
+}
+
+impl SharedRows {
+    const ARENA_BYTES: usize = 128 << 10;
+
+    #[inline]
+    pub fn push(&mut self, row: RowView<'_>) {
+        let (size, RowArena(bytes)) = (row.packed().len(), &self.arena);
+        if size <= LARGEST_SHARED && bytes.len() + size > bytes.capacity() {
+            let full =
+                std::mem::replace(&mut self.arena, RowArena::with_capacity(Self::ARENA_BYTES));
+            full.close(self.rows[self.closed..].iter_mut());
+            self.closed = self.rows.len();
+        }
+        self.rows.push(self.arena.keep(row));
+    }
+
+    pub fn finish(mut self) -> Vec<Row> {
+        self.arena.close(self.rows[self.closed..].iter_mut());
+        self.rows
     }
 }
 
@@ -159,5 +184,14 @@ mod tests {
         let is_shared = |row: &Row| matches!(row.0, Packed::Shared { .. });
         assert_eq!(rows.each_ref().map(is_shared), [true, true, false, true]);
         assert!(!rows.clone().iter().any(is_shared));
+    }
+
+    #[test]
+    fn rows_come_back_from_many_arenas() {
+        let row = |number: usize| Row::of([Value::Bytes(&vec![number as u8; number * 7 % 5_000])]);
+        let originals = Vec::from_iter([Row::default()].into_iter().chain((0..1_000).map(row)));
+        let mut rows = SharedRows::default();
+        originals.iter().for_each(|row| rows.push(row.view()));
+        assert!(rows.finish() == originals);
     }
 }

@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, watch};
 
 use super::{Catalog, Renames, Table};
 use crate::model::{Change, Fault, Op, Row, Shape, Timestamp};
@@ -174,15 +174,18 @@ impl Event {
 }
 
 /// Where a log's events go. It holds a bounded number of bytes.
+#[derive(Clone)]
 pub struct EventSender {
     events: mpsc::UnboundedSender<(Event, OwnedSemaphorePermit)>,
     room: Arc<Semaphore>,
+    drained: Arc<Notify>,
 }
 
 /// The other end of an [`EventSender`].
 pub struct EventReceiver {
     events: mpsc::UnboundedReceiver<(Event, OwnedSemaphorePermit)>,
     room: Arc<Semaphore>,
+    drained: Arc<Notify>,
 }
 
 /// The socket holds what comes beyond this, without the cost of decoded rows.
@@ -191,8 +194,9 @@ const BUFFERED_BYTES: usize = 2 << 20;
 /// A channel for [`Log::follow`].
 pub fn event_channel() -> (EventSender, EventReceiver) {
     let (events, receiver) = mpsc::unbounded_channel();
-    let room = Arc::new(Semaphore::new(BUFFERED_BYTES));
-    (EventSender { events, room: room.clone() }, EventReceiver { events: receiver, room })
+    let (room, drained) = (Arc::new(Semaphore::new(BUFFERED_BYTES)), Arc::new(Notify::new()));
+    let sender = EventSender { events, room: room.clone(), drained: drained.clone() };
+    (sender, EventReceiver { events: receiver, room, drained })
 }
 
 impl EventSender {
@@ -206,12 +210,25 @@ impl EventSender {
         let Ok(permit) = self.room.clone().acquire_many_owned(permits).await else { return false };
         self.events.send((event, permit)).is_ok()
     }
+
+    /// Returns once all that was sent has been taken.
+    pub async fn drained(&self) {
+        let taken = self.drained.notified();
+        if self.room.available_permits() < BUFFERED_BYTES {
+            taken.await;
+        }
+    }
 }
 
 impl EventReceiver {
     /// The next event; `None` once the log has ended. It is cancel-safe.
     pub async fn next(&mut self) -> Option<Event> {
-        self.events.recv().await.map(|(event, _)| event)
+        let (event, permit) = self.events.recv().await?;
+        drop(permit);
+        if self.room.available_permits() == BUFFERED_BYTES {
+            self.drained.notify_waiters();
+        }
+        Some(event)
     }
 
     /// Whether [`EventReceiver::next`] would return at once.

@@ -13,6 +13,8 @@ use crate::db::driver::LiveError;
 use crate::model::{Cell, Fault, Value};
 
 const BINARY: u16 = 63;
+/// The commonest collations of UTF-8, which need no connection to look them up.
+const USUAL_UTF8: [u16; 6] = [33, 45, 46, 83, 224, 255];
 /// The character sets that have several codes for some character.
 pub const AMBIGUOUS: [&str; 7] = ["armscii8", "big5", "cp932", "eucjpms", "sjis", "tis620", "ujis"];
 /// A text that can be written in more ways than this is not looked up.
@@ -101,6 +103,8 @@ impl Charsets {
 async fn load(server: &Server, collation: u16) -> Result<Charset, Fault> {
     if collation == BINARY {
         return Ok(Charset::Binary);
+    } else if USUAL_UTF8.contains(&collation) {
+        return Ok(Charset::Utf8);
     }
     let from = |table| {
         format!("SELECT character_set_name FROM information_schema.{table} WHERE id = {collation}")

@@ -46,7 +46,7 @@ use super::driver::{
     aggregate_in_sql,
 };
 use crate::format::sql::quote;
-use crate::model::{Change, Fault, Row, RowArena};
+use crate::model::{Change, Fault, Row, SharedRows};
 use crate::retry::Backoff;
 
 /// How many values one query matches.
@@ -94,10 +94,9 @@ impl MySql {
         let mut conn = self.reader().borrow().await?;
         let mut stream =
             RowStream::of(self.reader(), &self.charsets, &mut conn, sql, columns).await?;
-        let mut arena = RowArena::with_capacity(bytes.min(CHUNK_BYTES));
-        let mut rows = stream.take(bytes, 0, |row| arena.keep(row)).await?;
-        arena.close(rows.iter_mut());
-        Ok(Page { rows, more: stream.end().await? })
+        let mut rows = SharedRows::default();
+        stream.take(bytes, 0, |row| rows.push(row)).await?;
+        Ok(Page { rows: rows.finish(), more: stream.end().await? })
     }
 
     async fn send_all(
@@ -111,7 +110,7 @@ impl MySql {
         let mut rows =
             RowStream::of(self.reader(), &self.charsets, &mut conn, sql, &columns).await?;
         loop {
-            let chunk = rows.take(CHUNK_BYTES, Change::OVERHEAD / 3, |row| row.to_row()).await?;
+            let chunk = rows.chunk(CHUNK_BYTES, Change::OVERHEAD / 3).await?;
             if chunks.send(chunk).await.is_err() || rows.is_over() {
                 return Ok(());
             }
@@ -176,6 +175,9 @@ impl Log for MySql {
     }
 
     fn reaches(&self, position: &LogPosition, goal: &LogPosition) -> bool {
+        if Gtids::is_just_before(position, goal) {
+            return false;
+        }
         let both = Gtids::parse(&position.0).ok().zip(Gtids::parse(&goal.0).ok());
         both.is_some_and(|(position, goal)| position.includes(&goal))
     }

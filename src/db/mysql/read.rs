@@ -98,33 +98,40 @@ impl<'a> RowStream<'a> {
         self.is_over
     }
 
-    /// The next rows, as `keep` makes them, until they are more than `bytes`. Each counts as
-    /// `overhead` larger than it is.
+    /// Gives `keep` the next rows, until they are more than `bytes`. Each counts as `overhead` larger
+    /// than it is.
     pub async fn take(
         &mut self,
         bytes: usize,
         overhead: usize,
-        mut keep: impl FnMut(RowView<'_>) -> Row,
-    ) -> Result<Vec<Row>, Fault> {
+        mut keep: impl FnMut(RowView<'_>),
+    ) -> Result<(), Fault> {
         let Self { server, conn, forms, cells, is_over } = self;
-        let (mut rows, mut size) = (Vec::new(), 0);
+        let mut size = 0;
         while !*is_over && size <= bytes {
             match conn.advance().map_err(|error| server.fault(error))? {
                 Next::Item => {
                     unpack(Input(conn.item()), forms, cells)
                         .ok_or_else(|| server.fault(WireError::Garbled))?;
                     size += cells.row.size() + overhead;
-                    rows.push(keep(cells.row.view()));
+                    keep(cells.row.view());
                 }
                 Next::Unknown => conn.receive().await.map_err(|error| server.fault(error))?,
                 Next::End => *is_over = true,
             }
         }
+        Ok(())
+    }
+
+    /// The same rows, each with memory of its own.
+    pub async fn chunk(&mut self, bytes: usize, overhead: usize) -> Result<Vec<Row>, Fault> {
+        let mut rows = Vec::new();
+        self.take(bytes, overhead, |row| rows.push(row.to_row())).await?;
         Ok(rows)
     }
 
     pub async fn all(mut self) -> Result<Vec<Row>, Fault> {
-        self.take(usize::MAX, 0, |row| row.to_row()).await
+        self.chunk(usize::MAX, 0).await
     }
 
     /// Passes over the rest, which frees the connection. Says whether there was any.

@@ -85,7 +85,7 @@ pub async fn follow(source: &Postgres, following: Following<'_>) -> Result<(), P
         catalog.tables.iter().any(|table| table.checks.iter().any(|it| it.subject.is_some()));
     let mut log = Log {
         source,
-        events,
+        events: events.clone(),
         is_over: false,
         tables: known.map(|known| (known.revision.oid, known)).collect(),
         followed: Default::default(),
@@ -113,7 +113,7 @@ pub async fn follow(source: &Postgres, following: Following<'_>) -> Result<(), P
         log.read(rest, receiver).await
     };
     let result = tokio::select! {
-        result = stream.pump(sender, saved) => result,
+        result = stream.pump(sender, saved, events) => result,
         result = reading => result,
     };
     match result {

@@ -81,10 +81,15 @@ impl Position {
         let Some(Origin { cluster, timeline, database, started, floor }) = self.origin else {
             return LogPosition(lsn);
         };
-        let last = self.last.map(|it| format!(",{},{}", it.xid, it.time)).unwrap_or_default();
-        LogPosition(format!(
-            "{lsn}#{FORMAT},{cluster},{timeline},{database},{started},{floor},{since}{last}"
-        ))
+        let last = self.last.into_iter().flat_map(|it| [it.xid, it.time]);
+        let numbers = [FORMAT, cluster, timeline, database, started, floor, since];
+        // Each transaction needs one, and `format!` would cost more than its row.
+        let (mut text, mut separator) = (String::with_capacity(160) + &lsn, '#');
+        for number in numbers.into_iter().chain(last) {
+            text.push(std::mem::replace(&mut separator, ','));
+            text.push_str(itoa::Buffer::new().format(number));
+        }
+        LogPosition(text)
     }
 }
 

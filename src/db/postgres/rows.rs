@@ -15,7 +15,7 @@ use crate::db::driver::{
     AURORA_READER, Aggregate, Catalog, Committed, FirstRows, KeyRange, LiveError, LogPosition,
     Page, Rows, Service, Snapshot, Table, aggregate_in_sql,
 };
-use crate::model::{Fault, Row, RowArena, RowBuilder, RowView, Value, lsn_text};
+use crate::model::{Fault, Row, RowBuilder, RowView, SharedRows, Value, lsn_text};
 
 /// The planner turns each value into a branch of one `OR`.
 const VALUES_PER_QUERY: usize = 500;
@@ -192,11 +192,11 @@ impl<'a> Select<'a> {
         // A table that was just loaded has no statistics, and would be sorted whole for each page.
         let query = format!("SET LOCAL enable_sort = off; {}", self.query(&key, &rest));
         connection.start(&query).await?;
-        let (mut page, mut size, mut builder) = (Page::default(), 0, RowBuilder::default());
-        let mut arena = RowArena::for_page(rows, bytes);
+        let (mut read, mut builder) = (SharedRows::default(), RowBuilder::default());
+        let (mut size, mut is_cut) = (0, false);
         while let Some(cells) = connection.next_row().await? {
-            if size >= bytes && !page.rows.is_empty() {
-                page.more = true;
+            if size >= bytes.max(1) {
+                is_cut = true;
                 size += cells.len();
                 // Past this, a new connection costs less than reading the rest to no purpose.
                 if size / 2 > bytes.max(BYTES_PER_SEND) {
@@ -207,7 +207,7 @@ impl<'a> Select<'a> {
             let mut add = |cells: &[u8], encoding: &Encoding| {
                 let row = self.decode(cells, encoding, &mut builder)?;
                 size += row.packed().len();
-                page.rows.push(arena.keep(row));
+                read.push(row);
                 Ok::<_, PostgresError>(size < bytes)
             };
             let mut has_room = add(&cells, &connection.encoding)?;
@@ -215,9 +215,8 @@ impl<'a> Select<'a> {
                 has_room = added?;
             }
         }
-        arena.close(page.rows.iter_mut());
-        page.more |= page.rows.len() == rows;
-        Ok(page)
+        let read = read.finish();
+        Ok(Page { more: is_cut || read.len() == rows, rows: read })
     }
 
     /// The rows whose columns `by` equal one of `values`.

@@ -1,11 +1,12 @@
 //! The replication connection. It answers the server however long the job is held back, and
 //! confirms nothing but saved positions.
 
+use std::pin::pin;
 use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes};
 use tokio::sync::{mpsc, watch};
-use tokio::time::{Instant, MissedTickBehavior};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use super::continuity::{Identity, Replay};
 use super::error::PostgresError;
@@ -13,11 +14,15 @@ use super::position::{Origin, Position};
 use super::slot::IN_USE;
 use super::wire::{Connection, take_streamed, unknown_in_stream};
 use super::{Postgres, sql};
-use crate::db::driver::LogPosition;
+use crate::db::driver::{EventSender, LogPosition};
 use crate::model::lsn_text;
 
 /// Each report asks how far the server has read, so this also paces heartbeats.
 const REPORT_EVERY: Duration = Duration::from_millis(250);
+/// While the job takes no events, a report only keeps the server from timing out, and waits up to
+/// this long.
+const LONGEST_REPORT_WAIT: Duration = Duration::from_secs(2);
+const TIMEOUT_MILLIS: &str = "SELECT setting FROM pg_settings WHERE name = 'wal_sender_timeout'";
 const LONGEST_SILENCE: Duration = Duration::from_secs(120);
 /// Before its payload, a message of data has two positions and a time.
 const DATA_HEADER: usize = 25;
@@ -34,6 +39,7 @@ pub struct Stream {
     pub origin: Origin,
     /// Set if it starts before the position, to prove the log.
     pub replay: Option<Replay>,
+    report_wait: Duration,
 }
 
 impl Stream {
@@ -41,6 +47,9 @@ impl Stream {
         let mut connection = source.replication_connection().await?;
         let identity = Identity::read(&mut connection).await?;
         identity.admit(&mut connection, from).await?;
+        // Zero turns it off.
+        let millis = connection.value(TIMEOUT_MILLIS).await?.parse().ok().filter(|&it| it > 0);
+        let report_wait = millis.map_or(Duration::MAX, Duration::from_millis) / 4;
         let confirmed = source.slot_before(from).await?;
         let is_restarted = identity.origin.is_restarted(from);
         let start = if is_restarted { from.since.max(confirmed) } else { from.lsn };
@@ -72,17 +81,23 @@ impl Stream {
             connection,
             origin: Origin { floor: from.origin.map_or(0, |it| it.floor), ..identity.origin },
             replay: Replay::of(*from, confirmed).filter(|_| is_restarted),
+            report_wait: report_wait.min(LONGEST_REPORT_WAIT),
         })
     }
 
-    /// Passes on what arrives, for [`Received::take`], until nobody listens.
+    /// Passes on what arrives, for [`Received::take`], until nobody listens. That becomes `events`.
     pub async fn pump(
         mut self,
         to: mpsc::Sender<Bytes>,
         mut saved: watch::Receiver<LogPosition>,
+        events: EventSender,
     ) -> Result<(), PostgresError> {
-        let mut reports = tokio::time::interval(REPORT_EVERY);
-        reports.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let wait = self.report_wait;
+        let report_due = async |soonest: Instant| {
+            _ = timeout(wait, events.drained()).await;
+            sleep_until(soonest).await;
+        };
+        let mut due = pin!(report_due(Instant::now()));
         let (mut batch, mut heard) = (Bytes::new(), Instant::now());
         loop {
             tokio::select! {
@@ -97,7 +112,7 @@ impl Stream {
                     continue;
                 }
                 Ok(()) = saved.changed() => {}
-                _ = reports.tick() => {}
+                () = &mut due => due.set(report_due(Instant::now() + REPORT_EVERY)),
             }
             if batch.is_empty() && heard.elapsed() > LONGEST_SILENCE {
                 return Err(PostgresError::Silent(LONGEST_SILENCE));

@@ -87,9 +87,7 @@ impl Server {
     async fn open(&self) -> Result<Conn, WireError> {
         // A login's state is large, and would otherwise be part of every query's.
         let mut conn = Box::pin(login::open(&self.endpoint)).await?;
-        for sql in SESSION {
-            conn.run(sql).await?;
-        }
+        conn.run(&SESSION.join("; ")).await?;
         Ok(conn)
     }
 

@@ -13,6 +13,8 @@ pub const FULL: usize = 0xFF_FFFF;
 /// The highest `max_allowed_packet` of any server.
 pub const LARGEST: usize = 1 << 30;
 const HEADER: usize = 4;
+/// Most connections get only short replies, so the buffer doubles from the one size to the other.
+const FIRST_BYTES: usize = 8 << 10;
 const BUFFER_BYTES: usize = 128 << 10;
 /// A buffer that has grown beyond this shrinks again.
 const MOST_KEPT_BYTES: usize = 2 << 20;
@@ -31,7 +33,7 @@ pub struct Packets {
 
 impl Packets {
     pub fn new(socket: Box<dyn Socket>, number: u8) -> Self {
-        Self { socket, buffer: vec![0; BUFFER_BYTES], body: 0..0, unread: 0..0, wanted: 0, number }
+        Self { socket, buffer: vec![0; FIRST_BYTES], body: 0..0, unread: 0..0, wanted: 0, number }
     }
 
     /// Drops what is unread, so that nothing from before TLS can pass for having come by it.
@@ -66,11 +68,13 @@ impl Packets {
 
     /// Waits for more bytes, once [`Packets::advance`] has found too few.
     pub async fn receive(&mut self) -> io::Result<()> {
+        let was_filled = self.unread.end == self.buffer.len();
+        let usual = BUFFER_BYTES.min(self.buffer.len() << usize::from(was_filled));
         if self.unread.start > 0 {
             self.buffer.copy_within(self.unread.clone(), 0);
         }
         (self.body, self.unread) = (0..0, 0..self.unread.len());
-        let size = BUFFER_BYTES.max(self.wanted).max(self.unread.end + 1);
+        let size = usual.max(self.wanted).max(self.unread.end + 1);
         if self.buffer.len() < size {
             self.buffer.resize(size, 0);
         } else if self.buffer.len() > MOST_KEPT_BYTES && size == BUFFER_BYTES {
