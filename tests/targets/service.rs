@@ -240,7 +240,7 @@ fn check_knows_the_limits_of_a_table() {
 #[test]
 #[ignore = "needs PostgreSQL"]
 fn a_large_table_is_copied_in_stripes_and_each_commit_holds_one_range() {
-    const ROWS: usize = 120_000;
+    const ROWS: usize = 200_000;
     for (key, kind, index) in
         [("n", "INT64", ""), ("to_char(n, 'FM000000')", "STRING(6)", "; CREATE INDEX i ON t (n)")]
     {
@@ -266,13 +266,13 @@ fn a_large_table_is_copied_in_stripes_and_each_commit_holds_one_range() {
         project.run(&["cleanup", "pipeline.toml", "--yes"]);
 
         let commits = commits.lock().unwrap();
-        let most = if index.is_empty() { 10_000 } else { 500 };
+        let most = if index.is_empty() { 6_667 } else { 500 };
         assert!(
             commits.iter().all(|it| it.len() <= most && it.windows(2).all(|it| it[0] + 1 == it[1]))
         );
         let mut keys = commits.concat();
         let tenths = std::collections::BTreeSet::from_iter(
-            keys[..ROWS * 3 / 4].iter().map(|key| key * 10 / ROWS),
+            keys[..ROWS * 3 / 5].iter().map(|key| key * 10 / ROWS),
         );
         assert!(tenths.len() >= 9, "{tenths:?}");
         keys.sort_unstable();

@@ -20,10 +20,10 @@ use crate::source::{Draft, Work};
 
 /// What a row is taken to weigh until the catalog or a page tells better.
 const USUAL_ROW_BYTES: usize = 200;
-/// A stripe has at least so many pages.
-const PAGES_A_STRIPE: usize = 4;
-/// And unless `page_rows` is smaller, so many rows in each: what one commit holds of narrow rows.
-const SMALLEST_PAGE: usize = 10_000;
+/// A stripe has at least so many pages, and unless `page_rows` is smaller, so many rows in each.
+/// Larger pages would make fewer commits, but too few to spread a middling table's writes.
+const PAGES_A_STRIPE: usize = 3;
+const SMALLEST_PAGE: usize = 20_000_usize.div_ceil(PAGES_A_STRIPE);
 const PATIENCE: Duration = Duration::from_millis(20);
 
 pub struct Copying {
@@ -177,11 +177,7 @@ impl Copying {
         let share = draft.whole_limit / db.context.workers.min(connections).max(1);
         let most = db.settings.page_rows.map_or(usize::MAX, |rows| rows.get());
         let most = most.min(self.stripe_page.unwrap_or(usize::MAX));
-        // Each page has commits of its own, so one that nearly fills a commit is let fill it.
-        let fitting = share / row_weight;
-        let fitting =
-            if 3 * fitting >= 2 * SMALLEST_PAGE { fitting.max(SMALLEST_PAGE) } else { fitting };
-        let rows = fitting.min(most).min(throttle.page_rows()).max(1);
+        let rows = (share / row_weight).min(most).min(throttle.page_rows()).max(1);
 
         let mut range = self.state.unread[at].clone();
         let table = self.walked(table);
