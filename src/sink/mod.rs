@@ -37,7 +37,7 @@ pub trait Sink: Send + Sync {
         None
     }
 
-    /// Whether it has more work waiting than it can use.
+    /// Whether it has as much work as it can use.
     fn is_backed_up(&self) -> bool {
         false
     }

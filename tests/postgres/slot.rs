@@ -31,7 +31,8 @@ fn an_idle_slot_follows_writes_to_other_databases() {
 #[ignore = "needs PostgreSQL and the Spanner emulator"]
 fn a_held_back_job_keeps_answering_and_confirms_only_its_checkpoint() {
     let it = Migration::with(TABLE, "[run]\nmemory_mib = 16");
-    it.source.execute(&format!("ALTER DATABASE {} SET wal_sender_timeout = '3s'", it.source.name));
+    it.source
+        .execute(&format!("ALTER DATABASE {} SET wal_sender_timeout = '1900ms'", it.source.name));
     let file = std::fs::read_to_string(it.project.path("pipeline.toml")).unwrap();
     it.project.write("pipeline.toml", file.replace("[state]", "max_rows_per_second = 20\n[state]"));
     let job = it.follow();

@@ -89,9 +89,15 @@ pub struct Following<'a> {
 #[serde(transparent)]
 pub struct LogPosition(pub String);
 
+impl LogPosition {
+    pub fn shown(&self) -> &str {
+        self.0.split('#').next().unwrap_or_default().trim_end()
+    }
+}
+
 impl fmt::Display for LogPosition {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.0.split('#').next().unwrap_or_default().trim_end())
+        f.write_str(self.shown())
     }
 }
 

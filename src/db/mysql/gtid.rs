@@ -107,10 +107,10 @@ impl Gtids {
 
     /// Whether the position differs from the goal only by a lower last number, and so has not reached
     /// it. A batch run asks after each transaction, and this spares it reading both.
-    pub fn is_just_before(position: &LogPosition, goal: &LogPosition) -> bool {
+    pub fn is_plainly_before(position: &LogPosition, goal: &LogPosition) -> bool {
         fn parts(position: &LogPosition) -> Option<(&str, u64)> {
-            let gtids = position.0.split('#').next()?.trim_end();
-            gtids.rsplit_once('-').and_then(|(start, last)| Some((start, last.parse().ok()?)))
+            let (start, last) = position.shown().rsplit_once('-')?;
+            Some((start, last.parse().ok()?))
         }
         parts(position)
             .zip(parts(goal))
@@ -199,13 +199,13 @@ mod tests {
     }
 
     #[test]
-    fn a_position_just_before_its_goal_lacks_some_of_it() {
+    fn a_position_plainly_before_its_goal_lacks_some_of_it() {
         let ranges = ["1-9", "1-10", "1-9 #1 a-11", "2-9", "1-3:5-9", "9", "1-9:t:1-10"];
         let texts = ranges.map(|ranges| format!("{UUID}:{ranges}"));
         let texts = texts.into_iter().chain(["0-1-9", "0-1-10", "0-2-8", ""].map(String::from));
         let all = Vec::from_iter(texts.map(LogPosition));
         let pairs = all.iter().flat_map(|one| all.iter().map(move |goal| (one, goal)));
-        let found = Vec::from_iter(pairs.filter(|(one, goal)| Gtids::is_just_before(one, goal)));
+        let found = Vec::from_iter(pairs.filter(|(one, goal)| Gtids::is_plainly_before(one, goal)));
         let read = |position: &LogPosition| Gtids::parse(&position.0).unwrap();
         assert!(found.iter().all(|(one, goal)| !read(one).includes(&read(goal))));
         assert_eq!(found.len(), 3);

@@ -175,7 +175,7 @@ impl Log for MySql {
     }
 
     fn reaches(&self, position: &LogPosition, goal: &LogPosition) -> bool {
-        if Gtids::is_just_before(position, goal) {
+        if Gtids::is_plainly_before(position, goal) {
             return false;
         }
         let both = Gtids::parse(&position.0).ok().zip(Gtids::parse(&goal.0).ok());

@@ -19,10 +19,11 @@ use crate::model::lsn_text;
 
 /// Each report asks how far the server has read, so this also paces heartbeats.
 const REPORT_EVERY: Duration = Duration::from_millis(250);
-/// While the job takes no events, a report only keeps the server from timing out, and waits up to
-/// this long.
+/// While the job takes no events, a report only keeps the server from timing out. It waits for a
+/// quarter of the timeout that the stream was opened under, up to this long.
 const LONGEST_REPORT_WAIT: Duration = Duration::from_secs(2);
-const TIMEOUT_MILLIS: &str = "SELECT setting FROM pg_settings WHERE name = 'wal_sender_timeout'";
+const TIMEOUT_MILLIS: &str =
+    "SELECT (extract(epoch FROM current_setting('wal_sender_timeout')::interval) * 1000)::int8";
 const LONGEST_SILENCE: Duration = Duration::from_secs(120);
 /// Before its payload, a message of data has two positions and a time.
 const DATA_HEADER: usize = 25;
@@ -49,7 +50,8 @@ impl Stream {
         identity.admit(&mut connection, from).await?;
         // Zero turns it off.
         let millis = connection.value(TIMEOUT_MILLIS).await?.parse().ok().filter(|&it| it > 0);
-        let report_wait = millis.map_or(Duration::MAX, Duration::from_millis) / 4;
+        let report_wait =
+            LONGEST_REPORT_WAIT.min(millis.map_or(Duration::MAX, Duration::from_millis) / 4);
         let confirmed = source.slot_before(from).await?;
         let is_restarted = identity.origin.is_restarted(from);
         let start = if is_restarted { from.since.max(confirmed) } else { from.lsn };
@@ -81,11 +83,12 @@ impl Stream {
             connection,
             origin: Origin { floor: from.origin.map_or(0, |it| it.floor), ..identity.origin },
             replay: Replay::of(*from, confirmed).filter(|_| is_restarted),
-            report_wait: report_wait.min(LONGEST_REPORT_WAIT),
+            report_wait,
         })
     }
 
-    /// Passes on what arrives, for [`Received::take`], until nobody listens. That becomes `events`.
+    /// Passes on what arrives, for [`Received::take`], until nobody listens. Reports are spaced out
+    /// while `events` has some that are not taken.
     pub async fn pump(
         mut self,
         to: mpsc::Sender<Bytes>,

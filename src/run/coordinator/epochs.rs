@@ -111,8 +111,9 @@ impl Coordinator {
             let (before, oldest) = (self.in_flight.len(), self.in_flight.front());
             let sent_at = oldest.and_then(|flight| flight.sent_at);
             self.collect(PATIENCE).await?;
-            if self.in_flight.len() < before && !self.parts.sink.is_backed_up() {
-                self.read_ahead.grow(sent_at.map_or(0.0, |at| Timestamp::now().seconds_since(at)));
+            if self.in_flight.len() < before {
+                let seconds = sent_at.map_or(0.0, |at| Timestamp::now().seconds_since(at));
+                self.read_ahead.adapt(seconds, self.parts.sink.is_backed_up());
             }
         }
         self.out.room().await;

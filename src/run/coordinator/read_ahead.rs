@@ -9,13 +9,13 @@ use crate::run::parts::Parts;
 const EPOCHS_IN_FLIGHT: usize = 8;
 /// One is read while the other is committed.
 const FIRST_EPOCHS: usize = 2;
-/// Under a rate limit an epoch takes this long at most, since checkpoints and a stop wait for it.
+/// Under a rate limit an epoch takes about this long, since checkpoints and a stop wait for it.
 const EPOCH_SECONDS: usize = 20;
 
 pub struct ReadAhead {
-    /// What the source is asked for at a time.
+    /// The weight that the source is asked for at a time.
     pub epoch: usize,
-    /// It grows for as long as the target keeps up.
+    /// The weight that may be in flight.
     allowed: usize,
     budget: usize,
     is_limited: bool,
@@ -41,8 +41,11 @@ impl ReadAhead {
 
     /// After an epoch that was in flight for so many seconds. If the rate limit is what keeps epochs
     /// so long, more of them would only make a stop wait.
-    pub fn grow(&mut self, seconds: f64) {
-        if !self.is_limited || seconds < EPOCH_SECONDS as f64 / 2.0 {
+    pub fn adapt(&mut self, seconds: f64, is_backed_up: bool) {
+        let epochs = if self.is_limited { seconds / EPOCH_SECONDS as f64 } else { 0.0 };
+        if epochs > (FIRST_EPOCHS + 1) as f64 {
+            self.halve();
+        } else if epochs < 0.5 && !is_backed_up {
             self.allowed = self.budget.min(self.allowed + self.epoch);
         }
     }
@@ -64,8 +67,10 @@ mod tests {
             [(None, 20.0, BUDGET), (Some(100), 0.3, BUDGET), (Some(100), 20.0, two_epochs)]
         {
             let mut ahead = ReadAhead::new(BUDGET, rate);
-            (0..200).for_each(|_| ahead.grow(seconds));
+            (0..200).for_each(|_| ahead.adapt(seconds, false));
             assert!(ahead.has_room(most - 1) && !ahead.has_room(most), "{rate:?} {seconds}");
+            ahead.adapt(90.0, true);
+            assert_eq!(ahead.has_room(most / 2), rate.is_none());
         }
     }
 }

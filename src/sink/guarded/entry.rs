@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::dead_letter::{Letter, Tally};
 use crate::model::{
-    Change, Part, Refusal, RowView, Timestamp, Value, Version, WriteHeader, WriteKind, Writes,
+    Change, Part, Refusal, RowView, Timestamp, Uniqueness, Value, Version, WriteHeader, WriteKind,
+    Writes,
 };
 
 /// One write of a batch. It shares the batch, so it is small and needs no allocation. One
@@ -97,6 +98,12 @@ impl Entry {
     #[inline]
     pub fn is_delete(&self) -> bool {
         self.kind() == WriteKind::Delete
+    }
+
+    /// Whether applying it may write a shadow row. A first copy does only for a key's history.
+    #[inline]
+    pub fn may_leave_shadow(&self) -> bool {
+        self.version().leaves_shadow() || self.header().identity.uniqueness != Uniqueness::Distinct
     }
 
     pub fn part(&self) -> Part {

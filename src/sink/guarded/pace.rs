@@ -84,7 +84,7 @@ impl Pace {
         result
     }
 
-    /// Whether every turn is taken, so that more commits would only take memory.
+    /// Whether a commit is pending for every turn, so that more would only take memory.
     pub fn is_backed_up(&self) -> bool {
         self.pending.load(Ordering::Relaxed) >= lock(&self.window).permits
     }

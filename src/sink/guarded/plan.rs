@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::collapse::{KeyChanges, Run};
 use super::entry::Entry;
 use crate::db::target::{Cost, MAX_COMMIT_BYTES, MAX_MUTATIONS, Tariff};
-use crate::model::{Layout, Uniqueness, VersionKind, WriteKind};
+use crate::model::{Layout, VersionKind, WriteKind};
 use crate::schema::cache::Tables;
 use crate::schema::relations::WAVES;
 
@@ -93,8 +93,7 @@ impl Meter {
         self.0.take_if(|it| !Arc::ptr_eq(&it.layout, &header.layout) || it.kind != kind);
         let prices = self.0.get_or_insert_with(|| Prices::of(tables, at, newest));
         let mut cost = prices.tariff.of(newest.row());
-        // A first copy writes a shadow row only for a key's history.
-        if newest.version().leaves_shadow() || header.identity.uniqueness != Uniqueness::Distinct {
+        if newest.may_leave_shadow() {
             let bytes = newest.key().packed().len() + SHADOW.bytes;
             cost += Cost { mutations: prices.shadow_cells, bytes };
         }

@@ -43,8 +43,8 @@ use merge::Merge;
 use stream::Cursor;
 
 const FORMAT: u32 = 2;
-/// A transaction that weighs this part of the memory budget is given in pieces. That is a full
-/// slice, but does not shrink with the target's rate limit as a slice does.
+/// A transaction that weighs this part of the memory budget is given in pieces. A slice's weight
+/// would not do, since that shrinks with the target's rate limit.
 const CUTS_A_BUDGET: usize = 8;
 /// The folder of the source's state that holds the copies of schema files.
 const SCHEMA_COPIES: &str = "schemas";

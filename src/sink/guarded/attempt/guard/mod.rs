@@ -132,8 +132,7 @@ impl<'a> Attempt<'a> {
 fn is_first_copy(slots: &[Slot<'_>]) -> bool {
     let Some(first) = slots.first().map(|slot| &slot.changes.newest) else { return false };
     slots.len() > 1
-        && !first.version().leaves_shadow()
-        && first.header().identity.uniqueness == Uniqueness::Distinct
+        && !first.may_leave_shadow()
         && slots.iter().all(|slot| share_batch(slot, &slots[0]))
 }
 
