@@ -18,3 +18,10 @@ pub fn pairs_of_digits(numbers: u64) -> u64 {
     let tens = (numbers * 103) >> 10 & 0xF_000F_000F_000F;
     tens | (numbers - 10 * tens) << 8
 }
+
+/// For a log's positions. Each transaction has two written, and `format!` takes several times as long.
+#[inline]
+pub fn push_number(text: &mut String, before: &str, number: u64) {
+    text.push_str(before);
+    text.push_str(itoa::Buffer::new().format(number));
+}

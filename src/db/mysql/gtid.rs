@@ -5,6 +5,7 @@ use std::fmt;
 
 use super::server::Flavor;
 use crate::db::driver::{LiveError, LogPosition};
+use crate::model::digits::push_number;
 
 /// In a position, what stands between its GTIDs and the witness of the log that they were read in.
 pub const BEFORE_WITNESS: &str = " #";
@@ -166,13 +167,6 @@ impl Gtids {
         }
         LogPosition(text)
     }
-}
-
-/// Each transaction has two positions written, and `format!` takes several times as long.
-#[inline]
-pub fn push_number(text: &mut String, before: &str, number: u64) {
-    text.push_str(before);
-    text.push_str(itoa::Buffer::new().format(number));
 }
 
 impl fmt::Display for Gtids {

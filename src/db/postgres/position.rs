@@ -5,6 +5,7 @@
 
 use super::error::PostgresError;
 use crate::db::driver::LogPosition;
+use crate::model::digits::push_number;
 use crate::model::{lsn_text, parse_lsn};
 
 const FORMAT: u64 = 1;
@@ -82,12 +83,10 @@ impl Position {
             return LogPosition(lsn);
         };
         let last = self.last.into_iter().flat_map(|it| [it.xid, it.time]);
-        let numbers = [FORMAT, cluster, timeline, database, started, floor, since];
-        // Each transaction needs one, and `format!` would cost more than its row.
-        let (mut text, mut separator) = (String::with_capacity(160) + &lsn, '#');
-        for number in numbers.into_iter().chain(last) {
-            text.push(std::mem::replace(&mut separator, ','));
-            text.push_str(itoa::Buffer::new().format(number));
+        let mut text = String::with_capacity(160) + &lsn;
+        push_number(&mut text, "#", FORMAT);
+        for number in [cluster, timeline, database, started, floor, since].into_iter().chain(last) {
+            push_number(&mut text, ",", number);
         }
         LogPosition(text)
     }

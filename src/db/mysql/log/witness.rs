@@ -19,9 +19,10 @@ use super::sent::Sent;
 use super::stream::{Start, Stream};
 use crate::db::driver::{LiveError, LogPosition};
 use crate::db::mysql::error::is_log_lost;
-use crate::db::mysql::gtid::{BEFORE_WITNESS, Gtids, push_number};
+use crate::db::mysql::gtid::{BEFORE_WITNESS, Gtids};
 use crate::db::mysql::input::Input;
 use crate::db::mysql::server::{Flavor, Server};
+use crate::model::digits::push_number;
 use crate::model::{Fault, uuid_text};
 
 const FORMAT: &str = "1";

@@ -28,17 +28,17 @@ const CONNECT_WITHIN: Duration = Duration::from_secs(20);
 
 /// Undoes whatever the server's defaults could do to a read. Text comes in its column's own
 /// character set, as it does in the log, and a slow target may keep a read waiting for long.
-const SESSION: [&str; 3] = [
+const SESSION: &str = concat!(
     "SET NAMES utf8mb4, time_zone = '+00:00', sql_mode = 'ALLOW_INVALID_DATES', autocommit = 1, \
      sql_select_limit = 18446744073709551615, sql_big_selects = 1, sql_auto_is_null = 0, \
      sql_quote_show_create = 1, net_write_timeout = 86400, character_set_results = NULL \
      /*!50708 , max_execution_time = 0 */ /*!80003 , information_schema_stats_expiry = 0 */ \
-     /*M!100101 , max_statement_time = 0 */",
-    "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED",
+     /*M!100101 , max_statement_time = 0 */; ",
+    "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED; ",
     // MySQL 5.7 passes over the hints by which a page's query sets these.
     "SET max_sort_length = CAST(IF(@@version LIKE '5.7.%', 65536, @@max_sort_length) AS UNSIGNED), \
      sort_buffer_size = CAST(IF(@@version LIKE '5.7.%', 8388608, @@sort_buffer_size) AS UNSIGNED)",
-];
+);
 
 pub type TextRow = Vec<Option<String>>;
 
@@ -87,7 +87,7 @@ impl Server {
     async fn open(&self) -> Result<Conn, WireError> {
         // A login's state is large, and would otherwise be part of every query's.
         let mut conn = Box::pin(login::open(&self.endpoint)).await?;
-        conn.run(&SESSION.join("; ")).await?;
+        conn.run(SESSION).await?;
         Ok(conn)
     }
 
