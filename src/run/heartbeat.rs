@@ -112,7 +112,7 @@ impl Heart {
                 Writes { trouble, rows: target.map(|it| it.written.load(Ordering::Relaxed)) };
             let beat = self.vitals.beat(status, writes, Timestamp::now());
             let beat = Beat { generation: self.generation, ..beat };
-            match self.state.swap(NAME, versioned::encode(&beat), self.stored).await {
+            match self.state.jot(NAME, versioned::encode(&beat), self.stored).await {
                 Err(StoreError::Conflict { .. }) => {}
                 stored => {
                     self.stored = Some(stored?);

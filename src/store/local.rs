@@ -33,6 +33,9 @@ const LARGEST_GUESS: u64 = 4 << 20;
 /// In an object's name, it precedes the hex of a byte that is not UTF-8. No file name holds it.
 const ESCAPE: char = '\0';
 
+/// Makes a file or a folder durable, if that is wanted.
+type Flush = fn(&File) -> io::Result<()>;
+
 pub struct Folder {
     root: PathBuf,
     /// A store that only reads leaves even abandoned drafts alone.
@@ -56,6 +59,29 @@ impl Folder {
             path.push(part);
         }
         Ok(path)
+    }
+
+    async fn put(
+        &self,
+        name: &str,
+        bytes: Bytes,
+        condition: Condition,
+        flush: Flush,
+    ) -> Result<Generation> {
+        self.has_written.store(true, Ordering::Relaxed);
+        let written = self.blocking(name, move |path| {
+            let mut attempts = 0;
+            loop {
+                match replace(&path, &bytes, condition, flush) {
+                    // A delete removed the folder while it was still empty.
+                    Err(error) if error.kind() == ErrorKind::NotFound && attempts < 8 => {
+                        attempts += 1;
+                    }
+                    result => return result,
+                }
+            }
+        });
+        written.await?.ok_or_else(|| StoreError::Conflict { location: self.location(name) })
     }
 
     async fn blocking<T: Send + 'static>(
@@ -140,20 +166,11 @@ impl Backend for Folder {
     }
 
     async fn write(&self, name: &str, bytes: Bytes, condition: Condition) -> Result<Generation> {
-        self.has_written.store(true, Ordering::Relaxed);
-        let written = self.blocking(name, move |path| {
-            let mut attempts = 0;
-            loop {
-                match replace(&path, &bytes, condition) {
-                    // A delete removed the folder while it was still empty.
-                    Err(error) if error.kind() == ErrorKind::NotFound && attempts < 8 => {
-                        attempts += 1;
-                    }
-                    result => return result,
-                }
-            }
-        });
-        written.await?.ok_or_else(|| StoreError::Conflict { location: self.location(name) })
+        self.put(name, bytes, condition, File::sync_all).await
+    }
+
+    async fn jot(&self, name: &str, bytes: Bytes, condition: Condition) -> Result<Generation> {
+        self.put(name, bytes, condition, |_| Ok(())).await
     }
 
     async fn delete(&self, name: &str) -> Result<()> {
@@ -245,7 +262,12 @@ impl Walk {
 }
 
 /// Gives `None` if the condition does not hold.
-fn replace(path: &Path, bytes: &[u8], condition: Condition) -> io::Result<Option<Generation>> {
+fn replace(
+    path: &Path,
+    bytes: &[u8],
+    condition: Condition,
+    flush: Flush,
+) -> io::Result<Option<Generation>> {
     let folder = parent(path);
     create_folder(folder)?;
     let mut draft = tempfile::Builder::new()
@@ -254,7 +276,7 @@ fn replace(path: &Path, bytes: &[u8], condition: Condition) -> io::Result<Option
         .tempfile_in(folder)?;
     draft.write_all(bytes)?;
     draft.as_file().set_modified(SystemTime::now())?;
-    draft.as_file().sync_all()?;
+    flush(draft.as_file())?;
 
     // The lock on the folder makes the check and the rename one step for all processes.
     let lock = File::open(folder)?;
@@ -278,7 +300,7 @@ fn replace(path: &Path, bytes: &[u8], condition: Condition) -> io::Result<Option
     }
     draft.persist(path)?;
     lock.unlock()?;
-    lock.sync_all()?;
+    flush(&lock)?;
     Ok(Some(generation(&new)))
 }
 

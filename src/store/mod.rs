@@ -74,6 +74,11 @@ pub trait Backend: Send + Sync {
     /// Replaces an object atomically and durably.
     async fn write(&self, name: &str, bytes: Bytes, condition: Condition) -> Result<Generation>;
 
+    /// The same, but a loss of power may undo it, or leave the object empty.
+    async fn jot(&self, name: &str, bytes: Bytes, condition: Condition) -> Result<Generation> {
+        self.write(name, bytes, condition).await
+    }
+
     async fn delete(&self, name: &str) -> Result<()>;
 
     /// Gives an object another name, under which it appears whole. One that is missing is fine.
@@ -267,6 +272,19 @@ impl Store {
             return Ok(generation);
         }
         result
+    }
+
+    /// The same for an object that means nothing after a loss of power, so the disk is not waited
+    /// for. A lost reply may make it conflict with itself.
+    pub async fn jot(
+        &self,
+        name: &str,
+        bytes: Bytes,
+        expected: Option<Generation>,
+    ) -> Result<Generation> {
+        let (name, condition) =
+            (self.full(name), expected.map_or(Condition::Absent, Condition::Matches));
+        self.persist(|| self.backend.jot(&name, bytes.clone(), condition)).await
     }
 
     fn full(&self, name: &str) -> String {
