@@ -1,5 +1,7 @@
 //! `spanferry run`.
 
+use std::panic::resume_unwind;
+
 use tokio_util::sync::CancellationToken;
 
 use super::{Exit, progress, summary, terminal};
@@ -139,9 +141,12 @@ pub(super) async fn run_file(
     json: bool,
 ) -> Result<Exit, Fault> {
     stop_on_signal(options.stop.clone());
-    let job = Job::new(file);
-    let ledger = progress::shown(options.status.subscribe(), job.run(&options)).await?;
-    Ok(summary::conclude(&ledger, &job.file, path, json.then_some(&ledger)))
+    let (job, status) = (Job::new(file.clone()), options.status.subscribe());
+    // On the main thread, each reply that its start waits for would have to wake a second thread.
+    let running = tokio::spawn(async move { job.run(&options).await });
+    let running = async { running.await.unwrap_or_else(|it| resume_unwind(it.into_panic())) };
+    let ledger = progress::shown(status, running).await?;
+    Ok(summary::conclude(&ledger, &file, path, json.then_some(&ledger)))
 }
 
 /// The first signal lets the epochs in flight finish. A second ends the process, which is as safe.

@@ -94,12 +94,16 @@ pub fn connector(file: &PipelineFile, target: Arc<dyn TargetView>) -> Connector 
 }
 
 /// A job does not start with the problems among [`untold_keys`].
-pub async fn refuse_untold_keys(file: &PipelineFile, target: &Schema) -> Result<(), Fault> {
-    if file.source.live().is_none() {
+pub async fn refuse_untold_keys(
+    file: &PipelineFile,
+    shards: &[Connected],
+    target: &Schema,
+) -> Result<(), Fault> {
+    if shards.is_empty() {
         return Ok(());
     }
     let mapping = super::mapping(file).await?;
-    let findings = patiently(|| untold_keys(file, &mapping, target)).await?;
+    let findings = patiently(|| untold_keys(shards, &mapping, target)).await?;
     match findings.into_iter().find(|it| it.is_problem) {
         Some(Finding { place, cause, remedy, .. }) => {
             Err(LiveError::Settings(format!("{place}: {cause}. {remedy}")).into())
@@ -116,12 +120,12 @@ pub async fn refuse_untold_keys(file: &PipelineFile, target: &Schema) -> Result<
 ///
 /// If only a partial index makes the target's key unique in the source, two rows could share a key.
 pub async fn untold_keys(
-    file: &PipelineFile,
+    shards: &[Connected],
     mapping: &Mapping,
     target: &Schema,
 ) -> Result<Vec<Finding>, Fault> {
     let mut findings = Vec::new();
-    for (_, driver) in drivers(file)? {
+    for (_, driver) in shards {
         for table in &driver.catalog().await?.tables {
             if table.key.is_empty() {
                 findings.extend(wider_than_its_number(table, mapping, target));
@@ -192,8 +196,8 @@ fn partly_unique_key(table: &Table, mapping: &Mapping, target: &Schema) -> Optio
 }
 
 /// Fails a batch run that left out a table because it cannot tell whether the table is the user's.
-pub async fn refuse_undecided(file: &PipelineFile) -> Result<(), Fault> {
-    for (_, driver) in any_drivers(file)? {
+pub async fn refuse_undecided(shards: &[Connected]) -> Result<(), Fault> {
+    for (_, driver) in shards {
         if let Some(table) = patiently(|| driver.undecided()).await?.first() {
             let message = format!("the other tables are up to date, but not {table}");
             return Err(LiveError::Settings(message).into());

@@ -97,12 +97,12 @@ pub async fn survey(file: &PipelineFile) -> Survey {
     }
 }
 
-/// For a source whose workers read for themselves.
-pub async fn fetcher(file: &PipelineFile) -> Result<Option<Arc<dyn Fetcher>>, Fault> {
+/// For a source whose workers read for themselves. `shards` are [`live::any_drivers`].
+pub fn fetcher(file: &PipelineFile, shards: &[live::Connected]) -> Option<Arc<dyn Fetcher>> {
     if let SourceSettings::Datastream(settings) = &file.source {
-        return Ok(Some(datastream::fetcher(settings, &file.base)));
+        return Some(datastream::fetcher(settings, &file.base));
     }
-    file.source.live().map(|_| live::drivers(file).map(live_source::fetcher)).transpose()
+    file.source.live().map(|_| live_source::fetcher(shards.to_vec()))
 }
 
 /// Whether the source gives its changes in commit order.

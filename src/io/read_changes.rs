@@ -74,7 +74,8 @@ pub struct ReadChanges {
 impl ReadChanges {
     /// A transform that reads what the source holds now, and ends.
     pub async fn open(file: &PipelineFile) -> Result<Self, Fault> {
-        Ok(Self { file: file.clone(), fetcher: connect::fetcher(file).await?, follow: false })
+        let fetcher = connect::fetcher(file, &connect::live::any_drivers(file)?);
+        Ok(Self { file: file.clone(), fetcher, follow: false })
     }
 
     /// Goes on without end.

@@ -130,7 +130,8 @@ impl Job {
             let parts = self.open(options.processes).await?;
             self.file.restrict_earlier_files();
             if let Some(catalog) = parts.sink.catalog().filter(|_| options.mode != Mode::Requests) {
-                live::refuse_untold_keys(&self.file, &catalog.current().schema).await?;
+                let target = &catalog.current().schema;
+                live::refuse_untold_keys(&self.file, &parts.shards, target).await?;
             }
             Ok::<_, Fault>(parts)
         };
@@ -139,12 +140,13 @@ impl Job {
             true => Starting::during(&self.file, opening).await,
             false => opening.await,
         };
-        let Some(parts) = opened else {
+        let Some(parts) = opened.transpose()? else {
             return Ok(super::status(&self.file).await?.ledger);
         };
-        let ledger = execute(parts?, options).await?;
+        let shards = parts.shards.clone();
+        let ledger = execute(parts, options).await?;
         if options.mode == Mode::Batch && !options.stop.is_cancelled() {
-            live::refuse_undecided(&self.file).await?;
+            live::refuse_undecided(&shards).await?;
         }
         Ok(ledger)
     }
@@ -161,21 +163,14 @@ impl Job {
         }
         let target = super::watch::recorder::recorded(file, connect::target(file).await?).await?;
         let catalog = connect::catalog(file, &mapping, target).await?;
-        let (state, binder) =
-            (connect::state(file).await?, Binder::new(file, mapping.clone(), catalog.clone())?);
-        let claims =
-            Claims::new(state.clone(), mapping.clone(), catalog.clone(), Arc::new(binder.clone()));
-        let (claims, binder) = (Some(claims), Some(binder));
+        let state = connect::state(file).await?;
         let ordered = connect::sink::ordered(file, mapping.clone(), catalog.clone());
-        let sink = Arc::new(connect::sink::with_tables(
-            file,
-            mapping.clone(),
-            catalog,
-            Some(state),
-            processes,
-        ));
-        let parts = Parts::around(sink, file, &mapping).await?;
-        Ok(Parts { steps: self.steps.clone(), claims, binder, ordered, ..parts })
+        let (own, kept) = (catalog.clone(), Some(state.clone()));
+        let sink = connect::sink::with_tables(file, mapping.clone(), own, kept, processes);
+        let parts = Parts::around(Arc::new(sink), file, &mapping).await?;
+        let binder = Binder::new(file, mapping.clone(), catalog.clone())?.over(&parts.shards);
+        let claims = Some(Claims::new(state, mapping, catalog, Arc::new(binder.clone())));
+        Ok(Parts { steps: self.steps.clone(), claims, binder: Some(binder), ordered, ..parts })
     }
 }
 

@@ -8,7 +8,7 @@ use futures::future::{BoxFuture, FutureExt};
 use super::binding::{Binder, Origin};
 use super::checkpoint::Identity;
 use crate::config::PipelineFile;
-use crate::connect;
+use crate::connect::{self, live};
 use crate::dead_letter::Folder;
 use crate::mapping::Mapping;
 use crate::mapping::step::Step;
@@ -30,6 +30,8 @@ pub struct Parts {
     pub letters: Folder,
     pub open_source: OpenSource,
     pub fetcher: Option<Arc<dyn Fetcher>>,
+    /// Those of a live source. The job's checks share their connections with the `fetcher`.
+    pub shards: Vec<live::Connected>,
     pub steps: Vec<Step>,
     /// For a target that has tables.
     pub claims: Option<Claims>,
@@ -59,7 +61,7 @@ impl Parts {
         file: &PipelineFile,
         mapping: &Mapping,
     ) -> Result<Self, Fault> {
-        let own = file.clone();
+        let (own, shards) = (file.clone(), live::any_drivers(file)?);
         Ok(Self {
             file: file.clone(),
             identity: connect::identity(file),
@@ -67,7 +69,8 @@ impl Parts {
             state: connect::state(file).await?,
             letters: connect::letters(file).await?,
             open_source: Box::new(move |context| connect::source(own.clone(), context).boxed()),
-            fetcher: connect::fetcher(file).await?,
+            fetcher: connect::fetcher(file, &shards),
+            shards,
             steps: Vec::new(),
             claims: None,
             binder: None,

@@ -220,7 +220,10 @@ async fn find_on_the_way_there(file: &PipelineFile, mut findings: Findings) -> V
     });
     if let Some(schema) = schema.as_ref().filter(|_| is_live && knows_names) {
         // The survey has reported a source that cannot be reached.
-        let untold = timeout(PATIENCE, connect::live::untold_keys(file, &mapping, schema)).await;
+        let untold = async {
+            connect::live::untold_keys(&connect::live::drivers(file)?, &mapping, schema).await
+        };
+        let untold = timeout(PATIENCE, untold).await;
         findings.all.extend(untold.into_iter().flatten().flatten());
     }
     // To open the embedded target would write to it.

@@ -62,6 +62,8 @@ pub struct Binder {
     origins: Vec<Origin>,
     mapping: Arc<Mapping>,
     pub catalog: Arc<SchemaCache>,
+    /// A live source's drivers, if the job has some already.
+    shards: Option<Vec<live::Connected>>,
     /// The key of the running job's record; `None` if it keeps none.
     job: Arc<OnceCell<Option<String>>>,
 }
@@ -85,7 +87,13 @@ impl Binder {
         catalog: Arc<SchemaCache>,
     ) -> Result<Self, Fault> {
         let origins = Origin::of(file)?;
-        Ok(Self { file: Arc::new(file.clone()), origins, mapping, catalog, job: Arc::default() })
+        let file = Arc::new(file.clone());
+        Ok(Self { file, origins, mapping, catalog, shards: None, job: Arc::default() })
+    }
+
+    /// Has it use these drivers, rather than connect anew for each question.
+    pub fn over(self, shards: &[live::Connected]) -> Self {
+        Self { shards: Some(shards.to_vec()), ..self }
     }
 
     /// It waits out an outage.
@@ -121,7 +129,7 @@ impl Binder {
     /// Where each table of a live source goes. Files name their tables only as they arrive.
     async fn live_destinations(&self) -> Result<Vec<Destination>, Fault> {
         let mut all = Vec::new();
-        for (_, driver) in live::any_drivers(&self.file)? {
+        for (_, driver) in self.shards.clone().map_or_else(|| live::any_drivers(&self.file), Ok)? {
             let tables = patiently(|| driver.catalog()).await?.tables.clone();
             all.extend(tables.iter().filter_map(|it| self.destination(&Arc::new(it.shape()))));
         }

@@ -256,8 +256,11 @@ impl Shard {
         self.accepted = accepted;
         self.use_catalog(catalog);
         let restarted = std::mem::take(&mut self.plans.restart);
+        // Only a lone process that has just started is sure to know the target's schema.
+        if !is_first || self.barrier.pause.is_some() || self.db.context.processes > 1 {
+            self.barrier.note_deploy();
+        }
         (self.plans.alteration, self.adopt_by, self.barrier.pause) = (None, None, None);
-        self.barrier.note_deploy();
         if is_first || restarted {
             self.renumber(restarted);
         }
