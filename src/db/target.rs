@@ -127,6 +127,25 @@ pub struct Lookup<'a> {
     pub limit: Option<usize>,
 }
 
+/// A lookup, and which of a [`Transaction`]'s reads serves it.
+#[derive(Clone, Copy, Debug)]
+pub enum Read<'a> {
+    Exactly(Lookup<'a>),
+    Among(Lookup<'a>),
+}
+
+impl Read<'_> {
+    pub async fn run(
+        self,
+        within: &mut (impl Transaction + ?Sized),
+    ) -> Result<Vec<Row>, TargetError> {
+        match self {
+            Self::Exactly(lookup) => within.read(lookup).await,
+            Self::Among(lookup) => within.read_among(lookup).await,
+        }
+    }
+}
+
 /// Up to `limit` rows in the table's own order, starting after the key `after`.
 #[derive(Clone, Copy, Debug)]
 pub struct Scan<'a> {
@@ -202,6 +221,15 @@ pub trait Transaction: Send {
     /// also give rows that lie between them.
     async fn read_among(&mut self, lookup: Lookup<'_>) -> Result<Vec<Row>, TargetError> {
         self.read(lookup).await
+    }
+
+    /// Both reads, which may share a round trip once an earlier one has begun the transaction.
+    async fn read_beside(
+        &mut self,
+        small: Lookup<'_>,
+        main: Read<'_>,
+    ) -> Result<[Vec<Row>; 2], TargetError> {
+        Ok([self.read(small).await?, main.run(self).await?])
     }
 
     /// Applies the mutations in order, all or none, and returns the commit's time.

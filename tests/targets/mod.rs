@@ -1,5 +1,6 @@
 //! The targets: one set of rules on both, then what is particular to each.
 
+mod channel;
 mod embedded;
 mod protocol;
 mod proxy;

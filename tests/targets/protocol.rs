@@ -131,11 +131,11 @@ fn failures_are_told_apart_and_keep_their_delay() {
 #[test]
 fn calls_in_turn_stay_on_one_connection_until_it_fails_one() {
     let (server, db) = start(|_| {});
-    assert_eq!(server.counts().connections, 4, "the schema's queries run at once");
+    assert_eq!(server.counts().connections, 1, "the schema's small queries share one");
     let db =
         Database { target: block_on(spanner::open(&server.settings(), "shop")).unwrap(), ..db };
     guarded_write(&db).unwrap();
-    assert_eq!(server.counts().connections, 5);
+    assert_eq!(server.counts().connections, 2);
     server.twist(
         "Commit",
         Twist::Fail { code: Code::Unavailable, message: "Draining", retry_after: None },
@@ -143,7 +143,7 @@ fn calls_in_turn_stay_on_one_connection_until_it_fails_one() {
     guarded_write(&db).unwrap_err();
     guarded_write(&db).unwrap();
     // The failed transaction's rollback may open one more.
-    assert!(matches!(server.counts().connections, 6 | 7));
+    assert!(matches!(server.counts().connections, 3 | 4));
 }
 
 #[test]

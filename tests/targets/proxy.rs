@@ -5,14 +5,15 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::process::Command;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
+use std::time::Duration;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use hyper_util::client::proxy::matcher::Matcher;
+use rustls::RootCertStore;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
+use spanferry::internal::db::spanner::channel::Channel;
 use spanferry::internal::db::spanner::proxy::Route;
 use spanferry::internal::db::target::TargetError;
-use tonic::codegen::Service;
-use tonic::transport::{Certificate, ClientTlsConfig, Endpoint};
 
 use crate::support::http::{Request, reply};
 use crate::support::{Project, Spanner, block_on, free_port, program};
@@ -20,22 +21,26 @@ use crate::support::{Project, Spanner, block_on, free_port, program};
 /// An HTTP/2 server with a certificate for `spanner.test`, behind a proxy that leads only to it.
 struct Network {
     server: SocketAddr,
-    certificate: Certificate,
+    certificate: CertificateDer<'static>,
     proxy: SocketAddr,
     requests: Receiver<String>,
 }
 
 impl Network {
     fn start() -> Self {
+        Self::offering(true)
+    }
+
+    fn offering(offers_h2: bool) -> Self {
         let keys = Project::new();
         let words = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test \
-            -addext subjectAltName=DNS:spanner.test -addext basicConstraints=CA:FALSE \
+            -addext subjectAltName=DNS:spanner.test,IP:127.0.0.1 -addext basicConstraints=CA:FALSE \
             -keyout key.pem -out cert.pem";
         let mut openssl = Command::new(program("openssl"));
         let made = openssl.args(words.split(' ')).current_dir(keys.folder()).output().unwrap();
         assert!(made.status.success(), "{made:?}");
-        let certificate = Certificate::from_pem(std::fs::read(keys.path("cert.pem")).unwrap());
-        let server = block_on(serve(&keys));
+        let certificate = CertificateDer::from_pem_file(keys.path("cert.pem")).unwrap();
+        let server = block_on(serve(&keys, offers_h2));
         let (listener, (sender, requests)) = (TcpListener::bind("127.0.0.1:0").unwrap(), channel());
         let proxy = listener.local_addr().unwrap();
         std::thread::spawn(move || {
@@ -59,43 +64,42 @@ impl Network {
         Self { server, certificate, proxy, requests }
     }
 
-    /// Makes one call. The error has every text of its chain.
+    /// Makes one call.
     fn call(&self, url: &str, proxies: &Matcher) -> Result<(), String> {
-        let tls = ClientTlsConfig::new().ca_certificate(self.certificate.clone());
-        let endpoint = Endpoint::from_shared(url.to_owned()).unwrap();
-        let endpoint = endpoint.tls_config(tls.domain_name("spanner.test")).unwrap();
-        let route = Route::to(endpoint.uri(), proxies).unwrap();
+        let mut roots = RootCertStore::empty();
+        roots.add(self.certificate.clone()).unwrap();
+        let route = Route::to(url.parse().unwrap(), proxies, roots).unwrap();
         let reply = block_on(async {
-            let mut channel = route.connect_lazy(&endpoint);
-            std::future::poll_fn(|context| channel.poll_ready(context)).await?;
-            channel.call(http::Request::new(tonic::body::Body::empty())).await
+            let (channel, deadline) = (Channel::new(route, 1 << 16), Duration::from_secs(9));
+            channel
+                .call("/any", Default::default(), deadline, Default::default())
+                .await?
+                .next()
+                .await
         });
-        reply.map(|reply| assert_eq!(reply.status(), 204)).map_err(|error| {
-            let status = tonic::Status::from_error(error.into());
-            format!("{} {status:?}", status.message())
-        })
+        reply.map(|message| assert_eq!(message, None)).map_err(|status| format!("{status:?}"))
     }
 }
 
-async fn serve(keys: &Project) -> SocketAddr {
+async fn serve(keys: &Project, offers_h2: bool) -> SocketAddr {
     let chain = vec![CertificateDer::from_pem_file(keys.path("cert.pem")).unwrap()];
     let key = PrivateKeyDer::from_pem_file(keys.path("key.pem")).unwrap();
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
     let tls = rustls::ServerConfig::builder_with_provider(provider);
     let tls = tls.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
     let mut tls = tls.with_single_cert(chain, key).unwrap();
-    tls.alpn_protocols = vec![b"h2".into()];
+    tls.alpn_protocols.extend(offers_h2.then(|| b"h2".into()));
     let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(tls));
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = listener.local_addr().unwrap();
     tokio::spawn(async move {
         while let Ok((socket, _)) = listener.accept().await {
-            let socket = acceptor.accept(socket).await.unwrap();
+            let Ok(socket) = acceptor.accept(socket).await else { continue };
             tokio::spawn(async move {
-                let mut connection = h2::server::handshake(socket).await.unwrap();
+                let Ok(mut connection) = h2::server::handshake(socket).await else { return };
                 while let Some(Ok((_, mut reply))) = connection.accept().await {
                     _ = reply.send_response(
-                        http::Response::builder().status(204).body(()).unwrap(),
+                        http::Response::builder().header("grpc-status", "0").body(()).unwrap(),
                         true,
                     );
                 }
@@ -134,11 +138,24 @@ fn a_failure_names_the_proxy_and_not_its_password() {
     }
 }
 
+#[test]
+#[ignore = "needs openssl"]
+fn a_server_without_http_2_or_with_another_name_is_refused() {
+    let (old, direct) = (Network::offering(false), Matcher::builder().build());
+    let error = old.call(&format!("https://{}", old.server), &direct).unwrap_err();
+    assert!(error.contains("does not offer HTTP/2"), "{error}");
+    let network = Network::start();
+    let proxies = through(&format!("http://me:s3cret%2F%40@{}", network.proxy));
+    let error = network.call("https://other.test", &proxies).unwrap_err();
+    assert!(error.contains("not valid for name"), "{error}");
+}
+
 /// A proxy that cannot be used shows which addresses would go to it, without a connection.
 #[test]
 fn the_proxy_is_left_out_for_listed_hosts_and_emulators() {
     let proxies = Matcher::builder().all("socks5://me:s3cret@127.0.0.1:1").no(".near.test").build();
-    let route = |url: &str| Route::to(&url.parse().unwrap(), &proxies).map(drop);
+    let route =
+        |url: &str| Route::to(url.parse().unwrap(), &proxies, RootCertStore::empty()).map(drop);
     for url in ["https://a.near.test", "http://emulator.test", "https://localhost", "https://[::1]"]
     {
         route(url).unwrap();

@@ -5,11 +5,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use prost::Message;
 use tokio::sync::OnceCell;
 use tonic::Status;
 
+use super::channel::Reply;
 use super::proto::read_request::LockHint;
 use super::proto::transaction_options::read_only::TimestampBound;
 use super::proto::transaction_options::{Mode, ReadOnly, ReadWrite};
@@ -17,7 +19,7 @@ use super::proto::transaction_selector::Selector;
 use super::proto::{self, ExecuteSqlRequest, ReadRequest, request_options};
 use super::request::Request;
 use super::results::Results;
-use super::service::{Call, Reply, Service};
+use super::service::{Call, Service};
 use super::settings::{Priority, Settings};
 use super::status::{classify, malformed, session_is_lost};
 use crate::beam::lock;
@@ -46,6 +48,8 @@ pub struct Client {
     tag: String,
     /// Those that the log has told of.
     pub refused_indexes: Mutex<HashSet<String>>,
+    /// The buffer of an earlier commit. A new one would likely be memory that has to be faulted in.
+    pub spare: Mutex<Vec<u8>>,
     sessions: Mutex<Sessions>,
     /// Held while a session is made, so that many first calls make one between them.
     creating: tokio::sync::Mutex<()>,
@@ -87,6 +91,7 @@ impl Client {
             },
             tag: printable.take(MAX_TAG_CHARACTERS).collect(),
             refused_indexes: Mutex::default(),
+            spare: Mutex::default(),
             sessions: Mutex::default(),
             creating: tokio::sync::Mutex::default(),
         }
@@ -107,7 +112,7 @@ impl Client {
         let method = "/google.spanner.v1.Spanner/CreateSession";
         let database = &self.database;
         let routing = routing("database", database);
-        let made = self.unary(method, &routing, true, request.encode_to_vec()).await;
+        let made = self.unary(method, &routing, true, request.encode_to_vec().into()).await;
         let made = made.map_err(|status| classify(&status, database).blaming_the_database());
         let made: proto::Session = made.map_err(|error| match error {
             // No row was sent, so this must not look like a refused row.
@@ -175,7 +180,7 @@ impl Client {
         method: &'static str,
         routing: &str,
         to_leader: bool,
-        request: Vec<u8>,
+        request: Bytes,
     ) -> Result<Reply, Status> {
         let (database, deadline) = (&self.database, DEADLINE);
         let call = Call { method, database, routing, to_leader, deadline, request };
@@ -216,10 +221,10 @@ impl Session {
         &self,
         method: &'static str,
         to_leader: bool,
-        request: Vec<u8>,
+        request: impl Into<Bytes>,
     ) -> Result<Reply, TargetError> {
         let routing = routing("session", &self.name);
-        let reply = self.client.unary(method, &routing, to_leader, request).await;
+        let reply = self.client.unary(method, &routing, to_leader, request.into()).await;
         reply.map_err(|status| self.failed(&status))
     }
 
@@ -307,7 +312,7 @@ impl Session {
             }
             ("/google.spanner.v1.Spanner/StreamingRead", head.encode_to_vec())
         };
-        let request = [&request.body[..], &head].concat();
+        let request = [&request.body[..], &head].concat().into();
         Call { method, database, routing, to_leader: *read_write, deadline: *deadline, request }
     }
 

@@ -1,22 +1,18 @@
 //! The way to Spanner or its emulator: channels, credentials and raw gRPC calls.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
 use google_cloud_auth::credentials::{self, CacheableResource, Credentials};
-use http::{HeaderMap, HeaderValue};
+use http::{HeaderMap, HeaderValue, Uri};
 use hyper_util::client::proxy::matcher::Matcher;
-use tonic::metadata::MetadataMap;
-use tonic::transport::{Channel, ClientTlsConfig, Endpoint};
-use tonic::{Code, Status, Streaming};
+use rustls::RootCertStore;
+use tonic::{Code, Status};
 
-use super::executor::OneTask;
+use super::channel::{Channel, Reply};
 use super::proxy::Route;
-use super::raw;
 use super::settings::{Emulator, Settings};
-use super::status::root_cause;
 use crate::db::target::TargetError;
 
 const GOOGLE: &str = "https://spanner.googleapis.com";
@@ -26,13 +22,9 @@ const WINDOW_BYTES: u32 = 16 << 20;
 /// Each partition of a change stream holds a call open, and fills its window while it waits.
 const PARTITION_CHANNELS: usize = 64;
 const PARTITION_WINDOW_BYTES: u32 = 512 << 10;
-/// Room for the windows of all the calls on a connection.
-const CONNECTION_WINDOW_BYTES: u32 = 64 << 20;
 
 pub struct Service {
-    /// Each call in flight holds a clone of its channel's `Arc`, so the count tells how busy that
-    /// is.
-    channels: Vec<Arc<Channel>>,
+    channels: Vec<Channel>,
     /// The channel to use among equally busy ones. It moves to the next when a call fails.
     preferred: AtomicUsize,
     /// `None` for an emulator.
@@ -51,19 +43,7 @@ pub struct Call<'a> {
     /// Part of a read-write transaction, which only the leader serves.
     pub to_leader: bool,
     pub deadline: Duration,
-    pub request: Vec<u8>,
-}
-
-/// A reply that is read message by message.
-pub struct Reply {
-    messages: Streaming<Bytes>,
-    _channel: Arc<Channel>,
-}
-
-impl Reply {
-    pub async fn next(&mut self) -> Result<Option<Bytes>, Status> {
-        self.messages.message().await
-    }
+    pub request: Bytes,
 }
 
 impl Service {
@@ -86,25 +66,23 @@ impl Service {
                 (url.to_owned(), url.to_owned())
             }
         };
-        let unusable = |error: tonic::transport::Error| {
+        let address = grpc_url.parse::<Uri>().ok().filter(|it| it.scheme().is_some());
+        let address = address.ok_or_else(|| {
             TargetError::Settings(format!(
-                "cannot use {grpc_url} as Spanner's address ({}); mend target.endpoint or \
-                 SPANNER_EMULATOR_HOST",
-                root_cause(&error)
+                "cannot use {grpc_url} as Spanner's address; mend target.endpoint or \
+                 SPANNER_EMULATOR_HOST"
             ))
-        };
-        let mut endpoint = Endpoint::from_shared(grpc_url.clone())
-            .and_then(|at| at.user_agent(concat!("spanferry/", env!("CARGO_PKG_VERSION"))))
-            .map_err(unusable)?
-            .connect_timeout(Duration::from_secs(20))
-            .initial_stream_window_size(window)
-            .initial_connection_window_size(CONNECTION_WINDOW_BYTES);
-        let mut credentials = None;
+        })?;
+        let (mut credentials, mut roots) = (None, RootCertStore::empty());
         if emulator.is_none() {
-            endpoint = endpoint
-                .http2_keep_alive_interval(Duration::from_secs(120))
-                .tls_config(ClientTlsConfig::new().with_native_roots())
-                .map_err(unusable)?;
+            roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+            if roots.is_empty() {
+                return Err(TargetError::Settings(
+                    "this machine has no certificate authorities to check Spanner's certificate \
+                     by; install its `ca-certificates` package, or mend SSL_CERT_FILE"
+                        .into(),
+                ));
+            }
             credentials = Some(credentials::Builder::default().build().map_err(|error| {
                 TargetError::Failed(format!(
                     "cannot load Google's default credentials: {error}; sign in with `gcloud auth \
@@ -112,9 +90,8 @@ impl Service {
                 ))
             })?);
         }
-        let route = Route::to(endpoint.uri(), &Matcher::from_env())?;
-        let connect = |_| route.connect_lazy(&endpoint.clone().executor(OneTask::spawn()));
-        let channels = (0..channels).map(connect).map(Arc::new).collect();
+        let route = Route::to(address, &Matcher::from_env(), roots)?;
+        let channels = (0..channels).map(|_| Channel::new(route.clone(), window)).collect();
         Ok(Self { channels, preferred: AtomicUsize::new(0), credentials, rest_url })
     }
 
@@ -141,11 +118,10 @@ impl Service {
         call: Call<'_>,
         receive: &mut (dyn FnMut(&[u8]) -> Result<(), Status> + Send),
     ) -> Result<(), Status> {
-        let (deadline, chosen) = (call.deadline, self.least_busy());
-        let channel = Arc::clone(&self.channels[chosen]);
+        let (deadline, mut chosen) = (call.deadline, None);
         let exchange = async {
-            let mut reply = self.start(&channel, call).await?;
-            while let Some(message) = reply.message().await? {
+            let mut reply = self.start(call, &mut chosen).await?;
+            while let Some(message) = reply.next().await? {
                 receive(&message)?;
             }
             Ok(())
@@ -153,7 +129,9 @@ impl Service {
         let ended = tokio::time::timeout(deadline, exchange).await.unwrap_or_else(|_| {
             Err(Status::deadline_exceeded(format!("no reply in {} s", deadline.as_secs())))
         });
-        if ended.as_ref().is_err_and(|status| status.code() != Code::Aborted) {
+        if let Some(chosen) = chosen
+            && ended.as_ref().is_err_and(|status| status.code() != Code::Aborted)
+        {
             self.preferred.store((chosen + 1) % self.channels.len(), Ordering::Relaxed);
         }
         ended
@@ -161,17 +139,17 @@ impl Service {
 
     /// Makes a call whose reply its caller reads at its own pace.
     pub async fn open(&self, call: Call<'_>) -> Result<Reply, Status> {
-        let channel = Arc::clone(&self.channels[self.least_busy()]);
-        Ok(Reply { messages: self.start(&channel, call).await?, _channel: channel })
+        self.start(call, &mut None).await
     }
 
     fn least_busy(&self) -> usize {
         let (first, count) = (self.preferred.load(Ordering::Relaxed), self.channels.len());
         let in_turn = (first..first + count).map(|at| at % count);
-        in_turn.min_by_key(|&at| Arc::strong_count(&self.channels[at])).unwrap_or(0)
+        in_turn.min_by_key(|&at| self.channels[at].load()).unwrap_or(0)
     }
 
-    async fn start(&self, channel: &Channel, call: Call<'_>) -> Result<Streaming<Bytes>, Status> {
+    /// The channel is `chosen` only after the wait for a token, so that its load shows at once.
+    async fn start(&self, call: Call<'_>, chosen: &mut Option<usize>) -> Result<Reply, Status> {
         let mut headers = self.authorization().await?;
         if let Ok(database) = HeaderValue::from_str(call.database) {
             headers.insert("google-cloud-resource-prefix", database);
@@ -182,9 +160,7 @@ impl Service {
         if call.to_leader {
             headers.insert("x-goog-spanner-route-to-leader", HeaderValue::from_static("true"));
         }
-        let mut request = tonic::Request::new(call.request);
-        *request.metadata_mut() = MetadataMap::from_headers(headers);
-        request.set_timeout(call.deadline);
-        raw::call(channel.clone(), call.method, request).await
+        let channel = &self.channels[*chosen.insert(self.least_busy())];
+        channel.call(call.method, headers, call.deadline, call.request).await
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use googleapis_tonic_google_spanner_v1::google::rpc;
 use prost::Message;
-use tonic::{Code, Status, TimeoutExpired};
+use tonic::{Code, Status};
 
 use crate::db::target::{RefusalCode, TargetError};
 
@@ -56,17 +56,12 @@ pub fn classify(status: &Status, database: &str) -> TargetError {
         Code::Unimplemented | Code::DataLoss => {
             TargetError::Failed(format!("Spanner failed a call to {database}: {text}"))
         }
-        // Tonic gives these codes to a broken connection too, and then names the cause.
-        Code::DeadlineExceeded | Code::Internal | Code::Unknown if status.source().is_none() => {
+        Code::DeadlineExceeded | Code::Internal | Code::Unknown => {
             TargetError::Broke(text.to_owned())
         }
-        Code::Cancelled if text == TimeoutExpired(()).to_string() => {
-            TargetError::Broke("no reply came in time".to_owned())
+        _ => {
+            TargetError::Unavailable { message: text.to_owned(), retry_after: retry_delay(status) }
         }
-        _ => TargetError::Unavailable {
-            message: status.source().map_or_else(|| text.to_owned(), root_cause),
-            retry_after: retry_delay(status),
-        },
     }
 }
 

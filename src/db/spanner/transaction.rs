@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use bytes::Bytes;
 use prost::Message;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -13,19 +14,21 @@ use super::proto::commit_response::MultiplexedSessionRetry;
 use super::proto::transaction_selector::Selector;
 use super::proto::{self, MultiplexedSessionPrecommitToken, commit_request};
 use super::request::{Piece, Request, range_around};
+use super::results::Results;
 use super::{schema, wire};
 use crate::beam::lock;
-use crate::db::target::{Attempts, Lookup, TargetError, Transaction};
+use crate::db::target::{Attempts, Lookup, Read, TargetError, Transaction};
 use crate::model::{Index, Mutation, Row, Timestamp};
 
 const NOTHING_TO_RETRY: &str = "Spanner asked again for a commit that has no transaction";
 /// Spanner may abort a transaction that has been idle for ten seconds.
 const LONGEST_IDLE: Duration = Duration::from_secs(5);
+const LARGEST_SPARE: usize = 4 << 20;
 
 /// A transaction that its first read begins, in the same call.
 pub struct ReadWrite {
     client: Arc<Client>,
-    session: Option<Session>,
+    session: Option<Arc<Session>>,
     /// Set while it may hold locks.
     id: Option<Vec<u8>>,
     /// The newest that a multiplexed session has given, which the commit must hand back.
@@ -118,13 +121,13 @@ impl ReadWrite {
         }
     }
 
-    async fn session(&mut self) -> Result<&Session, TargetError> {
+    async fn session(&mut self) -> Result<&Arc<Session>, TargetError> {
         if let Some(error) = &self.broken {
             return Err(error.clone());
         }
         match &mut self.session {
             Some(session) => Ok(session),
-            none => Ok(none.insert(self.client.session().await?)),
+            none => Ok(none.insert(Arc::new(self.client.session().await?))),
         }
     }
 
@@ -134,7 +137,16 @@ impl ReadWrite {
             None => Selector::Begin(self.options().await?),
         };
         let within = Within { selector, read_write: true, deadline: DEADLINE };
-        let (results, mut ended) = self.session().await?.run(&request, within).await;
+        let (results, ended) = self.session().await?.run(&request, within).await;
+        self.absorb(results, ended)
+    }
+
+    /// Notes what a read's reply says of the transaction, and gives its rows.
+    fn absorb(
+        &mut self,
+        results: Results,
+        mut ended: Result<(), TargetError>,
+    ) -> Result<Vec<Row>, TargetError> {
         self.used_at = Instant::now();
         self.id = self.id.take().or(results.transaction);
         let tokens = self.precommit_token.take().into_iter().chain(results.precommit_tokens);
@@ -167,9 +179,19 @@ impl ReadWrite {
         };
         let session = self.session().await?;
         request.session.clone_from(&session.name);
-        let mut request = request.encode_to_vec();
-        wire::mutations(&mut request, mutations);
-        session.unary("/google.spanner.v1.Spanner/Commit", true, request).await
+        let mut encoded = std::mem::take(&mut *lock(&session.client.spare));
+        encoded.clear();
+        encoded.extend(request.encode_to_vec());
+        wire::mutations(&mut encoded, mutations);
+        let (method, encoded) = ("/google.spanner.v1.Spanner/Commit", Bytes::from(encoded));
+        let reply = session.unary(method, true, encoded.clone()).await;
+        if let Ok(sent) = encoded.try_into_mut() {
+            let mut spare = lock(&session.client.spare);
+            if (spare.capacity()..=LARGEST_SPARE).contains(&sent.capacity()) {
+                *spare = sent.into();
+            }
+        }
+        reply
     }
 
     /// The call that frees its locks, if it holds any.
@@ -199,6 +221,23 @@ impl Transaction for ReadWrite {
             }
         }
         self.read(lookup).await
+    }
+
+    async fn read_beside(
+        &mut self,
+        small: Lookup<'_>,
+        main: Read<'_>,
+    ) -> Result<[Vec<Row>; 2], TargetError> {
+        let mut rest = small;
+        let request = Piece::take(&mut rest).and_then(Piece::by_key);
+        let Some((id, request)) = self.id.clone().zip(request).filter(|_| rest.values.is_empty())
+        else {
+            return Ok([self.read(small).await?, main.run(self).await?]);
+        };
+        let within = Within { selector: Selector::Id(id), read_write: true, deadline: DEADLINE };
+        let session = self.session().await?.clone();
+        let ((results, ended), main) = tokio::join!(session.run(&request, within), main.run(self));
+        Ok([self.absorb(results, ended)?, main?])
     }
 
     async fn commit(

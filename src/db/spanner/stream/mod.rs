@@ -13,10 +13,11 @@ use prost::Message;
 use tonic::Status;
 
 use self::records::Parser;
+use super::channel::Reply;
 use super::client::{Client, DEADLINE, Session, read_only};
 use super::proto::transaction_options::read_only::TimestampBound;
 use super::request::Request;
-use super::service::{Reply, Service};
+use super::service::Service;
 use super::settings::Settings;
 use super::status::malformed;
 use super::{admin, proto, schema};
