@@ -42,6 +42,11 @@ pub trait Sink: Send + Sync {
         false
     }
 
+    /// Returns when it next finishes some work with none left waiting to take its place.
+    fn runs_dry(&self) -> BoxFuture<'_, ()> {
+        Box::pin(std::future::pending())
+    }
+
     /// For a sink that needs other epochs than the source's slices.
     fn batching(&self) -> Option<Box<dyn Batching>> {
         None

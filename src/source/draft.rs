@@ -83,9 +83,18 @@ impl Draft {
                 }
                 batch.changes.extend(changes.inspect(|it| *weight += it.weight()));
             }
-            _ => {
-                let changes = changes.into_iter().collect();
-                self.add_batch(Batch { shape: shape.clone(), place: place.clone(), changes });
+            newest => {
+                // A batch that follows a full one will likely fill too.
+                let room = match newest {
+                    Some(Work::Changes(full)) if full.changes.len() >= BATCH_CHANGES => {
+                        full.changes.len()
+                    }
+                    _ => 0,
+                };
+                let (shape, place) = (shape.clone(), place.clone());
+                let mut batch = Batch { shape, place, changes: Vec::with_capacity(room) };
+                batch.changes.extend(changes);
+                self.add_batch(batch);
             }
         }
     }

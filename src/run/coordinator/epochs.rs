@@ -107,13 +107,23 @@ impl Coordinator {
 
     /// Waits until there is room for another epoch.
     pub(super) async fn make_room(&mut self) -> Result<(), Fault> {
+        let sink = self.parts.sink.clone();
         while !self.read_ahead.has_room(self.weight_in_flight()) {
             let (before, oldest) = (self.in_flight.len(), self.in_flight.front());
             let sent_at = oldest.and_then(|flight| flight.sent_at);
-            self.collect(PATIENCE).await?;
+            let has_spare_room = self.read_ahead.has_spare_room(self.weight_in_flight());
+            let report = tokio::select! {
+                biased;
+                report = self.next_report(PATIENCE) => report?,
+                () = sink.runs_dry(), if has_spare_room => {
+                    self.read_ahead.adapt(0.0, sink.is_backed_up());
+                    break;
+                }
+            };
+            self.take_reports(report).await?;
             if self.in_flight.len() < before {
                 let seconds = sent_at.map_or(0.0, |at| Timestamp::now().seconds_since(at));
-                self.read_ahead.adapt(seconds, self.parts.sink.is_backed_up());
+                self.read_ahead.adapt(seconds, sink.is_backed_up());
             }
         }
         self.out.room().await;
@@ -131,13 +141,20 @@ impl Coordinator {
     /// Takes the reports that have come, waiting up to `patience` for the first, and saves a
     /// checkpoint when one is due.
     pub(super) async fn collect(&mut self, patience: Duration) -> Result<(), Fault> {
-        let mut next = self.reports.try_recv().ok();
-        if next.is_none()
-            && !patience.is_zero()
-            && let Ok(report) = tokio::time::timeout(patience, self.reports.recv()).await
-        {
-            next = Some(report.ok_or(JobError::Interrupted)?);
+        let first = self.next_report(patience).await?;
+        self.take_reports(first).await
+    }
+
+    /// It is cancel-safe.
+    async fn next_report(&mut self, patience: Duration) -> Result<Option<Epoch<Report>>, JobError> {
+        if patience.is_zero() {
+            return Ok(self.reports.try_recv().ok());
         }
+        let report = tokio::time::timeout(patience, self.reports.recv()).await.ok();
+        report.map(|report| report.ok_or(JobError::Interrupted)).transpose()
+    }
+
+    async fn take_reports(&mut self, mut next: Option<Epoch<Report>>) -> Result<(), Fault> {
         while let Some(report) = next {
             self.find_letters(&report).await?;
             self.absorb(report)?;

@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
+use futures::future::{BoxFuture, FutureExt};
+
 use super::Settings;
-use super::collapse::collapse_lists;
+use super::collapse::collapse_share;
 use super::commit::CommitInWaves;
 use super::committer::Committer;
 use super::exchange::{ExchangeByKey, Share};
@@ -57,6 +59,10 @@ impl Sink for TableSink {
         self.committer.pace.is_backed_up()
     }
 
+    fn runs_dry(&self) -> BoxFuture<'_, ()> {
+        self.committer.pace.runs_dry().boxed()
+    }
+
     fn catalog(&self) -> Option<Arc<SchemaCache>> {
         Some(self.committer.catalog.clone())
     }
@@ -78,8 +84,8 @@ impl PTransform<PCollection<Batch>> for ApplyChanges<'_> {
         let refresh = Refresh { schemas: catalog.clone(), asked: Default::default() };
         let convert = Convert { schemas: catalog.clone(), converter: Default::default() };
         let collapse = Map::new(|Epoch { time, elements }: Epoch<Share>| {
-            let lists = elements.into_iter().map(|share| share.entries);
-            Epoch { time, elements: collapse_lists(lists.collect()) }
+            let lists = elements.into_iter().map(|share| share.list);
+            Epoch { time, elements: collapse_share(lists.collect()) }
         });
         let plan = Map::new(move |Epoch { time, elements }| {
             let (tables, most_rows) = (planner.catalog.current(), planner.pace.most_rows());

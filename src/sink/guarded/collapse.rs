@@ -4,6 +4,7 @@ use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::bulk::{Bulk, Span};
 use super::entry::Entry;
 use super::order;
 use crate::model::{RowView, VersionKind};
@@ -101,8 +102,57 @@ pub fn collapse(entries: impl IntoIterator<Item = Entry>) -> Vec<Run> {
     collapse_lists(vec![entries.into_iter().map(Sortable::from).collect()])
 }
 
-/// The same, for entries that come in lists.
-pub fn collapse_lists(lists: Vec<Vec<Sortable>>) -> Vec<Run> {
+/// Some writes of one batch.
+#[derive(Clone, Debug)]
+pub enum List {
+    Plain(Vec<Span>),
+    Any(Vec<Sortable>),
+}
+
+impl List {
+    /// `None` if it is empty.
+    pub fn table(&self) -> Option<&str> {
+        let header = match self {
+            Self::Plain(spans) => &spans.first()?.writes.header,
+            Self::Any(entries) => entries.first()?.entry.header(),
+        };
+        Some(&header.layout.table)
+    }
+}
+
+/// One worker's changes of one table.
+#[derive(Clone, Debug)]
+pub enum Collapsed {
+    Bulk(Bulk),
+    Run(Run),
+}
+
+/// Groups a worker's share of an epoch. A table's changes stay in bulk only if all of them can.
+pub fn collapse_share(lists: Vec<List>) -> Vec<Collapsed> {
+    let mut tables = BTreeMap::<_, Vec<_>>::new();
+    for list in lists {
+        tables.entry(list.table().map(str::to_owned)).or_default().push(list);
+    }
+    let mut collapsed = Vec::new();
+    for lists in tables.into_values() {
+        let spans = lists.iter().map(|it| if let List::Plain(own) = it { Some(own) } else { None });
+        let spans = spans.collect::<Option<Vec<_>>>();
+        if let Some(bulk) =
+            spans.and_then(|it| Bulk::of(it.into_iter().flatten().cloned().collect()))
+        {
+            collapsed.push(Collapsed::Bulk(bulk));
+            continue;
+        }
+        let lists = lists.into_iter().map(|list| match list {
+            List::Plain(spans) => spans.iter().flat_map(Span::entries).map(Into::into).collect(),
+            List::Any(entries) => entries,
+        });
+        collapsed.extend(collapse_lists(lists.collect()).into_iter().map(Collapsed::Run));
+    }
+    collapsed
+}
+
+fn collapse_lists(lists: Vec<Vec<Sortable>>) -> Vec<Run> {
     let mut groups: BTreeMap<(String, VersionKind), Vec<Vec<Sortable>>> = BTreeMap::new();
     let is_alike = |one: &Sortable, other: &Sortable| {
         one.kind == other.kind
@@ -161,7 +211,7 @@ fn by_key(mut parts: Vec<Vec<Sortable>>) -> Vec<KeyChanges> {
 }
 
 /// The order of the parts in which each key is above the last, if there is one. Pages and bulk
-/// inserts have one, and need no sorting.
+/// updates have one, and need no sorting.
 fn rising_order(parts: &[Vec<Sortable>]) -> Option<Vec<usize>> {
     let mut order = Vec::from_iter(0..parts.len());
     order.sort_by_key(|&at| parts[at][0].start);

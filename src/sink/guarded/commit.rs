@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use super::attempt::Checks;
 use super::committer::Committer;
 use super::outcome::{Committed, Outcome, Resolution, Success};
-use super::plan::Commit;
+use super::plan::Planned;
 use crate::beam::{
     self, AsyncDoFn, AsyncParDo, BoxError, DoFn, Epoch, Flatten, PCollection, PTransform, ParDo,
     PerEpoch,
@@ -25,10 +25,10 @@ const EPOCHS_AT_ONCE: usize = 64;
 /// Runs the planned commits, parents first.
 pub struct CommitInWaves(pub Arc<Committer>);
 
-impl PTransform<PCollection<Epoch<Commit>>> for CommitInWaves {
+impl PTransform<PCollection<Epoch<Planned>>> for CommitInWaves {
     type Output = Commits;
 
-    fn expand(self, mut commits: PCollection<Epoch<Commit>>) -> Commits {
+    fn expand(self, mut commits: PCollection<Epoch<Planned>>) -> Commits {
         let (pipeline, mut committed) = (commits.pipeline().clone(), Vec::new());
         for wave in 0..WAVES {
             let step = Wave { wave, committer: self.0.clone(), in_flight: Vec::new() };
@@ -44,7 +44,7 @@ impl PTransform<PCollection<Epoch<Commit>>> for CommitInWaves {
 
 beam::outputs! {
     struct WaveOutputs => WaveCollections {
-        later: Commit,
+        later: Planned,
         committed: Committed,
     }
 }
@@ -94,14 +94,9 @@ struct Claim {
 }
 
 impl Claim {
-    fn of(commit: &Commit) -> Self {
-        let ranges = commit.runs.iter().filter_map(|run| {
-            Some((
-                run.table.clone(),
-                run.keys.first()?.key().to_row(),
-                run.keys.last()?.key().to_row(),
-            ))
-        });
+    fn of(commit: &Planned) -> Self {
+        let ranges = (commit.bounds().into_iter())
+            .map(|(table, [first, last])| (table.to_owned(), first.to_row(), last.to_row()));
         Self { ranges: ranges.collect(), done: CancellationToken::new() }
     }
 
@@ -113,7 +108,7 @@ impl Claim {
 }
 
 impl AsyncDoFn for Wave {
-    type Input = Epoch<Commit>;
+    type Input = Epoch<Planned>;
     type Outputs = WaveOutputs;
 
     fn concurrency(&self) -> usize {
@@ -122,10 +117,10 @@ impl AsyncDoFn for Wave {
 
     fn process(
         &mut self,
-        epoch: Epoch<Commit>,
+        epoch: Epoch<Planned>,
     ) -> BoxFuture<'static, Result<WaveOutputs, BoxError>> {
         let (now, later): (Vec<_>, Vec<_>) =
-            epoch.elements.into_iter().partition(|commit| commit.wave <= self.wave);
+            epoch.elements.into_iter().partition(|commit| commit.wave() <= self.wave);
         self.in_flight.retain(|claim| !claim.done.is_cancelled());
         let mut tasks = Vec::with_capacity(now.len());
         for commit in now {
@@ -140,7 +135,12 @@ impl AsyncDoFn for Wave {
                     for earlier in earlier {
                         earlier.cancelled().await;
                     }
-                    committer.commit(commit, Checks::default()).await
+                    match commit {
+                        Planned::Bulk { bulk, .. } => committer.insert(bulk).await,
+                        Planned::Commit(commit) => {
+                            committer.commit(commit, Checks::default()).await
+                        }
+                    }
                 };
                 committer.pace.tracking(in_turn).await
             });

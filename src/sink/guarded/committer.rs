@@ -13,7 +13,10 @@ use std::time::Duration;
 use tokio::sync::SetOnce;
 use tokio::time::Instant;
 
-use super::attempt::{self, Attempted, Checks, Settled};
+use super::attempt::{self, Checks, Settled};
+use super::bulk::Bulk;
+use super::collapse::collapse;
+use super::entry::Entry;
 use super::outcome::Committed;
 use super::pace::Pace;
 use super::plan::Commit;
@@ -24,7 +27,7 @@ use crate::beam::lock;
 use crate::db::target::{Attempts, RefusalCode, TargetError};
 use crate::model::{Classify, ErrorClass, Fault, Reason, Refusal, Uniqueness, VersionKind};
 use crate::retry::Backoff;
-use crate::schema::cache::{SchemaCache, Tables};
+use crate::schema::cache::{SchemaCache, Shadows, Tables};
 
 /// So many aborts in a row mean contention that fewer transactions would ease.
 const ABORTS_AS_PUSHBACK: u32 = 3;
@@ -68,6 +71,10 @@ impl Part {
         Self { commit, finds_blockers, refusals: 0, rounds: None, broke_at: None }
     }
 
+    fn of(entries: impl IntoIterator<Item = Entry>) -> Self {
+        Self::new(Commit { wave: 0, runs: collapse(entries) }, false)
+    }
+
     /// The first half comes last, and so is taken first.
     fn halves(self, finds_blockers: bool) -> impl Iterator<Item = Self> {
         self.commit.halve().into_iter().rev().map(move |half| Self::new(half, finds_blockers))
@@ -84,6 +91,13 @@ struct Course {
     pauses: Backoff,
 }
 
+impl Course {
+    fn new(work: Vec<Part>) -> Self {
+        let (half_passed, done, pauses) = Default::default();
+        Self { began: Instant::now(), half_passed, work, done, pauses }
+    }
+}
+
 impl Committer {
     pub fn new(catalog: Arc<SchemaCache>, pace: Pace) -> Self {
         let (fence, probe, written_at) = Default::default();
@@ -95,8 +109,44 @@ impl Committer {
         // Most of what repair tries stays blocked, so it pays afterwards, for what it wrote.
         self.pace.admit(if checks.finds_blockers { 0 } else { commit.rows() }).await;
         let work = by_kind(commit).map(|commit| Part::new(commit, checks.finds_blockers)).collect();
-        let (half_passed, done, pauses) = Default::default();
-        let mut course = Course { began: Instant::now(), half_passed, work, done, pauses };
+        self.finish(Course::new(work), checks).await
+    }
+
+    /// Commits a bulk. Rows that need a decision, and all after a failure, get ordinary attempts.
+    pub async fn insert(&self, bulk: Bulk) -> Result<Committed, Fault> {
+        let checks = Checks { fence: self.fence.wait().await.clone(), ..Checks::default() };
+        self.pace.admit(bulk.rows()).await;
+        let (mut course, kind) = (Course::new(Vec::new()), bulk.version().kind());
+        let tables = self.catalog.guarded(kind).await?;
+        let table = attempt::bulk::table_for(&tables, &bulk);
+        let Some(table) = table.filter(|_| bulk.rows() <= self.pace.bearable_rows()) else {
+            course.work.push(Part::of(bulk.entries()));
+            return self.finish(course, checks).await;
+        };
+        let (shadows, attempts) = (shadows(&tables, kind)?, Attempts::default());
+        let attempt = || {
+            let transaction = self.catalog.target.begin_attempt(&attempts);
+            attempt::bulk::attempt(transaction, &tables, shadows, (table, &bulk), &checks)
+        };
+        let moment = self.probe.now();
+        match self.persist(attempt).await {
+            Ok((inserted, took)) => {
+                if let Some(at) = inserted.committed_at {
+                    self.note_commit([&bulk.header().layout.table]);
+                    let rows = bulk.rows() - inserted.undecided.len();
+                    course.done.record_inserts(bulk.header(), rows as u64, (at, took));
+                }
+                course.work.push(Part::of(inserted.undecided));
+            }
+            Err(error) => {
+                let part = Part::of(bulk.entries());
+                self.after_error(&mut course, part, &tables, moment, error).await?;
+            }
+        }
+        self.finish(course, checks).await
+    }
+
+    async fn finish(&self, mut course: Course, checks: Checks) -> Result<Committed, Fault> {
         while let Some(part) = course.work.pop() {
             let Part { commit, finds_blockers, .. } = &part;
             let Some(kind) = commit.runs.first().map(|run| run.kind) else { continue };
@@ -111,9 +161,7 @@ impl Committer {
                 self.catalog.read_after(course.began).await?;
             }
             let tables = self.prepare_shadows(commit, kind).await?;
-            let shadows = tables
-                .shadows(kind)
-                .ok_or_else(|| TargetError::Failed("the shadow tables are gone".into()))?;
+            let shadows = shadows(&tables, kind)?;
             let mut checks = Checks { finds_blockers: *finds_blockers, ..checks.clone() };
             if checks.holders.as_ref().is_some_and(|it| !it.parted(&tables).is_empty()) {
                 checks.settled = Settled::No;
@@ -131,21 +179,12 @@ impl Committer {
                         self.pace.cut_to(rows.div_ceil(2));
                     }
                     course.half_passed = part.broke_at;
-                    if let Some(times) =
-                        self.written_at.get().filter(|_| attempted.committed_at.is_some())
-                    {
-                        let tables = commit.runs.iter().map(|run| run.table.clone());
-                        lock(times).extend(tables.map(|table| (table, Instant::now())));
+                    if attempted.committed_at.is_some() {
+                        self.note_commit(commit.runs.iter().map(|run| &run.table));
                     }
                     course.done.record(commit, attempted, took);
                 }
-                Err(TargetError::Refused { code, message }) => {
-                    self.after_refusal(&mut course, part, &tables, moment, (code, message)).await?;
-                }
-                Err(error) if error.class() == ErrorClass::Unavailable => {
-                    self.after_failures(&mut course, part, moment, error).await?;
-                }
-                Err(error) => return Err(error.into()),
+                Err(error) => self.after_error(&mut course, part, &tables, moment, error).await?,
             }
         }
         let done = course.done;
@@ -155,6 +194,32 @@ impl Committer {
             self.pace.admit(rows as usize).await;
         }
         Ok(done)
+    }
+
+    fn note_commit<'a>(&self, tables: impl IntoIterator<Item = &'a String>) {
+        self.catalog.note_trouble(None);
+        if let Some(times) = self.written_at.get() {
+            lock(times).extend(tables.into_iter().map(|table| (table.clone(), Instant::now())));
+        }
+    }
+
+    async fn after_error(
+        &self,
+        course: &mut Course,
+        part: Part,
+        tables: &Tables,
+        moment: Moment,
+        error: TargetError,
+    ) -> Result<(), Fault> {
+        match error {
+            TargetError::Refused { code, message } => {
+                self.after_refusal(course, part, tables, moment, (code, message)).await
+            }
+            error if error.class() == ErrorClass::Unavailable => {
+                self.after_failures(course, part, moment, error).await
+            }
+            error => Err(error.into()),
+        }
     }
 
     async fn after_refusal(
@@ -262,10 +327,10 @@ impl Committer {
     }
 
     /// Attempts again after aborts and outages, until they are too many to be chance.
-    async fn persist<Attempt: Future<Output = Result<Attempted, TargetError>>>(
+    async fn persist<T, Attempt: Future<Output = Result<T, TargetError>>>(
         &self,
         attempt: impl Fn() -> Attempt,
-    ) -> Result<(Attempted, Duration), TargetError> {
+    ) -> Result<(T, Duration), TargetError> {
         let (mut aborts, mut breaks, mut outages) = (0, 0, Backoff::default());
         loop {
             let turn = self.pace.turn().await;
@@ -276,9 +341,6 @@ impl Committer {
             match attempted {
                 Ok(attempted) => {
                     turn.went_well();
-                    if attempted.committed_at.is_some() {
-                        self.catalog.note_trouble(None);
-                    }
                     return Ok((attempted, began.elapsed()));
                 }
                 Err(TargetError::Aborted { retry_after, .. }) if aborts < MOST_ABORTS => {
@@ -307,6 +369,10 @@ impl Committer {
             }
         }
     }
+}
+
+fn shadows(tables: &Tables, kind: VersionKind) -> Result<&Shadows, TargetError> {
+    tables.shadows(kind).ok_or_else(|| TargetError::Failed("the shadow tables are gone".into()))
 }
 
 /// Each kind of version has its own shadow columns.

@@ -6,12 +6,13 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::collapse::Sortable;
+use super::bulk::{self, Span};
+use super::collapse::{List, Sortable};
 use super::entry::Entry;
 use crate::beam::{
     BoxError, DoFn, Exchange, Output, PCollection, PTransform, ParDo, WorkerContext,
 };
-use crate::model::{Part, RowView, Writes};
+use crate::model::{Part, RowView, Write, Writes};
 use crate::schema::cache::SchemaCache;
 use crate::schema::relations::Relations;
 
@@ -24,7 +25,7 @@ pub const IDS_A_WORKER: u64 = 1 << 44;
 pub struct Share {
     worker: u64,
     writes: Arc<Writes>,
-    pub entries: Vec<Sortable>,
+    pub list: List,
 }
 
 /// A share on its way to another process, without the rest of its batch.
@@ -32,22 +33,34 @@ pub struct Share {
 struct Parcel {
     worker: u64,
     writes: Arc<Writes>,
-    ids: Vec<Option<u64>>,
+    /// `None` for a [`List::Plain`].
+    ids: Option<Vec<Option<u64>>>,
 }
 
 impl From<Share> for Parcel {
-    fn from(Share { worker, writes, entries }: Share) -> Self {
-        let entries = entries.iter().map(|sortable| &sortable.entry);
-        let writes = Arc::new(writes.pick(entries.clone().map(Entry::index)));
-        Self { worker, writes, ids: entries.map(Entry::id).collect() }
+    fn from(Share { worker, writes, list }: Share) -> Self {
+        let (picked, ids) = match list {
+            List::Plain(spans) => {
+                (writes.pick(spans.iter().flat_map(|span| span.range.clone())), None)
+            }
+            List::Any(entries) => {
+                let entries = entries.iter().map(|sortable| &sortable.entry);
+                let ids = entries.clone().map(Entry::id).collect();
+                (writes.pick(entries.map(Entry::index)), Some(ids))
+            }
+        };
+        Self { worker, writes: Arc::new(picked), ids }
     }
 }
 
 impl From<Parcel> for Share {
     fn from(Parcel { worker, writes, ids }: Parcel) -> Self {
         let entry = |(index, id)| Entry::new(writes.clone(), index, id).into();
-        let entries = ids.into_iter().enumerate().map(entry).collect();
-        Self { worker, writes, entries }
+        let list = match ids {
+            None => List::Plain(vec![Span { writes: writes.clone(), range: 0..writes.len() }]),
+            Some(ids) => List::Any(ids.into_iter().enumerate().map(entry).collect()),
+        };
+        Self { worker, writes, list }
     }
 }
 
@@ -100,31 +113,51 @@ impl DoFn for Split {
         let relations =
             tables.schema.position(&header.layout.table).map(|table| &tables.relations[table]);
         let name = xxh3_64(header.layout.table.as_bytes());
+        let (own, workers) = (self.worker, self.workers);
+        // A copied page stays together, so that its commits each hold one range of keys.
+        let owner = |write: &Write<'_>| match write.change.version.is_copy() {
+            true => own as usize,
+            false => (partition(write.key, name, relations) % workers) as usize,
+        };
+        let lists = match bulk::is_plain(&writes) {
+            true => self.spans(&writes, owner),
+            false => self.entries(&writes, owner),
+        };
+        let shares = lists.into_iter().zip(0..).filter(|(list, _)| list.table().is_some());
+        out.extend(shares.map(|(list, worker)| Share { worker, writes: writes.clone(), list }));
+        Ok(())
+    }
+}
+
+/// Each gives a list for every worker.
+impl Split {
+    fn spans(&self, writes: &Arc<Writes>, owner: impl Fn(&Write<'_>) -> usize) -> Vec<List> {
+        let mut shares = vec![Vec::<Span>::new(); self.workers as usize];
+        for (index, write) in writes.iter().enumerate() {
+            let spans = &mut shares[owner(&write)];
+            match spans.last_mut() {
+                Some(span) if span.range.end == index => span.range.end += 1,
+                _ => spans.push(Span { writes: writes.clone(), range: index..index + 1 }),
+            }
+        }
+        shares.into_iter().map(List::Plain).collect()
+    }
+
+    fn entries(&mut self, writes: &Arc<Writes>, owner: impl Fn(&Write<'_>) -> usize) -> Vec<List> {
         let is_page = writes.changes().first().is_some_and(|change| change.version.is_copy());
         let room = |worker| match is_page {
             true if worker == self.worker => writes.len(),
             true => 0,
             false => writes.len() / self.workers as usize * 5 / 4,
         };
-        let mut shares = Vec::from_iter((0..self.workers).map(room).map(Vec::with_capacity));
+        let mut shares: Vec<Vec<Sortable>> =
+            (0..self.workers).map(room).map(Vec::with_capacity).collect();
         for (index, write) in writes.iter().enumerate() {
-            // A copied page stays together, so that its commits each hold one range of keys.
-            let worker = if write.change.version.is_copy() {
-                self.worker
-            } else {
-                partition(write.key, name, relations) % self.workers
-            };
             self.id += u64::from(write.part == Part::OldKey);
             let id = (write.part != Part::Whole).then_some(self.id);
-            shares[worker as usize].push(Entry::new(writes.clone(), index, id).into());
+            shares[owner(&write)].push(Entry::new(writes.clone(), index, id).into());
         }
-        let shares = shares.into_iter().zip(0..).filter(|(entries, _)| !entries.is_empty());
-        out.extend(shares.map(|(entries, worker)| Share {
-            worker,
-            writes: writes.clone(),
-            entries,
-        }));
-        Ok(())
+        shares.into_iter().map(List::Any).collect()
     }
 }
 

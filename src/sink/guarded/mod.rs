@@ -2,6 +2,7 @@
 
 mod apply;
 mod attempt;
+mod bulk;
 pub mod claims;
 mod collapse;
 mod commit;

@@ -10,7 +10,7 @@ use super::collapse::{KeyChanges, Run};
 use super::entry::Entry;
 use super::plan::Commit;
 use crate::dead_letter::Tally;
-use crate::model::{Feed, Reason, Refusal, Tag, Timestamp};
+use crate::model::{Feed, Reason, Refusal, Tag, Timestamp, WriteHeader};
 use crate::schema::shadow::Held;
 
 /// The changes that one transaction applied, or found superseded.
@@ -112,6 +112,19 @@ impl Committed {
         let commit = attempted.committed_at.map(|at| (at, took));
         let tally = Tally { commits: commit.is_some().into(), ..counter.tally };
         self.successes.push(Success { tally, commit, rows, tables });
+    }
+
+    /// So many rows of a [`Bulk`](super::bulk::Bulk) were applied.
+    pub(super) fn record_inserts(
+        &mut self,
+        header: &WriteHeader,
+        rows: u64,
+        commit: (Timestamp, Duration),
+    ) {
+        let mut tally = Tally { commits: 1, ..Tally::default() };
+        tally.table(&header.shape.table).applied = rows;
+        let tables = vec![header.layout.table.clone()];
+        self.successes.push(Success { tally, commit: Some(commit), rows, tables });
     }
 
     /// Concludes a key that the target refuses alone. If its newest change is severe, the next

@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::{Notify, Semaphore, SemaphorePermit};
 use tokio::time::Instant;
 
 use super::plan::MOST_ROWS;
@@ -23,6 +23,7 @@ pub struct Pace {
     rate: Option<(f64, Mutex<Instant>)>,
     /// Commits that have been planned and are not done.
     pending: AtomicUsize,
+    dry: Notify,
     /// The size to which commits were last cut, and when.
     cut: Mutex<Option<(usize, Instant)>>,
 }
@@ -53,6 +54,7 @@ impl Pace {
             window: Mutex::new(Window { size, threshold: most, most, permits, shrunk_at: now }),
             rate: rows_per_second.map(|rate| (rate.max(0.001), Mutex::new(now))),
             pending: AtomicUsize::new(0),
+            dry: Notify::new(),
             cut: Mutex::default(),
         }
     }
@@ -80,8 +82,15 @@ impl Pace {
     pub async fn tracking<T>(&self, work: impl Future<Output = T>) -> T {
         self.pending.fetch_add(1, Ordering::Relaxed);
         let result = work.await;
-        self.pending.fetch_sub(1, Ordering::Relaxed);
+        if self.pending.fetch_sub(1, Ordering::Relaxed) - 1 <= lock(&self.window).permits {
+            self.dry.notify_waiters();
+        }
         result
+    }
+
+    /// Returns when a commit next ends with none left waiting for a turn.
+    pub async fn runs_dry(&self) {
+        self.dry.notified().await;
     }
 
     /// Whether a commit is pending for every turn, so that more would only take memory.

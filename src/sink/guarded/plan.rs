@@ -3,10 +3,11 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use super::collapse::{KeyChanges, Run};
-use super::entry::Entry;
+use super::attempt;
+use super::bulk::Bulk;
+use super::collapse::{Collapsed, KeyChanges, Run, collapse};
 use crate::db::target::{Cost, MAX_COMMIT_BYTES, MAX_MUTATIONS, Tariff};
-use crate::model::{Layout, VersionKind, WriteKind};
+use crate::model::{Layout, RowView, VersionKind, Write, WriteKind};
 use crate::schema::cache::Tables;
 use crate::schema::relations::WAVES;
 
@@ -48,6 +49,30 @@ impl Commit {
     }
 }
 
+/// One transaction of an epoch.
+#[derive(Clone, Debug)]
+pub enum Planned {
+    Bulk { wave: usize, bulk: Bulk },
+    Commit(Commit),
+}
+
+impl Planned {
+    pub fn wave(&self) -> usize {
+        let (Self::Bulk { wave, .. } | Self::Commit(Commit { wave, .. })) = self;
+        *wave
+    }
+
+    /// Each of its tables, with its first and last key there.
+    pub fn bounds(&self) -> Vec<(&str, [RowView<'_>; 2])> {
+        match self {
+            Self::Bulk { bulk, .. } => vec![(&bulk.header().layout.table, bulk.bounds())],
+            Self::Commit(commit) => Vec::from_iter(commit.runs.iter().filter_map(|run| {
+                Some((&*run.table, [run.keys.first()?.key(), run.keys.last()?.key()]))
+            })),
+        }
+    }
+}
+
 /// Works out what rows cost, with one tariff for each layout.
 #[derive(Default)]
 pub struct Meter(Option<Prices>);
@@ -63,18 +88,33 @@ struct Prices {
 
 impl Prices {
     #[inline(never)]
-    fn of(tables: &Tables, at: usize, entry: &Entry) -> Self {
-        let (table, layout) = (&tables.schema.tables()[at], entry.header().layout.clone());
-        let (kind, wave) = (entry.kind(), tables.relations[at].wave(entry.kind()));
+    fn of(
+        tables: &Tables,
+        at: usize,
+        layout: &Arc<Layout>,
+        kind: WriteKind,
+        versions: VersionKind,
+    ) -> Self {
+        let (table, wave) = (&tables.schema.tables()[at], tables.relations[at].wave(kind));
         let tariff = match kind {
             WriteKind::Delete => Tariff::delete(table),
             WriteKind::Upsert => Tariff::upsert(table, &layout.columns),
         };
         // The first commit makes the shadow tables.
-        let shadows = tables.shadows(entry.version().kind());
+        let shadows = tables.shadows(versions);
         let usual = table.key.len() + SHADOW.mutations;
         let shadow_cells = shadows.map_or(usual, |it| it.of_tables[at].names.len());
-        Self { layout, kind, wave, tariff, shadow_cells }
+        Self { layout: layout.clone(), kind, wave, tariff, shadow_cells }
+    }
+
+    /// `shadowed` is the row's key, if it may get a shadow row.
+    #[inline(always)]
+    fn cost(&self, row: RowView<'_>, shadowed: Option<RowView<'_>>) -> Cost {
+        let shadow = |key: RowView<'_>| Cost {
+            mutations: self.shadow_cells,
+            bytes: key.packed().len() + SHADOW.bytes,
+        };
+        self.tariff.of(row) + shadowed.map(shadow).unwrap_or_default()
     }
 }
 
@@ -91,13 +131,9 @@ impl Meter {
         let (newest, Some(at)) = (&changes.newest, table) else { return (0, SHADOW) };
         let (header, kind) = (newest.header(), newest.kind());
         self.0.take_if(|it| !Arc::ptr_eq(&it.layout, &header.layout) || it.kind != kind);
-        let prices = self.0.get_or_insert_with(|| Prices::of(tables, at, newest));
-        let mut cost = prices.tariff.of(newest.row());
-        if newest.may_leave_shadow() {
-            let bytes = newest.key().packed().len() + SHADOW.bytes;
-            cost += Cost { mutations: prices.shadow_cells, bytes };
-        }
-        (prices.wave, cost)
+        let new = || Prices::of(tables, at, &header.layout, kind, newest.version().kind());
+        let prices = self.0.get_or_insert_with(new);
+        (prices.wave, prices.cost(newest.row(), newest.may_leave_shadow().then(|| newest.key())))
     }
 }
 
@@ -131,7 +167,58 @@ impl Load {
 }
 
 /// The commits for one worker's share of an epoch. Each holds one range of each of its tables.
-pub fn plan(runs: Vec<Run>, tables: &Tables, most_rows: usize) -> Vec<Commit> {
+pub fn plan(share: Vec<Collapsed>, tables: &Tables, most_rows: usize) -> Vec<Planned> {
+    let (mut planned, mut runs) = (Vec::new(), Vec::new());
+    for collapsed in share {
+        match collapsed {
+            Collapsed::Run(run) => runs.push(run),
+            Collapsed::Bulk(bulk) => match attempt::bulk::table_for(tables, &bulk) {
+                Some(table) if !shares_its_wave(tables, table) => {
+                    planned.extend(plan_bulk(&bulk, tables, table, most_rows));
+                }
+                _ => runs.extend(collapse(bulk.entries())),
+            },
+        }
+    }
+    planned.extend(plan_runs(runs, tables, most_rows).into_iter().map(Planned::Commit));
+    planned
+}
+
+/// Whether rows of the table may need, or be needed by, rows that no earlier wave has committed.
+fn shares_its_wave(tables: &Tables, table: usize) -> bool {
+    let (own, wave) =
+        (&tables.relations[table], |at: usize| tables.relations[at].wave(WriteKind::Upsert));
+    own.parents.iter().chain(&own.children).any(|link| wave(link.parent) >= wave(link.child))
+}
+
+/// The rows that one commit of a copy takes.
+fn most_copied(tables: &Tables, table: usize, most_rows: usize) -> usize {
+    match tables.schema.tables()[table].indexes.len() {
+        0 => most_rows,
+        indexes => most_rows.min((MOST_ENTRIES / (1 + indexes)).max(FEWEST_COPIED)),
+    }
+}
+
+fn plan_bulk(bulk: &Bulk, tables: &Tables, table: usize, most_rows: usize) -> Vec<Planned> {
+    let (layout, version) = (&bulk.header().layout, bulk.version());
+    let (is_copy, leaves_shadow) = (version.is_copy(), version.leaves_shadow());
+    let prices = Prices::of(tables, table, layout, WriteKind::Upsert, version.kind());
+    let most_rows = if is_copy { most_copied(tables, table, most_rows) } else { most_rows };
+    let mut load = Load::default();
+    let pieces = bulk.cut(|Write { row, key, .. }, starts_span| {
+        let cost = prices.cost(row, leaves_shadow.then_some(key));
+        // A page is one span.
+        let starts_anew = (is_copy && starts_span) || !load.has_room(1, cost, most_rows);
+        if starts_anew {
+            load = Load::default();
+        }
+        load.add(cost);
+        starts_anew
+    });
+    pieces.into_iter().map(|bulk| Planned::Bulk { wave: prices.wave, bulk }).collect()
+}
+
+fn plan_runs(runs: Vec<Run>, tables: &Tables, most_rows: usize) -> Vec<Commit> {
     let mut open: Vec<(Commit, Load)> =
         (0..WAVES).map(|wave| (Commit { wave, runs: Vec::new() }, Load::default())).collect();
     let (mut full, mut meter) = (Vec::new(), Meter::default());
@@ -139,11 +226,8 @@ pub fn plan(runs: Vec<Run>, tables: &Tables, most_rows: usize) -> Vec<Commit> {
         let position = tables.schema.position(&run.table);
         let mut started = [false; WAVES];
         let (mut left, pages) = (run.keys.len(), page_starts(&run));
-        let indexes = position.map_or(0, |at| tables.schema.tables()[at].indexes.len());
-        let most_rows = match pages.is_some() && indexes > 0 {
-            true => most_rows.min((MOST_ENTRIES / (1 + indexes)).max(FEWEST_COPIED)),
-            false => most_rows,
-        };
+        let copied = position.filter(|_| pages.is_some());
+        let most_rows = copied.map_or(most_rows, |table| most_copied(tables, table, most_rows));
         let mut pages = pages.into_iter().flatten().peekable();
         for (at, changes) in std::mem::take(&mut run.keys).into_iter().enumerate() {
             let (wave, cost) = meter.measure(tables, position, &changes);

@@ -4,6 +4,7 @@
 //! whatever other workers, processes or fenced runs write meanwhile.
 
 mod blockers;
+pub mod bulk;
 mod cascade;
 mod guard;
 mod mutations;
@@ -23,7 +24,7 @@ use self::slot::{Action, Slot};
 use super::collapse::{KeyChanges, Run};
 use super::record::Fence;
 use crate::db::target::{TargetError, Transaction};
-use crate::model::{Layout, Reason, Refusal, Row, RowView, Table, Timestamp, distinct};
+use crate::model::{Layout, Mutation, Reason, Refusal, Row, RowView, Table, Timestamp, distinct};
 use crate::schema::cache::{Shadows, Tables};
 use crate::schema::relations::{Link, Relations};
 use crate::schema::shadow::{Held, Shadow};
@@ -111,13 +112,8 @@ pub async fn attempt(
     mutations.extend(mutations::of_shadows(shadows, &shadow_rows));
     let transaction = transaction.into_inner();
     let cascaded = mutations::cascade_cost(tables, &slots, &spared);
-    let committed_at = match decided.and_then(|()| mutations::within_limits(&mutations, cascaded)) {
-        Ok(()) if !mutations.is_empty() => Some(transaction.commit(&mutations).await?),
-        unsent => {
-            transaction.rollback().await;
-            unsent.map(|()| None)?
-        }
-    };
+    let decided = decided.and_then(|()| mutations::within_limits(&mutations, cascaded));
+    let committed_at = conclude(transaction, decided, &mutations).await?;
     drop(mutations);
     let mut decisions = vec![Decision::Superseded; runs.iter().map(|run| run.keys.len()).sum()];
     for slot in slots {
@@ -128,6 +124,19 @@ pub async fn attempt(
         decisions[number] = Decision::Refused(Box::new(refusal));
     }
     Ok(Attempted { decisions, committed_at })
+}
+
+/// Commits, unless deciding has failed or there is nothing to write.
+async fn conclude(
+    transaction: Box<dyn Transaction>,
+    decided: Result,
+    mutations: &[Mutation<'_>],
+) -> Result<Option<Timestamp>> {
+    if decided.is_ok() && !mutations.is_empty() {
+        return transaction.commit(mutations).await.map(Some);
+    }
+    transaction.rollback().await;
+    decided.map(|()| None)
 }
 
 /// Tables are known by their position in the schema, and slots by theirs in `slots`.
@@ -161,7 +170,7 @@ impl<'a> Attempt<'a> {
             for alike in run.keys.chunk_by(have_one_layout) {
                 let first = slots.len() + refused.len();
                 let numbered = alike.iter().zip(first..);
-                match still_in_target(tables, &alike[0]) {
+                match in_target(tables, &alike[0].newest.header().layout) {
                     Ok(table) => slots.extend(numbered.map(|(it, at)| Slot::new(it, at, table))),
                     Err(refusal) => refused.extend(numbered.map(|(_, at)| (at, refusal.clone()))),
                 }
@@ -266,15 +275,16 @@ impl<'a> Attempt<'a> {
 
 /// Whether the schema has the table and all the columns that the run writes.
 pub fn knows(tables: &Tables, run: &Run) -> bool {
-    run.keys.chunk_by(have_one_layout).all(|alike| still_in_target(tables, &alike[0]).is_ok())
+    let mut alike = run.keys.chunk_by(have_one_layout);
+    alike.all(|alike| in_target(tables, &alike[0].newest.header().layout).is_ok())
 }
 
 fn have_one_layout(one: &KeyChanges, other: &KeyChanges) -> bool {
     Arc::ptr_eq(&one.newest.header().layout, &other.newest.header().layout)
 }
 
-fn still_in_target(tables: &Tables, changes: &KeyChanges) -> std::result::Result<usize, Refusal> {
-    let Layout { table: name, columns } = &*changes.newest.header().layout;
+fn in_target(tables: &Tables, layout: &Layout) -> std::result::Result<usize, Refusal> {
+    let Layout { table: name, columns } = layout;
     let Some(table) = tables.schema.position(name) else {
         let message = format!("the target no longer has the table `{name}`");
         return Err(Refusal::new(Reason::UnknownTable, message));

@@ -6,7 +6,7 @@ use crate::db::target::{self, Cost, RefusalCode, TargetError};
 use crate::model::{Mutation, Row, RowList, RowView, Version};
 use crate::schema::cache::{Shadows, Tables};
 use crate::schema::relations::Link;
-use crate::schema::shadow::Held;
+use crate::schema::shadow::{Held, Shadow};
 
 impl Attempt<'_> {
     /// The new shadow rows, by table.
@@ -105,10 +105,12 @@ pub(super) fn of_shadows<'m>(
     shadows: &'m Shadows,
     rows: &'m Map<usize, RowList>,
 ) -> impl Iterator<Item = Mutation<'m>> {
-    rows.iter().filter(|(_, rows)| !rows.is_empty()).map(|(table, rows)| {
-        let (shadow, rows) = (&shadows.of_tables[*table], rows.iter().collect());
-        Mutation::Upsert { table: &shadow.table, columns: &shadow.names, rows }
-    })
+    let written = rows.iter().filter(|(_, rows)| !rows.is_empty());
+    written.map(|(table, rows)| of_shadow(&shadows.of_tables[*table], rows))
+}
+
+pub(super) fn of_shadow<'m>(shadow: &'m Shadow, rows: &'m RowList) -> Mutation<'m> {
+    Mutation::Upsert { table: &shadow.table, columns: &shadow.names, rows: rows.iter().collect() }
 }
 
 /// What the rows count that the target's own cascades remove.

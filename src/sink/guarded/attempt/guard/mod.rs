@@ -147,7 +147,7 @@ fn floor_of<'a>(slot: &Slot<'a>) -> (usize, Option<&'a str>) {
 }
 
 #[inline]
-fn reaches(version: &Version, floor: Option<&Version>) -> bool {
+pub(super) fn reaches(version: &Version, floor: Option<&Version>) -> bool {
     floor.is_none_or(|floor| version.compare(floor).is_ge())
 }
 
