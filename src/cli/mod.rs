@@ -98,7 +98,12 @@ enum Exit {
 pub fn main() -> ExitCode {
     let command = Command::parse();
     terminal::start_logging();
-    let runtime = tokio::runtime::Runtime::new();
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    // A job's workers need cores too, and threads that have little to do mostly wake each other.
+    if let (Command::Run(_), Ok(cores)) = (&command, std::thread::available_parallelism()) {
+        runtime.worker_threads((cores.get() - 1).max(1));
+    }
+    let runtime = runtime.enable_all().build();
     let runtime = runtime.map_err(|error| Fault::from(CommandError::Threads(error)));
     let result = runtime.and_then(|runtime| {
         let result = runtime.block_on(command.run());

@@ -324,11 +324,11 @@ impl<'a> Cells<'a> {
     }
 }
 
-/// Most texts are short, and their end is found sooner in three words than `memchr` starts.
+/// Most texts are short, and their end is found sooner word by word than `memchr` starts.
 #[inline(always)]
 fn text_size(packed: &[u8]) -> Option<usize> {
     const ONES: u64 = u64::from_ne_bytes([1; 8]);
-    for (index, word) in packed.as_chunks().0.iter().take(3).enumerate() {
+    for (index, word) in packed.as_chunks().0.iter().take(16).enumerate() {
         let word = u64::from_le_bytes(*word);
         let ends = word & (!word).wrapping_sub(ONES) & ONES << 7;
         if ends != 0 {
@@ -414,7 +414,7 @@ mod tests {
 
     #[test]
     fn a_text_of_any_length_ends_where_it_should() {
-        for length in 0..40 {
+        for length in 0..140 {
             let text = "þ\u{7F}".chars().cycle().take(length).collect::<String>();
             for values in [&[Value::Text(&text)][..], &[Value::Text(&text), Value::Int(-1)]] {
                 assert_eq!(Row::of(values.iter().copied()).iter().collect::<Vec<_>>(), values);

@@ -81,6 +81,10 @@ async fn connection(socket: tokio::net::TcpStream) {
             "/early-error" => _ = reply.send_response(Status::not_found("no").into_http(), true),
             "/gateway" => _ = reply.send_response(head("text/html", 503), true),
             "/page" => _ = reply.send_response(head("text/html", 200), true),
+            "/early-success" => {
+                let mut body = reply.send_response(Status::ok("").into_http(), false).unwrap();
+                body.send_data(one.into(), true).unwrap();
+            }
             "/reset" => reply.send_reset(h2::Reason::INTERNAL_ERROR),
             "/drain" => {
                 connection.graceful_shutdown();
@@ -109,6 +113,7 @@ async fn a_reply_is_a_success_only_if_the_server_says_so() {
         ("/late-error", Code::Aborted, "lost, 100%"),
         ("/early-error", Code::NotFound, "no"),
         ("/no-status", Code::Unavailable, "without a status"),
+        ("/early-success", Code::Unavailable, "without a status"),
         ("/cut", Code::Internal, "cut short"),
         ("/page", Code::Unknown, "not gRPC"),
         ("/compressed", Code::Internal, "compressed"),
@@ -118,7 +123,7 @@ async fn a_reply_is_a_success_only_if_the_server_says_so() {
         let status = call(&channel, method).await.unwrap_err();
         assert!(status.code() == code && status.message().contains(text), "{method}: {status}");
     }
-    assert_eq!((connections.load(Ordering::SeqCst), channel.load()), (1, 0));
+    assert_eq!((connections.load(Ordering::SeqCst), channel.load()), (1, [0, 0]));
 }
 
 #[tokio::test]

@@ -7,7 +7,9 @@ use prost_types::value::Kind;
 use proto::transaction_selector::Selector;
 use spanferry::internal::db::spanner::{self, Priority, Settings, proto};
 use spanferry::internal::db::target::cost;
-use spanferry::internal::db::target::{Attempts, Lookup, RefusalCode, TargetError};
+use spanferry::internal::db::target::{
+    Attempts, Lookup, Read, RefusalCode, TargetError, Transaction,
+};
 use spanferry::internal::model::{Mutation, Row, Timestamp, Type, Value};
 use tonic::Code;
 
@@ -78,6 +80,48 @@ fn a_commit_is_sent_again_with_the_token_that_spanner_asks_for() {
     let [(newest, 1), (asked, 0)] = sent[..] else { panic!("{sent:?}") };
     assert_eq!(asked, newest + 1, "the first commit must carry the last read's token");
     assert_eq!((server.counts().commits, server.counts().rows), (1, 1));
+}
+
+#[test]
+fn two_reads_share_a_round_trip_once_the_transaction_has_begun_and_either_may_abort_it() {
+    let (server, db) = start(|_| {});
+    let (table, row) = (db.table("t"), Row::of([Value::Int(1)]));
+    let lookup = Lookup { table, by: &[0], values: &[row.view()], columns: &[1], limit: None };
+    let read_both = async |transaction: &mut Box<dyn Transaction>| {
+        transaction.read_beside(lookup, Read::Exactly(lookup)).await
+    };
+    block_on(async {
+        let mut transaction = db.target.begin();
+        read_both(&mut transaction).await.unwrap();
+        let begins = server.take_requests().into_iter().map(|(_, request)| {
+            let read = proto::ReadRequest::decode(&request[..]).unwrap();
+            matches!(read.transaction.unwrap().selector, Some(Selector::Begin(_)))
+        });
+        assert_eq!(Vec::from_iter(begins), [true, false]);
+
+        server.twist("StreamingRead", Twist::Delay(Duration::from_secs(3_600)));
+        let is_second_sent = async {
+            let mut sent = 0;
+            while sent < 2 {
+                tokio::time::sleep(Duration::from_millis(5)).await;
+                sent += server.take_requests().len();
+            }
+        };
+        tokio::select! {
+            _ = read_both(&mut transaction) => panic!("one read was not waited for"),
+            sent = tokio::time::timeout(Duration::from_secs(60), is_second_sent) => sent.unwrap(),
+        }
+
+        for passing in 0..2 {
+            let mut transaction = db.target.begin();
+            transaction.read(lookup).await.unwrap();
+            (0..passing).for_each(|_| server.twist("StreamingRead", Twist::Delay(Duration::ZERO)));
+            let (code, message) = (Code::Aborted, "wounded");
+            server.twist("StreamingRead", Twist::Fail { code, message, retry_after: None });
+            assert!(matches!(read_both(&mut transaction).await, Err(TargetError::Aborted { .. })));
+            assert!(matches!(transaction.commit(&[]).await, Err(TargetError::Aborted { .. })));
+        }
+    });
 }
 
 #[test]

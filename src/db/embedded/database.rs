@@ -35,11 +35,15 @@ impl Database {
         work: impl FnOnce(&Snapshot<'_>) -> Result<T, TargetError>,
     ) -> Result<T, TargetError> {
         let run = || lock(&self.file).transact(access, work);
-        let flavor = Handle::try_current().map(|runtime| runtime.runtime_flavor());
-        match flavor {
-            Ok(RuntimeFlavor::MultiThread) if self.on_disk => tokio::task::block_in_place(run),
-            _ => run(),
-        }
+        if self.on_disk { blocking(run) } else { run() }
+    }
+}
+
+/// Lets other tasks go on while `work` waits for the disk, or for another process's lock.
+pub fn blocking<T>(work: impl FnOnce() -> T) -> T {
+    match Handle::try_current().map(|runtime| runtime.runtime_flavor()) {
+        Ok(RuntimeFlavor::MultiThread) => tokio::task::block_in_place(work),
+        _ => work(),
     }
 }
 

@@ -55,7 +55,7 @@ pub async fn open(settings: &Settings, base: &Path) -> Result<Arc<dyn Target>, T
     };
     // SQLite gives its logs the database's own mode, and keeps its temporary files private.
     store::private::create_file(&path).map_err(|error| unusable(&error))?;
-    let file = Connection::open(&path).map_err(TargetError::from).and_then(File::new);
+    let file = database::blocking(|| File::new(Connection::open(&path)?));
     let file = file.map_err(|error| match error {
         TargetError::Unavailable { .. } => error,
         TargetError::Settings(why) => unusable(&why),

@@ -30,9 +30,8 @@ const PONG_WITHIN: Duration = Duration::from_secs(20);
 const CONNECTION_WINDOW_BYTES: u32 = 64 << 20;
 /// A flag for compression and a size stand before each message.
 const PREFIX_BYTES: usize = 5;
-/// A call weighs one, and one more for each so many bytes. Loads are told apart in steps.
-const BYTES_AS_A_CALL: usize = 4 << 10;
-const LOAD_STEP: usize = 16;
+const FEW_CALLS: usize = 16;
+const FEW_BYTES: usize = 64 << 10;
 const GRPC: &str = "application/grpc";
 const USER_AGENT: &str = concat!("spanferry/", env!("CARGO_PKG_VERSION"));
 
@@ -49,8 +48,9 @@ pub struct Channel {
 
 #[derive(Default)]
 struct Traffic {
-    /// The weight of the calls in flight.
-    load: AtomicUsize,
+    /// The calls in flight, and their requests' bytes.
+    calls: AtomicUsize,
+    bytes: AtomicUsize,
     /// A call was answered since a ping was last due.
     is_heard: AtomicBool,
 }
@@ -63,12 +63,13 @@ pub struct Reply {
     _share: Share,
 }
 
-/// A call's part of its channel's load.
+/// A call's part of its channel's traffic, with its bytes.
 struct Share(Arc<Traffic>, usize);
 
 impl Drop for Share {
     fn drop(&mut self) {
-        self.0.load.fetch_sub(self.1, Ordering::Relaxed);
+        self.0.calls.fetch_sub(1, Ordering::Relaxed);
+        self.0.bytes.fetch_sub(self.1, Ordering::Relaxed);
     }
 }
 
@@ -77,9 +78,11 @@ impl Channel {
         Self { route, window, connection: Mutex::default(), traffic: Arc::default() }
     }
 
-    /// How busy it is. A few small calls count for nothing, so that they share writes.
-    pub fn load(&self) -> usize {
-        self.traffic.load.load(Ordering::Relaxed) / LOAD_STEP
+    /// How busy it is: by its calls, of which a server takes only so many, and then by their size.
+    /// A few small ones count for nothing, so that they share writes.
+    pub fn load(&self) -> [usize; 2] {
+        let Traffic { calls, bytes, .. } = &*self.traffic;
+        [calls.load(Ordering::Relaxed) / FEW_CALLS, bytes.load(Ordering::Relaxed) / FEW_BYTES]
     }
 
     /// `method` is the method's whole path. `deadline` only tells the server when to give up.
@@ -102,8 +105,9 @@ impl Channel {
         *request.uri_mut() = Uri::from_parts(uri).map_err(|error| broken(&error))?;
         (*request.method_mut(), *request.headers_mut()) = (Method::POST, headers);
 
-        let share = Share(self.traffic.clone(), 1 + message.len() / BYTES_AS_A_CALL);
-        self.traffic.load.fetch_add(share.1, Ordering::Relaxed);
+        let share = Share(self.traffic.clone(), message.len());
+        self.traffic.calls.fetch_add(1, Ordering::Relaxed);
+        self.traffic.bytes.fetch_add(share.1, Ordering::Relaxed);
         let mut sender = self.connect().await?;
         let (response, mut body) = sender.send_request(request, false).map_err(|it| broken(&it))?;
         let prefix = [&[0][..], &size.to_be_bytes()].concat();
@@ -114,10 +118,10 @@ impl Channel {
         let kind = head.headers.get(header::CONTENT_TYPE);
         let is_grpc = kind.is_some_and(|kind| kind.as_bytes().starts_with(GRPC.as_bytes()));
         let body = match Status::from_header_map(&head.headers) {
-            Some(status) if status.code() == Code::Ok => None,
-            Some(status) => return Err(status),
-            None if is_grpc && head.status == StatusCode::OK => Some(body),
-            None => return Err(without_grpc(head.status)),
+            Some(status) if status.code() != Code::Ok => return Err(status),
+            Some(_) if body.is_end_stream() => None,
+            _ if is_grpc && head.status == StatusCode::OK => Some(body),
+            _ => return Err(without_grpc(head.status)),
         };
         Ok(Reply { body, unread: BytesMut::new(), _share: share })
     }
@@ -166,7 +170,7 @@ async fn until_silent(mut pings: PingPong, traffic: &Traffic) {
     loop {
         sleep(BETWEEN_PINGS).await;
         if !traffic.is_heard.swap(false, Ordering::Relaxed)
-            && traffic.load.load(Ordering::Relaxed) > 0
+            && traffic.calls.load(Ordering::Relaxed) > 0
             && !matches!(timeout(PONG_WITHIN, pings.ping(Ping::opaque())).await, Ok(Ok(_)))
         {
             return;

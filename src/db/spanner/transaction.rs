@@ -237,7 +237,9 @@ impl Transaction for ReadWrite {
         let within = Within { selector: Selector::Id(id), read_write: true, deadline: DEADLINE };
         let session = self.session().await?.clone();
         let ((results, ended), main) = tokio::join!(session.run(&request, within), main.run(self));
-        Ok([self.absorb(results, ended)?, main?])
+        let small = self.absorb(results, ended);
+        // If either was aborted, the other may have failed only for that.
+        self.broken.clone().map_or_else(|| Ok([small?, main?]), Err)
     }
 
     async fn commit(

@@ -116,7 +116,8 @@ impl Coordinator {
                 biased;
                 report = self.next_report(PATIENCE) => report?,
                 () = sink.runs_dry(), if has_spare_room => {
-                    self.read_ahead.adapt(0.0, sink.is_backed_up());
+                    let reported = self.next_epoch - before as u64;
+                    self.read_ahead.ran_dry(reported, sink.is_backed_up());
                     break;
                 }
             };

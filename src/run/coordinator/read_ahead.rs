@@ -19,6 +19,8 @@ pub struct ReadAhead {
     allowed: usize,
     budget: usize,
     is_limited: bool,
+    /// How many epochs had been reported when the sink last ran dry.
+    dry_after: u64,
 }
 
 impl ReadAhead {
@@ -34,7 +36,7 @@ impl ReadAhead {
             rows_per_second.map_or(usize::MAX, weight).min(budget / EPOCHS_IN_FLIGHT).max(1);
         // Under a limit it may never grow, and the commits may all be another process's or sink's.
         let allowed = if rows_per_second.is_some() { 2 * epoch } else { epoch };
-        Self { epoch, allowed, budget, is_limited: rows_per_second.is_some() }
+        Self { epoch, allowed, budget, is_limited: rows_per_second.is_some(), dry_after: 0 }
     }
 
     pub fn has_room(&self, in_flight: usize) -> bool {
@@ -58,6 +60,13 @@ impl ReadAhead {
         }
     }
 
+    /// It grows only if epochs are being reported, since repair or another process may be behind.
+    pub fn ran_dry(&mut self, reported: u64, is_backed_up: bool) {
+        if std::mem::replace(&mut self.dry_after, reported) < reported {
+            self.adapt(0.0, is_backed_up);
+        }
+    }
+
     pub fn halve(&mut self) {
         self.allowed = self.epoch.max(self.allowed / 2);
     }
@@ -73,6 +82,8 @@ mod tests {
         (0..9).for_each(|_| ahead.adapt(1.0, true));
         assert_eq!([99, 100].map(|weight| ahead.has_room(weight)), [true, false]);
         assert_eq!([199, 200].map(|weight| ahead.has_spare_room(weight)), [true, false]);
+        [0, 0, 1, 1, 1].into_iter().for_each(|reported| ahead.ran_dry(reported, false));
+        assert_eq!([199, 200].map(|weight| ahead.has_room(weight)), [true, false]);
     }
 
     #[test]

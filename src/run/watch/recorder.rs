@@ -15,7 +15,7 @@ use super::{FRESH, LAPSES_AFTER_SECONDS, Note, REQUEST, Request, clear};
 use crate::beam::lock;
 use crate::config::PipelineFile;
 use crate::connect;
-use crate::db::target::{Attempts, Columns, Lookup, Scan, Target, TargetError, Transaction};
+use crate::db::target::{Attempts, Columns, Lookup, Read, Scan, Target, TargetError, Transaction};
 use crate::model::{Fault, Mutation, Row, RowView, Schema, Table, Timestamp, Type, distinct};
 use crate::schema::relations::Relations;
 use crate::store::{Store, versioned};
@@ -221,6 +221,14 @@ impl Transaction for RecordedTransaction {
 
     async fn read_among(&mut self, lookup: Lookup<'_>) -> Result<Vec<Row>, TargetError> {
         self.transaction.read_among(lookup).await
+    }
+
+    async fn read_beside(
+        &mut self,
+        small: Lookup<'_>,
+        main: Read<'_>,
+    ) -> Result<[Vec<Row>; 2], TargetError> {
+        self.transaction.read_beside(small, main).await
     }
 
     async fn commit(self: Box<Self>, mutations: &[Mutation<'_>]) -> Result<Timestamp, TargetError> {
