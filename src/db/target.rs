@@ -210,6 +210,11 @@ pub trait Target: Send + Sync {
 
     /// How many read-write transactions it can usefully run at once.
     fn most_transactions(&self) -> usize;
+
+    /// Since when it has kept a read or a commit waiting, if it is.
+    fn silent_since(&self) -> Option<Timestamp> {
+        None
+    }
 }
 
 /// Reads under locks, then one commit.

@@ -107,9 +107,11 @@ impl Heart {
     async fn beat_once(&mut self) -> Result<(), Fault> {
         loop {
             let (status, target) = (self.status.borrow().clone(), self.target.as_ref());
-            let trouble = target.and_then(|it| it.trouble());
-            let writes =
-                Writes { trouble, rows: target.map(|it| it.written.load(Ordering::Relaxed)) };
+            let writes = target.map_or_else(Writes::default, |catalog| Writes {
+                trouble: catalog.trouble(),
+                silent_since: catalog.target.silent_since(),
+                rows: Some(catalog.written.load(Ordering::Relaxed)),
+            });
             let beat = self.vitals.beat(status, writes, Timestamp::now());
             let beat = Beat { generation: self.generation, ..beat };
             match self.state.jot(NAME, versioned::encode(&beat), self.stored).await {

@@ -21,6 +21,8 @@ const SECONDS_BETWEEN_WARNINGS: f64 = 60.0;
 pub struct Writes {
     /// Why its commits wait.
     pub trouble: Option<String>,
+    /// See [`Target::silent_since`](crate::db::target::Target::silent_since).
+    pub silent_since: Option<Timestamp>,
     /// The rows that this process has committed, if the sink counts them as it goes.
     pub rows: Option<u64>,
 }
@@ -45,6 +47,15 @@ impl Vitals {
 
         let mut waits = std::mem::take(&mut progress.waits);
         progress.warnings.extend(writes.trouble.clone());
+        // The coordinator does not wait for commits, so its figures stay fresh meanwhile.
+        let is_long = |since: &Timestamp| now.seconds_since(*since) > STALE_SECONDS[1];
+        if let Some(since) =
+            writes.silent_since.filter(is_long).filter(|_| writes.trouble.is_none())
+        {
+            waits.push(
+                WaitKind::Reply.because("the job waits for a reply from its target").since(since),
+            );
+        }
         waits.extend(writes.trouble.map(|cause| WaitKind::Target.because(cause)));
         let is_held_up = waits.iter().any(|wait| wait.kind != WaitKind::Throttle);
         if let Some(as_of) = as_of.filter(|_| age > STALE_SECONDS[1] && !is_held_up) {
@@ -171,6 +182,20 @@ mod tests {
     }
 
     #[test]
+    fn a_silent_target_is_a_wait_although_the_status_is_fresh() {
+        let mut vitals = Vitals::default();
+        let mut beat = |now| {
+            let writes = Writes { silent_since: Some(at(0)), ..Writes::default() };
+            vitals.beat(status(now, Some(0.0), None), writes, at(now)).progress
+        };
+        assert_eq!(beat(2).waits, []);
+        let later = beat(42);
+        let [wait] = &later.waits[..] else { panic!("{later:?}") };
+        assert_eq!((wait.kind, wait.since), (WaitKind::Reply, Some(at(0))));
+        assert_eq!(later.lag_seconds, Some(40.0));
+    }
+
+    #[test]
     fn the_rate_is_even_although_the_ledger_moves_by_epochs() {
         let mut vitals = Vitals::default();
         for now in (0..40).step_by(2) {
@@ -178,7 +203,8 @@ mod tests {
             let finished = written - written % 1_230;
             status.ledger.totals.read = finished;
             status.processes = vec![Share { read: finished, written: finished }];
-            let beat = vitals.beat(status, Writes { trouble: None, rows: Some(written) }, at(now));
+            let beat =
+                vitals.beat(status, Writes { rows: Some(written), ..Writes::default() }, at(now));
             assert_eq!(beat.metrics.records_per_second, (now > 0).then_some(100.0));
         }
     }

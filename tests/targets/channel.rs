@@ -134,6 +134,12 @@ async fn a_connection_that_ends_is_replaced_and_calls_that_come_together_share_t
         futures::future::try_join_all((0..200).map(|_| call(&channel, "/any"))).await.unwrap();
     }
     assert_eq!(connections.load(Ordering::SeqCst), 3);
+    let earlier = channel.call("/split", HeaderMap::new(), Duration::from_secs(120), Bytes::new());
+    let mut earlier = earlier.await.unwrap();
+    channel.abandon();
+    call(&channel, "/any").await.unwrap();
+    while earlier.next().await.unwrap().is_some() {}
+    assert_eq!(connections.load(Ordering::SeqCst), 4);
 }
 
 #[tokio::test]

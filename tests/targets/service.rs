@@ -74,6 +74,19 @@ fn a_run_that_cannot_reach_its_target_at_the_start_says_so() {
 }
 
 #[test]
+fn a_following_job_whose_commit_gets_no_answer_says_so() {
+    let (server, project) = job_of(3);
+    let _running = project.start(&["run", "pipeline.toml", "--follow"]);
+    wait_for("the first rows", || server.counts().rows == 3);
+    server.twist("Commit", Twist::Delay(Duration::from_secs(25)));
+    deliver(&project, "t(id|n)", [(4, "4|0".to_owned())]);
+    let status = || project.run(&["status", "pipeline.toml", "--json"]).json();
+    wait_for("the wait", || status()["waiting"].to_string().contains("a reply from its target"));
+    assert_eq!(status()["activity"], "waiting");
+    wait_for("its end", || server.counts().rows == 4 && status()["activity"] != "waiting");
+}
+
+#[test]
 fn while_the_database_refuses_everything_the_job_waits_and_says_why() {
     for refuses_reads in [false, true] {
         let (server, project) = job_of(40);

@@ -120,6 +120,11 @@ impl Target for Apart {
     fn most_transactions(&self) -> usize {
         self.data.most_transactions()
     }
+
+    fn silent_since(&self) -> Option<Timestamp> {
+        // Both databases share one service.
+        self.data.silent_since()
+    }
 }
 
 /// Each is kept alive while the other works.

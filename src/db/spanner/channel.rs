@@ -126,6 +126,11 @@ impl Channel {
         Ok(Reply { body, unread: BytesMut::new(), _share: share })
     }
 
+    /// Has later calls use a new connection. Those in flight keep theirs.
+    pub fn abandon(&self) {
+        *lock(&self.connection) = None;
+    }
+
     /// Calls that come together share one attempt to connect, and its failure.
     fn connect(&self) -> Connecting {
         let mut known = lock(&self.connection);
@@ -159,7 +164,7 @@ async fn open(
         tokio::select! {
             biased;
             ended = connection => debug!("a connection to Spanner has ended: {ended:?}"),
-            () = until_silent(pings, &traffic) => warn!("Spanner answers no ping, so it is dialled anew"),
+            () = until_silent(pings, &traffic) => warn!("Spanner answers no ping on a connection, so that is closed"),
         }
     });
     Ok(sender)

@@ -11,7 +11,7 @@ use super::transaction::{ReadWrite, look_up};
 use super::wire::key_set;
 use super::{admin, schema};
 use crate::db::target::{Attempts, Lookup, Scan, Target, TargetError, Transaction};
-use crate::model::{Row, Schema, Type};
+use crate::model::{Row, Schema, Timestamp, Type};
 
 const SCAN_DEADLINE: Duration = Duration::from_secs(600);
 /// As long as Spanner keeps a snapshot by default.
@@ -65,5 +65,9 @@ impl Target for Database {
 
     fn most_transactions(&self) -> usize {
         self.most_transactions
+    }
+
+    fn silent_since(&self) -> Option<Timestamp> {
+        self.client.service.silence.since()
     }
 }

@@ -15,6 +15,7 @@ mod results;
 mod schema;
 mod service;
 mod settings;
+mod silence;
 mod status;
 mod stream;
 mod transaction;

@@ -8,12 +8,16 @@ use google_cloud_auth::credentials::{self, CacheableResource, Credentials};
 use http::{HeaderMap, HeaderValue, Uri};
 use hyper_util::client::proxy::matcher::Matcher;
 use rustls::RootCertStore;
+use tokio::time::Instant;
 use tonic::{Code, Status};
 
 use super::channel::{Channel, Reply};
+use super::client::DEADLINE;
 use super::proxy::Route;
 use super::settings::{Emulator, Settings};
+use super::silence::Silence;
 use crate::db::target::TargetError;
+use crate::model::Timestamp;
 
 const GOOGLE: &str = "https://spanner.googleapis.com";
 /// Google's front end carries 100 calls at once on a connection.
@@ -22,8 +26,13 @@ const WINDOW_BYTES: u32 = 16 << 20;
 /// Each partition of a change stream holds a call open, and fills its window while it waits.
 const PARTITION_CHANNELS: usize = 64;
 const PARTITION_WINDOW_BYTES: u32 = 512 << 10;
+/// What has kept a call waiting so long, such as a firewall that lost its state, has likely cut the
+/// other connections too. To find that out would take each of them as long.
+const LONG_SILENCE: Duration = Duration::from_secs(60);
 
 pub struct Service {
+    /// Of the calls that should be short.
+    pub silence: Silence,
     channels: Vec<Channel>,
     /// The channel to use among equally busy ones. It moves to the next when a call fails.
     preferred: AtomicUsize,
@@ -92,7 +101,13 @@ impl Service {
         }
         let route = Route::to(address, &Matcher::from_env(), roots)?;
         let channels = (0..channels).map(|_| Channel::new(route.clone(), window)).collect();
-        Ok(Self { channels, preferred: AtomicUsize::new(0), credentials, rest_url })
+        Ok(Self {
+            silence: Silence::default(),
+            channels,
+            preferred: AtomicUsize::new(0),
+            credentials,
+            rest_url,
+        })
     }
 
     pub fn is_emulator(&self) -> bool {
@@ -119,6 +134,8 @@ impl Service {
         receive: &mut (dyn FnMut(&[u8]) -> Result<(), Status> + Send),
     ) -> Result<(), Status> {
         let (deadline, mut chosen) = (call.deadline, None);
+        let awaited = (deadline <= DEADLINE).then(|| self.silence.begin(Timestamp::now()));
+        let began = Instant::now();
         let exchange = async {
             let mut reply = self.start(call, &mut chosen).await?;
             while let Some(message) = reply.next().await? {
@@ -129,8 +146,17 @@ impl Service {
         let ended = tokio::time::timeout(deadline, exchange).await.unwrap_or_else(|_| {
             Err(Status::deadline_exceeded(format!("no reply in {} s", deadline.as_secs())))
         });
+        let code = ended.as_ref().err().map(Status::code);
+        let is_lost = matches!(code, Some(Code::DeadlineExceeded | Code::Unavailable))
+            && began.elapsed() >= LONG_SILENCE;
+        if is_lost {
+            self.channels.iter().for_each(Channel::abandon);
+        }
+        if let Some(awaited) = awaited {
+            awaited.end(!is_lost);
+        }
         if let Some(chosen) = chosen
-            && ended.as_ref().is_err_and(|status| status.code() != Code::Aborted)
+            && code.is_some_and(|code| code != Code::Aborted)
         {
             self.preferred.store((chosen + 1) % self.channels.len(), Ordering::Relaxed);
         }

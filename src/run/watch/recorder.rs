@@ -302,4 +302,8 @@ impl Target for RecordedTarget {
     fn most_transactions(&self) -> usize {
         self.0.target.most_transactions()
     }
+
+    fn silent_since(&self) -> Option<Timestamp> {
+        self.0.target.silent_since()
+    }
 }

@@ -193,7 +193,8 @@ impl Shard {
                 draft.slice.reload_schema = std::mem::take(&mut self.barrier.reload_schema);
                 self.flights.push_back(reach);
             }
-            Some(newest) => *newest = reach,
+            // The log has been idle since, but the target still lacks that slice.
+            Some(newest) => *newest = Reach { behind: newest.behind.or(reach.behind), ..reach },
             None => self.reach = reach,
         }
         result.and(self.land(Vec::new()))
