@@ -49,9 +49,8 @@ impl Vitals {
         progress.warnings.extend(writes.trouble.clone());
         // The coordinator does not wait for commits, so its figures stay fresh meanwhile.
         let is_long = |since: &Timestamp| now.seconds_since(*since) > STALE_SECONDS[1];
-        if let Some(since) =
-            writes.silent_since.filter(is_long).filter(|_| writes.trouble.is_none())
-        {
+        let silent_since = writes.silent_since.filter(is_long);
+        if let Some(since) = silent_since.filter(|_| writes.trouble.is_none()) {
             waits.push(
                 WaitKind::Reply.because("the job waits for a reply from its target").since(since),
             );
@@ -64,7 +63,8 @@ impl Vitals {
         }
         let lag =
             progress.lag_seconds.map(|lag| lag + if age > STALE_SECONDS[0] { age } else { 0.0 });
-        progress.lag_seconds = self.lag(lag, is_held_up, now);
+        let silence = silent_since.map_or(0.0, |since| now.seconds_since(since));
+        progress.lag_seconds = self.lag(lag.map(|lag| lag.max(silence)), is_held_up, now);
         progress.waits = self.dated(waits, now);
         for Wait { cause, .. } in progress.waits.iter().filter(|it| is_untold(it)) {
             if !progress.warnings.contains(cause) {
@@ -192,7 +192,7 @@ mod tests {
         let later = beat(42);
         let [wait] = &later.waits[..] else { panic!("{later:?}") };
         assert_eq!((wait.kind, wait.since), (WaitKind::Reply, Some(at(0))));
-        assert_eq!(later.lag_seconds, Some(40.0));
+        assert_eq!(later.lag_seconds, Some(42.0));
     }
 
     #[test]
