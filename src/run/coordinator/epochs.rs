@@ -21,8 +21,9 @@ use crate::source::{Feedback, Work};
 const BETWEEN_RELOADS: Duration = Duration::from_secs(60);
 /// And this often while severe letters come, whose column may have been widened meanwhile.
 const BETWEEN_RELOADS_ON_LETTERS: Duration = Duration::from_secs(5);
-/// While it waits for reports, the coordinator still looks at its checkpoint this often.
-const PATIENCE: Duration = Duration::from_millis(500);
+/// While it waits for reports, the coordinator still looks at its checkpoint, as often as one may be
+/// saved.
+const PATIENCE: Duration = Duration::from_secs(1);
 /// How long repair may take in a cluster before the job is said to wait for it.
 const HOLDER_SECONDS: f64 = 10.0;
 

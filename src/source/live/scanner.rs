@@ -78,6 +78,11 @@ impl Scanner {
         self.saved.borrow().clone()
     }
 
+    /// Whether the log has been asked for, so that [`Scanner::arrival`] can return.
+    pub fn is_asked(&self) -> bool {
+        self.log.is_some()
+    }
+
     /// Whether the log has begun to arrive, so that it has every later change of the catalog's tables.
     pub fn is_open(&self) -> bool {
         self.log.as_ref().is_some_and(|log| log.opened)

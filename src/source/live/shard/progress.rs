@@ -112,9 +112,11 @@ impl Shard {
 
     /// Whether it waits for nothing but its log.
     pub fn is_resting(&self) -> bool {
+        let lacks_log =
+            || self.scanner.is_asked() && self.outage.is_none() && !self.has_passed_goals();
         self.flights.is_empty()
             && self.is_settled()
-            && self.db.context.follow
+            && (self.db.context.follow || lacks_log())
             && !self.deploys.is_busy()
     }
 
