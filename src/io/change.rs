@@ -132,7 +132,7 @@ impl RowChange {
         let mut recent = batches.iter_mut().rev().take(16);
         match recent.find(|batch| batch.place == place && batch.shape == shape) {
             Some(batch) => batch.changes.push(change),
-            None => batches.push(Batch { shape, place, changes: vec![change] }),
+            None => batches.push(Batch { shape, place, changes: vec![change].into() }),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Row, Timestamp, Version};
+use super::{Changes, Row, Timestamp, Version};
 
 /// What happened to a row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -115,7 +115,7 @@ pub struct Batch {
     pub shape: Arc<Shape>,
     /// The file or log position. With a record's number it names that record alone.
     pub place: Arc<str>,
-    pub changes: Vec<Change>,
+    pub changes: Changes,
 }
 
 impl Shape {
@@ -159,7 +159,12 @@ impl Change {
     /// About how many bytes it takes on its way through a job, with its converted copy.
     pub fn weight(&self) -> usize {
         let before = self.before.as_ref().map_or(0, Row::size);
-        Self::OVERHEAD + 3 * self.row.size() + before + self.details.size()
+        Self::weight_of(1, self.row.size()) + before + self.details.size()
+    }
+
+    /// The weight of so many inserts, whose rows have this packed size in all.
+    pub fn weight_of(count: usize, size: usize) -> usize {
+        count * Self::OVERHEAD + 3 * size
     }
 
     /// The part of [`Change::weight`] that does not depend on the values.

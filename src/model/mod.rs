@@ -1,6 +1,7 @@
 //! Plain data that every other module shares. Nothing here does I/O.
 
 mod change;
+mod changes;
 pub(crate) mod digits;
 mod fault;
 mod finding;
@@ -8,6 +9,7 @@ mod outcome;
 mod packed;
 mod remedy;
 mod row;
+mod row_list;
 mod schema;
 mod time;
 mod value;
@@ -16,13 +18,15 @@ mod wait;
 mod write;
 
 pub use change::{Batch, Change, Engine, Feed, Op, Original, Redelivery, Shape};
+pub use changes::{Changes, Inserts};
 pub use fault::{Classify, ErrorClass, Fault};
 pub use finding::Finding;
 pub use outcome::{Reason, Refusal, Rejected, Tag};
-pub(crate) use packed::{RowArena, SharedRows};
+pub(crate) use packed::RowArena;
 pub use remedy::Remedy;
-pub(crate) use row::{Cell, RowList, distinct};
+pub(crate) use row::{Cell, Cells, distinct};
 pub use row::{Row, RowBuilder, RowView, Values};
+pub use row_list::RowList;
 pub use schema::{
     Check, Column, Dialect, Features, ForeignKey, Index, Interleave, KeyPart, OnDelete, Schema,
     Table, Type, View,

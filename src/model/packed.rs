@@ -2,11 +2,12 @@
 
 use std::cmp::Ordering;
 use std::hash::{Hash, Hasher};
+use std::ops::Range;
 use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::{Row, RowView};
+use super::{Row, RowBuilder, RowView};
 
 /// Beside the cost of copying a row of this size, that of its allocation is small.
 const LARGEST_SHARED: usize = 4 << 10;
@@ -15,7 +16,7 @@ pub(super) enum Packed {
     Own(Box<[u8]>),
     /// `all` is `None` until its [`RowArena`] is closed.
     Shared {
-        all: Option<Arc<Vec<u8>>>,
+        all: Option<Arc<RowBuilder>>,
         start: u32,
         end: u32,
     },
@@ -27,7 +28,8 @@ impl Packed {
         match self {
             Self::Own(bytes) => bytes,
             Self::Shared { all, start, end } => {
-                &all.as_ref().expect("its arena was closed")[*start as usize..*end as usize]
+                let all = all.as_ref().expect("its arena was closed");
+                all.between(*start as usize..*end as usize).packed()
             }
         }
     }
@@ -42,6 +44,13 @@ impl Packed {
 }
 
 impl Row {
+    /// The values between two of the sizes of `all`, without a copy, unless those are too large.
+    #[inline]
+    pub(super) fn within(all: &Arc<RowBuilder>, sizes: Range<usize>) -> Option<Self> {
+        let (start, end) = (sizes.start.try_into().ok()?, sizes.end.try_into().ok()?);
+        Some(Self(Packed::Shared { all: Some(all.clone()), start, end }))
+    }
+
     /// Lets go of its [`RowArena`], if it has one.
     pub(crate) fn unshare(&mut self) {
         if matches!(self.0, Packed::Shared { .. }) {
@@ -53,20 +62,22 @@ impl Row {
 /// Gives many rows one allocation, which lasts as long as any of them. A clone has its own, so
 /// whatever keeps a few of the rows for long must keep clones.
 #[derive(Debug, Default)]
-pub(crate) struct RowArena(Vec<u8>);
+pub(crate) struct RowArena(RowBuilder);
 
 impl RowArena {
     pub fn with_capacity(size: usize) -> Self {
-        Self(Vec::with_capacity(size))
+        let mut arena = Self::default();
+        arena.0.reserve(size);
+        arena
     }
 
     /// Until it is given to [`RowArena::close`], only the row's size may be read.
     #[inline]
     pub fn keep(&mut self, row: RowView<'_>) -> Row {
-        let (bytes, start) = (row.packed(), self.0.len());
+        let (bytes, start) = (row.packed(), self.0.size());
         match u32::try_from(start + bytes.len()) {
             Ok(end) if bytes.len() <= LARGEST_SHARED => {
-                self.0.extend_from_slice(bytes);
+                self.0.extend(row);
                 Row(Packed::Shared { all: None, start: start as u32, end })
             }
             _ => row.to_row(),
@@ -74,45 +85,13 @@ impl RowArena {
     }
 
     pub fn close<'a>(mut self, rows: impl Iterator<Item = &'a mut Row>) {
-        if self.0.len() < self.0.capacity() / 2 {
-            self.0.shrink_to_fit();
-        }
+        self.0.trim();
         let bytes = Arc::new(self.0);
         rows.for_each(|row| {
             if let Packed::Shared { all: all @ None, .. } = &mut row.0 {
                 *all = Some(Arc::clone(&bytes));
             }
         });
-    }
-}
-
-/// Gathers any number of rows in arenas of one size, so that none is copied as it grows.
-#[derive(Debug, Default)]
-pub(crate) struct SharedRows {
-    rows: Vec<Row>,
-    /// How many of the rows are in earlier arenas.
-    closed: usize,
-    arena: RowArena,
-}
-
-impl SharedRows {
-    const ARENA_BYTES: usize = 128 << 10;
-
-    #[inline]
-    pub fn push(&mut self, row: RowView<'_>) {
-        let (size, RowArena(bytes)) = (row.packed().len(), &self.arena);
-        if size <= LARGEST_SHARED && bytes.len() + size > bytes.capacity() {
-            let full =
-                std::mem::replace(&mut self.arena, RowArena::with_capacity(Self::ARENA_BYTES));
-            full.close(self.rows[self.closed..].iter_mut());
-            self.closed = self.rows.len();
-        }
-        self.rows.push(self.arena.keep(row));
-    }
-
-    pub fn finish(mut self) -> Vec<Row> {
-        self.arena.close(self.rows[self.closed..].iter_mut());
-        self.rows
     }
 }
 
@@ -184,14 +163,5 @@ mod tests {
         let is_shared = |row: &Row| matches!(row.0, Packed::Shared { .. });
         assert_eq!(rows.each_ref().map(is_shared), [true, true, false, true]);
         assert!(!rows.clone().iter().any(is_shared));
-    }
-
-    #[test]
-    fn rows_come_back_from_many_arenas() {
-        let row = |number: usize| Row::of([Value::Bytes(&vec![number as u8; number * 7 % 5_000])]);
-        let originals = Vec::from_iter([Row::default()].into_iter().chain((0..1_000).map(row)));
-        let mut rows = SharedRows::default();
-        originals.iter().for_each(|row| rows.push(row.view()));
-        assert!(rows.finish() == originals);
     }
 }

@@ -214,6 +214,18 @@ impl RowBuilder {
         self.0.reserve(size);
     }
 
+    /// Gives back its room, if much of that is unused.
+    pub(super) fn trim(&mut self) {
+        if self.0.capacity() - self.0.len() > self.0.len().min(64 << 10) {
+            self.0.shrink_to_fit();
+        }
+    }
+
+    /// Goes back to an earlier size.
+    pub(super) fn truncate(&mut self, size: usize) {
+        self.0.truncate(size);
+    }
+
     /// Drops the values so far.
     pub fn clear(&mut self) {
         self.0.clear();
@@ -253,31 +265,6 @@ pub(crate) fn distinct<T: Ord>(items: impl IntoIterator<Item = T>) -> Vec<T> {
     items.sort_unstable();
     items.dedup();
     items
-}
-
-/// Many rows in one allocation.
-#[derive(Debug, Default)]
-pub(crate) struct RowList {
-    packed: RowBuilder,
-    ends: Vec<usize>,
-}
-
-impl RowList {
-    /// Adds a row of the values that `build` appends.
-    #[inline]
-    pub fn push(&mut self, build: impl FnOnce(&mut RowBuilder)) {
-        build(&mut self.packed);
-        self.ends.push(self.packed.size());
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.ends.is_empty()
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = RowView<'_>> {
-        let (mut start, ends) = (0, self.ends.iter());
-        ends.map(move |&end| self.packed.between(std::mem::replace(&mut start, end)..end))
-    }
 }
 
 /// Iterates the values of a row.
@@ -324,18 +311,24 @@ impl<'a> Cells<'a> {
     }
 }
 
-/// Most texts are short, and their end is found sooner word by word than `memchr` starts.
+/// Most texts are short, and their end is found sooner than `memchr` starts.
 #[inline(always)]
 fn text_size(packed: &[u8]) -> Option<usize> {
-    const ONES: u64 = u64::from_ne_bytes([1; 8]);
-    for (index, word) in packed.as_chunks().0.iter().take(16).enumerate() {
-        let word = u64::from_le_bytes(*word);
-        let ends = word & (!word).wrapping_sub(ONES) & ONES << 7;
-        if ends != 0 {
-            return Some(8 * index + ends.trailing_zeros() as usize / 8);
+    const ONES: u128 = u128::from_ne_bytes([1; 16]);
+    const SHORT: usize = 128;
+    let (blocks, rest) = packed.as_chunks::<16>();
+    for (index, block) in blocks.iter().take(SHORT / 16).enumerate() {
+        // The compiler makes one vector comparison of this.
+        if block.iter().fold(false, |is_found, &byte| is_found | (byte == END)) {
+            let word = u128::from_le_bytes(*block);
+            let ends = word & (!word).wrapping_sub(ONES) & ONES << 7;
+            return Some(16 * index + ends.trailing_zeros() as usize / 8);
         }
     }
-    memchr::memchr(END, packed)
+    match packed.get(SHORT..) {
+        Some(long) => Some(SHORT + memchr::memchr(END, long)?),
+        None => Some(16 * blocks.len() + rest.iter().position(|&byte| byte == END)?),
+    }
 }
 
 impl<'a> Iterator for Cells<'a> {

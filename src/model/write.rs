@@ -1,10 +1,13 @@
 //! Changes once they are converted: under the target's names, with the target's types.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Change, RowBuilder, RowView, Shape, Table};
+use super::{Change, Changes, RowBuilder, RowView, Shape, Table, Version};
+
+const USUAL_KEY_BYTES: usize = 64;
 
 /// The columns that a run of writes gives values for.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -85,7 +88,7 @@ pub struct Write<'a> {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Writes {
     pub header: WriteHeader,
-    changes: Vec<Change>,
+    changes: Changes,
     rows: RowBuilder,
     places: Vec<Place>,
     /// [`Writes::pick`] made it. The changes of any other may share memory with many more.
@@ -97,7 +100,8 @@ pub struct Writes {
 struct Place {
     kind: WriteKind,
     part: Part,
-    /// The row is the change's own, and is not among [`Writes::rows`].
+    /// The row is the change's own. Only its key is among [`Writes::rows`], where the steps that look
+    /// at nothing else find it beside its neighbours'.
     is_unconverted: bool,
     change: u32,
     key_size: u32,
@@ -107,12 +111,12 @@ struct Place {
 
 impl Writes {
     /// No writes yet, with room for those of `changes`.
-    pub fn new(header: WriteHeader, changes: Vec<Change>) -> Self {
+    pub fn new(header: WriteHeader, changes: Changes) -> Self {
         let (rows, places) = (RowBuilder::default(), Vec::with_capacity(changes.len()));
         Self { header, changes, rows, places, is_picked: false }
     }
 
-    pub fn changes(&self) -> &[Change] {
+    pub fn changes(&self) -> &Changes {
         &self.changes
     }
 
@@ -127,7 +131,7 @@ impl Writes {
         key_size: usize,
     ) {
         if self.places.is_empty() {
-            self.rows.reserve(self.changes.iter().map(|change| change.row.size()).sum());
+            self.rows.reserve(self.changes.size());
         }
         let start = self.rows.size();
         self.rows.extend(row);
@@ -138,7 +142,12 @@ impl Writes {
     /// Adds an upsert of the change's own row, which has the target's form already.
     #[inline]
     pub fn push_unconverted(&mut self, change: usize, key_size: usize) {
-        let (kind, part, start, end) = (WriteKind::Upsert, Part::Whole, 0, 0);
+        if self.places.is_empty() {
+            self.rows.reserve(self.changes.len() * key_size.min(USUAL_KEY_BYTES));
+        }
+        let (kind, part, start) = (WriteKind::Upsert, Part::Whole, self.rows.size());
+        self.rows.extend(self.changes.row(change).between(0..key_size));
+        let end = self.rows.size();
         let (change, key_size) = (change as u32, key_size as u32);
         self.places.push(Place { kind, part, is_unconverted: true, change, key_size, start, end });
     }
@@ -163,16 +172,27 @@ impl Writes {
     }
 
     #[inline(always)]
+    pub fn part(&self, index: usize) -> Part {
+        self.places[index].part
+    }
+
+    #[inline(always)]
+    pub fn version(&self, index: usize) -> Cow<'_, Version> {
+        self.changes.version(self.places[index].change as usize)
+    }
+
+    #[inline(always)]
     pub fn row(&self, index: usize) -> RowView<'_> {
         match self.places[index] {
-            Place { is_unconverted: true, .. } => self.change(index).row.view(),
+            Place { is_unconverted: true, change, .. } => self.changes.row(change as usize),
             Place { start, end, .. } => self.rows.between(start..end),
         }
     }
 
     #[inline(always)]
     pub fn key(&self, index: usize) -> RowView<'_> {
-        self.row(index).between(0..self.places[index].key_size as usize)
+        let Place { start, key_size, .. } = self.places[index];
+        self.rows.between(start..start + key_size as usize)
     }
 
     #[inline(always)]
@@ -186,13 +206,14 @@ impl Writes {
 
     /// A copy of the writes at these indexes, which holds nothing else.
     pub fn pick(&self, indexes: impl Iterator<Item = usize> + Clone) -> Self {
-        let changes = indexes.clone().map(|index| self.change(index).clone());
+        let change = |index: usize| self.changes.at(self.places[index].change as usize);
+        let changes = indexes.clone().map(|index| Change::clone(&change(index)));
         let mut picked = Self::new(self.header.clone(), changes.collect());
         for (change, index) in indexes.enumerate() {
-            let Write { kind, part, row, key, .. } = self.get(index);
-            match self.places[index].is_unconverted {
-                true => picked.push_unconverted(change, key.packed().len()),
-                false => picked.push(change, kind, part, row, key.packed().len()),
+            let Place { kind, part, is_unconverted, key_size, .. } = self.places[index];
+            match is_unconverted {
+                true => picked.push_unconverted(change, key_size as usize),
+                false => picked.push(change, kind, part, self.row(index), key_size as usize),
             }
         }
         Self { is_picked: true, ..picked }

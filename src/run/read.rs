@@ -136,9 +136,11 @@ impl Decode {
                 Ok((shape, change)) => {
                     match batches.iter_mut().rev().take(16).find(|batch| batch.shape == shape) {
                         Some(batch) => batch.changes.push(change),
-                        None => {
-                            batches.push(Batch { shape, place: "".into(), changes: vec![change] })
-                        }
+                        None => batches.push(Batch {
+                            shape,
+                            place: "".into(),
+                            changes: vec![change].into(),
+                        }),
                     }
                 }
             }

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use tokio::time::Instant;
 
 use super::{Slice, Work};
-use crate::model::{Batch, Change, Shape};
+use crate::model::{Batch, Change, Inserts, Shape};
 
 /// Longer runs of one table are cut, so that several workers share them.
 const BATCH_CHANGES: usize = 1_024;
@@ -54,7 +54,7 @@ impl Draft {
 
     pub fn add_batch(&mut self, batch: Batch) {
         if !batch.changes.is_empty() {
-            self.slice.weight += batch.changes.iter().map(Change::weight).sum::<usize>();
+            self.slice.weight += batch.changes.weight();
             self.open.insert(Arc::as_ptr(&batch.shape).addr(), self.slice.work.len());
             self.slice.work.push(Work::Changes(batch));
         }
@@ -69,9 +69,7 @@ impl Draft {
     ) {
         let Slice { work, weight, .. } = &mut self.slice;
         match self.open.get(&Arc::as_ptr(shape).addr()).map(|&at| &mut work[at]) {
-            Some(Work::Changes(batch))
-                if batch.place == *place && batch.changes.len() < BATCH_CHANGES =>
-            {
+            Some(Work::Changes(batch)) if has_room(batch, place) => {
                 let (changes, count) = (changes.into_iter(), batch.changes.len());
                 // Many at once will likely be followed by more, and the batch is copied as it grows.
                 if let many @ BULK.. = changes.size_hint().0
@@ -86,16 +84,37 @@ impl Draft {
             newest => {
                 // A batch that follows a full one will likely fill too.
                 let room = match newest {
-                    Some(Work::Changes(full)) if full.changes.len() >= BATCH_CHANGES => {
+                    Some(Work::Changes(full))
+                        if full.changes.len() >= BATCH_CHANGES && !full.changes.are_bare() =>
+                    {
                         full.changes.len()
                     }
                     _ => 0,
                 };
                 let (shape, place) = (shape.clone(), place.clone());
-                let mut batch = Batch { shape, place, changes: Vec::with_capacity(room) };
+                let mut batch = Batch { shape, place, changes: Vec::with_capacity(room).into() };
                 batch.changes.extend(changes);
                 self.add_batch(batch);
             }
         }
     }
+
+    /// The same for bare inserts, which stay so in a batch that has nothing else.
+    pub fn add_inserts(&mut self, shape: &Arc<Shape>, place: &Arc<str>, inserts: Inserts) {
+        let Slice { work, weight, .. } = &mut self.slice;
+        match self.open.get(&Arc::as_ptr(shape).addr()).map(|&at| &mut work[at]) {
+            Some(Work::Changes(batch)) if has_room(batch, place) => {
+                *weight += inserts.weight();
+                batch.changes.add_inserts(inserts);
+            }
+            _ => {
+                let (shape, place) = (shape.clone(), place.clone());
+                self.add_batch(Batch { shape, place, changes: inserts.into() });
+            }
+        }
+    }
+}
+
+fn has_room(batch: &Batch, place: &str) -> bool {
+    *batch.place == *place && batch.changes.len() < BATCH_CHANGES
 }

@@ -58,7 +58,7 @@ fn change(table: &str, version: Version, before: Option<&str>, after: &str) -> W
     let place = format!("{version:?} {after}").into();
     let change =
         Change { before: before.map(row), ..Change::new(Op::Update, version, row(after), 1) };
-    Work::Changes(Batch { shape, place, changes: vec![change] })
+    Work::Changes(Batch { shape, place, changes: vec![change].into() })
 }
 
 fn logged(transaction: u64) -> Version {

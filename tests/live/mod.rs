@@ -2,6 +2,7 @@
 
 #![cfg(feature = "postgres")]
 
+mod bulk;
 mod cascades;
 mod deploys;
 mod keyless;

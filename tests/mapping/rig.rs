@@ -63,7 +63,7 @@ impl Rig {
         let batch = Batch {
             shape: Arc::new(shape.clone()),
             place: "file".into(),
-            changes: vec![change.clone()],
+            changes: vec![change.clone()].into(),
         };
         let (mapped, mut rejected) = self.mapper.map(batch);
         let (writes, refused) =
@@ -72,6 +72,10 @@ impl Rig {
         assert_eq!(writes.iter().len() + rejected.len(), 1, "a change has one outcome");
         assert!(rejected.iter().all(|one| format!("{:?}", one.change) == format!("{change:?}")));
         writes.ok_or_else(|| rejected.remove(0).refusal)
+    }
+
+    pub fn convert(&mut self, batch: Batch) -> Writes {
+        self.converter.convert(self.mapper.map(batch).0.unwrap(), &self.schema).0.unwrap()
     }
 
     /// `table(columns) put values`, `… delete key`, or the reason's code.

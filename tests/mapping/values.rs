@@ -2,7 +2,7 @@
 
 use spanferry::internal::model::Value::{self, *};
 use spanferry::internal::model::{
-    self, Dialect, Engine, Feed, Op, Reason, Row, Shape, Table, Type,
+    self, Batch, Dialect, Engine, Feed, Inserts, Op, Reason, Row, Shape, Table, Type, Version,
 };
 
 use super::rig::{Rig, change, load, table, update};
@@ -502,4 +502,20 @@ fn plans_follow_the_schema() {
     assert_eq!(rig.route(&one_column()), "unknown_table");
     rig.set_tables(vec![table("T", 1, &[("ID", STRING), ("v", STRING)])]);
     assert_eq!(rig.route(&one_column()), "T(ID,v) put id|v");
+}
+
+#[test]
+fn bare_inserts_are_converted_as_any_others_and_stay_bare() {
+    let columns = [("id", Type::Int64), ("amount", Type::Numeric)];
+    let mut rig = Rig::new("", vec![table("t", 1, &columns)]);
+    let rows = [(1, "1.25"), (2, "2.50"), (3, "3")];
+    let rows = rows.map(|(id, amount)| Row::of([Value::Int(id), Value::Decimal(amount)]));
+    let inserts = Inserts::new(rows.iter().map(Row::view).collect(), Version::logged(1, 5, 7), 1);
+    let shape = crate::support::sample::shape("t", &["id", "amount"], &["id"]).into();
+    let writes = rig.convert(Batch { shape, place: "log".into(), changes: inserts.into() });
+    let line = |at| format!("{}: {}", writes.key(at), writes.row(at));
+    assert_eq!([0, 1, 2].map(line), ["1: 1, 1.25", "2: 2, 2.5", "3: 3, 3"]);
+    assert_eq!(*writes.version(2), Version::logged(1, 5, 9));
+    assert!(writes.changes().are_bare());
+    assert_eq!(writes.change(1).row, rows[1]);
 }

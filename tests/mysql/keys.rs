@@ -65,7 +65,7 @@ async fn page_by_page(driver: &dyn Driver, table: &Table) -> Vec<Row> {
             "{range:?} of {:?}",
             table.columns[0].declared
         );
-        rows.extend(page.rows);
+        rows.extend(page.rows.into_rows());
         if through.is_none() {
             return rows;
         }
@@ -231,8 +231,8 @@ async fn in_random_pages(
         let first = FirstRows { table, range: &range, rows: random.usize(1..7) };
         let page = driver.read_page(first, 1 << 20).await.unwrap();
         let last = page.rows.last().filter(|_| page.more);
-        after = last.map(|row| row.view().pick(&table.key_columns())).or(range.through);
-        rows.extend(page.rows);
+        after = last.map(|row| row.pick(&table.key_columns())).or(range.through);
+        rows.extend(page.rows.into_rows());
         if after.is_none() {
             break;
         }
@@ -322,7 +322,7 @@ fn rows_too_large_to_sort_are_paged(server: &Server) {
         for table in driver.catalog().await.unwrap().tables {
             let first = FirstRows { table: &table, range: &KeyRange::default(), rows: 9 };
             let page = driver.read_page(first, usize::MAX).await.unwrap();
-            let paths = Vec::from_iter(page.rows.iter().map(|row| row.view().get(0)));
+            let paths = Vec::from_iter(page.rows.iter().map(|row| row.get(0)));
             assert_eq!(paths, ["a", "b", "c"].map(Value::Text));
         }
     });

@@ -10,6 +10,7 @@ use crate::support::block_on;
 on_both_servers!(
     key_changes_and_unique_swaps_converge,
     rows_that_are_logged_in_part_are_read_again,
+    whatever_interrupts_a_run_of_inserts_keeps_its_place,
     a_statement_in_place_of_rows_stops_the_job_until_a_recopy,
     an_xa_transaction_counts_only_once_it_commits,
     rows_that_are_rolled_back_to_a_savepoint_do_not_stay,
@@ -34,6 +35,23 @@ fn key_changes_and_unique_swaps_converge(server: &Server) {
          UPDATE t SET name = 'a' WHERE id = 2",
     );
     job.converge("UPDATE t SET id = id + 1 ORDER BY id DESC; REPLACE INTO t VALUES (3, 'b', 9)");
+}
+
+fn whatever_interrupts_a_run_of_inserts_keeps_its_place(server: &Server) {
+    let insert = |keys: std::ops::Range<i32>| {
+        let rows = Vec::from_iter(keys.map(|id| format!("({id}, 'é{id}', NULLIF({id} % 7, 0))")));
+        format!("INSERT INTO t VALUES {}", rows.join(", "))
+    };
+    let job = copied(server);
+    assert_eq!(job.converge(&insert(10..3_010))["applied"], 3_002);
+    let load = [
+        insert(4_000..5_500),
+        "UPDATE t SET n = 99 WHERE id IN (4000, 5499); DELETE FROM t WHERE id = 5498".into(),
+        insert(5_498..5_499),
+        insert(5_500..5_600),
+        "SET binlog_row_image = MINIMAL; INSERT INTO t (id) VALUES (3), (4), (5)".into(),
+    ];
+    job.converge(&format!("BEGIN; {}; COMMIT", load.join(";")));
 }
 
 fn rows_that_are_logged_in_part_are_read_again(server: &Server) {

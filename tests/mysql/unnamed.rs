@@ -39,9 +39,11 @@ fn logged(database: &Database<'_>, changes: &str) -> Vec<String> {
         let mut lines = Vec::new();
         loop {
             match events.next().await {
-                Some(Event::Rows { shape, changes }) => lines.extend(changes.iter().map(|it| {
-                    format!("{}({}) {}", shape.table, shape.columns.join(" "), it.row.view())
-                })),
+                Some(Event::Rows { shape, changes }) => {
+                    lines.extend(changes.into_vec().iter().map(|it| {
+                        format!("{}({}) {}", shape.table, shape.columns.join(" "), it.row.view())
+                    }))
+                }
                 Some(Event::Skipped { rows }) => lines.push(format!("{rows} skipped")),
                 Some(Event::Unlogged { tables }) => {
                     lines.push(format!("copy {}", tables.join(" ")))

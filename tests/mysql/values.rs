@@ -140,7 +140,7 @@ fn by_both_paths(server: &Server, create: &str, insert: &str) -> Row {
         while logged.len() < 2 {
             if let Some(Event::Rows { shape, changes }) = events.next().await {
                 assert_eq!(*shape, catalog.tables[0].shape());
-                logged.extend(changes.into_iter().map(|change| (change.op, change.row)));
+                logged.extend(changes.into_vec().into_iter().map(|change| (change.op, change.row)));
             }
         }
         logged
@@ -154,7 +154,7 @@ fn by_both_paths(server: &Server, create: &str, insert: &str) -> Row {
             logged = read => logged,
         }
     });
-    let [copied] = <[Row; 1]>::try_from(page.rows).unwrap();
+    let [copied] = <[Row; 1]>::try_from(page.rows.into_rows()).unwrap();
     for (_, row) in &logged {
         row.iter().zip(copied.iter()).for_each(|(logged, copied)| assert_eq!(logged, copied));
     }

@@ -133,7 +133,7 @@ async fn page(driver: &dyn Driver, bytes: usize) -> Result<Page, Fault> {
 }
 
 fn rows(driver: &Arc<dyn Driver>) -> Result<Vec<Row>, Fault> {
-    block_on(page(&**driver, usize::MAX)).map(|page| page.rows)
+    block_on(page(&**driver, usize::MAX)).map(|page| page.rows.into_rows())
 }
 
 #[test]

@@ -110,8 +110,8 @@ async fn page_through(driver: &dyn Driver, table: &Table, random: &mut fastrand:
         loop {
             let first = FirstRows { table, range: &range, rows: random.usize(1..4) };
             let page = driver.read_page(first, usize::MAX).await.unwrap();
-            range.after = page.rows.last().cloned();
-            rows.extend(page.rows);
+            range.after = page.rows.last().map(|row| row.to_row());
+            rows.extend(page.rows.into_rows());
             assert!(rows.len() < 1000, "paging {:?} does not end", table.columns);
             if !page.more {
                 break;
@@ -181,7 +181,12 @@ fn every_key_is_found_as_the_target_holds_it() {
             let first = FirstRows { table: &table, range: &KeyRange::default(), rows: 100 };
             let all = driver.read_page(first, usize::MAX).await.unwrap();
             let found = driver.read_where(&table, &[0], &held).await.unwrap();
-            assert_eq!(sorted(found), sorted(all.rows), "{}", table.columns[0].declared);
+            assert_eq!(
+                sorted(found),
+                sorted(all.rows.into_rows()),
+                "{}",
+                table.columns[0].declared
+            );
         }
     });
     it.call("verify").expect(0);

@@ -135,7 +135,7 @@ impl Source for Script {
                 slice.work.push(Work::Changes(Batch {
                     shape: shape(),
                     place: "log".into(),
-                    changes,
+                    changes: changes.into(),
                 }));
             }
         }

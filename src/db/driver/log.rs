@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, watch};
 
 use super::{Catalog, Renames, Table};
-use crate::model::{Change, Fault, Op, Row, Shape, Timestamp};
+use crate::model::{Change, Fault, Op, Row, RowList, Shape, Timestamp};
 
 /// Follows the log, and says what it leaves out.
 #[async_trait]
@@ -91,7 +91,7 @@ pub struct LogPosition(pub String);
 
 impl LogPosition {
     pub fn shown(&self) -> &str {
-        self.0.split('#').next().unwrap_or_default().trim_end()
+        self.0[..memchr::memchr(b'#', self.0.as_bytes()).unwrap_or(self.0.len())].trim_end()
     }
 }
 
@@ -108,6 +108,14 @@ pub struct Logged {
     pub op: Op,
     pub row: Row,
     pub before: Option<Row>,
+}
+
+/// The changes of one event.
+#[derive(Debug)]
+pub enum LoggedRows {
+    Any(Vec<Logged>),
+    /// These can stay [bare](crate::model::Changes) up to their commit.
+    Inserted(RowList),
 }
 
 /// What a log holds, in commit order. All but `Opened`, `Heartbeat` and `CatalogChanged` stand
@@ -137,7 +145,7 @@ pub enum Event {
     /// Whole rows of a table of the catalog. The shape is [`Table::shape`], unless the table had
     /// other columns then; share one `Arc` for as long as it holds. A keyless table is copied
     /// again unless they have that shape, so its rows must then be exact, the old ones too.
-    Rows { shape: Arc<Shape>, changes: Vec<Logged> },
+    Rows { shape: Arc<Shape>, changes: LoggedRows },
     /// This many rows were left out. They are counted so that later rows get the same versions on
     /// every reading of the log.
     Skipped { rows: u64 },
@@ -209,7 +217,7 @@ impl EventSender {
     /// Waits for room, and says whether anyone still listens. If cancelled, it drops the event.
     pub async fn send(&self, event: Event) -> bool {
         let size = match &event {
-            Event::Rows { changes, .. } => changes.iter().map(Logged::size).sum(),
+            Event::Rows { changes, .. } => changes.size(),
             _ => Change::OVERHEAD,
         };
         let permits = size.min(BUFFERED_BYTES) as u32;
@@ -256,5 +264,35 @@ impl Logged {
 
     pub fn size(&self) -> usize {
         size_of::<Self>() + self.row.size() + self.before.as_ref().map_or(0, Row::size)
+    }
+}
+
+impl LoggedRows {
+    pub fn count(&self) -> usize {
+        match self {
+            Self::Any(changes) => changes.len(),
+            Self::Inserted(rows) => rows.len(),
+        }
+    }
+
+    pub fn into_vec(self) -> Vec<Logged> {
+        let insert = |row| Logged { op: Op::Insert, row, before: None };
+        match self {
+            Self::Any(changes) => changes,
+            Self::Inserted(rows) => rows.into_rows().into_iter().map(insert).collect(),
+        }
+    }
+
+    fn size(&self) -> usize {
+        match self {
+            Self::Any(changes) => changes.iter().map(Logged::size).sum(),
+            Self::Inserted(rows) => rows.len() * size_of::<Logged>() + rows.size(),
+        }
+    }
+}
+
+impl From<Vec<Logged>> for LoggedRows {
+    fn from(changes: Vec<Logged>) -> Self {
+        Self::Any(changes)
     }
 }

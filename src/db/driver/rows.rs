@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot};
 
 use super::{Catalog, Column, ForeignKey, LogPosition, Table, cells};
-use crate::model::{Fault, Row};
+use crate::model::{Fault, Row, RowList};
 
 /// Reads tables. A row has a value for each of [`Table::columns`], the same by every path. Rows
 /// come from `copy_url` where that is set; all else comes from `url`.
@@ -130,8 +130,7 @@ pub struct FirstRows<'a> {
 /// The first rows of a range.
 #[derive(Debug, Default)]
 pub struct Page {
-    /// They may share their memory, so keep clones of the few that outlast the rest.
-    pub rows: Vec<Row>,
+    pub rows: RowList,
     /// Whether a limit cut it short, so that the range may hold more. It then has a row at least.
     pub more: bool,
 }

@@ -13,7 +13,7 @@ use super::error::is_missing;
 use super::home::Home;
 use super::server::Server;
 use crate::db::driver::{
-    Action, Catalog, Column, Event, ForeignKey, Logged, Table, unless_refused,
+    Action, Catalog, Column, Event, ForeignKey, Logged, LoggedRows, Table, unless_refused,
 };
 use crate::format::sql::Name;
 use crate::model::{ErrorClass, Fault, Op, Shape};
@@ -183,17 +183,18 @@ impl Influence {
     pub fn follow(
         &self,
         op: Op,
-        rows: Option<&(Arc<Shape>, Vec<Logged>)>,
+        rows: Option<&(Arc<Shape>, LoggedRows)>,
         unlogged: &mut BTreeSet<String>,
     ) -> Option<Event> {
         unlogged.extend(self.parts.iter().cloned());
+        // An insert sets off no cascade, and only inserts come as bare rows.
         if op == Op::Insert {
             return None;
         }
         let names: Vec<_> = self.parent.columns.iter().map(|it| it.name.clone()).collect();
         let found =
             rows.and_then(|(shape, changes)| Some((shape, changes, shape.positions(&names)?)));
-        let Some((shape, changes, referred)) = found else {
+        let Some((shape, LoggedRows::Any(changes), referred)) = found else {
             unlogged.extend(self.dependents.iter().cloned());
             return None;
         };
@@ -220,7 +221,7 @@ impl Influence {
             let types = self.parent.columns.iter().map(|it| it.declared.clone()).collect();
             let (table, primary_key) = (self.parent.name.clone(), Vec::new());
             let shape = Shape { table, columns: names, types, primary_key, ..Shape::clone(shape) };
-            Event::Rows { shape: Arc::new(shape), changes }
+            Event::Rows { shape: Arc::new(shape), changes: changes.into() }
         })
     }
 }

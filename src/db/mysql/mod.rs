@@ -46,7 +46,7 @@ use super::driver::{
     aggregate_in_sql,
 };
 use crate::format::sql::quote;
-use crate::model::{Change, Fault, Row, SharedRows};
+use crate::model::{Change, Fault, Row};
 use crate::retry::Backoff;
 
 /// How many values one query matches.
@@ -94,9 +94,7 @@ impl MySql {
         let mut conn = self.reader().borrow().await?;
         let mut stream =
             RowStream::of(self.reader(), &self.charsets, &mut conn, sql, columns).await?;
-        let mut rows = SharedRows::default();
-        stream.take(bytes, 0, |row| rows.push(row)).await?;
-        Ok(Page { rows: rows.finish(), more: stream.end().await? })
+        Ok(Page { rows: stream.page(bytes).await?, more: stream.end().await? })
     }
 
     async fn send_all(

@@ -11,7 +11,7 @@ use super::input::{Input, bit};
 use super::server::{Conn, Field, Next, Server};
 use super::types::{Cells, Clock, family};
 use crate::db::driver::{Column, Kind};
-use crate::model::{Cell, Fault, Row, RowView, Value};
+use crate::model::{Cell, Fault, Row, RowList, Value};
 
 /// The bits of a row's map of `NULL`s that come before the first column's.
 const UNUSED_BITS: usize = 2;
@@ -98,36 +98,44 @@ impl<'a> RowStream<'a> {
         self.is_over
     }
 
-    /// Gives `keep` the next rows, until they are more than `bytes`. Each counts as `overhead` larger
-    /// than it is.
-    pub async fn take(
+    /// The next rows, until they are more than `bytes`.
+    pub async fn page(&mut self, bytes: usize) -> Result<RowList, Fault> {
+        let mut rows = RowList::default();
+        let keep = |input: Input<'_>, forms: &[Form], cells: &mut Cells| {
+            cells.add_to(&mut rows, |cells| unpack(input, forms, cells))
+        };
+        self.take(bytes, keep).await.map(|()| rows)
+    }
+
+    /// The same rows, each with memory of its own. Each counts as `overhead` larger than it is.
+    pub async fn chunk(&mut self, bytes: usize, overhead: usize) -> Result<Vec<Row>, Fault> {
+        let mut rows = Vec::new();
+        let keep = |input: Input<'_>, forms: &[Form], cells: &mut Cells| {
+            unpack(input, forms, cells)?;
+            Some(rows.push_mut(cells.row.finish()).size() + overhead)
+        };
+        self.take(bytes, keep).await.map(|()| rows)
+    }
+
+    /// `keep` unpacks a row, and gives its size.
+    async fn take(
         &mut self,
         bytes: usize,
-        overhead: usize,
-        mut keep: impl FnMut(RowView<'_>),
+        mut keep: impl FnMut(Input<'_>, &[Form], &mut Cells) -> Option<usize>,
     ) -> Result<(), Fault> {
         let Self { server, conn, forms, cells, is_over } = self;
         let mut size = 0;
         while !*is_over && size <= bytes {
             match conn.advance().map_err(|error| server.fault(error))? {
                 Next::Item => {
-                    unpack(Input(conn.item()), forms, cells)
-                        .ok_or_else(|| server.fault(WireError::Garbled))?;
-                    size += cells.row.size() + overhead;
-                    keep(cells.row.view());
+                    let kept = keep(Input(conn.item()), forms, cells);
+                    size += kept.ok_or_else(|| server.fault(WireError::Garbled))?;
                 }
                 Next::Unknown => conn.receive().await.map_err(|error| server.fault(error))?,
                 Next::End => *is_over = true,
             }
         }
         Ok(())
-    }
-
-    /// The same rows, each with memory of its own.
-    pub async fn chunk(&mut self, bytes: usize, overhead: usize) -> Result<Vec<Row>, Fault> {
-        let mut rows = Vec::new();
-        self.take(bytes, overhead, |row| rows.push(row.to_row())).await?;
-        Ok(rows)
     }
 
     pub async fn all(mut self) -> Result<Vec<Row>, Fault> {
@@ -144,11 +152,10 @@ impl<'a> RowStream<'a> {
     }
 }
 
-/// Makes `cells` the row that is all of `input`.
+/// Adds to `cells` the row that is all of `input`.
 fn unpack(mut input: Input<'_>, forms: &[Form], cells: &mut Cells) -> Option<()> {
     (input.byte()? == 0).then_some(())?;
     let nulls = input.take((UNUSED_BITS + forms.len()).div_ceil(8))?;
-    cells.row.clear();
     for (form, at) in forms.iter().zip(UNUSED_BITS..) {
         if bit(nulls, at) { cells.row.push(Value::Null) } else { form.unpack(&mut input, cells)? }
     }

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use crate::db::driver::Kind;
 use crate::format::sql::labels;
-use crate::model::{Date, RowBuilder, Timestamp, Value};
+use crate::model::{Date, RowBuilder, RowList, Timestamp, Value};
 
 /// The first word of a declared type.
 pub fn family(declared: &str) -> &str {
@@ -87,6 +87,21 @@ pub struct Cells {
 }
 
 impl Cells {
+    /// Adds the row that `build` makes to `rows`, unless it fails, and gives its size.
+    #[inline]
+    pub fn add_to(
+        &mut self,
+        rows: &mut RowList,
+        build: impl FnOnce(&mut Self) -> Option<()>,
+    ) -> Option<usize> {
+        rows.try_push(|row| {
+            std::mem::swap(row, &mut self.row);
+            let built = build(self);
+            std::mem::swap(row, &mut self.row);
+            built
+        })
+    }
+
     pub fn unsigned(&mut self, number: u64) {
         match i64::try_from(number) {
             Ok(number) => self.row.push(Value::Int(number)),

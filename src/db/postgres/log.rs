@@ -2,6 +2,7 @@
 //! event shows all that came before it.
 
 use std::collections::{HashMap, HashSet};
+use std::mem::take;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -18,10 +19,14 @@ use super::revision::Revision;
 use super::stream::{Received, Stream};
 use super::watch::{CatalogWatch, Visibility};
 use crate::beam::lock;
-use crate::db::driver::{Catalog, Event, EventSender, Following};
-use crate::model::{RowArena, RowBuilder};
+use crate::db::driver::{Catalog, Event, EventSender, Following, LoggedRows};
+use crate::model::{Op, RowArena, RowBuilder, RowList};
 
-const BYTES_PER_EVENT: usize = 128 << 10;
+const BYTES_PER_EVENT: usize = 120 << 10;
+/// After so many inserts in a row, more will likely follow. Fewer are not worth an event of their own.
+const STREAK: usize = 16;
+/// An event is never cut, and narrow rows weigh far more than their bytes.
+const INSERTS_PER_EVENT: usize = 2_048;
 /// A file of the log, or the publication as it was then, is missing.
 const UNREADABLE: [&str; 2] = ["58P01", "42704"];
 
@@ -59,12 +64,33 @@ struct Log<'a> {
 
 /// Consecutive rows of one table that have not been sent yet.
 struct Run {
+    relation: u32,
     of: Arc<Followed>,
     /// They cannot be read until `arena` is closed.
     rows: Vec<Decoded>,
     arena: RowArena,
     bytes: usize,
     lacking: usize,
+    /// How many of the last rows are inserts that could be bare.
+    streak: usize,
+    /// The inserts that follow `rows`.
+    inserted: RowList,
+}
+
+impl Run {
+    /// With room for so many rows and bytes.
+    fn new(relation: u32, of: Arc<Followed>, (count, bytes): (usize, usize)) -> Self {
+        let (rows, arena) = (Vec::with_capacity(count), RowArena::with_capacity(bytes));
+        let (bytes, lacking, streak, inserted) = Default::default();
+        Self { relation, of, rows, arena, bytes, lacking, streak, inserted }
+    }
+
+    /// Makes bare inserts of its rows, which are all of the streak.
+    fn strip(&mut self) {
+        let (mut rows, arena) = (take(&mut self.rows), take(&mut self.arena));
+        arena.close(rows.iter_mut().map(|it| &mut it.change.row));
+        self.inserted = rows.iter().map(|it| it.change.row.view()).collect();
+    }
 }
 
 pub async fn follow(source: &Postgres, following: Following<'_>) -> Result<(), PostgresError> {
@@ -183,8 +209,13 @@ impl Log<'_> {
             while let Some(received) = Received::take(&mut rest)? {
                 match received {
                     _ if self.is_over => break,
+                    // Most rows need no future.
+                    Received::Data(data) if let Some(is_full) = self.extend_streak(data) => {
+                        if is_full {
+                            self.flush_streak().await?;
+                        }
+                    }
                     Received::Data(data) => match &pgoutput::parse(data)? {
-                        // Most rows need no future.
                         Message::Change(change) if self.extends_run(change) => {}
                         message => self.take(message).await?,
                     },
@@ -275,6 +306,10 @@ impl Log<'_> {
     }
 
     async fn describe(&mut self, relation: &Relation<'_>) -> Result<(), PostgresError> {
+        // The next row may have other columns, or be of another partition.
+        if let Some(run) = &mut self.run {
+            run.streak = 0;
+        }
         if self.note_columns(relation) {
             self.described = Some(relation.oid);
             // This precedes the first row after any DDL on the table. If the log is newer than the
@@ -301,15 +336,14 @@ impl Log<'_> {
     async fn change(&mut self, change: &Change<'_>) -> Result<(), PostgresError> {
         // A run that follows a full one will likely fill too.
         let full = self.run.as_ref().filter(|run| run.bytes >= BYTES_PER_EVENT);
-        let (count, bytes) = full.map_or((0, 0), |run| (run.rows.len(), BYTES_PER_EVENT));
+        let room = full.map_or((0, 0), |run| (run.rows.len(), BYTES_PER_EVENT));
         self.flush().await?;
         self.described = None;
         let is_traced = self.untraced.take() != Some(change.relation);
         let Some(of) = self.followed.get(&change.relation).cloned() else {
             return self.skip().await;
         };
-        let (rows, arena) = (Vec::with_capacity(count), RowArena::with_capacity(bytes));
-        self.run = Some(Run { of: of.clone(), rows, arena, bytes: 0, lacking: 0 });
+        self.run = Some(Run::new(change.relation, of.clone(), room));
         if !is_traced || !self.extends_run(change) {
             self.ask_for_copy(&of.table.name).await?;
             self.skip().await?;
@@ -324,7 +358,7 @@ impl Log<'_> {
         };
         let is_described = self.described.is_some() || self.untraced.is_some();
         let is_full = run.bytes >= BYTES_PER_EVENT || run.lacking >= ROWS_PER_READ;
-        if is_described || is_full || !Arc::ptr_eq(&run.of, of) {
+        if is_described || is_full || !run.inserted.is_empty() || !Arc::ptr_eq(&run.of, of) {
             return false;
         }
         let Some(decoded) = of.decode(change, &mut self.builder, &mut run.arena) else {
@@ -332,8 +366,35 @@ impl Log<'_> {
         };
         run.bytes += decoded.change.size();
         run.lacking += usize::from(!decoded.gaps.is_empty());
+        let may_be_bare = change.op == Op::Insert && of.is_in_order;
+        run.streak = if may_be_bare && decoded.gaps.is_empty() { run.streak + 1 } else { 0 };
         run.rows.push(decoded);
+        if (run.streak, run.rows.len()) == (STREAK, STREAK) {
+            run.strip();
+        }
         true
+    }
+
+    /// Adds the message to the run's bare inserts, if it is one more of a streak. Says whether it is full.
+    #[inline]
+    fn extend_streak(&mut self, message: &[u8]) -> Option<bool> {
+        let run = self.run.as_mut().filter(|run| run.streak >= STREAK)?;
+        let (relation, count, cells) = pgoutput::insert(message)?;
+        (relation == run.relation).then_some(())?;
+        run.bytes += run.inserted.try_push(|row| run.of.push_inserted(count, cells, row))?;
+        Some(run.bytes >= BYTES_PER_EVENT || run.inserted.len() >= INSERTS_PER_EVENT)
+    }
+
+    /// Sends the run, and lets its streak go on.
+    async fn flush_streak(&mut self) -> Result<(), PostgresError> {
+        let next = self.run.as_ref().map(|Run { relation, of, inserted, .. }| Run {
+            streak: STREAK,
+            inserted: RowList::with_capacity(inserted.len() * 9 / 8, inserted.size() * 9 / 8),
+            ..Run::new(*relation, of.clone(), (0, 0))
+        });
+        self.flush().await?;
+        self.run = next;
+        Ok(())
     }
 
     /// Leaves a row out but counts it, so that the others get the same numbers on every reading of
@@ -345,13 +406,24 @@ impl Log<'_> {
     }
 
     async fn flush(&mut self) -> Result<(), PostgresError> {
-        let run = self.run.take().filter(|run| !run.rows.is_empty());
-        let Some(Run { of, mut rows, arena, lacking, .. }) = run else { return Ok(()) };
+        let Some(mut run) = self.run.take() else { return Ok(()) };
+        let (shape, inserted) = (run.of.shape.clone(), take(&mut run.inserted));
+        if !run.rows.is_empty() {
+            self.send_rows(run).await?;
+        }
+        if !inserted.is_empty() {
+            self.send(Event::Rows { shape, changes: LoggedRows::Inserted(inserted) }).await;
+        }
+        Ok(())
+    }
+
+    async fn send_rows(&mut self, run: Run) -> Result<(), PostgresError> {
+        let Run { of, mut rows, arena, lacking, .. } = run;
         arena.close(rows.iter_mut().flat_map(|row| row.change.rows_mut()));
         let shape = || of.shape.clone();
         // To a bystander it matters only which keys changed.
         if lacking == 0 || self.source.settings.bystander {
-            let changes = rows.into_iter().map(|row| row.change).collect();
+            let changes = Vec::from_iter(rows.into_iter().map(|row| row.change)).into();
             self.send(Event::Rows { shape: shape(), changes }).await;
             return Ok(());
         }
@@ -388,7 +460,7 @@ impl Log<'_> {
                 rows.next();
                 self.send(Event::Skipped { rows: 1 }).await;
             } else {
-                self.send(Event::Rows { shape: shape(), changes }).await;
+                self.send(Event::Rows { shape: shape(), changes: changes.into() }).await;
             }
         }
         Ok(())

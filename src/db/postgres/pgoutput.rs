@@ -131,24 +131,38 @@ fn tuple<'a>(from: &mut &'a [u8], tags: &[u8]) -> Result<Vec<Cell<'a>>, Postgres
         return Err(unknown("tuple", tag));
     }
     let count = from.try_get_u16()?;
-    let (mut cells, mut rest) = (Vec::with_capacity(count.into()), *from);
+    let mut cells = Vec::with_capacity(count.into());
     for _ in 0..count {
-        let cell;
-        (cell, rest) = match rest {
-            [b't', a, b, c, d, rest @ ..] => {
-                let size = u32::from_be_bytes([*a, *b, *c, *d]) as usize;
-                let (text, rest) = rest.split_at_checked(size).ok_or_else(cut_short)?;
-                (Cell::Text(text), rest)
-            }
-            [b'n', rest @ ..] => (Cell::Null, rest),
-            [b'u', rest @ ..] => (Cell::Unchanged, rest),
-            [] | [b't', ..] => return Err(cut_short()),
-            [tag, ..] => return Err(unknown("cell", *tag)),
-        };
-        cells.push(cell);
+        cells.push(take_logged_cell(from).ok_or_else(|| match from.first() {
+            None | Some(b't') => cut_short(),
+            Some(tag) => unknown("cell", *tag),
+        })?);
     }
-    *from = rest;
     Ok(cells)
+}
+
+/// If the message is an insert: its table, and how many cells are there for [`take_logged_cell`].
+#[inline]
+pub fn insert(message: &[u8]) -> Option<(u32, usize, &[u8])> {
+    let &[b'I', a, b, c, d, b'N', high, low, ref cells @ ..] = message else { return None };
+    Some((u32::from_be_bytes([a, b, c, d]), u16::from_be_bytes([high, low]).into(), cells))
+}
+
+/// Takes nothing if the cell is cut short or of an unknown kind.
+#[inline(always)]
+pub fn take_logged_cell<'a>(from: &mut &'a [u8]) -> Option<Cell<'a>> {
+    let cell;
+    (cell, *from) = match *from {
+        [b't', a, b, c, d, rest @ ..] => {
+            let size = u32::from_be_bytes([*a, *b, *c, *d]) as usize;
+            let (text, rest) = rest.split_at_checked(size)?;
+            (Cell::Text(text), rest)
+        }
+        [b'n', rest @ ..] => (Cell::Null, rest),
+        [b'u', rest @ ..] => (Cell::Unchanged, rest),
+        _ => return None,
+    };
+    Some(cell)
 }
 
 fn unknown(what: &str, tag: u8) -> PostgresError {

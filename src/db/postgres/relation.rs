@@ -11,7 +11,7 @@ use std::sync::Arc;
 use super::encoding::Encoding;
 use super::error::PostgresError;
 use super::large_objects;
-use super::pgoutput::{Cell, Change, Relation};
+use super::pgoutput::{Cell, Change, Relation, take_logged_cell};
 use super::pool::Pool;
 use super::revision::{Revision, Stored};
 use super::rows::Select;
@@ -36,6 +36,8 @@ pub struct Followed {
     key: Vec<usize>,
     /// For each of the table's columns, its cell in a logged row.
     cells: Vec<Option<usize>>,
+    /// A logged row has just those columns, in their order.
+    pub is_in_order: bool,
     /// The log says which row an update or delete is of.
     is_identified: bool,
     decoders: Vec<Decoder>,
@@ -89,6 +91,7 @@ impl Followed {
             table: table.clone(),
             shape: shape.clone(),
             key: table.key_columns(),
+            is_in_order: cells.iter().copied().eq((0..logged.len()).map(Some)),
             cells,
             // The identity that counts is each partition's.
             is_identified: revision.partitioned || known.is_identified_in(relation, &encoding),
@@ -123,6 +126,28 @@ impl Followed {
         Some(Decoded { change: Logged { op, row, before }, gaps })
     }
 
+    /// Appends the row that [`Followed::decode`] would give for an insert with these cells, if that
+    /// has no gap. `None` leaves it to that.
+    #[inline]
+    pub fn push_inserted(
+        &self,
+        count: usize,
+        mut cells: &[u8],
+        row: &mut RowBuilder,
+    ) -> Option<()> {
+        (self.is_in_order && count == self.decoders.len()).then_some(())?;
+        let start = row.size();
+        for (position, decoder) in self.decoders.iter().enumerate() {
+            let text = match take_logged_cell(&mut cells)? {
+                Cell::Text(text) => Some(text),
+                Cell::Null if !self.key.contains(&position) => None,
+                _ => return None,
+            };
+            decoder.push(row, &self.encoding, text);
+        }
+        self.is_understood(row.between(start..row.size())).then_some(())
+    }
+
     /// Whether each value that the row lacks is unchanged, or generated.
     pub fn is_told_but_for_gaps(&self, row: &Decoded) -> bool {
         row.gaps
@@ -142,7 +167,7 @@ impl Followed {
             before: before.map(pick),
         };
         let shape = Arc::new(Shape { columns, types, ..Shape::clone(&self.shape) });
-        Event::Rows { shape, changes: rows.map(narrow).collect() }
+        Event::Rows { shape, changes: Vec::from_iter(rows.map(narrow)).into() }
     }
 
     /// Reads what these rows lack. A row that has left the source since gives `None`, or the delete

@@ -9,13 +9,13 @@ use super::pool::Pool;
 use super::revision::Revision;
 use super::values::Decoder;
 use super::watch::Visibility;
-use super::wire::{Connection, take_cell};
+use super::wire::{Connection, cut_short, take_cell};
 use super::{Postgres, large_objects, literals, padding, position, sql};
 use crate::db::driver::{
     AURORA_READER, Aggregate, Catalog, Committed, FirstRows, KeyRange, LiveError, LogPosition,
     Page, Rows, Service, Snapshot, Table, aggregate_in_sql,
 };
-use crate::model::{Fault, Row, RowBuilder, RowView, SharedRows, Value, lsn_text};
+use crate::model::{Fault, Row, RowBuilder, RowList, RowView, Value, lsn_text};
 
 /// The planner turns each value into a branch of one `OR`.
 const VALUES_PER_QUERY: usize = 500;
@@ -54,7 +54,12 @@ impl Rows for Postgres {
 
     async fn nth_key(&self, first: FirstRows<'_>) -> Result<Option<Row>, Fault> {
         let keys = Select::of(&self.rows, first.table, first.table.key_columns());
-        Ok(keys.page(first.range, first.rows.saturating_sub(1), (1, usize::MAX)).await?.rows.pop())
+        Ok(keys
+            .page(first.range, first.rows.saturating_sub(1), (1, usize::MAX))
+            .await?
+            .rows
+            .last()
+            .map(RowView::to_row))
     }
 
     async fn read_page(&self, first: FirstRows<'_>, bytes: usize) -> Result<Page, Fault> {
@@ -192,7 +197,7 @@ impl<'a> Select<'a> {
         // A table that was just loaded has no statistics, and would be sorted whole for each page.
         let query = format!("SET LOCAL enable_sort = off; {}", self.query(&key, &rest));
         connection.start(&query).await?;
-        let (mut read, mut builder) = (SharedRows::default(), RowBuilder::default());
+        let mut read = RowList::default();
         let (mut size, mut is_cut) = (0, false);
         while let Some(cells) = connection.next_row().await? {
             if size >= bytes.max(1) {
@@ -205,9 +210,8 @@ impl<'a> Select<'a> {
                 continue;
             }
             let mut add = |cells: &[u8], encoding: &Encoding| {
-                let row = self.decode(cells, encoding, &mut builder)?;
-                size += row.packed().len();
-                read.push(row);
+                size +=
+                    read.try_push(|row| self.push(cells, encoding, row)).ok_or_else(cut_short)?;
                 Ok::<_, PostgresError>(size < bytes)
             };
             let mut has_room = add(&cells, &connection.encoding)?;
@@ -215,7 +219,6 @@ impl<'a> Select<'a> {
                 has_room = added?;
             }
         }
-        let read = read.finish();
         Ok(Page { more: is_cut || read.len() == rows, rows: read })
     }
 
@@ -260,15 +263,20 @@ impl<'a> Select<'a> {
 
     fn decode<'b>(
         &self,
-        mut cells: &[u8],
+        cells: &[u8],
         encoding: &Encoding,
         builder: &'b mut RowBuilder,
     ) -> Result<RowView<'b>, PostgresError> {
         builder.clear();
-        for decoder in &self.decoders {
-            decoder.push(builder, encoding, take_cell(&mut cells)?);
-        }
+        self.push(cells, encoding, builder).ok_or_else(cut_short)?;
         Ok(builder.view())
+    }
+
+    fn push(&self, mut cells: &[u8], encoding: &Encoding, row: &mut RowBuilder) -> Option<()> {
+        for decoder in &self.decoders {
+            decoder.push(row, encoding, take_cell(&mut cells).ok()?);
+        }
+        Some(())
     }
 
     fn query(&self, compared: &[usize], rest: &str) -> String {

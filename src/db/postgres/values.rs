@@ -35,7 +35,7 @@ impl Decoder {
             Kind::Timestamp if let Some(instant) = Timestamp::parse_ascii(stored) => {
                 return row.push(Value::Timestamp(instant));
             }
-            Kind::Float if let Ok(Ok(float)) = str::from_utf8(stored).map(str::parse) => {
+            Kind::Float if let Ok(float) = fast_float2::parse(stored) => {
                 return row.push(Value::Float(float));
             }
             _ => {}
@@ -116,9 +116,11 @@ mod tests {
         let numbers =
             ["0", "-7", "999999999999999999", "9223372036854775807", "9223372036854775808"];
         let times = ["2024-02-29 23:59:59.5+00", "2024-02-29 00:00:00", "0044-03-15 12:00:00 BC"];
+        let floats =
+            ["1.5", "NaN", "-Infinity", "-0", "5e-324", "1.7976931348623157e+308", "1e999"];
         for kind in [Kind::Int, decimal, Kind::Text { length: None }, Kind::Float, Kind::Timestamp]
         {
-            for text in numbers.into_iter().chain(times).chain(["", "1.5", "NaN", "é"]) {
+            for text in numbers.into_iter().chain(times).chain(floats).chain(["", "é"]) {
                 let (decoder, mut row) =
                     (Decoder { kind: kind.clone(), is_unpadded: false }, RowBuilder::default());
                 decoder.push(&mut row, &Encoding::Utf8, Some(text.as_bytes()));

@@ -8,7 +8,7 @@ use base64::engine::general_purpose::STANDARD;
 use prost::encoding::{decode_varint, encode_varint, encoded_len_varint};
 
 use crate::model::digits::{ZEROS, eight_digits};
-use crate::model::{Cell, Mutation, RowBuilder, RowView, Table, Value};
+use crate::model::{Cell, Cells, Mutation, RowBuilder, RowView, Table, Value};
 
 /// The fields of `google.protobuf.Value`.
 pub mod value_field {
@@ -87,14 +87,14 @@ fn lists(out: &mut Vec<u8>, field: u8, rows: &[RowView<'_>]) {
         let length = end + 1;
         let start = length + encoded_len_varint(row.packed().len() as u64);
         end = start;
-        for cell in row.cells() {
-            match short_cell(cell, room_at(out, end)) {
-                Some(added) => end += added,
-                None => {
-                    out.truncate(end);
-                    any_cell(out, cell);
-                    end = out.len();
-                }
+        let mut cells = row.cells();
+        while cells.size() > 0 {
+            room_at(out, end);
+            end += short_cells(&mut cells, &mut out[end..]);
+            if cells.size() > 0 && out.len() >= end + SHORT_CELL {
+                out.truncate(end);
+                any_cell(out, cells.next().unwrap_or(Cell::NULL));
+                end = out.len();
             }
         }
         if !fill_short_length(&mut out[length..start], end - start) {
@@ -106,10 +106,22 @@ fn lists(out: &mut Vec<u8>, field: u8, rows: &[RowView<'_>]) {
     out.truncate(end);
 }
 
+/// Writes the next cells while they are short and `out` has room, and gives their size.
+#[inline(always)]
+fn short_cells(cells: &mut Cells<'_>, mut out: &mut [u8]) -> usize {
+    let room = out.len();
+    while let Some(next) = out.first_chunk_mut() {
+        let mut rest = cells.clone();
+        let Some(size) = rest.next().and_then(|cell| short_cell(cell, next)) else { break };
+        (*cells, out) = (rest, &mut out[size..]);
+    }
+    room - out.len()
+}
+
 #[inline(always)]
 fn room_at(out: &mut Vec<u8>, at: usize) -> &mut [u8; SHORT_CELL] {
     if out.len() < at + SHORT_CELL {
-        out.resize(at + 6 * SHORT_CELL, 0);
+        out.resize(at + 16 * SHORT_CELL, 0);
     }
     out[at..].first_chunk_mut().expect("room was made for it")
 }
@@ -219,7 +231,13 @@ pub fn mutations(out: &mut Vec<u8>, mutations: &[Mutation<'_>]) {
     const DELETE: u8 = 5;
     let packed = |it: &Mutation<'_>| it.rows().iter().map(|row| row.packed().len()).sum::<usize>();
     let sizes: Vec<usize> = mutations.iter().map(packed).collect();
-    out.reserve(sizes.iter().sum::<usize>() * 3 / 2);
+    let room = out.len() + sizes.iter().sum::<usize>() * 3 / 2;
+    if out.capacity() < room {
+        // Growing it in place would copy all of its capacity.
+        let mut larger = Vec::with_capacity(room + room / 8);
+        larger.extend_from_slice(out);
+        *out = larger;
+    }
     for (mutation, size) in mutations.iter().zip(sizes).filter(|(it, _)| !it.rows().is_empty()) {
         nested_of_about(size, out, MUTATIONS, |out| match mutation {
             Mutation::Upsert { table, columns, rows } => {

@@ -98,7 +98,7 @@ impl<'a> Collector<'a> {
         let batches = &mut self.decoded.batches;
         *self.batches.entry(Arc::as_ptr(shape).addr()).or_insert_with(|| {
             let (shape, place) = (Arc::clone(shape), Arc::clone(&self.chunk.place));
-            let changes = Vec::with_capacity(std::mem::take(&mut self.expected));
+            let changes = Vec::with_capacity(std::mem::take(&mut self.expected)).into();
             batches.push(Batch { shape, place, changes });
             batches.len() - 1
         })
@@ -111,7 +111,8 @@ impl<'a> Collector<'a> {
     /// Takes back all that was found from this record on.
     fn forget_from(&mut self, record: u64) {
         for batch in &mut self.decoded.batches {
-            batch.changes.truncate(batch.changes.partition_point(|change| change.record < record));
+            let kept = batch.changes.partition_point(|change| change.record < record);
+            batch.changes.truncate(kept);
         }
         self.decoded.batches.retain(|batch| !batch.changes.is_empty());
         self.batches.clear();

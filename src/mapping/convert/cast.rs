@@ -208,6 +208,17 @@ impl Cast {
         }
     }
 
+    /// [`Cast::push_cell`] for the first of these cells.
+    #[inline(never)]
+    pub(super) fn push_first(
+        &self,
+        cells: RowView<'_>,
+        out: &mut RowBuilder,
+        scratch: &mut Scratch,
+    ) -> Option<()> {
+        self.push_cell(cells.cells().next()?, out, scratch)
+    }
+
     /// Like [`Cast::push`], without the cause of a refusal.
     #[inline(never)]
     pub(super) fn push_cell(

@@ -8,7 +8,7 @@ use super::loss::{Loss, Outcome};
 use super::text::{self, Encoding};
 use super::{Plan, Planned};
 use crate::mapping::{ColumnSource, Projection, Rule, Rules};
-use crate::model::{Change, Feed, Identity, Reason, Refusal, Uniqueness, Value};
+use crate::model::{Changes, Feed, Identity, Reason, Refusal, Uniqueness, Value};
 
 /// Which spellings of a value a column takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,12 +83,12 @@ pub(super) fn of(
 
 impl Plan {
     /// Its identity for one batch. Files declare no types, so the first change shows them.
-    pub(super) fn identity_of(&self, changes: &[Change]) -> Identity {
+    pub(super) fn identity_of(&self, changes: &Changes) -> Identity {
         let (mut identity, projection) = (self.identity.clone(), &self.projection);
         let takes_text = |part: &Planned| {
             let at =
                 part.projected.source.position().filter(|at| projection.source_key.contains(at));
-            let value = at.zip(changes.first()).map(|(at, change)| change.row.view().get(at));
+            let value = at.filter(|_| !changes.is_empty()).map(|at| changes.row(0).get(at));
             matches!(value, Some(Value::Text(_))) && part.cast.may_join_texts()
         };
         if identity.uniqueness == Uniqueness::Distinct

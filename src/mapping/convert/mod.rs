@@ -71,6 +71,11 @@ impl Converter {
         let header = WriteHeader { layout, shape: shape.clone(), place: place.clone(), identity };
         let (mut writes, mut rejected) = (Writes::new(header, changes), Vec::new());
         for (index, removes) in removes.enumerate() {
+            let row = writes.changes().only_new_row(index).filter(|_| !removes);
+            if let Some(copied) = row.and_then(|row| self.writer.copy(&plan, row)) {
+                copied.push_writes(index, &mut writes);
+                continue;
+            }
             let change = &writes.changes()[index];
             match self.writer.convert(&plan, change, &place, removes) {
                 Ok(converted) => converted.push_writes(index, &mut writes),

@@ -58,7 +58,7 @@ fn recycle<Old, New: Copy>(mut cells: Vec<Old>, filler: New) -> Vec<New> {
 
 impl RowWriter {
     /// With `removes`, the change deletes its row, which has left the filter.
-    #[inline]
+    #[inline(never)]
     pub fn convert(
         &mut self,
         plan: &Plan,
@@ -68,14 +68,6 @@ impl RowWriter {
     ) -> Result<Converted<'_>, Refusal> {
         let deletes = change.op == Op::Delete || removes;
         let kind = if deletes { WriteKind::Delete } else { WriteKind::Upsert };
-        self.out.clear();
-        if !deletes
-            && change.before.is_none()
-            && let Some((key_size, is_unconverted)) = self.copy_columns(plan, change)
-        {
-            let row = (!is_unconverted).then(|| self.out.view());
-            return Ok(Converted { kind, row, key_size, old_key: None });
-        }
         self.out.clear();
         let mut cells = recycle(std::mem::take(&mut self.cells), Value::Null);
         cells.extend(change.row.iter());
@@ -92,42 +84,59 @@ impl RowWriter {
         Ok(Converted { kind, row: Some(self.out.between(0..size)), key_size, old_key })
     }
 
-    /// The usual upsert, whose columns all come straight from the source's and fit; it gives the
-    /// key's size, and whether the row stays as it is, unwritten. Any other is left to the general
-    /// way, which also says what is wrong.
-    fn copy_columns(&mut self, plan: &Plan, change: &Change) -> Option<(usize, bool)> {
+    /// The usual upsert, whose columns all come straight from the source's and fit. Any other is left
+    /// to [`RowWriter::convert`], which also says what is wrong.
+    #[inline]
+    pub fn copy(&mut self, plan: &Plan, row: RowView<'_>) -> Option<Converted<'_>> {
         let sources = plan.sources.as_ref()?;
-        let Self { out, scratch, packed, .. } = self;
-        let (mut cells, mut key_size, mut is_unconverted) = (change.row.view().cells(), 0, false);
-        if plan.is_in_order {
-            // The cells from `kept` to `end` stay as they are, and are copied together.
-            let (row, size, mut kept, mut end) = (change.row.view(), change.row.size(), 0, 0);
-            for (index, column) in plan.columns.iter().enumerate() {
-                let (start, cell) = (end, cells.next()?);
-                end = size - cells.size();
-                if !column.cast.keeps(cell) {
-                    out.extend(row.between(std::mem::replace(&mut kept, end)..start));
-                    column.cast.push_cell(cell, out, scratch)?;
-                }
-                key_size = if index < plan.key_len { out.size() + end - kept } else { key_size };
+        self.out.clear();
+        let (key_size, is_unconverted) = match plan.is_in_order {
+            true => self.copy_in_order(plan, row)?,
+            false => (self.copy_from(plan, sources, row)?, false),
+        };
+        let (kind, row) = (WriteKind::Upsert, (!is_unconverted).then(|| self.out.view()));
+        (key_size <= MAX_KEY_BYTES).then_some(Converted { kind, row, key_size, old_key: None })
+    }
+
+    /// Gives the key's size, and whether the row stays as it is, unwritten.
+    #[inline(never)]
+    fn copy_in_order(&mut self, plan: &Plan, row: RowView<'_>) -> Option<(usize, bool)> {
+        let Self { out, scratch, .. } = self;
+        let (mut cells, size, mut key_size) = (row.cells(), row.packed().len(), 0);
+        // The cells from `kept` to `end` stay as they are, and are copied together.
+        let (mut kept, mut end) = (0, 0);
+        for (index, column) in plan.columns.iter().enumerate() {
+            let (start, is_kept) = (end, column.cast.keeps(cells.next()?));
+            end = size - cells.size();
+            if !is_kept {
+                out.extend(row.between(std::mem::replace(&mut kept, end)..start));
+                // Reading it again lets the usual cell stay in registers.
+                column.cast.push_first(row.between(start..end), out, scratch)?;
             }
-            is_unconverted = kept == 0 && end == size;
-            if !is_unconverted {
-                out.extend(row.between(kept..end));
-            }
-        } else {
-            let mut all = recycle(std::mem::take(packed), Cell::NULL);
-            all.extend(cells);
-            for (index, (column, &source)) in plan.columns.iter().zip(sources).enumerate() {
-                match *all.get(source)? {
-                    cell if column.cast.keeps(cell) => out.push_cell(cell),
-                    cell => column.cast.push_cell(cell, out, scratch)?,
-                }
-                key_size = if index < plan.key_len { out.size() } else { key_size };
-            }
-            *packed = recycle(all, Cell::NULL);
+            key_size = if index < plan.key_len { out.size() + end - kept } else { key_size };
         }
-        (key_size <= MAX_KEY_BYTES).then_some((key_size, is_unconverted))
+        let is_unconverted = kept == 0 && end == size;
+        if !is_unconverted {
+            out.extend(row.between(kept..end));
+        }
+        Some((key_size, is_unconverted))
+    }
+
+    /// Gives the key's size.
+    #[inline(never)]
+    fn copy_from(&mut self, plan: &Plan, sources: &[usize], row: RowView<'_>) -> Option<usize> {
+        let Self { out, scratch, packed, .. } = self;
+        let (mut all, mut key_size) = (recycle(std::mem::take(packed), Cell::NULL), 0);
+        all.extend(row.cells());
+        for (index, (column, &source)) in plan.columns.iter().zip(sources).enumerate() {
+            match *all.get(source)? {
+                cell if column.cast.keeps(cell) => out.push_cell(cell),
+                cell => column.cast.push_cell(cell, out, scratch)?,
+            }
+            key_size = if index < plan.key_len { out.size() } else { key_size };
+        }
+        *packed = recycle(all, Cell::NULL);
+        Some(key_size)
     }
 
     /// Gives the sizes of the key and of the row.

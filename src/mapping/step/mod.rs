@@ -167,7 +167,7 @@ fn emit(Batch { shape, place, changes }: Batch, results: Results, out: &mut Step
             None => batches.push(Batch {
                 shape: new_shape,
                 place: place.clone(),
-                changes: vec![change],
+                changes: vec![change].into(),
             }),
         }
     }

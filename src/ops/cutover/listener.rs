@@ -95,6 +95,7 @@ impl<'a> Listener<'a> {
                     (position, self.is_between) = (end, true);
                 }
                 Event::Rows { shape, changes } => {
+                    let changes = changes.into_vec();
                     reached.add_logged(self.links, name, &shape, &changes);
                     self.keep(&mut writes, &shape, &changes);
                 }

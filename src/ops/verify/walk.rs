@@ -20,7 +20,7 @@ use super::sides::Sides;
 use super::totals::{self, Totaller};
 use super::whole::{self, Contents, Share};
 use super::{Options, ROWS_PER_PAGE};
-use crate::db::driver::{FirstRows, KeyRange, LiveError};
+use crate::db::driver::{FirstRows, KeyRange, LiveError, Page};
 use crate::model::{Fault, Row};
 use crate::retry::patiently;
 
@@ -288,19 +288,20 @@ async fn source_range(pair: Arc<Pair>, index: usize, mut range: KeyRange) -> Sca
         let first =
             FirstRows { table: &member.table, range: &range.clone(), rows: 2 * ROWS_PER_PAGE };
         let read = || patiently(|| member.driver.read_page(first, PAGE_BYTES));
-        let page = read().await?;
-        range.after = page.rows.last().map(|row| origin_of(row).key);
-        count += page.rows.len() as u64;
-        let expected = pair.expect(index, page.rows);
+        let Page { rows, more } = read().await?;
+        let rows = rows.into_rows();
+        range.after = rows.last().map(|row| origin_of(row).key);
+        count += rows.len() as u64;
+        let expected = pair.expect(index, rows);
         let rows: Vec<_> = expected.iter().map(Expected::candidate).collect();
         let held = pair.read_target(&keys_of(&rows)).await?;
         let unequal = compare(&pair, &rows, &expected, &held);
         // These will be looked up, and one that is not found then counts as deleted.
         let origins = unequal.iter().filter_map(|it| it.row.origin.clone()).collect();
-        let again = || async { Ok(read().await?.rows.iter().map(origin_of).collect()) };
+        let again = || async { Ok(read().await?.rows.into_rows().iter().map(origin_of).collect()) };
         find_again(&pair, origins, again).await?;
         candidates.extend(unequal.into_iter().map(|it| it.row));
-        if !page.more {
+        if !more {
             return Ok((candidates, count));
         }
     }

@@ -228,7 +228,7 @@ impl Binder {
         self.refuse_move(&source, &old)?;
         self.refuse_other(Part::Filter, &source, &old)?;
         old.columns.insert(shape.stream.clone(), shape.columns.clone());
-        old.table = Tally::table_of(shape, change).into();
+        old.table = Tally::table_of(shape, &change).into();
         let mut route = self.route(&source, &old);
         route.target = route.target.or(old.target);
         route.needs_reset = old.needs_reset || !self.mapping.only_skips(shape);

@@ -254,6 +254,7 @@ impl Shadow {
         }
     }
 
+    #[inline]
     fn push(&self, builder: &mut RowBuilder, version: Option<&Version>) {
         use Value::{Int, Text};
         let Some(version) = version else {
@@ -271,7 +272,8 @@ impl Shadow {
             }
             Position::Log(point) => {
                 let StoredPoint { transaction, row } = (*point).into();
-                push(&[Int(version.lineage.into()), Int(transaction as i64), Int(row as i64)]);
+                let numbers = [version.lineage.into(), transaction as i64, row as i64];
+                numbers.into_iter().for_each(|number| builder.push(Int(number)));
             }
         }
     }

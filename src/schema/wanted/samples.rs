@@ -79,7 +79,7 @@ async fn wide_among(
         result.map(|()| rows)?
     } else {
         let first = FirstRows { table, range: &KeyRange::default(), rows: SAMPLE_ROWS };
-        driver.read_page(first, SAMPLE_BYTES).await?.rows
+        driver.read_page(first, SAMPLE_BYTES).await?.rows.into_rows()
     };
     columns.retain(|&at| {
         let mut values = rows.iter().map(|row| row.view().get(at));

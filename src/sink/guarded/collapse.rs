@@ -259,7 +259,7 @@ mod tests {
             let (layout, (shape, identity)) = (layout.clone(), Default::default());
             let header = WriteHeader { layout, shape, place: "".into(), identity };
             let change = Change::new(Op::Insert, Version::logged(0, 1, 0), Row::default(), 0);
-            let mut writes = Writes::new(header, vec![change]);
+            let mut writes = Writes::new(header, vec![change].into());
             for key in keys.iter().map(|&key| Row::of([Value::Int(key)])) {
                 writes.push(0, WriteKind::Upsert, Part::Whole, key.view(), key.size());
             }

@@ -107,7 +107,7 @@ impl Entry {
     }
 
     pub fn part(&self) -> Part {
-        self.writes.get(self.index).part
+        self.writes.part(self.index)
     }
 
     /// One of the change's details, such as `uuid`.
@@ -159,7 +159,7 @@ mod tests {
         let layout = Arc::new(Layout { table: "t".into(), columns: Vec::new() });
         let (shape, identity) = Default::default();
         let header = WriteHeader { layout, shape, place: "".into(), identity };
-        let mut writes = Writes::new(header, vec![change]);
+        let mut writes = Writes::new(header, vec![change].into());
         writes.push(0, WriteKind::Upsert, Part::Whole, row.view(), row.size());
         let address = |entry: &Entry| entry.change().row.view().packed().as_ptr();
 

@@ -113,12 +113,8 @@ impl DoFn for Split {
         let relations =
             tables.schema.position(&header.layout.table).map(|table| &tables.relations[table]);
         let name = xxh3_64(header.layout.table.as_bytes());
-        let (own, workers) = (self.worker, self.workers);
-        // A copied page stays together, so that its commits each hold one range of keys.
-        let owner = |write: &Write<'_>| match write.change.version.is_copy() {
-            true => own as usize,
-            false => (partition(write.key, name, relations) % workers) as usize,
-        };
+        let workers = self.workers;
+        let owner = |at: usize| (partition(writes.key(at), name, relations) % workers) as usize;
         let lists = match bulk::is_plain(&writes) {
             true => self.spans(&writes, owner),
             false => self.entries(&writes, owner),
@@ -129,21 +125,27 @@ impl DoFn for Split {
     }
 }
 
-/// Each gives a list for every worker.
+/// Each gives a list for every worker. A copied page stays where it is, so that its commits each hold
+/// one range of keys. `owner` places the other writes, by their index.
 impl Split {
-    fn spans(&self, writes: &Arc<Writes>, owner: impl Fn(&Write<'_>) -> usize) -> Vec<List> {
+    fn spans(&self, writes: &Arc<Writes>, owner: impl Fn(usize) -> usize) -> Vec<List> {
         let mut shares = vec![Vec::<Span>::new(); self.workers as usize];
-        for (index, write) in writes.iter().enumerate() {
-            let spans = &mut shares[owner(&write)];
-            match spans.last_mut() {
-                Some(span) if span.range.end == index => span.range.end += 1,
-                _ => spans.push(Span { writes: writes.clone(), range: index..index + 1 }),
+        let span = |range| Span { writes: writes.clone(), range };
+        if writes.version(0).is_copy() {
+            shares[self.worker as usize].push(span(0..writes.len()));
+        } else {
+            for index in 0..writes.len() {
+                let spans = &mut shares[owner(index)];
+                match spans.last_mut() {
+                    Some(last) if last.range.end == index => last.range.end += 1,
+                    _ => spans.push(span(index..index + 1)),
+                }
             }
         }
         shares.into_iter().map(List::Plain).collect()
     }
 
-    fn entries(&mut self, writes: &Arc<Writes>, owner: impl Fn(&Write<'_>) -> usize) -> Vec<List> {
+    fn entries(&mut self, writes: &Arc<Writes>, owner: impl Fn(usize) -> usize) -> Vec<List> {
         let is_page = writes.changes().first().is_some_and(|change| change.version.is_copy());
         let room = |worker| match is_page {
             true if worker == self.worker => writes.len(),
@@ -152,10 +154,11 @@ impl Split {
         };
         let mut shares: Vec<Vec<Sortable>> =
             (0..self.workers).map(room).map(Vec::with_capacity).collect();
-        for (index, write) in writes.iter().enumerate() {
-            self.id += u64::from(write.part == Part::OldKey);
-            let id = (write.part != Part::Whole).then_some(self.id);
-            shares[owner(&write)].push(Entry::new(writes.clone(), index, id).into());
+        for (index, Write { part, change, .. }) in writes.iter().enumerate() {
+            self.id += u64::from(part == Part::OldKey);
+            let id = (part != Part::Whole).then_some(self.id);
+            let to = if change.version.is_copy() { self.worker as usize } else { owner(index) };
+            shares[to].push(Entry::new(writes.clone(), index, id).into());
         }
         shares.into_iter().map(List::Any).collect()
     }

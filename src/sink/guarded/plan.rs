@@ -7,7 +7,7 @@ use super::attempt;
 use super::bulk::Bulk;
 use super::collapse::{Collapsed, KeyChanges, Run, collapse};
 use crate::db::target::{Cost, MAX_COMMIT_BYTES, MAX_MUTATIONS, Tariff};
-use crate::model::{Layout, RowView, VersionKind, Write, WriteKind};
+use crate::model::{Layout, RowView, VersionKind, WriteKind};
 use crate::schema::cache::Tables;
 use crate::schema::relations::WAVES;
 
@@ -205,8 +205,8 @@ fn plan_bulk(bulk: &Bulk, tables: &Tables, table: usize, most_rows: usize) -> Ve
     let prices = Prices::of(tables, table, layout, WriteKind::Upsert, version.kind());
     let most_rows = if is_copy { most_copied(tables, table, most_rows) } else { most_rows };
     let mut load = Load::default();
-    let pieces = bulk.cut(|Write { row, key, .. }, starts_span| {
-        let cost = prices.cost(row, leaves_shadow.then_some(key));
+    let pieces = bulk.cut(|insert, starts_span| {
+        let cost = prices.cost(insert.row(), leaves_shadow.then(|| insert.key()));
         // A page is one span.
         let starts_anew = (is_copy && starts_span) || !load.has_room(1, cost, most_rows);
         if starts_anew {

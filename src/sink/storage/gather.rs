@@ -165,7 +165,7 @@ impl Gather {
             let open: Vec<_> = batch.changes.extract_if(.., |change| piece.holds(change)).collect();
             if !open.is_empty() {
                 let (shape, place) = (batch.shape.clone(), batch.place.clone());
-                self.held.push(Batch { shape, place, changes: open });
+                self.held.push(Batch { shape, place, changes: open.into() });
             }
             work.extend((!batch.changes.is_empty()).then_some(Work::Changes(batch)));
         }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::database::Database;
 use super::pages::inserts;
 use crate::db::driver::{FirstRows, KeyRange, LogPosition, Table};
-use crate::model::{Fault, Row, Version};
+use crate::model::{Fault, Row, RowList, Version};
 
 #[derive(Default)]
 pub struct Inspector {
@@ -40,7 +40,7 @@ impl Inspector {
         let Some((table, range)) = self.pages.front_mut() else { return Ok(None) };
         let page = db.driver.read_page(FirstRows { table, range, rows: 10_000 }, 4 << 20).await?;
         let last = page.rows.last().filter(|_| page.more);
-        let last = last.map(|row| row.view().pick(&table.key_columns()));
+        let last = last.map(|row| row.pick(&table.key_columns()));
         let mut rows = differing(db, table, page.rows).await?;
         rows.iter_mut().for_each(Row::unshare);
         let head = if rows.is_empty() { None } else { Some(db.driver.head().await?) };
@@ -54,7 +54,7 @@ impl Inspector {
     pub async fn second_look(&mut self, db: &Database, applied: &LogPosition) -> Result<(), Fault> {
         let due = self.suspects.front().filter(|(_, _, head)| db.driver.reaches(applied, head));
         let Some((table, rows, _)) = due else { return Ok(()) };
-        let mut differ = differing(db, table, rows.clone()).await?;
+        let mut differ = differing(db, table, rows.iter().map(Row::view).collect()).await?;
         let key = table.key_columns();
         let keys: Vec<_> = differ.iter().map(|row| row.view().pick(&key)).collect();
         let mut now = db.driver.read_where(table, &key, &keys).await?;
@@ -78,6 +78,6 @@ impl Inspector {
     }
 }
 
-async fn differing(db: &Database, table: &Table, rows: Vec<Row>) -> Result<Vec<Row>, Fault> {
+async fn differing(db: &Database, table: &Table, rows: RowList) -> Result<Vec<Row>, Fault> {
     db.context.target.differing(inserts(table, rows, &Version::copied(0), "page")).await
 }

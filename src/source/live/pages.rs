@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::codec::{decode, encode};
 use crate::db::driver::{Driver, FirstRows, KeyRange, LiveError, Settings, Table};
-use crate::model::{Batch, Change, Fault, Op, Row, Version};
+use crate::model::{Batch, Fault, Inserts, Row, RowList, Version};
 use crate::retry::patiently;
 use crate::source::{Fetched, Fetcher};
 
@@ -60,8 +60,8 @@ impl Fetcher for Pages {
         let last = page.rows.last().filter(|_| page.more);
         let read = PageRead {
             rows: page.rows.len() as u64,
-            bytes: page.rows.iter().map(Row::size).sum::<usize>() as u64,
-            cut_at: last.map(|row| row.view().pick(&table.key_columns())),
+            bytes: page.rows.size() as u64,
+            cut_at: last.map(|row| row.pick(&table.key_columns())),
         };
         let batch = inserts(&table, page.rows, &version, &place);
         let batches = if batch.changes.is_empty() { Vec::new() } else { vec![batch] };
@@ -69,8 +69,7 @@ impl Fetcher for Pages {
     }
 }
 
-pub fn inserts(table: &Table, rows: Vec<Row>, version: &Version, place: &str) -> Batch {
-    let insert = |(row, record)| Change::new(Op::Insert, version.clone(), row, record);
-    let changes = rows.into_iter().zip(1..).map(insert).collect();
+pub fn inserts(table: &Table, rows: RowList, version: &Version, place: &str) -> Batch {
+    let changes = Inserts::new(rows, version.clone(), 1).into();
     Batch { shape: Arc::new(table.shape()), place: place.into(), changes }
 }

@@ -261,7 +261,11 @@ impl Reread {
         let changes: Vec<_> = changes.collect();
         self.records += changes.len() as u64;
         self.weight += changes.iter().map(Change::weight).sum::<usize>();
-        draft.add_batch(Batch { shape: self.shape.clone(), place: self.place.clone(), changes });
+        draft.add_batch(Batch {
+            shape: self.shape.clone(),
+            place: self.place.clone(),
+            changes: changes.into(),
+        });
         Ok(())
     }
 }

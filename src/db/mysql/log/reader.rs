@@ -291,7 +291,7 @@ impl<'a> Reader<'a> {
         let names = layout.map_or(Names::Log, |layout| layout.names);
         // Whether the catalog can name these rows may differ when the log is read again. They count
         // either way, so that the later rows of the transaction keep their versions.
-        let count = decoded.as_ref().map(|(_, changes)| changes.len());
+        let count = decoded.as_ref().map(|(_, changes)| changes.count());
         let mut skipped = count.filter(|_| names != Names::Log).unwrap_or(0);
         let decoded = decoded.filter(|_| names != Names::Unknown);
         if let Some(influence) = mapped.influence
@@ -302,7 +302,7 @@ impl<'a> Reader<'a> {
                 held.tables.extend(influence.dependents.iter().cloned());
             }
             if let Event::Rows { changes, .. } = &event {
-                skipped = skipped.saturating_sub(changes.len());
+                skipped = skipped.saturating_sub(changes.count());
             }
             transaction.give(event, input.0.len(), out);
         }

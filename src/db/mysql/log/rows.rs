@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use super::table_map::Layout;
 use super::values::Packing;
-use crate::db::driver::{Event, Logged};
+use crate::db::driver::{Event, Logged, LoggedRows};
 use crate::db::mysql::input::{Input, bit};
 use crate::db::mysql::types::Cells;
-use crate::model::{Op, Row, RowArena, RowView, Shape, Value};
+use crate::model::{Op, Row, RowArena, RowList, RowView, Shape, Value};
 
 /// The first change tells how much room the others need. It may be far off, so these are limits.
 const MOST_EXPECTED: usize = 1_024;
@@ -40,7 +40,7 @@ impl Form {
     }
 }
 
-pub type Decoded = (Arc<Shape>, Vec<Logged>);
+pub type Decoded = (Arc<Shape>, LoggedRows);
 
 /// What MariaDB's `log_bin_compress` makes: the size, and zlib's stream.
 pub fn inflate(mut input: Input<'_>) -> Option<Vec<u8>> {
@@ -76,7 +76,7 @@ pub fn decode(
     let second = if form.op == Op::Update { input.take(count.div_ceil(8))? } else { first };
     let bytes = if form.compressed { Cow::Owned(inflate(input)?) } else { Cow::Borrowed(input.0) };
     let (old, new) = (Image::new(layout, first)?, Image::new(layout, second)?);
-    let mut changes = changes(Input(&bytes), form, [&old, &new], cells)?;
+    let changes = changes(Input(&bytes), form, [&old, &new], cells)?;
 
     let is_edited =
         |at: usize| form.has_edits && matches!(layout.columns[at].packing, Packing::Json { .. });
@@ -95,6 +95,7 @@ pub fn decode(
     );
     let (logged, known): (Vec<_>, Vec<usize>) =
         visible.zip(0..).filter(|it| is_known(it.0)).unzip();
+    let mut changes = changes.into_vec();
     for Logged { row, before, .. } in &mut changes {
         let (old, new) = (before.as_ref().unwrap_or(row).view(), row.view());
         let merged = |is_new: &dyn Fn(usize) -> bool| {
@@ -106,16 +107,17 @@ pub fn decode(
     }
     let pick = |names: &[String]| known.iter().map(|&at| names[at].clone()).collect();
     let (columns, types) = (pick(&layout.shape.columns), pick(&layout.shape.types));
-    Some(((Arc::new(Shape { columns, types, ..Shape::clone(&layout.shape) }), changes), marks))
+    let shape = Arc::new(Shape { columns, types, ..Shape::clone(&layout.shape) });
+    Some(((shape, changes.into()), marks))
 }
 
-/// Most events of small transactions have one change, so only those after it share an arena.
+/// Most events of small transactions have one change, so only those after it share their memory.
 fn changes(
     mut input: Input<'_>,
     form: Form,
     [old, new]: [&Image<'_>; 2],
     cells: &mut Cells,
-) -> Option<Vec<Logged>> {
+) -> Option<LoggedRows> {
     let mut next = |input: &mut Input<'_>, mut arena: Option<&mut RowArena>| {
         let mut keep = |row: RowView<'_>| match &mut arena {
             Some(arena) => arena.keep(row),
@@ -129,23 +131,32 @@ fn changes(
     };
     let size = input.0.len();
     if size == 0 {
-        return Some(Vec::new());
+        return Some(Vec::new().into());
     }
     let first = next(&mut input, None)?;
     if input.is_empty() {
-        return Some(vec![first]);
+        return Some(vec![first].into());
     }
     let expected = (size / (size - input.0.len())).min(MOST_EXPECTED);
     let expected = expected + expected / 8 + 1;
     let each = first.row.size() + first.before.as_ref().map_or(0, Row::size);
-    let mut arena = RowArena::with_capacity(expected.saturating_mul(each).min(MOST_EXPECTED_BYTES));
+    let room = expected.saturating_mul(each).min(MOST_EXPECTED_BYTES);
+    if form.op == Op::Insert {
+        let mut rows = RowList::with_capacity(expected, room);
+        rows.push(|row| row.extend(first.row.view()));
+        while !input.is_empty() {
+            cells.add_to(&mut rows, |cells| new.push(&mut input, form.has_edits, cells))?;
+        }
+        return Some(LoggedRows::Inserted(rows));
+    }
+    let mut arena = RowArena::with_capacity(room);
     let mut changes = Vec::with_capacity(expected);
     changes.push(first);
     while !input.is_empty() {
         changes.push(next(&mut input, Some(&mut arena))?);
     }
     arena.close(changes.iter_mut().flat_map(Logged::rows_mut));
-    Some(changes)
+    Some(changes.into())
 }
 
 /// The old or the new rows of an event.
@@ -161,13 +172,18 @@ impl<'a> Image<'a> {
         (count > 0).then(|| Self { layout, present, null_bytes: count.div_ceil(8) })
     }
 
-    /// A value that it lacks, or has only edits to, is `NULL`.
     fn unpack<'c>(
         &self,
         input: &mut Input<'_>,
         has_edits: bool,
         cells: &'c mut Cells,
     ) -> Option<RowView<'c>> {
+        cells.row.clear();
+        self.push(input, has_edits, cells).map(|()| cells.row.view())
+    }
+
+    /// Adds a row's values. One that it lacks, or has only edits to, is `NULL`.
+    fn push(&self, input: &mut Input<'_>, has_edits: bool, cells: &mut Cells) -> Option<()> {
         let columns = &self.layout.columns;
         if has_edits && input.packed()? & 1 == 1 {
             let documents =
@@ -175,7 +191,6 @@ impl<'a> Image<'a> {
             input.take(documents.count().div_ceil(8))?;
         }
         let (nulls, mut index) = (input.take(self.null_bytes)?, 0);
-        cells.row.clear();
         for (at, column) in columns.iter().enumerate() {
             let is_present = bit(self.present, at);
             let has_value = is_present && !bit(nulls, index);
@@ -191,6 +206,6 @@ impl<'a> Image<'a> {
                 (packing, true, false) => packing.unpack(input, cells)?,
             }
         }
-        Some(cells.row.view())
+        Some(())
     }
 }

@@ -47,6 +47,7 @@ pub type Label = Result<String, Vec<u8>>;
 
 impl Packing {
     /// Moves one value from `input` to `cells`.
+    #[inline]
     pub fn unpack(&self, input: &mut Input<'_>, cells: &mut Cells) -> Option<()> {
         match *self {
             Self::Integer { bytes, unsigned: true } => cells.unsigned(input.little(bytes)?),

@@ -8,12 +8,14 @@
 use super::guard::reaches;
 use super::{Checks, Result, in_target, mutations};
 use crate::db::target::{Cost, Read, Transaction};
-use crate::model::{Feed, Mutation, Row, RowList, Shape, Timestamp, Version, VersionKind, Write};
+use crate::model::{Feed, Mutation, Row, RowList, Shape, Timestamp, Version, VersionKind};
 use crate::schema::cache::{Shadows, Tables};
 use crate::schema::relations::Link;
 use crate::schema::shadow;
-use crate::sink::guarded::bulk::Bulk;
+use crate::sink::guarded::bulk::{Bulk, Insert};
 use crate::sink::guarded::entry::Entry;
+
+const USUAL_SHADOW_BYTES: usize = 40;
 
 pub struct Inserted {
     /// `None` if all are undecided.
@@ -38,15 +40,8 @@ pub async fn attempt(
 ) -> Result<Inserted> {
     let (shadow, table) = (&shadows.of_tables[table], &tables.schema.tables()[table]);
     let (header, leaves_shadow) = (bulk.header(), bulk.version().leaves_shadow());
-    let (mut rows, mut shadow_rows) = (Vec::with_capacity(bulk.rows()), RowList::default());
     let mut keys = Vec::with_capacity(bulk.rows());
-    bulk.writes().for_each(|Write { key, row, change, .. }| {
-        rows.push(row);
-        keys.push(key);
-        if leaves_shadow {
-            shadow_rows.push(|it| shadow.push_row(it, key, Some(&change.version), None, None));
-        }
-    });
+    bulk.writes().for_each(|insert| keys.push(insert.key()));
     // A first copy's commit is within one page.
     let read = if leaves_shadow { Read::Exactly } else { Read::Among }(shadow.lookup(&keys));
     let reading = guards(transaction.as_mut(), shadows, (&table.name, &header.shape), checks, read);
@@ -58,14 +53,24 @@ pub async fn attempt(
         }
     };
 
+    // These are made only now, to be encoded while they are in the processor's cache.
+    let (mut rows, mut shadow_rows) = (Vec::with_capacity(keys.len()), RowList::default());
+    bulk.writes().for_each(|insert| rows.push(insert.row()));
+    if leaves_shadow {
+        shadow_rows = RowList::with_capacity(keys.len(), keys.len() * USUAL_SHADOW_BYTES);
+        bulk.writes().for_each(|insert| {
+            let (key, version) = (insert.key(), insert.version());
+            shadow_rows.push(|it| shadow.push_row(it, key, Some(&version), None, None));
+        });
+    }
     let (held, mut undecided) = (shadow.parse(&held), Vec::new());
     let mut mutations = vec![
         Mutation::Upsert { table, columns: &header.layout.columns, rows },
         mutations::of_shadow(shadow, &shadow_rows),
     ];
     if !held.is_empty() || floor.is_some() {
-        let passes = |it: Write<'_>| {
-            !held.contains_key(&it.key) && reaches(&it.change.version, floor.as_ref())
+        let passes = |it: Insert<'_>| {
+            !held.contains_key(&it.key()) && reaches(&it.version(), floor.as_ref())
         };
         let mut passed = Vec::from_iter(bulk.writes().map(passes));
         // Of two claims to a unique value the newer goes, so they must meet in one attempt.

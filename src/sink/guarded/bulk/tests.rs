@@ -3,7 +3,7 @@
 use super::*;
 use crate::db::embedded;
 use crate::db::target::Scan;
-use crate::model::{Change, Feed, Layout, Mutation, Position, Row, Shape, Uniqueness, Value};
+use crate::model::{Change, Feed, Layout, Mutation, Op, Position, Row, Shape, Uniqueness, Value};
 use crate::schema::cache::{Guarding, SchemaCache};
 use crate::schema::shadow::floor_key;
 use crate::sink::guarded::attempt::Checks;
@@ -28,7 +28,7 @@ fn batch(table: &str, changes: impl IntoIterator<Item = (Op, Version, i64, i64)>
     let change =
         |(op, version, id, n)| Change::new(op, version, Row::of([id, n].map(Value::Int)), 1);
     let changes = Vec::from_iter(changes.into_iter().map(change));
-    let mut writes = Writes::new(header, changes.clone());
+    let mut writes = Writes::new(header, changes.clone().into());
     for (index, Change { op, row, .. }) in changes.iter().enumerate() {
         let key = row.view().split_at(1).0;
         let (kind, row) = if *op == Op::Delete {
@@ -224,7 +224,7 @@ fn a_cut_keeps_every_write_once_and_leaves_no_piece_empty() {
     for one_in in [1, 2, 300, 100_000] {
         let mut starts = vec![0];
         let pieces = bulk.cut(|write, _| {
-            let (Value::Int(id), cuts) = (write.key.get(0), random.u32(..one_in) == 0) else {
+            let (Value::Int(id), cuts) = (write.key().get(0), random.u32(..one_in) == 0) else {
                 panic!()
             };
             starts.extend((cuts && id > 0).then_some(id as usize));

@@ -131,7 +131,8 @@ impl Claims {
         let (mut mapper, mut converter) = (Mapper::new(self.mapping.clone()), Converter::default());
         let mut key_of = |change: &Change| {
             let (shape, place) = (batch.shape.clone(), batch.place.clone());
-            let mapped = mapper.map(Batch { shape, place, changes: vec![change.clone()] }).0?;
+            let mapped =
+                mapper.map(Batch { shape, place, changes: vec![change.clone()].into() }).0?;
             Some(converter.convert(mapped, &tables.schema).0?.key(0).to_row())
         };
         let keys: Vec<Option<Row>> = batch

@@ -312,7 +312,7 @@ mod tests {
         let shape = Arc::new(Shape { feed: Feed::Ticdc, ..Shape::default() });
         let header = WriteHeader { layout, shape, place: "".into(), identity: Default::default() };
         let change = Change::new(Op::Delete, Version::logged(0, 1, 1), key.clone(), 1);
-        let mut writes = Writes::new(header, vec![change]);
+        let mut writes = Writes::new(header, vec![change].into());
         writes.push(0, WriteKind::Delete, Part::Whole, key.view(), key.size());
         Commit { wave: 0, runs: collapse([Entry::new(Arc::new(writes), 0, None)]) }
     }

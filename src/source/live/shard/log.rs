@@ -6,8 +6,8 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Shard;
-use crate::db::driver::{Event, Logged};
-use crate::model::{Change, Fault, Shape};
+use crate::db::driver::{Event, Logged, LoggedRows};
+use crate::model::{Change, Fault, Inserts, Shape};
 use crate::source::Draft;
 use crate::source::live::position::{About, Alteration, RereadRequest};
 
@@ -157,14 +157,38 @@ impl Shard {
         self.keyless.take(&self.db, &self.scanner, (table, place), changes).await
     }
 
+    /// The table's shape, if inserts of this logged one go on as they are and call for nothing else.
+    /// An insert matters to a cascade only if that passes through its table.
+    fn shape_of_bare(&self, logged: &Shape) -> Option<Arc<Shape>> {
+        let known = self.accepted.get(&logged.table)?;
+        let is_bare = !known.keyless
+            && !self.plans.recopy.contains(&logged.table)
+            && logged.columns == known.shape.columns
+            && !self.db.cascades.passes_through(&logged.table);
+        is_bare.then(|| known.shape.clone())
+    }
+
     /// Says whether they call for re-reads.
     async fn take_rows(
         &mut self,
         logged: &Arc<Shape>,
-        mut changes: Vec<Logged>,
+        changes: LoggedRows,
         origin: &mut Origin,
         draft: &mut Draft,
     ) -> bool {
+        let mut changes = match changes {
+            LoggedRows::Inserted(rows)
+                if let Some((shape, first)) =
+                    self.shape_of_bare(logged).zip(self.scanner.peek_row()) =>
+            {
+                let first_record = origin.records + 1;
+                origin.records += rows.len() as u64;
+                drop(self.scanner.take_rows(rows.len()));
+                draft.add_inserts(&shape, &origin.place, Inserts::new(rows, first, first_record));
+                return false;
+            }
+            changes => changes.into_vec(),
+        };
         let versions = self.scanner.take_rows(changes.len());
         changes.drain(..changes.len() - versions.len());
         let first_record = origin.records + 1;

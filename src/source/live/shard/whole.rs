@@ -181,7 +181,7 @@ impl Shard {
                 self.scanner.begin(position, number, tag, time);
                 whole.open = Transaction { time, ..Transaction::default() };
             }
-            Event::Rows { shape, changes } => self.hold_rows(whole, shape, changes)?,
+            Event::Rows { shape, changes } => self.hold_rows(whole, shape, changes.into_vec())?,
             Event::Skipped { rows } => drop(self.scanner.take_rows(rows as usize)),
             Event::Unchecked => whole.open.is_unchecked = true,
             Event::Widened => whole.open.is_widened = true,

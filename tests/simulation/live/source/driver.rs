@@ -113,7 +113,7 @@ impl Rows for Connection {
         // Large rows would cut a page short.
         let most = if self.life.one_in(8) { most.min(2) } else { most }.max(1);
         rows.truncate(most);
-        Ok(Page { more: rows.len() == most, rows })
+        Ok(Page { more: rows.len() == most, rows: rows.iter().map(Row::view).collect() })
     }
 
     async fn read_where(

@@ -13,8 +13,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use spanferry::internal::db::driver::{
-    Catalog, Column, Event, EventSender, Following, LiveError, Log, LogPosition, Logged, Rows,
-    Table,
+    Catalog, Column, Event, EventSender, Following, LiveError, Log, LogPosition, Logged,
+    LoggedRows, Rows, Table,
 };
 use spanferry::internal::model::{Engine, Fault, Op, Row, Value};
 use tokio::sync::watch;
@@ -223,20 +223,20 @@ impl Reader<'_> {
             // Neighbouring rows of one table share an event.
             match (&mut run, event) {
                 (
-                    Some(Event::Rows { shape, changes }),
+                    Some(Event::Rows { shape, changes: LoggedRows::Any(changes) }),
                     Event::Rows { shape: next, changes: more },
                 ) if *shape == next => {
-                    changes.extend(more);
+                    changes.extend(more.into_vec());
                 }
                 (_, event) => {
                     if let Some(earlier) = run.replace(event) {
-                        self.send(earlier).await?;
+                        self.send(bare(earlier)).await?;
                     }
                 }
             }
         }
         for event in run.into_iter().chain([Event::Commit { position }]) {
-            self.send(event).await?;
+            self.send(bare(event)).await?;
         }
         Ok(())
     }
@@ -282,7 +282,7 @@ impl Reader<'_> {
         let all = Vec::from_iter(0..=last);
         let mut logged = logged_row(&old, &new, &all);
         logged.before.take_if(|_| !is_whole && !has_moved);
-        Ok(Event::Rows { shape: Arc::new(table.shape()), changes: vec![logged] })
+        Ok(Event::Rows { shape: Arc::new(table.shape()), changes: vec![logged].into() })
     }
 }
 
@@ -315,7 +315,20 @@ fn mysql_row(
         shape.types = known.iter().map(|&at| columns[at].declared.clone()).collect();
     }
     let changes = vec![logged_row(&before, after, &known)];
-    (Event::Rows { shape: Arc::new(shape), changes }, known.len() > logged)
+    (Event::Rows { shape: Arc::new(shape), changes: changes.into() }, known.len() > logged)
+}
+
+/// The real logs give only runs of inserts as bare rows. Here single ones are, too.
+fn bare(event: Event) -> Event {
+    match event {
+        Event::Rows { shape, changes: LoggedRows::Any(changes) }
+            if changes.iter().all(|change| change.op == Op::Insert) =>
+        {
+            let rows = changes.iter().map(|change| change.row.view()).collect();
+            Event::Rows { shape, changes: LoggedRows::Inserted(rows) }
+        }
+        event => event,
+    }
 }
 
 fn logged_row(before: &Option<Cells>, after: &Option<Cells>, columns: &[usize]) -> Logged {
