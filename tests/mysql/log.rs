@@ -42,7 +42,9 @@ fn whatever_interrupts_a_run_of_inserts_keeps_its_place(server: &Server) {
         let rows = Vec::from_iter(keys.map(|id| format!("({id}, 'é{id}', NULLIF({id} % 7, 0))")));
         format!("INSERT INTO t VALUES {}", rows.join(", "))
     };
-    let job = copied(server);
+    // The emulator takes minutes for so many rows under a unique index.
+    let job = Migration::new(server, &TABLE.replace(" UNIQUE", ""));
+    job.converge("");
     assert_eq!(job.converge(&insert(10..3_010))["applied"], 3_002);
     let load = [
         insert(4_000..5_500),
