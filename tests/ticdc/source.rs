@@ -136,9 +136,55 @@ async fn workers_of_any_process_parse_lines_as_the_source_itself_does() {
     let cut = "{\"type\":\"INS,\"_tidb\":{\"commitTs\":7}}\n{}\n\n";
     feed.raw("parents/1/CDC000001", (rows + cut).as_bytes());
     feed.file("kids/1/CDC000001", &["3 >1|x", "6 >4|y"]);
+    assert_eq!(parsed_either_way(&feed, "canal-json").await, 10);
+}
+
+/// A commit timestamp of 2024.
+const LATELY: u64 = 450_000_000_000_000_000;
+
+fn csv_file(feed: &Feed, text: &str) {
+    feed.project.write("feed/shop/parents/1/CDC000001.csv", text);
+    feed.project.write("feed/shop/parents/1/meta/CDC.index", "CDC000001.csv\n");
+    feed.checkpoint(LATELY + 100);
+}
+
+#[tokio::test]
+async fn workers_parse_csv_by_the_header_that_precedes_each_record() {
+    let feed = Feed::new();
+    let meta = "ticdc-meta$operation,ticdc-meta$table,ticdc-meta$schema,ticdc-meta$commit-ts";
+    let record = |op, at, rest| format!("\"{op}\",\"parents\",\"shop\",{},{rest}", LATELY + at);
+    let records = [
+        record('I', 1, "1,\"a\""),
+        format!("{meta},name,id"),
+        record('I', 2, "\"b,\"\"\n\",2"),
+        record('D', 3, "\"a\",1"),
+        record('I', 3, "\"c\",1"),
+        // Neither holds back what follows, though the second would not be due.
+        record('I', 4, "\"d\",4,4"),
+        record('I', 900, "\"d\",4,4"),
+        format!("{meta},id"),
+        record('I', 5, "5"),
+        record('I', 100, "6"),
+    ];
+    csv_file(&feed, &(records.join("\r\n") + "\r\n"));
+    assert_eq!(parsed_either_way(&feed, "csv").await, 7);
+}
+
+#[tokio::test]
+async fn a_key_that_looks_like_a_commit_timestamp_is_not_waited_for() {
+    let feed = Feed::new();
+    csv_file(&feed, &format!("\"I\",\"parents\",\"shop\",{},\"a\"\r\n", LATELY + 900));
+    let ledger = consume(&feed.project, "protocol = 'csv'", &feed.target).await.unwrap();
+    assert_eq!([ledger.totals.read, ledger.totals.severe], [1, 1]);
+}
+
+/// How many changes and letters there are. They must be the same with one worker and with several.
+async fn parsed_either_way(feed: &Feed, protocol: &str) -> usize {
+    let settings = toml::from_str(&format!("path = 'feed'\nprotocol = '{protocol}'")).unwrap();
     let mut found = Vec::new();
     for workers in [1, 3] {
-        let mut source = feed.open(Context { workers, ..context(&feed.project, None, 1) }).await;
+        let context = Context { workers, ..context(&feed.project, None, 1) };
+        let mut source = ticdc::open(&settings, context).await.unwrap();
         let mut work = Vec::new();
         while let Some(slice) = next(&mut *source, 1 << 20).await.unwrap() {
             work.extend(slice.work);
@@ -153,7 +199,8 @@ async fn workers_of_any_process_parse_lines_as_the_source_itself_does() {
         let letters = decoded.undecodable.iter().map(|letter| format!("{letter:?}"));
         found.push(crate::files::source::sorted(changes.chain(letters).collect()));
     }
-    assert_eq!((found[0].len(), &found[0]), (10, &found[1]));
+    assert_eq!(found[0], found[1]);
+    found[0].len()
 }
 
 #[tokio::test]

@@ -3,6 +3,8 @@
 
 use std::borrow::Cow;
 
+use serde::{Deserialize, Serialize};
+
 use super::canal::text;
 use super::column::Kind;
 use super::{CsvOptions, Edit, Encoding, Record, RecordError, RecordReader, Table};
@@ -19,7 +21,7 @@ const META: [&str; 5] = [
 const PLAUSIBLE_TS: std::ops::Range<u64> = 400_000_000_000_000_000..1 << 59;
 
 /// Which fields a record has.
-#[derive(Clone)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Header {
     /// How many precede the columns.
     meta: usize,
@@ -147,6 +149,13 @@ fn may_be_null(field: &Field<'_>, kind: Kind, has_quotes: bool, encoding: &Encod
     !(is_numeric && is_number())
 }
 
+/// The fourth field, if it looks like a commit timestamp. If [`read`] finds a row in the line, that is
+/// its timestamp.
+pub fn skim(options: &CsvOptions, line: &str) -> Option<u64> {
+    let commit_ts = options.first_fields(line, 4).ok()?.get(3)?.text.as_ref()?.parse().ok()?;
+    (PLAUSIBLE_TS.contains(&commit_ts) && !is_header(line.as_bytes())).then_some(commit_ts)
+}
+
 pub fn is_header(record: &[u8]) -> bool {
     let record = record.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(record);
     record.strip_prefix(b"\"").unwrap_or(record).starts_with(META[0].as_bytes())
@@ -253,7 +262,15 @@ impl CsvOptions {
         }
     }
 
-    fn split<'a>(&self, mut line: &'a str) -> Result<Vec<Field<'a>>, &'static str> {
+    fn split<'a>(&self, line: &'a str) -> Result<Vec<Field<'a>>, &'static str> {
+        self.first_fields(line, usize::MAX)
+    }
+
+    fn first_fields<'a>(
+        &self,
+        mut line: &'a str,
+        most: usize,
+    ) -> Result<Vec<Field<'a>>, &'static str> {
         let (mut fields, quote) = (Vec::new(), self.quote.chars().next());
         loop {
             let ends_field = |rest: &&str| rest.is_empty() || rest.starts_with(&self.delimiter);
@@ -270,6 +287,7 @@ impl CsvOptions {
             let is_quoted = quote.is_some_and(|quote| line.starts_with(quote));
             fields.push(Field { text: field, is_quoted });
             line = match rest.strip_prefix(&self.delimiter) {
+                Some(_) if fields.len() == most => return Ok(fields),
                 Some(rest) => rest,
                 None if rest.is_empty() => return Ok(fields),
                 None => return Err("no delimiter follows a quoted field; check the `csv` options"),

@@ -11,6 +11,7 @@ mod records;
 mod schema;
 
 pub use column::Column;
+pub use csv::Header;
 pub use manifest::Manifest;
 pub use options::{
     BinaryEncoding, CsvOptions, DateSeparator, Encoding, Protocol, Terminator, Unstated, Zone,

@@ -80,7 +80,10 @@ impl Encoding {
 
     /// A record's commit timestamp, if that can be found without reading the rest.
     pub fn skim(&self, record: &[u8]) -> Option<u64> {
-        let found = (self.protocol == Protocol::CanalJson).then(|| canal::skim(record))?;
+        let found = match self.protocol {
+            Protocol::CanalJson => canal::skim(record),
+            Protocol::Csv => csv::skim(&self.csv, line(record).ok()?),
+        };
         found.filter(|&commit_ts| is_timestamp(commit_ts))
     }
 
@@ -110,7 +113,7 @@ pub struct RecordReader {
     pub(super) encoding: Arc<Encoding>,
     pub(super) table: Arc<Table>,
     /// What a CSV header has said.
-    pub(super) header: Option<csv::Header>,
+    pub header: Option<csv::Header>,
     pub(super) row: RowBuilder,
     positions: HashMap<String, usize>,
     /// The shape for each set of columns met. A record lacks virtual columns, and may lack more.

@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use super::lines::{Line, Lines};
 use super::stream::{Decoded, Item};
 use crate::format::Chunk;
-use crate::format::ticdc::Record;
+use crate::format::ticdc::{Protocol, Record};
 use crate::model::{Change, Op, Row, Shape, Version};
 use crate::source::{Draft, Work};
 
@@ -98,9 +98,10 @@ impl Commits {
     }
 }
 
-/// The line itself, or three copies of its values. A short one is mostly names and types.
+/// The line itself, or three copies of its values. A short one of JSON is mostly names and types.
 fn line_weight(line: &Line) -> usize {
-    line.bytes.len() + 2 * line.bytes.len().saturating_sub(1 << 10)
+    let framing = if line.origin.encoding.protocol == Protocol::Csv { 0 } else { 1 << 10 };
+    line.bytes.len() + 2 * line.bytes.len().saturating_sub(framing)
 }
 
 impl Commit {

@@ -1,4 +1,4 @@
-//! Lines of canal-json that a worker parses. The source needs only their commit timestamps, which
+//! Records that a worker parses. The source needs only their commit timestamps, which
 //! take a small part of the time to find.
 
 use std::sync::Arc;
@@ -9,16 +9,26 @@ use serde::{Deserialize, Serialize};
 
 use super::commit::add_commit;
 use super::stream::{Decoded, read_record};
-use crate::format::ticdc::{Encoding, RecordReader, Table};
+use crate::format::ticdc::{Encoding, Header, RecordReader, Table};
 use crate::model::Fault;
 use crate::source::{Draft, Work};
 
 /// All that it takes to parse a file's lines.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Origin {
     pub place: Arc<str>,
     pub encoding: Arc<Encoding>,
     pub table: Arc<Table>,
+    /// The last one before them, in CSV.
+    pub header: Option<Header>,
+}
+
+impl Origin {
+    pub fn reader(&self) -> RecordReader {
+        let mut reader = RecordReader::new(self.encoding.clone(), self.table.clone());
+        reader.header.clone_from(&self.header);
+        reader
+    }
 }
 
 pub struct Line {
@@ -65,8 +75,7 @@ impl Lines {
 
     /// Their changes, and a chunk for each line that cannot be decoded.
     pub fn parse(self) -> Result<Vec<Work>, Fault> {
-        let reader = |it: &Arc<Origin>| RecordReader::new(it.encoding.clone(), it.table.clone());
-        let mut readers: Vec<_> = self.origins.iter().map(reader).collect();
+        let mut readers: Vec<_> = self.origins.iter().map(|origin| origin.reader()).collect();
         let (mut draft, mut lines) = (Draft::new(1, usize::MAX), self.lines.into_iter());
         for (count, is_cut) in self.commits {
             let mut records = Vec::with_capacity(count);

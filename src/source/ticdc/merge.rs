@@ -39,9 +39,9 @@ impl Merge {
         Self { access, streams, ready, unread, moved, confirmed, cursors }
     }
 
-    /// Leaves the parsing to the workers, if the protocol allows that.
+    /// Leaves the parsing to the workers, if there are several.
     pub fn shared_by(mut self, workers: usize) -> Self {
-        self.access.is_shared = workers > 1 && self.access.encoding.protocol == Protocol::CanalJson;
+        self.access.is_shared = workers > 1;
         self
     }
 

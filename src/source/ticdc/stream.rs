@@ -74,7 +74,7 @@ pub struct Access {
     pub piece: u64,
     /// Whether workers parse the records.
     pub is_shared: bool,
-    /// The last one. It is older than any read of a file that it covers.
+    /// The last one, for CSV alone. It is older than any read of a file that it covers.
     pub listing: Option<Arc<Listing>>,
 }
 
@@ -172,9 +172,14 @@ impl File {
         &mut self,
         bytes: BytesMut,
         number: u64,
-        is_shared: bool,
+        access: &Access,
     ) -> Result<Option<Item>, TicdcError> {
-        let commit_ts = match is_shared.then(|| self.origin.encoding.skim(&bytes)).flatten() {
+        let (is_shared, checkpoint) = (access.is_shared, access.checkpoint());
+        // A CSV record that is not due is parsed here. Its fourth field may be no timestamp, and it
+        // would then hold its stream back for good.
+        let is_due = |commit_ts: &u64| access.listing.is_none() || Some(*commit_ts) < checkpoint;
+        let skimmed = is_shared.then(|| self.origin.encoding.skim(&bytes)).flatten();
+        let commit_ts = match skimmed.filter(is_due) {
             Some(commit_ts) => commit_ts,
             None => {
                 let place = self.origin.place.clone();
@@ -186,6 +191,9 @@ impl File {
                 }
             }
         };
+        if self.origin.header != self.reader.header {
+            Arc::make_mut(&mut self.origin).header.clone_from(&self.reader.header);
+        }
         let (origin, bytes) = (self.origin.clone(), bytes.freeze());
         Ok(Some(Item::Line(Line { origin, number, commit_ts, bytes })))
     }
@@ -337,7 +345,7 @@ impl Stream {
         // The first record may be a header, which the others need.
         if number >= self.cursor.record || number == 1 {
             let is_taken = number < self.cursor.record;
-            self.head = match file.item(bytes, number, access.is_shared) {
+            self.head = match file.item(bytes, number, access) {
                 Ok(_) | Err(TicdcError::Unstated { .. }) if is_taken => None,
                 item => item?,
             };
@@ -388,6 +396,7 @@ impl Stream {
                 },
                 encoding: encoding.clone(),
                 table: table.clone(),
+                header: None,
             }),
             reader: RecordReader::new(encoding.clone(), table.clone()),
             buffer: BytesMut::new(),
