@@ -41,6 +41,8 @@ pub struct RunOptions {
     pub(crate) stop: CancellationToken,
     /// A server has started it.
     pub(crate) is_served: bool,
+    /// It gives way if the checkpoint no longer has this generation.
+    pub(crate) only_after: Option<u64>,
     /// Shows the run as it goes.
     pub(crate) status: watch::Sender<Status>,
 }
@@ -56,6 +58,7 @@ impl Default for RunOptions {
             processes: 1,
             stop: CancellationToken::new(),
             is_served: false,
+            only_after: None,
             status: watch::Sender::default(),
         }
     }

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use super::checkpoint::Head;
 use super::coordinator::Mode;
-use super::heartbeat::Pulse;
+use super::error::JobError;
+use super::heartbeat::{self, Pulse};
 use super::job::{Job, RunOptions};
 use super::requests::{Inbox, Request};
 use super::state::Failure;
@@ -39,7 +40,7 @@ pub async fn hand_over(file: &PipelineFile, request: Request) -> Result<(), Faul
         if inbox.is_done(&name).await? {
             return Ok(());
         } else if !is_alive {
-            return Err(super::error::JobError::Unfinished.into());
+            return Err(JobError::Unfinished.into());
         }
         tokio::time::sleep(BETWEEN_LOOKS).await;
     }
@@ -66,25 +67,40 @@ impl Job {
         let (name, mut pulse) = (inbox.post(&request).await?, Pulse::default());
         let mut is_done = inbox.is_done(&name).await?;
         while !is_done {
+            let seen = Head::read_or_new(&self.file).await?.generation;
             is_done = if pulse.is_alive(&state).await? {
                 tokio::time::sleep(BETWEEN_LOOKS).await;
                 inbox.is_done(&name).await?
             } else {
-                self.run_for(&request, &name, &inbox).await?
+                self.run_for(&request, &name, &inbox, seen).await?
             };
         }
         Status::read(&state).await
     }
 
-    /// Runs the job for a request, and says whether that is done.
+    /// Runs the job for a request, and says whether that is done. A run that has started since
+    /// generation `seen` is left to do it, as it would otherwise be stopped for good.
     ///
     /// Taking the checkpoint would void the note of why the last run failed. That is right only if
     /// this one has caught up with the source.
-    async fn run_for(&self, request: &Request, name: &str, inbox: &Inbox) -> Result<bool, Fault> {
-        let before = Head::read_or_new(&self.file).await?.generation;
-        let earlier = Failure::read(&inbox.0, before).await?;
-        let options = RunOptions { mode: Mode::Requests, ..RunOptions::default() };
+    async fn run_for(
+        &self,
+        request: &Request,
+        name: &str,
+        inbox: &Inbox,
+        seen: u64,
+    ) -> Result<bool, Fault> {
+        let earlier = Failure::read(&inbox.0, seen).await?;
+        let options =
+            RunOptions { mode: Mode::Requests, only_after: Some(seen), ..RunOptions::default() };
         let ran = self.run(&options).await;
+        let generation = options.status.borrow().generation;
+        let is_fenced = |fault: &Fault| matches!(fault.downcast_ref(), Some(JobError::Fenced));
+        if generation == 0 && ran.as_ref().is_err_and(is_fenced) {
+            // Its first heartbeat follows its claim.
+            tokio::time::sleep(heartbeat::INTERVAL).await;
+            return inbox.is_done(name).await;
+        }
         let has_failed = ran.is_err();
         let result = match ran {
             Ok(_) => inbox.is_done(name).await,
@@ -97,7 +113,6 @@ impl Job {
             Err(fault) if has_failed || fault.remedy.is_some() => Failure::of(fault),
             _ => earlier,
         };
-        let generation = options.status.borrow().generation;
         if let Some(failure) = failure.filter(|_| generation > 0) {
             failure.note(&self.file, generation).await;
         }

@@ -9,3 +9,4 @@ pub mod rig;
 mod running;
 mod saving;
 mod shadow_names;
+mod takeover;

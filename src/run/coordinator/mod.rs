@@ -68,7 +68,9 @@ impl beam::Source for Start {
     async fn run(self, out: SourceOutput<Input>) -> Result<(), BoxError> {
         let parts = self.parts.clone();
         let admit = |head: &mut Head| {
-            if head.sealed && self.options.mode != Mode::Requests {
+            if self.options.only_after.is_some_and(|seen| seen != head.generation) {
+                return Err(JobError::Fenced);
+            } else if head.sealed && self.options.mode != Mode::Requests {
                 return Err(JobError::Sealed);
             }
             head.check_identity(&parts.identity, &parts.state)?;
