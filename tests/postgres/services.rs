@@ -33,6 +33,18 @@ fn shop(server: &Server) -> Migration {
 
 #[test]
 #[ignore = "needs PostgreSQL and the Spanner emulator"]
+fn the_slot_that_a_cutover_needs_is_missed_early_and_has_a_remedy() {
+    let server = Server::alone_with(&["max_replication_slots=1"]);
+    let it = shop(&server);
+    it.configure("postgres", "");
+    it.call("check").expect(0).says("`cutover` needs one");
+    it.run();
+    it.call("check").expect(0).says("`cutover` needs one");
+    it.call("cutover --dry-run").expect(1).says("or raise `max_replication_slots`");
+}
+
+#[test]
+#[ignore = "needs PostgreSQL and the Spanner emulator"]
 fn each_service_gets_remedies_that_work_there() {
     let server = Server::alone_with(&["wal_level=replica", "max_replication_slots=0"]);
     let it = shop(&server);

@@ -175,17 +175,22 @@ impl Postgres {
 
     async fn slot_finding(&self, server: &Server) -> Result<Option<Finding>, PostgresError> {
         let place = format!("slot {}", self.slot.name);
+        let to_raise = async || {
+            let service = self.control.service().await?;
+            Ok::<_, PostgresError>(service::to_raise(service, "max_replication_slots"))
+        };
         let (cause, remedy) = match self.find_slot().await? {
             None if !self.slot.is_own => ("it does not exist", self.create_slot_statement()),
-            None if server.free_slots < 1 => {
-                let service = self.control.service().await?;
-                ("no slot is free", service::to_raise(service, "max_replication_slots"))
-            }
+            None if server.free_slots < 1 => ("no slot is free", to_raise().await?),
             Some(Slot { fits: false, .. }) => {
                 ("it is for another database or plugin", "Name another as `slot`".into())
             }
             Some(Slot { lost: true, .. }) => {
                 ("it has lost its log", "Run `spanferry recopy PIPELINE --all`".into())
+            }
+            own if server.free_slots <= i64::from(own.is_none()) => {
+                let cause = "no other slot is free, and `cutover` needs one while it runs";
+                return Ok(Some(Finding::warning(place, cause, to_raise().await?)));
             }
             _ => return Ok(None),
         };

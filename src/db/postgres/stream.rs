@@ -25,6 +25,7 @@ const LONGEST_REPORT_WAIT: Duration = Duration::from_secs(2);
 const TIMEOUT_MILLIS: &str =
     "SELECT (extract(epoch FROM current_setting('wal_sender_timeout')::interval) * 1000)::int8";
 const LONGEST_SILENCE: Duration = Duration::from_secs(120);
+const NO_FREE_SLOT: &str = "53400";
 /// Before its payload, a message of data has two positions and a time.
 const DATA_HEADER: usize = 25;
 
@@ -62,7 +63,16 @@ impl Stream {
             slot = format!("spanferry_bystander_{:016x}", fastrand::u64(..));
             let copy =
                 format!("SELECT pg_copy_logical_replication_slot({original}, '{slot}', true)");
-            connection.query(&copy).await?;
+            connection.query(&copy).await.map_err(|error| {
+                match error.has_code(&[NO_FREE_SLOT]) {
+                    true => PostgresError::Unfit {
+                        cause: format!("{error}, and this command needs one beside the job's"),
+                        remedy: "Drop a slot that is not in use, or raise `max_replication_slots`"
+                            .into(),
+                    },
+                    false => error,
+                }
+            })?;
         }
         let command = format!(
             "START_REPLICATION SLOT {} LOGICAL {} (proto_version '1', publication_names {}{})",
